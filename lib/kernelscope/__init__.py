@@ -1,0 +1,56 @@
+"""Find where PyTorch code is wrong or slow for reasons that its source does not show.
+
+>>> import kernelscope as ks
+>>> ks.compare({"list": lambda: sum(list(range(999))), "range": lambda: sum(range(999))}).table["name"].tolist()
+['list', 'range']
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelscope import kernels
+    from kernelscope.errors import KernelscopeError
+    from kernelscope.measure.compare import compare
+    from kernelscope.probes.sizes import scan_sizes
+    from kernelscope.probes.threads import scan_threads
+    from kernelscope.reporting.page import write_report
+    from kernelscope.results.finding import Finding
+    from kernelscope.results.result import Result, load
+
+__all__ = [
+    "Finding",
+    "KernelscopeError",
+    "Result",
+    "compare",
+    "kernels",
+    "load",
+    "scan_sizes",
+    "scan_threads",
+    "write_report",
+]
+
+# Names load on first use. The command line then answers a wrong call without waiting seconds for torch,
+# and a machine without matplotlib can still measure.
+_HOMES = {
+    "Finding": "results.finding",
+    "KernelscopeError": "errors",
+    "Result": "results.result",
+    "compare": "measure.compare",
+    "load": "results.result",
+    "scan_sizes": "probes.sizes",
+    "scan_threads": "probes.threads",
+    "write_report": "reporting.page",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,51 @@
+"""Reading and writing files: with a size limit, atomically, and never over something of the user's."""
+
+import os
+import uuid
+from pathlib import Path
+
+from kernelscope.errors import UsageError
+from kernelscope.quantities import format_bytes
+
+PathLike = str | os.PathLike[str]
+
+# Every file that kernelscope writes names itself within this many bytes of its start.
+SIGNATURE_BYTES = 400
+
+
+def read_limited(path: PathLike, limit: int) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > limit:
+        raise UsageError(f"{path} is over the limit of {format_bytes(limit)} for this kind of file.")
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old content or the new, even if the writer is killed."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_own(path: PathLike, text: str, *, signature: str, overwrite: bool) -> None:
+    """Write atomically. Unless `overwrite` is set, replace only an empty file or one that carries `signature`."""
+    destination = Path(path).expanduser().resolve()
+    try:
+        if destination.exists():
+            if not destination.is_file():
+                raise UsageError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
+            with destination.open("rb") as file:
+                start = file.read(SIGNATURE_BYTES)
+            if start and signature.encode() not in start and not overwrite:
+                raise UsageError(f"{path} exists and holds something else. Give another name, or overwrite=True.")
+        write_atomically(destination, text)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Cases, paired timing and its statistics, isolation, and facts about the machine."""

@@ -1,0 +1,120 @@
+"""A case: the user's function that returns a callable and its example arguments, perhaps for a given size."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from kernelscope.errors import UsageError, describe_exception
+from kernelscope.measure.state import preserved_state
+from kernelscope.measure.targets import load_target
+from kernelscope.measure.timing import Alternative
+
+EXAMPLE = "A case returns the callable and a tuple of its arguments, such as `return torch.relu, (torch.randn(size),)`."
+
+
+@dataclass(frozen=True)
+class Call:
+    """A callable with its arguments."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.fn(*self.args, **self.kwargs)
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in tree_flatten((self.args, self.kwargs))[0] if isinstance(leaf, torch.Tensor)]
+
+    def with_copies(self, positions: set[int]) -> "Call":
+        """The same call with new memory, in the same layout, behind the given positions of `tensors()`."""
+        copies = {id(tensor): _copy(tensor) for index, tensor in enumerate(self.tensors()) if index in positions}
+        leaves, structure = tree_flatten((self.args, self.kwargs))
+        return Call(self.fn, *tree_unflatten([copies.get(id(leaf), leaf) for leaf in leaves], structure))
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or 0 in tensor.stride() or (tensor.requires_grad and not tensor.is_leaf):
+        return tensor.clone()
+    copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable[..., Any]
+    size_name: str | None
+    default_size: int | None
+
+    def build(self, size: int | None = None) -> Call:
+        made = self.function() if size is None else self.function(size)
+        if not isinstance(made, tuple | list) or len(made) not in (2, 3):
+            length = f" of {len(made)}" if isinstance(made, tuple | list) else ""
+            raise UsageError(f"The case {self.name} returned a {type(made).__name__}{length}. {EXAMPLE}")
+        fn, args, kwargs = (*made, None)[:3]
+        if not callable(fn):
+            raise UsageError(f"The case {self.name} returned a {type(fn).__name__} as its callable. {EXAMPLE}")
+        if not isinstance(args, tuple | list):
+            raise UsageError(
+                f"The case {self.name} returned a {type(args).__name__} as its arguments. "
+                "They must be a tuple: one argument needs a comma, as in `(x,)`."
+            )
+        if not isinstance(kwargs, Mapping | None):
+            raise UsageError(
+                f"The case {self.name} returned a {type(kwargs).__name__} as its third item, "
+                f"which must be a dict of keyword arguments. {EXAMPLE}"
+            )
+        return Call(fn, tuple(args), dict(kwargs or {}))
+
+    def check(self) -> None:
+        """Build the case as its author wrote it, so that a mistake there gets one clear message."""
+        try:
+            with preserved_state():
+                self.build()
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"The case {self.name} failed. {describe_exception(error)}") from error
+
+    def alternative(self, size: int | None, name: str) -> tuple[Alternative, Call]:
+        """What to time at this size, with fresh copies for each call of the arguments that it writes to."""
+        call = self.build(size)
+        tensors = call.tensors()
+        before = [None if tensor.is_inference() else tensor._version for tensor in tensors]
+        call()
+        written = {i for i, tensor in enumerate(tensors) if before[i] is None or tensor._version != before[i]}
+        if not written:
+            return Alternative(name, partial(call.fn, *call.args, **call.kwargs), rewarm=True), call
+        unused = self.build(size)
+        return Alternative(name, Call.__call__, lambda: (unused.with_copies(written),), rewarm=True), unused
+
+
+def as_case(case: Case | Callable[..., Any] | str) -> Case:
+    """A case from the user's function, or from a target that names one."""
+    if isinstance(case, Case):
+        return case
+    function = load_target(case) if isinstance(case, str) else case
+    name = getattr(function.func if isinstance(function, partial) else function, "__name__", type(function).__name__)
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = None
+    if parameters is None or isinstance(function, torch.nn.Module):
+        raise UsageError(f"{name} is not a case. {EXAMPLE}")
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if required:
+        raise UsageError(f"{name} is not a case: its parameter {required[0]!r} has no default. {EXAMPLE}")
+    if not parameters or type(parameters[0].default) is not int:
+        return Case(name, function, None, None)
+    first = parameters[0]
+    if first.default < 1:
+        raise UsageError(f"The case {name} has the default {first.name}={first.default}. A size starts at 1.")
+    if first.kind is first.KEYWORD_ONLY:
+        return Case(name, lambda size=first.default: function(**{first.name: size}), first.name, first.default)
+    return Case(name, function, first.name, first.default)

@@ -1,0 +1,109 @@
+"""Which of several functions is faster, said only when the samples settle it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from kernelscope.errors import UsageError, shorten
+from kernelscope.measure import machine
+from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.state import preserved_state
+from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
+from kernelscope.measure.timing import Alternative, Clock, Effort, Samples, run_rounds
+from kernelscope.quantities import MAX_LIST_LENGTH, format_seconds, parse_seconds, plural
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
+
+# The default allowance for each comparison, and how far slow functions may stretch it to get their rounds.
+SECONDS_PER_COMPARISON = 0.9
+STRETCH_SECONDS = 60
+
+# A shorter measurement could lie wholly inside one disturbance.
+MIN_SECONDS = 0.1
+
+WORDS = {"faster": "is faster", "slower": "is slower", "same": "is the same", "inconclusive": "is undecided"}
+
+
+def compare(
+    functions: Mapping[str, Callable[..., object]],
+    *,
+    setup: Callable[[], Any] | None = None,
+    max_seconds: float | None = None,
+    clock: Clock = time.perf_counter,
+) -> Result:
+    """Time each function against the first, in interleaved rounds.
+
+    `setup` runs untimed before every call. A tuple that it returns is spread into arguments, None gives none, and
+    anything else is the one argument. By default slow functions get the time that a verdict needs, up to a minute.
+
+    >>> import torch
+    >>> result = compare({"sort": torch.sort, "max": torch.max}, setup=lambda: torch.randn(50_000))
+    >>> result.table[["name", "verdict"]].values.tolist()
+    [['sort', 'baseline'], ['max', 'faster']]
+    """
+    _check(functions, setup)
+    comparisons = len(functions) - 1
+    if max_seconds is None:
+        effort = Effort(SECONDS_PER_COMPARISON * comparisons, MIN_SECONDS, rounds_needed(comparisons), STRETCH_SECONDS)
+    else:
+        effort = Effort(parse_seconds(max_seconds, "max_seconds"), MIN_SECONDS, rounds_needed(comparisons))
+    make_arguments = (lambda: _as_arguments(setup())) if setup else None
+    alternatives = [Alternative(str(name), call, make_arguments) for name, call in functions.items()]
+
+    def settled(samples: Samples) -> bool:
+        return all(ratio.verdict != "inconclusive" for ratio in _ratios(samples).values())
+
+    with preserved_state(), progress_bar("compare") as progress:
+        samples = run_rounds(alternatives, effort, settled, clock=clock, progress=progress)
+    return _result(samples)
+
+
+def _check(functions: object, setup: object) -> None:
+    if not isinstance(functions, Mapping) or not 2 <= len({str(name) for name in functions}) == len(functions):
+        raise UsageError(
+            'compare takes a dict of at least two functions, baseline first, such as {"old": f, "new": g}, '
+            f"not {shorten(repr(functions))}."
+        )
+    if len(functions) > MAX_LIST_LENGTH:
+        raise UsageError(f"compare takes at most {MAX_LIST_LENGTH} functions, not {len(functions):,}.")
+    for name, call in [*functions.items(), *([] if setup is None else [("setup", setup)])]:
+        if not callable(call):
+            raise UsageError(f"{name!r} is a {type(call).__name__}, not a function. Pass `lambda: f(x)`, not `f(x)`.")
+
+
+def _as_arguments(made: Any) -> Sequence[Any]:
+    return made if isinstance(made, tuple) else () if made is None else (made,)
+
+
+def _ratios(samples: Samples) -> dict[str, Ratio]:
+    baseline, *others = samples.values()
+    return {series.name: paired_ratio(series.seconds, baseline.seconds, len(others)) for series in others}
+
+
+def _result(samples: Samples) -> Result:
+    baseline, ratios = next(iter(samples.values())), _ratios(samples)
+    rounds = plural(len(baseline.seconds), "round")
+    clauses = [f"{name} {WORDS[ratio.verdict]}, at {ratio}" for name, ratio in ratios.items()]
+    return Result(
+        investigation="compare",
+        subject=", ".join(samples),
+        summary=f"Against the {format_seconds(baseline.typical_seconds)} of {baseline.name}: {'; '.join(clauses)}.",
+        decided=any(ratio.verdict != "inconclusive" for ratio in ratios.values()),
+        machine=machine.facts(),
+        untested=[
+            Untested(f"{name} against {baseline.name}", f"not settled in {rounds}. Raise max_seconds.")
+            for name, ratio in ratios.items()
+            if ratio.verdict == "inconclusive"
+        ],
+        rows=[
+            {
+                "name": name,
+                "seconds": series.typical_seconds,
+                **asdict(ratios.get(name, UNITY)),
+                "verdict": ratios[name].verdict if name in ratios else "baseline",
+            }
+            for name, series in samples.items()
+        ],
+        samples=[asdict(series) for series in samples.values()],
+    )

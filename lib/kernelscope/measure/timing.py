@@ -1,0 +1,181 @@
+"""Paired timing: short rounds in which every alternative runs once, in rotating order."""
+
+import resource
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from statistics import median
+from typing import Any
+
+import torch
+
+from kernelscope.measure.progress import Progress
+from kernelscope.measure.state import thread_count
+
+# A sample repeats its call for about this long. Short samples share their noise with their neighbours in the round.
+SAMPLE_SECONDS = 3e-4
+
+# On CUDA the two synchronisations around a sample cost tens of microseconds, which a longer sample dilutes.
+CUDA_SAMPLE_SECONDS = 3e-3
+
+MAX_CALLS_PER_SAMPLE = 10_000
+MAX_ROUNDS = 5_000
+
+# Alternatives this close in speed make equally many calls, so that a sample's cold first call weighs the same in each.
+SIMILAR_SPEED = 3
+
+# Above this, what a call finds in the caches no longer matters enough to pay for an untimed call before each sample.
+REWARM_BELOW_SECONDS = 0.01
+
+# Every look at the samples is a chance to stop on a lucky streak, so there are few: at these multiples of the last.
+LOOK_GROWTH = 1.5
+
+Clock = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Something to time. `setup` makes the arguments of each call, outside the timed region."""
+
+    name: str
+    call: Callable[..., object]
+    setup: Callable[[], Sequence[Any]] | None = None
+    threads: int | None = None
+    rewarm: bool = False  # make an untimed call before each sample, to refill caches and wake the thread pool
+    sample_seconds: float | None = None
+
+
+@dataclass
+class Series:
+    """One alternative's samples, one for each round. `seconds` is per call, and the counters are per sample."""
+
+    name: str
+    calls: int
+    seconds: list[float] = field(default_factory=list)
+    page_faults: list[int] = field(default_factory=list)
+    context_switches: list[int] = field(default_factory=list)
+
+    @property
+    def typical_seconds(self) -> float:
+        return median(self.seconds)
+
+    @property
+    def faults_per_call(self) -> float:
+        return median(self.page_faults) / self.calls
+
+
+Samples = dict[str, Series]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """When to stop: at `max_seconds` in any case, and when settled once both minimums are met."""
+
+    max_seconds: float
+    min_seconds: float
+    min_rounds: int
+    stretch_seconds: float = 0  # slow calls may go on this long, to reach three times `min_rounds`
+
+
+def _time_calls(call: Callable[..., object], args: Sequence[Any], calls: int, clock: Clock) -> float:
+    if not torch.cuda.is_initialized():
+        start = clock()
+        for _ in repeat(None, calls):
+            call(*args)
+        return clock() - start
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    begin.record()
+    for _ in repeat(None, calls):
+        call(*args)
+    torch.cuda.synchronize()  # work that the call left on other streams is its work too
+    end.record()
+    end.synchronize()
+    return float(begin.elapsed_time(end)) / 1000
+
+
+def _sample(alternative: Alternative, calls: int, clock: Clock) -> tuple[float, int, int]:
+    """Seconds per call, and the page faults and context switches of all the calls."""
+    seconds, faults, switches = 0.0, 0, 0
+    for batch in repeat(1, calls) if alternative.setup else [calls]:
+        args = alternative.setup() if alternative.setup else ()
+        before = resource.getrusage(resource.RUSAGE_SELF)
+        seconds += _time_calls(alternative.call, args, batch, clock)
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        faults += after.ru_minflt + after.ru_majflt - before.ru_minflt - before.ru_majflt
+        switches += after.ru_nvcsw + after.ru_nivcsw - before.ru_nvcsw - before.ru_nivcsw
+    # No clock resolves less, a ratio needs a positive time, and five digits keep saved samples small.
+    return float(f"{max(seconds / calls, 1e-10):.5g}"), faults, switches
+
+
+def _use_threads(alternative: Alternative) -> None:
+    if alternative.threads and alternative.threads != torch.get_num_threads():
+        torch.set_num_threads(alternative.threads)
+
+
+def _calibrate(alternative: Alternative, clock: Clock) -> int:
+    """Warm the call up, and count how many calls fill a sample. Setup counts, so that a slow one leaves rounds."""
+    _use_threads(alternative)
+    _sample(alternative, 1, clock)
+    target = alternative.sample_seconds or (CUDA_SAMPLE_SECONDS if torch.cuda.is_initialized() else SAMPLE_SECONDS)
+    calls, each = 1, float("inf")
+    for _ in range(4):
+        start = clock()
+        _sample(alternative, calls, clock)
+        each = min(each, max(clock() - start, 1e-10) / calls)
+        calls = max(1, min(round(target / each), MAX_CALLS_PER_SAMPLE))
+        if each > REWARM_BELOW_SECONDS:
+            break
+    return calls
+
+
+def _order(alternatives: Sequence[Alternative], round_index: int) -> list[Alternative]:
+    """Rotated each round and reversed each cycle, so that none keeps its place or its predecessor."""
+    cycle, shift = divmod(round_index, len(alternatives))
+    rotated = [*alternatives[shift:], *alternatives[:shift]]
+    return rotated[::-1] if cycle % 2 else rotated
+
+
+def run_rounds(
+    alternatives: Sequence[Alternative],
+    effort: Effort,
+    settled: Callable[[Samples], bool] = lambda samples: True,
+    *,
+    clock: Clock = time.perf_counter,
+    progress: Progress = lambda share: None,
+) -> Samples:
+    """Time the alternatives round after round, at least once, until `settled` or out of time."""
+    with thread_count(torch.get_num_threads()):
+        counts = [_calibrate(alternative, clock) for alternative in alternatives]
+        samples = {a.name: Series(a.name, calls) for a, calls in zip(alternatives, _evened(counts), strict=True)}
+        start, next_look = clock(), effort.min_rounds
+        for rounds in range(1, MAX_ROUNDS + 1):
+            for alternative in _order(alternatives, rounds - 1):
+                _add_sample(alternative, samples[alternative.name], clock)
+            spent = clock() - start
+            allowed = max(effort.max_seconds, min(effort.stretch_seconds, 3 * effort.min_rounds * spent / rounds))
+            progress(spent / allowed)
+            if spent + spent / rounds / 2 > allowed:
+                break
+            if rounds >= next_look and spent >= effort.min_seconds:
+                if settled(samples):
+                    break
+                next_look = int(rounds * LOOK_GROWTH)
+    return samples
+
+
+def _evened(counts: Sequence[int]) -> list[int]:
+    """Counts near the first alternative's drop to the smallest of them. None rises: its call may be very slow."""
+    near = [calls for calls in counts if 1 / SIMILAR_SPEED <= calls / counts[0] <= SIMILAR_SPEED]
+    return [min(near) if calls in near else calls for calls in counts]
+
+
+def _add_sample(alternative: Alternative, series: Series, clock: Clock) -> None:
+    _use_threads(alternative)
+    if alternative.rewarm and min(series.seconds[-3:], default=0) < REWARM_BELOW_SECONDS:
+        _sample(alternative, 1, clock)
+    seconds, faults, switches = _sample(alternative, series.calls, clock)
+    series.seconds.append(seconds)
+    series.page_faults.append(faults)
+    series.context_switches.append(switches)

@@ -1,0 +1,1 @@
+"""What an investigation returns, and how it is saved."""

@@ -1,0 +1,111 @@
+"""The outcome of an investigation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from kernelscope.files import PathLike
+from kernelscope.quantities import join_words, plural
+from kernelscope.results import storage
+from kernelscope.results.finding import SEVERITIES, Finding, Untested
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """Findings, worst first, with the measurements and the machine behind them.
+
+    A result made of others, such as a notebook's, lists them in `parts` and gathers their findings.
+    """
+
+    investigation: str
+    subject: str
+    summary: str
+    decided: bool
+    machine: dict[str, Any]
+    findings: list[Finding] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    parts: list[Result] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "findings", sorted(self.findings, key=lambda f: SEVERITIES.index(f.severity)))
+
+    @property
+    def ok(self) -> bool:
+        """Something was decided, and no finding is an error."""
+        return self.decided and all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def table(self) -> DataFrame:
+        """Every measurement, as a new DataFrame."""
+        import pandas
+
+        return pandas.DataFrame(self._all_rows())
+
+    def plot(self) -> Figure:
+        """Draw the measurements on a new Figure, which is not registered with pyplot."""
+        from kernelscope.views.figures import plot
+
+        return plot(self)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write JSON atomically. It replaces an earlier result, and any other file only with `overwrite`."""
+        storage.write(self, path, overwrite=overwrite)
+
+    def _all_rows(self) -> list[dict[str, Any]]:
+        return self.rows + [
+            {"investigation": part.investigation, "subject": part.subject, **row}
+            for part in self.parts
+            for row in part._all_rows()
+        ]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.investigation} of {self.subject}: {self.summary}"]
+        lines += [f"  {finding}" for finding in self.findings]
+        lines += [f"  untested: {item}" for item in self.untested]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from kernelscope.views.html import result_html
+
+        return result_html(self)
+
+
+def load(path: PathLike) -> Result:
+    """Open a result that `Result.save` or `kernelscope report` wrote. No code in the file is run."""
+    return storage.read(Result, path)
+
+
+def tally(findings: Sequence[Finding], *, decided: bool) -> str:
+    """`1 error and 2 notes`, or what stands in for that when there is no finding."""
+    counts = Counter(finding.severity for finding in findings)
+    if not counts:
+        return "No finding in what was tested" if decided else "Nothing could be decided"
+    return join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
+
+
+def combine(parts: Sequence[Result], *, investigation: str, subject: str, details: dict[str, Any]) -> Result:
+    """One result from at least one, with each cause listed once."""
+    findings = list({finding.key: finding for part in parts for finding in part.findings}.values())
+    untested = [Untested(f"{part.subject}, {item.what}", item.reason) for part in parts for item in part.untested]
+    decided = any(part.decided for part in parts)
+    return Result(
+        investigation=investigation,
+        subject=subject,
+        summary=tally(findings, decided=decided) + ".",
+        decided=decided,
+        machine=parts[0].machine,
+        findings=findings,
+        untested=list(dict.fromkeys(untested)),
+        details=details,
+        parts=list(parts),
+    )
