@@ -13,6 +13,7 @@ from kernelscope.errors import UsageError, shorten
 
 MAX_LIST_LENGTH = 200
 MAX_COUNT = 2**40
+MAX_RANGES_NAMED = 4
 
 
 def _quoted(value: object) -> str:
@@ -94,8 +95,14 @@ def format_sizes(chosen: Iterable[int], among: Sequence[int]) -> str:
             runs[-1].append(size)
         else:
             runs.append([size])
-    words = [f"{run[0]:,}" if len(run) == 1 else f"{run[0]:,} to {run[-1]:,}" for run in runs]
-    return ("size " if sum(map(len, runs)) == 1 else "sizes ") + join_words(words)
+    return ("size " if sum(map(len, runs)) == 1 else "sizes ") + format_ranges([(run[0], run[-1]) for run in runs])
+
+
+def format_ranges(ranges: Sequence[tuple[int, int]]) -> str:
+    words = [f"{first:,}" if first == last else f"{first:,} to {last:,}" for first, last in ranges]
+    if len(words) > MAX_RANGES_NAMED + 1:
+        words[MAX_RANGES_NAMED:] = [f"{len(words) - MAX_RANGES_NAMED} more ranges up to {ranges[-1][1]:,}"]
+    return join_words(words)
 
 
 def join_words(words: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kernelscope.errors import UsageError, describe_exception
+from kernelscope.errors import KernelscopeError, UsageError, describe_exception
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.targets import load_target
 from kernelscope.measure.timing import Alternative
@@ -80,7 +80,7 @@ class Case:
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            raise UsageError(f"The case {self.name} failed. {describe_exception(error)}") from error
+            raise KernelscopeError(f"The case {self.name} failed. {describe_exception(error)}") from error
 
     def alternative(self, size: int | None, name: str) -> tuple[Alternative, Call]:
         """What to time at this size, with fresh copies for each call of the arguments that it writes to."""

@@ -3,13 +3,15 @@
 import resource
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from statistics import median
 from typing import Any
 
 import torch
 
+from kernelscope.measure.heap import holes_filled
 from kernelscope.measure.progress import Progress
 from kernelscope.measure.state import thread_count
 
@@ -44,6 +46,7 @@ class Alternative:
     threads: int | None = None
     rewarm: bool = False  # make an untimed call before each sample, to refill caches and wake the thread pool
     sample_seconds: float | None = None
+    own_heap: bool = False  # keep the blocks that the others freed from serving this one's large allocations
 
 
 @dataclass
@@ -95,7 +98,7 @@ def _time_calls(call: Callable[..., object], args: Sequence[Any], calls: int, cl
     return float(begin.elapsed_time(end)) / 1000
 
 
-def _sample(alternative: Alternative, calls: int, clock: Clock) -> tuple[float, int, int]:
+def sample(alternative: Alternative, calls: int, clock: Clock = time.perf_counter) -> tuple[float, int, int]:
     """Seconds per call, and the page faults and context switches of all the calls."""
     seconds, faults, switches = 0.0, 0, 0
     for batch in repeat(1, calls) if alternative.setup else [calls]:
@@ -117,12 +120,12 @@ def _use_threads(alternative: Alternative) -> None:
 def _calibrate(alternative: Alternative, clock: Clock) -> int:
     """Warm the call up, and count how many calls fill a sample. Setup counts, so that a slow one leaves rounds."""
     _use_threads(alternative)
-    _sample(alternative, 1, clock)
+    sample(alternative, 1, clock)
     target = alternative.sample_seconds or (CUDA_SAMPLE_SECONDS if torch.cuda.is_initialized() else SAMPLE_SECONDS)
     calls, each = 1, float("inf")
     for _ in range(4):
         start = clock()
-        _sample(alternative, calls, clock)
+        sample(alternative, calls, clock)
         each = min(each, max(clock() - start, 1e-10) / calls)
         calls = max(1, min(round(target / each), MAX_CALLS_PER_SAMPLE))
         if each > REWARM_BELOW_SECONDS:
@@ -146,7 +149,9 @@ def run_rounds(
     progress: Progress = lambda share: None,
 ) -> Samples:
     """Time the alternatives round after round, at least once, until `settled` or out of time."""
-    with thread_count(torch.get_num_threads()):
+    threads = torch.get_num_threads()
+    alternatives = [replace(alternative, threads=alternative.threads or threads) for alternative in alternatives]
+    with thread_count(threads):
         counts = [_calibrate(alternative, clock) for alternative in alternatives]
         samples = {a.name: Series(a.name, calls) for a, calls in zip(alternatives, _evened(counts), strict=True)}
         start, next_look = clock(), effort.min_rounds
@@ -173,9 +178,11 @@ def _evened(counts: Sequence[int]) -> list[int]:
 
 def _add_sample(alternative: Alternative, series: Series, clock: Clock) -> None:
     _use_threads(alternative)
-    if alternative.rewarm and min(series.seconds[-3:], default=0) < REWARM_BELOW_SECONDS:
-        _sample(alternative, 1, clock)
-    seconds, faults, switches = _sample(alternative, series.calls, clock)
+    fast = min(series.seconds[-3:], default=0) < REWARM_BELOW_SECONDS
+    with holes_filled() if alternative.own_heap else nullcontext():
+        if alternative.rewarm and fast:
+            sample(alternative, 1, clock)
+        seconds, faults, switches = sample(alternative, series.calls, clock)
     series.seconds.append(seconds)
     series.page_faults.append(faults)
     series.context_switches.append(switches)

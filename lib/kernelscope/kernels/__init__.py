@@ -1,0 +1,5 @@
+"""Real kernels, built for this CPU on first use. This is the one part of kernelscope that needs a compiler."""
+
+from kernelscope.kernels.batched_matmul import baddbmm
+
+__all__ = ["baddbmm"]

@@ -1,0 +1,75 @@
+"""A heap whose page faults do not depend on what ran before.
+
+glibc gives a large block fresh pages on every allocation, which can make an op several times slower. What counts as
+large rises, to 32 MiB, with the largest block freed so far. A large block is still served from a hole in
+the heap if one fits, so two sizes timed in one process would hide each other's faults.
+"""
+
+import ctypes
+import mmap
+import platform
+import resource
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+LARGE_BYTES = 32 * 2**20
+HEADER_BYTES = 8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+MAX_HOLES = 256
+
+# Aligned allocations leave splinters that make the heap grow for a few calls before it is reused.
+MAX_SETTLING_CALLS = 8
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    libc.free.argtypes, libc.sbrk.argtypes = [ctypes.c_void_p], [ctypes.c_ssize_t]
+    return libc
+
+
+@contextmanager
+def holes_filled() -> Iterator[None]:
+    """Hold every hole that a large block fits, with blocks that are never touched and so take no memory."""
+    libc, blocks = _glibc(), []
+    while libc and len(blocks) < MAX_HOLES:
+        blocks.append(libc.malloc(LARGE_BYTES - HEADER_BYTES))
+        if not blocks[-1] or blocks[-1] + LARGE_BYTES > libc.sbrk(0):
+            break
+    try:
+        yield
+    finally:
+        while libc and blocks:
+            libc.free(blocks.pop())
+
+
+@contextmanager
+def settled_heap() -> Iterator[None]:
+    """Thresholds where a long-running process ends up, and no holes left from before. Only for a probe's process."""
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
+        libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGE_BYTES)
+    with holes_filled():
+        yield
+
+
+def takes_fresh_pages(call: Callable[[], object]) -> bool:
+    """Whether the call, in a process of its own, would go on faulting a large block in."""
+    if not (libc := _glibc()):
+        return False
+    in_a_row = 0  # one such call may only have found a part of the heap that was never touched
+    with holes_filled():
+        for _ in range(MAX_SETTLING_CALLS):
+            end, faults = libc.sbrk(0), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            call()
+            if (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) * mmap.PAGESIZE < LARGE_BYTES / 2:
+                return False
+            in_a_row = in_a_row + 1 if libc.sbrk(0) == end else 0
+            if in_a_row == 2:
+                return True
+    return False

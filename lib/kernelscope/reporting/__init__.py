@@ -1,0 +1,1 @@
+"""Parameters, papermill runs, and the pages made from them."""

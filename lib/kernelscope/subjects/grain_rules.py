@@ -1,0 +1,214 @@
+"""Grains tried on the real kernel: a cost model, upstream's two rules re-created, and a map of grain against batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelscope.errors import UsageError
+from kernelscope.kernels import batched_matmul
+from kernelscope.kernels.grain import SAMPLE_SECONDS, SERIAL, TORCH_GRAIN, Shape, fixed_rule, measure_costs
+from kernelscope.measure import machine
+from kernelscope.measure.cases import Case
+from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.state import thread_count
+from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
+from kernelscope.measure.threadpool import NO_SCALING, control_speedup, controls, scales
+from kernelscope.measure.timing import Alternative, Effort, run_rounds, sample
+from kernelscope.probes.thread_readings import MATERIAL
+from kernelscope.probes.threads import scan_threads
+from kernelscope.quantities import format_bytes, format_seconds, format_sizes, plural
+from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.result import Result
+from kernelscope.subjects.baddbmm_check import label, operands
+
+# These measurements run in the notebook's own process, so their operands are kept small.
+MAX_OPERAND_BYTES = 256 * 2**20
+MAX_WORK = 2**28
+
+SECONDS_PER_BATCH = 0.25
+ATTEMPTS = 3
+
+Row = dict[str, Any]
+
+
+def old_rule(shape: Shape) -> int:
+    """What torch's kernel used before pytorch/pytorch#98297, where `min` stood for `max`."""
+    return max(min(TORCH_GRAIN // math.prod(shape), 1), 1)
+
+
+def _fits(batch: int, shape: Shape) -> bool:
+    m, k, n = shape
+    return 4 * batch * (m * k + k * n + 2 * m * n) <= MAX_OPERAND_BYTES and batch * m * k * n <= MAX_WORK
+
+
+@dataclass(frozen=True)
+class GrainStudy:
+    """One shape of product at one thread count. `batches` left empty are powers of two."""
+
+    shape: Shape
+    threads: int
+    batches: Sequence[int] = ()
+    quick: bool = False
+
+    def __post_init__(self) -> None:
+        if not _fits(max(self.batches, default=1), self.shape):
+            raise UsageError(
+                f"A batch of {max(self.batches):,} products of {label(self.shape)} is over the limit of "
+                f"{format_bytes(MAX_OPERAND_BYTES)} and {MAX_WORK:,} multiply-adds. Give smaller sizes."
+            )
+
+    @property
+    def _batches(self) -> list[int]:
+        powers = (2**power for power in range(1, 16, 2 if self.quick else 1))
+        return sorted(set(self.batches)) or [batch for batch in powers if _fits(batch, self.shape)]
+
+    def _case(self) -> Case:
+        def build(batch: int = 2) -> tuple[Any, ...]:
+            return batched_matmul.operators()[False], (*operands(batch, self.shape), 1.0, 1.0, 1)
+
+        return Case("baddbmm with grain 1", build, "batch", 2)
+
+    def predict(self, **allowance: Any) -> Result:
+        """Predict the crossover from the fork cost and the cost per item, then measure it."""
+        op = batched_matmul.operators()[False]
+        if self.threads == 1:
+            return self._result("grain_model", "Nothing could be decided about threads.", [], [], [])
+        with thread_count(self.threads):
+            for _ in range(ATTEMPTS):
+                costs, samples = measure_costs(op, self.shape, torch.float32)
+                if valid := scales(control_speedup(samples, self.threads), self.threads):
+                    break
+        scan = scan_threads(self._case(), self._batches, threads=[self.threads], **allowance)
+        # Splitting every batch hurts on purpose here. The comparison of the rules reports that once.
+        scan = replace(scan, findings=[finding for finding in scan.findings if finding.severity == "error"])
+        if not valid:
+            return replace(scan, untested=[*scan.untested, Untested("the cost model", NO_SCALING)])
+        return replace(
+            scan,
+            investigation="grain_model",
+            summary=f"Waking the threads costs {format_seconds(costs.fork)} and one product "
+            f"{format_seconds(costs.item)}, which predicts a crossover at batch={costs.crossover:,.0f}. {scan.summary}",
+            details={**scan.details, "model": {**asdict(costs), "crossover": costs.crossover}},
+            samples=scan.samples + [{"purpose": "model", **asdict(series)} for series in samples.values()],
+        )
+
+    def compare_rules(self) -> Result:
+        """The old rule, the fixed rule and the calibrated grain, each against staying on one thread."""
+        with thread_count(self.threads):
+            calibrated = batched_matmul.grain_for(self.shape)
+        grains = {"old rule": old_rule(self.shape), "fixed rule": fixed_rule(self.shape), "calibrated": calibrated}
+        rows, samples, untested = self._time(grains, confirm=True)
+        words = f"On {label(self.shape)} products the old rule gives a grain of {grains['old rule']:,}"
+        summary = f"{words}, the fixed rule {grains['fixed rule']:,} and calibration {calibrated:,}."
+        result = self._result("grain_rules", summary, rows, samples, untested)
+        return replace(result, findings=[finding for name in grains for finding in self._hurts(name, rows)])
+
+    def map_grains(self) -> Result:
+        grains = [4**power for power in range(0, 8, 2 if self.quick else 1)]
+        return self._survey("grain_map", {f"{grain:,}": grain for grain in grains})
+
+    def try_grain(self, grain: int) -> Result:
+        return self._survey("grain_rules", {f"grain {grain:,}": grain})
+
+    def _survey(self, investigation: str, grains: Mapping[str, int]) -> Result:
+        rows, samples, untested = self._time(grains, confirm=False)
+        verdicts = [row["verdict"] for row in rows if row["verdict"] != "baseline"]
+        summary = (
+            f"Of {plural(len(verdicts), 'pair')} of grain and batch on {self.threads} threads, "
+            f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lose to it and the "
+            "rest show no clear difference."
+        )
+        return self._result(investigation, summary, rows, samples, untested)
+
+    def _result(
+        self, investigation: str, summary: str, rows: list[Row], samples: list[Row], untested: list[Untested]
+    ) -> Result:
+        if self.threads == 1:
+            summary = "Nothing could be decided about threads."
+            untested = [Untested("grains", "on one thread, every grain does the same.")]
+        return Result(
+            investigation=investigation,
+            subject=f"baddbmm, {label(self.shape)}",
+            summary=summary,
+            decided=any(row["verdict"] not in ("baseline", "inconclusive") for row in rows),
+            machine=machine.facts(),
+            untested=untested,
+            details={"shape": list(self.shape), "threads": self.threads},
+            rows=rows,
+            samples=samples,
+        )
+
+    def _time(self, grains: Mapping[str, int], *, confirm: bool) -> tuple[list[Row], list[Row], list[Untested]]:
+        """Every grain at every batch. With `confirm`, a batch where one hurts is measured again."""
+        rows: list[Row] = []
+        samples: list[Row] = []
+        busy = []
+        batches = self._batches if self.threads > 1 else []
+        with thread_count(self.threads), progress_bar("grains") as progress:
+            for done, batch in enumerate(batches):
+                progress(done / len(batches))
+                suspects: set[str] | None = None
+                for attempt in range(1, ATTEMPTS + 1):
+                    measured, series, valid = self._time_batch(batch, grains)
+                    samples += [{"batch": batch, "attempt": attempt, **one} for one in series]
+                    hurting = {
+                        row["name"] for row in measured if row["verdict"] == "slower" and row["ratio"] >= MATERIAL
+                    }
+                    for row in measured:
+                        row["hurts"] = row["name"] in hurting & (suspects or set())
+                    if valid and (suspects or not (confirm and hurting)):
+                        break
+                    suspects = suspects or hurting
+                rows += measured
+                busy += [] if valid else [batch]
+        return rows, samples, [Untested(f"batch {format_sizes(busy, batches)}", NO_SCALING)] if busy else []
+
+    def _time_batch(self, batch: int, grains: Mapping[str, int]) -> tuple[list[Row], list[Row], bool]:
+        call = partial(batched_matmul.operators()[False], *operands(batch, self.shape), 1.0, 1.0)
+        grains = {"one thread": SERIAL, **grains}
+        alternatives = [
+            Alternative(name, partial(call, grain), rewarm=True, sample_seconds=SAMPLE_SECONDS)
+            for name, grain in grains.items()
+        ]
+        comparisons = len(grains) - 1
+        effort = Effort(
+            SECONDS_PER_BATCH, 0, rounds_needed(comparisons) * (2 if self.quick else 4), stretch_seconds=0.5
+        )
+        samples = run_rounds(alternatives + controls([self.threads], sample(alternatives[0], 1)[0]), effort)
+        valid = scales(control_speedup(samples, self.threads), self.threads)
+        rows = []
+        for name, grain in grains.items():
+            baseline = name == "one thread"
+            ratio = (
+                UNITY if baseline else paired_ratio(samples[name].seconds, samples["one thread"].seconds, comparisons)
+            )
+            verdict = "baseline" if baseline else ratio.verdict if valid else "inconclusive"
+            measured = {"seconds": samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
+            rows.append({"batch": batch, "name": name, "grain": grain, **measured})
+        return rows, [asdict(series) for series in samples.values()], valid
+
+    def _hurts(self, name: str, rows: Sequence[Row]) -> list[Finding]:
+        hurting = [row for row in rows if row["name"] == name and row["hurts"]]
+        if not hurting:
+            return []
+        worst, batches = max(hurting, key=lambda row: row["ratio"]), [row["batch"] for row in hurting]
+        origin = "The calibrated grain" if name == "calibrated" else f"Upstream's {name}, re-created on our kernel,"
+        stale = "The machine has changed since calibration: delete the grains folder in kernelscope's cache."
+        return [
+            Finding(
+                kind="threads_hurt",
+                severity="warning",
+                key=f"threads_hurt:baddbmm {name}",
+                summary=f"{origin} wakes threads for too little work at batch {format_sizes(batches, self._batches)}: "
+                f"a batch of {worst['batch']:,} takes {Ratio(worst['ratio'], worst['low'], worst['high'])} "
+                "as long as on one thread.",
+                advice=stale
+                if name == "calibrated"
+                else "Take the grain from the measured crossover, as grain=None does.",
+                data={"sizes": batches, **worst},
+            )
+        ]

@@ -1,0 +1,77 @@
+"""Which figure a result gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import matplotlib
+from matplotlib.figure import FigureBase
+
+from kernelscope.measure.statistics import NOISE_FLOOR
+from kernelscope.quantities import format_seconds
+from kernelscope.results.result import Result
+from kernelscope.views import grain_figures, style, sweep_figures
+
+INTERVALS = "Bars are 99.8% intervals, the grey band is the noise floor, and hollow points are undecided."
+
+
+def _draw_compare(result: Result, figure: FigureBase) -> None:
+    axes, rows = figure.subplots(), result.rows
+    colours = {"faster": style.BLUE, "slower": style.VERMILION}
+    for y, row in enumerate(rows):
+        colour = colours.get(row["verdict"], style.GREY)
+        face = "white" if row["verdict"] == "inconclusive" else colour
+        axes.errorbar([row["ratio"]], [y], xerr=style.error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
+    axes.axvspan(1 / (1 + NOISE_FLOOR), 1 + NOISE_FLOOR, color=style.PALE, zorder=0)
+    ratios = [row["ratio"] for row in rows]
+    axes.set(xscale="log", xlim=(min(ratios) / 1.3, max(ratios) * 1.3), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlabel("time ÷ time of the baseline")
+    axes.set_yticks(range(len(rows)), [style.tick_label(row["name"]) for row in rows])
+    verdicts = axes.secondary_yaxis("right")
+    verdicts.set_yticks(range(len(rows)), [f"{format_seconds(row['seconds'])}\n{row['verdict']}" for row in rows])
+    style.log_ticks(axes.xaxis, style.format_ratio)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    draw: Callable[[Result, FigureBase], None]
+    caption: str
+    inches: float
+    inches_per_row: float = 0
+
+
+_THREADS = Drawing(sweep_figures.draw_threads, f"Below 1×, threads pay. {INTERVALS}", 4.8)
+
+DRAWINGS = {
+    "compare": Drawing(_draw_compare, INTERVALS, 0.8, 0.45),
+    "scan_threads": _THREADS,
+    "scan_sizes": Drawing(sweep_figures.draw_sizes, "Neighbouring sizes were timed in the same rounds.", 3.3),
+    "grain_model": _THREADS,
+    "grain_rules": Drawing(grain_figures.draw_rules, _THREADS.caption, 3.5),
+    "grain_map": Drawing(grain_figures.draw_map, "Cells with a number differ clearly from one thread.", 3.5),
+    "check_kernel": Drawing(grain_figures.draw_check, "Each input ran on one thread and split among them all.", 2.6),
+}
+
+
+def drawing_of(result: Result) -> Drawing | None:
+    return DRAWINGS.get(result.investigation) if result.rows else None
+
+
+def _panels(result: Result) -> list[tuple[Result, Drawing]]:
+    drawing = drawing_of(result)
+    return ([(result, drawing)] if drawing else []) + [panel for part in result.parts for panel in _panels(part)]
+
+
+def plot(result: Result) -> style.Picture:
+    panels = _panels(result)
+    heights = [drawing.inches + drawing.inches_per_row * len(part.rows) for part, drawing in panels]
+    with matplotlib.rc_context(style.RC):
+        figure = style.Picture(figsize=(style.WIDTH_INCHES, sum(heights) or 1), layout="constrained")
+        if not panels:
+            figure.text(0.5, 0.5, f"{style.label(result.subject)}: nothing was measured", ha="center")
+        elif len(panels) == 1:
+            panels[0][1].draw(panels[0][0], figure)
+        else:
+            places = figure.subfigures(len(panels), squeeze=False, height_ratios=heights).flat
+            for (part, drawing), place in zip(panels, places, strict=True):
+                drawing.draw(part, place)
+    return figure

@@ -1,0 +1,76 @@
+"""Figures for the sweeps over threads and sizes."""
+
+from itertools import groupby
+
+from matplotlib.axes import Axes
+from matplotlib.figure import FigureBase
+
+from kernelscope.quantities import format_seconds
+from kernelscope.results.result import Result
+from kernelscope.views import style
+
+
+def _size_axis(axes: Axes, result: Result) -> None:
+    if not result.details["size_name"]:
+        axes.set(xticks=[], xlabel="the case's one size")
+        return
+    axes.set(xscale="log", xlabel=style.label(result.details["size_name"]))
+    style.log_ticks(axes.xaxis, style.format_count)
+
+
+def _time_axis(axes: Axes) -> None:
+    axes.set(yscale="log", ylabel="time per call")
+    style.log_ticks(axes.yaxis, format_seconds)
+
+
+def draw_threads(result: Result, figure: FigureBase) -> None:
+    times, ratios = figure.subplots(2, 1, sharex=True)
+    # For each point, the reading that stands, or else the latest.
+    points = {(row["threads"], row["size"] or 1): row for row in sorted(result.rows, key=lambda row: row["confirmed"])}
+    counts = sorted({threads for threads, _ in points})
+    for index, threads in enumerate(counts):
+        sizes = sorted(size for count, size in points if count == threads)
+        rows = [points[threads, size] for size in sizes]
+        if index == 0:
+            times.plot(sizes, [row["serial_seconds"] for row in rows], "x-", color=style.GREY, label="1 thread")
+        colour, marker = style.SERIES[index % len(style.SERIES)]
+        times.plot(sizes, [row["seconds"] for row in rows], marker=marker, color=colour, label=f"{threads} threads")
+        style.draw_ratios(ratios, sizes, rows, [not row["confirmed"] for row in rows], index, f"{threads} threads")
+    if model := result.details.get("model"):
+        serial = [model["call"] + size * model["item"] for size in sizes]
+        split = [model["call"] + model["fork"] + size * model["item"] / model["threads"] for size in sizes]
+        ratios.plot(
+            sizes, [b / a for a, b in zip(serial, split, strict=True)], "--", color=style.INK, label="predicted"
+        )
+    crossover = result.details["crossover"]
+    if crossover and crossover["low"]:
+        ratios.axvspan(
+            crossover["low"], crossover["high"], color=style.ORANGE, alpha=0.25, label="threads start to pay"
+        )
+    times.set_title(f"{style.label(result.subject)}: one thread against several")
+    _time_axis(times)
+    style.finish_ratio_axis(ratios, [row["ratio"] for row in points.values()])
+    _size_axis(ratios, result)
+    times.legend()
+    ratios.legend()
+
+
+def draw_sizes(result: Result, figure: FigureBase) -> None:
+    axes = figure.subplots()
+    screens = [list(rows) for _, rows in groupby(result.rows, lambda row: row["window"])]
+    # The machine's speed drifts between windows, so each is scaled to meet the one before it at their shared size.
+    curve: dict[int, float] = {}
+    for rows in sorted((rows for rows in screens if rows[0]["purpose"] == "screen"), key=lambda rows: rows[0]["size"]):
+        level = curve.get(rows[0]["size"], rows[0]["seconds"])
+        for row in rows:
+            curve[row["size"]] = level = level * row["ratio"]
+    axes.plot(list(curve), list(curve.values()), "o-", color=style.BLUE, markersize=3, label="chained paired timings")
+    for finding in result.findings:
+        if finding.kind == "cliff":
+            small, large = finding.data["sizes"]
+            name = f"cliff at {small:,} | {large:,}: {finding.data['ratio']:.1f}×"
+            axes.axvline((small * large) ** 0.5, color=style.VERMILION, linestyle="--", linewidth=1.2, label=name)
+    axes.set_title(f"{style.label(result.subject)}: time against size")
+    _time_axis(axes)
+    _size_axis(axes, result)
+    axes.legend()
