@@ -45,7 +45,7 @@ def baddbmm(
     """`beta * input + alpha * (batch1 @ batch2)`, as `torch.baddbmm`, and much faster for small matrices.
 
     A batch of more than `grain` matrices is split among torch's threads. None uses a grain calibrated for this
-    machine, shape and thread count. Shapes, dtypes and devices that torch serves better go to torch, whatever the grain.
+    machine, shape and thread count. Shapes, dtypes and devices that torch serves better always go to torch.
 
     >>> baddbmm(torch.ones(2), torch.ones(500, 2, 3), torch.ones(500, 3, 2), alpha=2)[0]
     tensor([[7., 7.],
@@ -71,7 +71,7 @@ def baddbmm(
         split = plan.work >= MIN_PARALLEL_WORK and plan.batch > grain_for(plan.shape, batch1.dtype)
         grain = 1 if split else SERIAL
     differentiable = torch.is_grad_enabled() and (input.requires_grad or batch1.requires_grad or batch2.requires_grad)
-    output: Tensor = operators()[differentiable](input, batch1, batch2, float(beta), float(alpha), grain)
+    output: Tensor = _register(False)[differentiable](input, batch1, batch2, float(beta), float(alpha), grain)
     return output
 
 
@@ -118,9 +118,13 @@ def beats_torch(shape: Shape, dtype: torch.dtype = torch.float32) -> bool:
     return m > 1 and -(-m // ROW_BLOCK) * ROW_BLOCK * vectors * (k + 2) <= MAX_VECTOR_STEPS
 
 
-@cache
 def operators(portable: bool = False) -> tuple[Any, Any]:
     """The op without a gradient and the op with one. Each takes any shape, and positional beta, alpha and grain."""
+    return _register(portable)
+
+
+@cache
+def _register(portable: bool) -> tuple[Any, Any]:
     ops = build.load(SOURCE, portable)
     pair = ops.baddbmm_no_grad.default, ops.baddbmm.default
     for op in pair:

@@ -24,7 +24,7 @@ from kernelscope.errors import KernelError, shorten
 from kernelscope.measure import machine
 
 CACHE_VARIABLE = "KERNELSCOPE_CACHE"
-STABLE_ABI_SINCE = (2, 10)
+STABLE_ABI_SINCE = "2.10"
 BUILD_SECONDS = 300
 
 # The kernels unroll and vectorise by hand, so -O3 would only double the time of the build.
@@ -82,7 +82,9 @@ def _compile(source: str, portable: bool, library: Path) -> None:
 def load(source: str, portable: bool = False) -> Any:
     """The ops of a C++ file in this folder. `portable` gives the build that Arm gets, under a namespace of its own."""
     if TorchVersion(torch.__version__) < STABLE_ABI_SINCE:
-        raise KernelError(f"kernelscope's own kernels need torch 2.10 or later, and this is {torch.__version__}.")
+        raise KernelError(
+            f"kernelscope's own kernels need torch {STABLE_ABI_SINCE} or later, and this is {torch.__version__}."
+        )
     library = cache_folder() / "kernels" / f"{Path(source).stem}-{build_key(source, portable)}.so"
     try:
         if not library.exists():

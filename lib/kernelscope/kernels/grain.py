@@ -82,7 +82,7 @@ def measure_costs(op: Operator, shape: Shape, dtype: torch.dtype) -> tuple[Costs
 
 
 def best_cut(split_over_serial: Mapping[int, float]) -> int:
-    """The grain that loses least over these batches, if those above it are split. One noisy ratio cannot move it far."""
+    """The grain that loses least if the batches above it are split. One noisy ratio cannot move it far."""
     batches = sorted(split_over_serial)
     first = min(range(len(batches) + 1), key=lambda i: sum(math.log(split_over_serial[b]) for b in batches[i:]))
     padded = [batches[0] / 2, *batches, batches[-1] * 2]

@@ -36,7 +36,8 @@ def _glibc() -> ctypes.CDLL | None:
 @contextmanager
 def holes_filled() -> Iterator[None]:
     """Hold every hole that a large block fits, with blocks that are never touched and so take no memory."""
-    libc, blocks = _glibc(), []
+    libc = _glibc()
+    blocks: list[int] = []
     while libc and len(blocks) < MAX_HOLES:
         blocks.append(libc.malloc(LARGE_BYTES - HEADER_BYTES))
         if not blocks[-1] or blocks[-1] + LARGE_BYTES > libc.sbrk(0):

@@ -1,5 +1,6 @@
-"""Paired timing: short rounds in which every alternative runs once, in rotating order."""
+"""Paired timing: short rounds in which every alternative runs once, in changing order."""
 
+import random
 import resource
 import time
 from collections.abc import Callable, Sequence
@@ -44,7 +45,7 @@ class Alternative:
     call: Callable[..., object]
     setup: Callable[[], Sequence[Any]] | None = None
     threads: int | None = None
-    rewarm: bool = False  # make an untimed call before each sample, to refill caches and wake the thread pool
+    rewarm: bool = False  # make untimed calls before each sample, to refill caches and wake the thread pool
     sample_seconds: float | None = None
     own_heap: bool = False  # keep the blocks that the others freed from serving this one's large allocations
 
@@ -134,10 +135,10 @@ def _calibrate(alternative: Alternative, clock: Clock) -> int:
 
 
 def _order(alternatives: Sequence[Alternative], round_index: int) -> list[Alternative]:
-    """Rotated each round and reversed each cycle, so that none keeps its place or its predecessor."""
-    cycle, shift = divmod(round_index, len(alternatives))
-    rotated = [*alternatives[shift:], *alternatives[:shift]]
-    return rotated[::-1] if cycle % 2 else rotated
+    """A new order, then its reverse. A mere rotation would leave each alternative in the wake of the same other."""
+    pair, second = divmod(round_index, 2)
+    order = random.Random(pair).sample(alternatives, len(alternatives))
+    return order[::-1] if second else order
 
 
 def run_rounds(
@@ -181,7 +182,7 @@ def _add_sample(alternative: Alternative, series: Series, clock: Clock) -> None:
     fast = min(series.seconds[-3:], default=0) < REWARM_BELOW_SECONDS
     with holes_filled() if alternative.own_heap else nullcontext():
         if alternative.rewarm and fast:
-            sample(alternative, 1, clock)
+            sample(alternative, 1 + series.calls // 3, clock)
         seconds, faults, switches = sample(alternative, series.calls, clock)
     series.seconds.append(seconds)
     series.page_faults.append(faults)

@@ -7,6 +7,7 @@ from typing import Any
 from torch.autograd import profiler_legacy
 
 from kernelscope.measure.cases import Case
+from kernelscope.measure.timing import Alternative, sample
 from kernelscope.quantities import join_words
 
 # An op that differs is named when it takes this share of the call. The rest are views and allocations.
@@ -27,6 +28,7 @@ class Ops:
     calls: Counter[str]
     total: Counter[str]
     own: Counter[str]
+    microseconds: float
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ def profile_ops(case: Case, size: int) -> Ops:
     call = case.build(size)
     # The legacy profiler sees the same ops as torch.profiler, which takes over 2 s to start in each new process.
     with profiler_legacy.profile() as profile:
-        call()
-    ops = Ops(Counter(), Counter(), Counter())
+        seconds = sample(Alternative("profiled", call), 1)[0]
+    ops = Ops(Counter(), Counter(), Counter(), seconds * 1e6)
     for event in profile.function_events or ():
         ops.calls[event.name] += 1
         ops.total[event.name] += event.cpu_time_total
@@ -92,7 +94,9 @@ def explain(small: Side, large: Side) -> tuple[str, dict[str, Any]]:
 def _within(slow: Side, fast: Side) -> str:
     if not slow.ops or not fast.ops:
         return "the ops called could not be recorded"
-    grown = (slow.ops.own - fast.ops.own).most_common(1)
-    if grown and grown[0][1] * 1e-6 >= (slow.seconds - fast.seconds) / 2:
-        return f"the step is inside {grown[0][0]}, with no change seen in ops, threading or page faults"
+    # One profiled call is too noisy to subtract from another. But an op that alone takes longer than the whole of
+    # the faster call must hold some of the step.
+    costliest = slow.ops.own.most_common(1)
+    if costliest and costliest[0][1] / slow.ops.microseconds > fast.seconds / slow.seconds:
+        return f"the step is inside {costliest[0][0]}, with no change seen in ops, threading or page faults"
     return "no change was seen in ops, threading or page faults"

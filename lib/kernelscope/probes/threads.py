@@ -32,7 +32,8 @@ import timeit, torch
 before = torch.get_num_threads()
 for threads in (1, {threads}):
     torch.set_num_threads(threads)
-    print(threads, "threads:", sorted(timeit.repeat(lambda: fn(*args, **kwargs), number={calls}, repeat=9))[4] / {calls})
+    times = timeit.repeat(lambda: fn(*args, **kwargs), number={calls}, repeat=9)
+    print(threads, "threads:", sorted(times)[4] / {calls}, "s")
 torch.set_num_threads(before)"""
 
 
@@ -170,9 +171,9 @@ class _Scan:
             for concluded in map(self._concluded, sweep.usable)
             if len(concluded) == len(self.counts) and all(_is_large_and_flat(r) for r in concluded)
         ]
-        # A call that wakes the workers and gains at a larger size is at its crossover, not serial.
+        # A call that uses threads, and gains from them at a larger size, is at its crossover and not serial.
         last_paying = max((r.size or 0 for r in self._with_effect("pays")), default=0)
-        serial = [r for r in serial if r.wakes_threads is False or (r.size or 0) >= last_paying]
+        serial = [r for r in serial if (r.wakes_threads is False and not hurting) or (r.size or 0) >= last_paying]
         findings = [self._hurt(hurting, crossover)] if hurting else []
         findings += [self._serial(serial)] if serial else []
         decided = [size for size in sweep.usable if self._concluded(size)]
@@ -254,8 +255,8 @@ class _Scan:
         case = self.sweep.case
         shown = max(serial, key=lambda r: (r.size == case.default_size, r.serial_seconds))
         cause = {
-            False: "It never wakes torch's worker threads. Use an op that does, or split the work across threads yourself.",
-            True: "It wakes torch's worker threads to no avail: most of its time is serial, or bound by memory.",
+            False: "At these sizes it wakes no worker. Use an op that does, or split the work across threads yourself.",
+            True: "It wakes the workers to no avail: most of its time is serial, or bound by memory.",
             None: "Use an op that runs in parallel, or split the work across threads yourself.",
         }
         return self._finding(

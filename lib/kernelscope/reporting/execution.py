@@ -47,7 +47,7 @@ def _manager_class(result_path: Path) -> type[AsyncKernelManager]:
             variables = {RESULT_VARIABLE: str(result_path).replace("$", "$$"), QUIET_VARIABLE: "1"}
             return KernelSpec(argv=argv, language="python", env=variables)
 
-        async def start_kernel(self, **options: Any) -> None:
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             # What the cells print is in the notebook already.
             await super().start_kernel(**options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 

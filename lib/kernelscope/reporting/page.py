@@ -17,7 +17,7 @@ def page_html(result: Result, title: str, **notebook_run: Any) -> str:
     """`notebook_run` may give the `blocks`, `failure` and `parameters` of a notebook, and `in_run` for a link up."""
     facts = [part.machine for part in result.parts or [result] if part.machine]
     machines = {repr({**machine, "date": None}): machine for machine in reversed(facts)}
-    defaults = {"blocks": None, "failure": None, "parameters": {}, "in_run": False}
+    defaults: dict[str, Any] = {"blocks": None, "failure": None, "parameters": {}, "in_run": False}
     return render("page.html", result=result, title=title, machines=machines.values(), **defaults | notebook_run)
 
 

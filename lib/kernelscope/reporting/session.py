@@ -28,8 +28,7 @@ INJECTED_MARK = "# Parameters\n"
 def _reject_unknown(history: list[str]) -> None:
     """papermill only warns of a name that the notebook lacks. The cell that it injects follows the notebook's own."""
     for index, source in enumerate(history):
-        if index and source.startswith(INJECTED_MARK):
-            known = parameters.assigned_names(history[index - 1])
+        if source.startswith(INJECTED_MARK) and (known := parameters.assigned_names("\n".join(history[:index]))):
             for name in parameters.assigned_names(source):
                 if name not in known:
                     raise unknown_name("parameter", name, known)
@@ -39,7 +38,7 @@ class Session:
     """Made from the notebook's `globals()`. `case` is the target's, or None for the built-in subject."""
 
     def __init__(self, notebook: str, namespace: Mapping[str, Any]) -> None:
-        _reject_unknown(list(namespace.get("In", []))[-3:])
+        _reject_unknown(namespace.get("In", []))
         self.notebook = notebook
         self.parameters = parameters.parse_all(namespace)
         self._names = [name for name in parameters.PARSERS if name in namespace]
@@ -70,7 +69,8 @@ class Session:
         self._results[result.investigation, result.subject] = result  # a cell that is run again replaces its result
         for path in filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to)):
             self.result.save(Path(path))
-        display(result)
+        # Rendered here, because IPython would show an exception in the drawing and let the notebook pass.
+        display({"text/html": result._repr_html_(), "text/plain": repr(result)}, raw=True)
 
     @property
     def result(self) -> Result:

@@ -102,7 +102,7 @@ class GrainStudy:
             calibrated = batched_matmul.grain_for(self.shape)
         grains = {"old rule": old_rule(self.shape), "fixed rule": fixed_rule(self.shape), "calibrated": calibrated}
         rows, samples, untested = self._time(grains, confirm=True)
-        words = f"On {label(self.shape)} products the old rule gives a grain of {grains['old rule']:,}"
+        words = f"The old rule gives a grain of {grains['old rule']:,}"
         summary = f"{words}, the fixed rule {grains['fixed rule']:,} and calibration {calibrated:,}."
         result = self._result("grain_rules", summary, rows, samples, untested)
         return replace(result, findings=[finding for name in grains for finding in self._hurts(name, rows)])

@@ -28,7 +28,7 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
     axes.set_yticks(range(len(rows)), [style.tick_label(row["name"]) for row in rows])
     verdicts = axes.secondary_yaxis("right")
     verdicts.set_yticks(range(len(rows)), [f"{format_seconds(row['seconds'])}\n{row['verdict']}" for row in rows])
-    style.log_ticks(axes.xaxis, style.format_ratio)
+    style.ratio_ticks(axes.xaxis)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def draw_map(result: Result, figure: FigureBase) -> None:
     axes.set(xlabel="batch (matrices)", ylabel="grain (matrices)")
     axes.set_title(f"{result.subject}, {result.details['threads']} threads")
     axes.grid(False)
-    ticks = FuncFormatter(lambda value, _: style.format_ratio(round(2**value, 2)))
+    ticks = FuncFormatter(lambda value, _: style.format_ratio(round(2.0**value, 2)))
     figure.colorbar(image, ax=axes, label="time ÷ time on one thread", format=ticks, ticks=[-reach, 0, reach])
 
 
@@ -56,7 +56,6 @@ def draw_check(result: Result, figure: FigureBase) -> None:
     shares = [min(row["error_share"], 2) for row in result.rows]
     colours = [style.VERMILION if share > 1 else style.BLUE for share in shares]
     axes.barh([row["name"] for row in result.rows], shares, color=colours, height=0.6)
-    axes.axvline(1, color=style.VERMILION, linestyle="--", label="limit")
-    axes.set(xlabel="worst error ÷ most that rounding can cause", title=result.subject)
+    axes.axvline(1, color=style.VERMILION, linestyle="--")
+    axes.set(xlabel="worst error ÷ most that rounding can cause (dashed)", title=result.subject)
     axes.invert_yaxis()
-    axes.legend(loc="center right")

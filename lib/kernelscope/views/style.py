@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from kernelscope.measure.statistics import NOISE_FLOOR
 
@@ -90,6 +90,14 @@ def format_ratio(value: float) -> str:
     return f"{value:.3g}×"
 
 
+def ratio_ticks(axis: Axis) -> None:
+    """As `log_ticks`, and always with a tick at 1."""
+    low, high = sorted(axis.get_view_interval())
+    log_ticks(axis, format_ratio)
+    if high / low < 10:
+        axis.set_major_locator(FixedLocator([0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 5, 7, 10]))
+
+
 def error_bars(rows: Sequence[Row]) -> list[list[float]]:
     """An unbounded interval is drawn as no bar, on a point that is hollow for being undecided."""
     bounded = [math.isfinite(row["high"]) for row in rows]
@@ -115,4 +123,4 @@ def finish_ratio_axis(axes: Axes, ratios: Sequence[float]) -> None:
     axes.axhspan(1 / (1 + NOISE_FLOOR), 1 + NOISE_FLOOR, color=PALE, zorder=0)
     axes.axhline(1, color=GREY, linewidth=0.8)
     axes.set(yscale="log", ylim=(min(1, *ratios) / 1.3, max(1, *ratios) * 1.3), ylabel="time ÷ time on one thread")
-    log_ticks(axes.yaxis, format_ratio)
+    ratio_ticks(axes.yaxis)

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Kernels are built anew for each run of the tests, and the user's calibrations are left alone."""
+    os.environ["KERNELSCOPE_CACHE"] = str(tmp_path_factory.mktemp("cache") / "a {cache} é")
+
+
+@pytest.fixture(autouse=True)
+def _same_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    torch.set_num_threads(2)

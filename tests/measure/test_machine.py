@@ -1,0 +1,64 @@
+import os
+import platform
+
+import pytest
+import torch
+
+from kernelscope.measure import heap, machine, threadpool
+from kernelscope.measure.isolation import isolate
+
+GIB = 2**30
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    def make(groups, files):
+        for name, text in {"own": groups, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16), raising=False)
+    return make
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "350000 100000"}, 3),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("3:cpu,cpuacct:/host/path", {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 16),
+    ],
+)
+def test_cores_respect_affinity_and_quota(container, groups, files, cores):
+    container(groups, files)
+    assert machine.usable_cores() == cores
+
+
+def test_free_memory_respects_a_containers_limit_and_counts_its_file_cache(container):
+    container("0::/", {"memory.max": GIB, "memory.current": GIB - 1000, "memory.stat": "anon 5\ninactive_file 200"})
+    assert machine.free_memory() == 1200
+
+
+def test_facts_name_no_path():
+    assert "/" not in repr(machine.facts()).replace(machine.cpu_name(), "")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc and libgomp")
+class TestUnderGlibc:
+    def test_a_parallel_region_is_seen(self):
+        small, large = torch.ones(32_000), torch.ones(33_000)  # either side of torch's grain
+        assert threadpool.wakes_workers(small.neg) is False
+        assert threadpool.wakes_workers(large.neg) is True
+
+    def test_a_block_over_32_mib_takes_fresh_pages_even_beside_holes(self):
+        def probe():
+            with heap.settled_heap():
+                blocks = [torch.ones(2**22) for _ in range(8)]
+                del blocks[:-1]
+                return [heap.takes_fresh_pages(lambda n=n: torch.ones(n * 2**18)) for n in (31, 33)]
+
+        assert isolate(probe, timeout=60).value == [False, True]

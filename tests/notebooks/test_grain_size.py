@@ -1,0 +1,108 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import kernelscope as ks
+from kernelscope.reporting import notebooks, parameters
+from support import ROOT
+
+NOTEBOOK = ROOT / "notebooks/grain_size.ipynb"
+
+# Sleeping takes the same time on a busy machine, so this cliff is there for any run to find.
+TARGET = """
+import ctypes, time
+def planted(size=20):
+    return (ctypes.string_at, (0,)) if size == 40 else (time.sleep, (0.001 if size < 23 else 0.02,))
+"""
+
+
+def command(name, *arguments):
+    program = Path(sys.executable).with_name(name)
+    return subprocess.run([program, *arguments], capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.parametrize("notebook", notebooks.find(list(notebooks.packaged())), ids=lambda notebook: notebook.name)
+def test_a_committed_notebook_has_no_outputs_short_cells_and_the_librarys_defaults(notebook):
+    code = [cell for cell in notebook.node.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs or cell.execution_count for cell in code)
+    assert max(len(cell.source.splitlines()) for cell in code) <= 12
+    values = {}
+    exec(code[0].source, values)
+    assert set(notebook.declared) <= set(parameters.PARSERS)
+    assert parameters.parse_all(values) == parameters.Parameters()
+
+
+def test_the_built_in_report():
+    done = command("kernelscope", "report", "grain_size", "--quick", "-p", "shape", "3,4,5")
+    assert (done.returncode, done.stderr) == (0, "")
+    result = ks.load("reports/latest/grain_size.json")
+    parts = {part.investigation: part for part in result.parts}
+    assert {"check_kernel", "compare", "grain_rules", "grain_map", "scan_threads", "scan_sizes"} <= set(parts)
+    assert result.ok
+    assert parts["check_kernel"].table["error_share"].between(0, 1).all()
+    assert {(row["name"], row["grain"]) for row in parts["grain_rules"].rows} >= {("old rule", 1), ("fixed rule", 546)}
+    # Whether threads hurt is the machine's to say. Whatever was found must follow from the saved samples' rows.
+    for finding in result.findings:
+        assert finding.kind in ("threads_hurt", "stays_serial", "cliff")
+        assert finding.kind == "stays_serial" or finding.data["low"] > 1.04
+
+    page = Path("reports/latest/grain_size.html").read_text()
+    assert re.findall("<h2[^>]*>(.*?)</h2>", page) == [
+        result.summary.rstrip("."),
+        "Evidence",
+        "Not tested",
+        "Parameters",
+        "Machine",
+    ]
+    assert page.count("<img alt=") == sum(bool(part.rows) for part in result.parts)
+    assert not re.search(r"<script|https?:|url\(|@import|Your target", page)
+    assert all(link.startswith(("data:", "#", "index.html")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    executed = nbformat.read("reports/latest/grain_size.ipynb", 4)
+    assert not [out for cell in executed.cells for out in cell.get("outputs", []) if out.output_type == "stream"]
+    for path in Path("reports/latest").iterdir():
+        assert str(Path.cwd()) not in path.read_text()
+        assert str(ROOT) + "/" not in path.read_text()
+
+
+def test_a_target_gets_its_own_findings_and_needs_no_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    Path("my {ops} é.py").write_text(TARGET)
+    done = command(
+        "kernelscope", "report", "grain_size", "--target", "my {ops} é.py:planted", "-p", "sizes", "20,26,40"
+    )
+    assert done.returncode == 0, done.stderr
+    result = ks.load("reports/latest/grain_size.json")
+    keys = [finding.key for finding in result.findings if finding.severity != "note"]
+    assert keys == ["crash:planted", "cliff:planted:22-23"]
+    assert "Three rules" not in Path("reports/latest/grain_size.html").read_text()
+
+
+def test_a_missing_compiler_is_one_message(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    done = command("kernelscope", "report", "grain_size")
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert "need a C++ compiler" in line
+    assert "Traceback" not in Path("reports/latest/grain_size.html").read_text()
+
+
+def test_plain_papermill_takes_parameters_as_typed_and_shows_progress():
+    Path("ops.py").write_text(TARGET)
+    typed = {"target": "ops.py:planted", "sizes": "[2_3, 2.4e1]", "quick": "true", "max_memory": "1.5 GB"}
+    options = [word for pair in {**typed, "save_to": "out.json"}.items() for word in ("-p", *pair)]
+    done = command("papermill", NOTEBOOK, "out.ipynb", *options)
+    assert done.returncode == 0, done.stderr
+    used = ks.load("out.json").details["parameters"]
+    assert (used["sizes"], used["quick"], used["max_memory"]) == ([23, 24], True, 1_500_000_000)
+    assert "widget-view" in Path("out.ipynb").read_text()
+
+
+def test_plain_papermill_refuses_an_unknown_parameter():
+    done = command("papermill", NOTEBOOK, "out.ipynb", "-p", "treads", "2")
+    assert done.returncode == 1
+    assert "Unknown parameter 'treads'. Did you mean 'threads'?" in done.stderr
+    assert "lib/kernelscope" not in done.stderr

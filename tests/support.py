@@ -1,0 +1,112 @@
+"""What several test files share."""
+
+import math
+import random
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import nbformat
+import psutil
+import torch
+
+import kernelscope as ks
+from kernelscope.measure import threadpool, timing
+from kernelscope.results.finding import Untested
+
+ROOT = Path(__file__).parents[1]
+HOSTILE = "<script>alert(1)</script> $\\bad{$ & {{ 7*7 }}"
+
+
+class FakeClock:
+    """Time passes only when a fake function runs, with drift, jitter and the odd stall."""
+
+    def __init__(self, seed=0, jitter=0.03):
+        self.now, self.rng, self.jitter = 0.0, random.Random(seed), jitter
+
+    def __call__(self):
+        return self.now
+
+    def spend(self, seconds):
+        drift = 1 + 0.4 * math.sin(self.now * 20)
+        stall = 0.004 if self.rng.random() < 0.01 else 0
+        self.now += seconds * drift * self.rng.lognormvariate(0, self.jitter) + stall
+
+    def function(self, seconds):
+        return lambda *args: self.spend(seconds)
+
+
+def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
+    """Sweeps then run on a fake clock, through real isolation. Cases spend their time with `clock.spend`."""
+    clock = FakeClock(seed)
+
+    def time_calls(call, args, calls, _):
+        start = clock()
+        for _ in range(calls):
+            call(*args)
+        return clock() - start
+
+    def control():
+        clock.spend(4e-4 * (1 if control_scales else torch.get_num_threads()))
+
+    def controls(counts, seconds):
+        return [replace(real, call=control) for real in threadpool.controls(counts, seconds)]
+
+    def run_rounds(*args, **kwargs):
+        return timing.run_rounds(*args, **kwargs, clock=clock)
+
+    monkeypatch.setattr(timing, "_time_calls", time_calls)
+    monkeypatch.setattr("kernelscope.measure.machine.usable_cores", lambda: cores)
+    for module in ("probes.thread_readings", "probes.size_steps", "kernels.grain", "subjects.grain_rules"):
+        monkeypatch.setattr(f"kernelscope.{module}.controls", controls)
+        monkeypatch.setattr(f"kernelscope.{module}.run_rounds", run_rounds)
+    return clock
+
+
+def kinds(result):
+    return [finding.kind for finding in result.findings]
+
+
+def fake_comparison(**seconds):
+    clock = FakeClock()
+    return ks.compare({name: clock.function(time) for name, time in seconds.items()}, clock=clock)
+
+
+def hostile_result():
+    finding = ks.Finding(kind=HOSTILE, severity="error", key="k", summary=HOSTILE, advice=HOSTILE, repro=HOSTILE)
+    result = fake_comparison(**{HOSTILE: 1e-4, "名前": 2e-4})
+    return replace(result, findings=[finding], untested=[Untested(HOSTILE, HOSTILE)], machine={HOSTILE: HOSTILE})
+
+
+def write_notebook(path, *sources, parameters=None):
+    cells = [nbformat.v4.new_markdown_cell("## A step")]
+    if parameters:
+        cells.append(nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]}))
+    cells += [nbformat.v4.new_code_cell(source) for source in sources]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+    return str(path)
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200, **options)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def pid_in(path):
+    assert eventually(lambda: Path(path).exists() and Path(path).read_text())
+    return int(Path(path).read_text())
