@@ -39,7 +39,7 @@ def trials(title: str, first: Function, second: Function) -> None:
 
 
 def main() -> None:
-    x = torch.rand(400)
+    x = torch.rand(900)
     trials("identical", repeated(10, x), repeated(10, x))
     trials("10% more work", repeated(10, x), repeated(11, x))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:

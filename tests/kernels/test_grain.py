@@ -26,7 +26,7 @@ def calibrate(monkeypatch, tmp_path):
 
 def test_calibration_finds_the_crossover_once_for_each_build(calibrate):
     found, measured = calibrate()
-    assert 350 < found < 700
+    assert 400 < found < 800
     assert measured
     assert calibrate() == (found, False)
     assert calibrate("another build")[1]

@@ -28,6 +28,9 @@ SLOPE_WORK = 65_536
 LADDER = [2 ** (step / 2) for step in range(-3, 7)]
 MAX_PREDICTION = 2**15
 
+# Just past the crossover the gain is slight, and less than that once the workers have gone to sleep.
+MARGIN = 1.2
+
 ATTEMPTS = 6
 QUIET_EFFICIENCY = 0.9
 SAMPLE_SECONDS = 1e-4
@@ -105,7 +108,7 @@ def _calibrate(op: Operator, shape: Shape, dtype: torch.dtype, threads: int) -> 
             cuts.append((speedup, grain))
         if sum(speedup >= QUIET_EFFICIENCY * threads for speedup, _ in cuts) >= 2:
             break
-    return min((grain for _, grain in sorted(cuts)[-2:]), default=None)
+    return int(MARGIN * min(grain for _, grain in sorted(cuts)[-2:])) if cuts else None
 
 
 def calibrated_grain(op: Operator, build_key: str, shape: Shape, dtype: torch.dtype, threads: int) -> int:
