@@ -69,6 +69,8 @@ def report(
     NOTEBOOK is a packaged notebook's name or the path of an .ipynb file. The default is every topic notebook.
     """
     os.environ.pop(ROOT_VARIABLE, None)  # a terminal inside `kernelscope lab` has its own working folder
+    # jsonschema, which nbformat imports, spends over 2 s on this optional grammar for a format that no notebook uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from_files = [pair for file in files for pair in parameters.read_file(file).items()]
     from_flags = [(name, value) for name, value in (("target", target), ("quick", quick)) if value]
     given = {parameters.spelling(str(name)): value for name, value in (*from_files, *pairs, *from_flags)}

@@ -1,4 +1,4 @@
-"""A heap whose page faults do not depend on what ran before.
+"""A heap whose page faults do not depend on what ran before. Only for use in a probe's own process.
 
 glibc gives a large block fresh pages on every allocation, which can make an op several times slower. What counts as
 large rises, to 32 MiB, with the largest block freed so far. A large block is still served from a hole in
@@ -14,13 +14,15 @@ from contextlib import contextmanager
 from functools import cache
 
 LARGE_BYTES = 32 * 2**20
+MANY_FAULTS = LARGE_BYTES // mmap.PAGESIZE // 2
 HEADER_BYTES = 8
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
+NEVER = -1
 MAX_HOLES = 256
 
 # Aligned allocations leave splinters that make the heap grow for a few calls before it is reused.
-MAX_SETTLING_CALLS = 8
+MAX_SETTLING_CALLS = 16
 
 
 @cache
@@ -35,26 +37,32 @@ def _glibc() -> ctypes.CDLL | None:
 
 @contextmanager
 def holes_filled() -> Iterator[None]:
-    """Hold every hole that a large block fits, with blocks that are never touched and so take no memory."""
-    libc = _glibc()
+    """Hold every hole that a large block fits, with blocks that are never touched and so take no memory.
+
+    From then on the heap is trimmed only within such a block: the sizes that reuse their pages must keep them.
+    """
+    if not (libc := _glibc()):
+        yield
+        return
+    libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGE_BYTES)
     blocks: list[int] = []
-    while libc and len(blocks) < MAX_HOLES:
+    while len(blocks) < MAX_HOLES:
         blocks.append(libc.malloc(LARGE_BYTES - HEADER_BYTES))
         if not blocks[-1] or blocks[-1] + LARGE_BYTES > libc.sbrk(0):
             break
     try:
         yield
     finally:
-        while libc and blocks:
+        libc.mallopt(M_TRIM_THRESHOLD, NEVER)
+        while blocks:
             libc.free(blocks.pop())
 
 
 @contextmanager
 def settled_heap() -> Iterator[None]:
-    """Thresholds where a long-running process ends up, and no holes left from before. Only for a probe's process."""
+    """Thresholds where a long-running process ends up, and no holes left from before."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
-        libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGE_BYTES)
     with holes_filled():
         yield
 
@@ -68,7 +76,7 @@ def takes_fresh_pages(call: Callable[[], object]) -> bool:
         for _ in range(MAX_SETTLING_CALLS):
             end, faults = libc.sbrk(0), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             call()
-            if (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) * mmap.PAGESIZE < LARGE_BYTES / 2:
+            if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < MANY_FAULTS:
                 return False
             in_a_row = in_a_row + 1 if libc.sbrk(0) == end else 0
             if in_a_row == 2:

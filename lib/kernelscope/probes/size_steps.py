@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 from kernelscope.measure.cases import Case
-from kernelscope.measure.heap import takes_fresh_pages
+from kernelscope.measure.heap import MANY_FAULTS, takes_fresh_pages
 from kernelscope.measure.statistics import Ratio, paired_ratio, rounds_needed
 from kernelscope.measure.threadpool import controls
 from kernelscope.measure.timing import Effort, Samples, run_rounds, sample
@@ -85,6 +85,8 @@ def time_window(
         alternatives += controls([torch.get_num_threads()], sample(alternatives[0], 1)[0])
 
     def settled(samples: Samples) -> bool:
+        if any(not one.own_heap and samples[one.name].faults_per_call > MANY_FAULTS for one in alternatives):
+            return False  # the heap is still growing to the size at which it is reused
         return not step or Window(sorted(sizes), elements, samples).is_cliff(*step) is not None
 
     effort = Effort(seconds, MIN_SECONDS, rounds_needed() if step else SCREEN_ROUNDS)

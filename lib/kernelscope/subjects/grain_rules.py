@@ -63,7 +63,7 @@ class GrainStudy:
 
     @property
     def _batches(self) -> list[int]:
-        powers = (2**power for power in range(1, 16, 2 if self.quick else 1))
+        powers = (2**power for power in range(1, 16, 3 if self.quick else 1))
         return sorted(set(self.batches)) or [batch for batch in powers if _fits(batch, self.shape)]
 
     def _case(self) -> Case:

@@ -24,9 +24,9 @@ def bmm(side: int = 7) -> Made:
     return torch.bmm, (torch.randn(2000, side, side), torch.randn(2000, side, side))
 
 
-# Each case with sizes on both sides of its crossover.
-THREAD_CASES = (
-    (softmax, [1, 4, 16, 64, 256, 1024, 4096]),
-    (exp, [1, 4, 16, 64, 256, 1024, 4096]),
-    (digamma, [32, 125, 500, 1000, 2000, 4000, 8000]),
-)
+def thread_cases(quick: bool) -> list[tuple[Callable[..., Made], list[int]]]:
+    """Each case with sizes on both sides of its crossover."""
+    if quick:
+        return [(softmax, [1, 16, 256, 4096]), (digamma, [32, 2000, 4000])]
+    rows = [1, 4, 16, 64, 256, 1024, 4096]
+    return [(softmax, rows), (exp, rows), (digamma, [32, 125, 500, 1000, 2000, 4000, 8000])]

@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from kernelscope.measure.statistics import NOISE_FLOOR
 
@@ -83,7 +83,7 @@ def log_ticks(axis: Axis, format_value: Callable[[float], str]) -> None:
     else:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.6 else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: format_value(value)))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
 def format_ratio(value: float) -> str:
