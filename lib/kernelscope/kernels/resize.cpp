@@ -1,0 +1,536 @@
+// Bilinear resize of uint8 images, in any layout.
+//
+// A weighted sum of rows needs no shuffles and cares nothing for channels, so both passes are made into one. A tile
+// is as many output rows as a vector has lanes. Its rows are summed from the input's, and transposed so that each
+// column is one vector. The columns are summed in turn, and transposed back into the output.
+//
+// Weights are 16-bit fractions and sums have 8 bits after the point. Nothing is rounded to a level until the end.
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a 16-bit lane is read as an even byte below an odd one");
+
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+// Each tap can cost 1/256 of a level, so two passes of this many stay within half a level. A longer filter is cut
+// into groups, each with the full 16 bits for its weights, and the groups are added in double.
+constexpr int64_t kGroupTaps = 48;
+// A tile reads and writes at most about this many bytes of a row, which keeps its buffers in the cache.
+constexpr int64_t kTileBytes = 2048;
+// A row is summed where it lies, gaps and all, if it is at most this many times its dense size. If not, it is copied.
+constexpr int64_t kMaxSpread = 8;
+// A thread is worth waking for this many bytes read and written.
+constexpr int64_t kBytesPerThread = 1 << 16;
+// The Python module's MAX_SIDE.
+constexpr int64_t kMaxSide = 1 << 24;
+
+// ---- Vectors: all that differs between the two builds.
+
+#ifdef __AVX2__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+// The bytes in a vector.
+constexpr int kBlock = 2 * kLanes;
+
+typedef uint16_t Words __attribute__((vector_size(kBlock)));
+typedef uint32_t Pairs __attribute__((vector_size(kBlock)));
+
+// A weight is stored twice over, since only a 32-bit broadcast is a plain load.
+using Weight = uint32_t;
+INLINE Words broadcast(Weight weight) { return (Words)(Pairs{} + weight); }
+
+INLINE Words load(const void* from) {
+  Words words;
+  std::memcpy(&words, from, sizeof words);
+  return words;
+}
+
+#ifdef __AVX2__
+
+INLINE Words scale(Words a, Words weight) { return (Words)_mm256_mulhi_epu16((__m256i)a, (__m256i)weight); }
+INLINE Words minus_or_zero(Words a, Words b) { return (Words)_mm256_subs_epu16((__m256i)a, (__m256i)b); }
+INLINE Words zip_low(Words a, Words b) { return (Words)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
+INLINE Words zip_high(Words a, Words b) { return (Words)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b); }
+
+// 16 bytes of a row, and of the row eight below it.
+INLINE Words load_rows(const uint8_t* from, int64_t stride) {
+  const __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i*)from));
+  return (Words)_mm256_inserti128_si256(low, _mm_loadu_si128((const __m128i*)(from + 8 * stride)), 1);
+}
+
+INLINE void store_rows(uint8_t* to, int64_t stride, Words words) {
+  _mm_storeu_si128((__m128i*)to, _mm256_castsi256_si128((__m256i)words));
+  _mm_storeu_si128((__m128i*)(to + 8 * stride), _mm256_extracti128_si256((__m256i)words, 1));
+}
+
+#else
+
+INLINE Words scale(Words a, Words weight) {
+  uint16_t left[kLanes], right[kLanes], product[kLanes];  // arrays, which compilers vectorise more readily
+  std::memcpy(left, &a, sizeof a);
+  std::memcpy(right, &weight, sizeof weight);
+  for (int lane = 0; lane < kLanes; ++lane) product[lane] = uint32_t(left[lane]) * right[lane] >> 16;
+  return load(product);
+}
+
+INLINE Words minus_or_zero(Words a, Words b) { return (a - b) & (Words)(a > b); }
+INLINE Words zip_low(Words a, Words b) { return Words{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
+INLINE Words zip_high(Words a, Words b) { return Words{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
+INLINE Words load_rows(const uint8_t* from, int64_t) { return load(from); }
+INLINE void store_rows(uint8_t* to, int64_t, Words words) { std::memcpy(to, &words, sizeof words); }
+
+#endif
+
+// Transposes 8 by 8 lanes, in each 16 bytes of the vectors.
+INLINE void transpose(Words (&words)[8]) {
+  UNROLL for (int round = 0; round < 3; ++round) {
+    Words zipped[8];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      zipped[2 * i] = zip_low(words[i], words[i + 4]);
+      zipped[2 * i + 1] = zip_high(words[i], words[i + 4]);
+    }
+    UNROLL for (int i = 0; i < 8; ++i) words[i] = zipped[i];
+  }
+}
+
+// The sum of a long filter's groups.
+struct Total {
+  double lanes[kLanes] = {};
+
+  void add(Words words, double share) {
+    uint16_t values[kLanes];
+    std::memcpy(values, &words, sizeof words);
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += values[lane] * share;
+  }
+
+  Words rounded() const {
+    uint16_t values[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] = int32_t(lanes[lane] + 0.5);
+    return load(values);
+  }
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// ---- Weights
+
+// One axis. Output i is a sum over `taps` inputs from first[i], which all lie inside the image.
+struct Filter {
+  int64_t outputs, taps = 1, groups;
+  std::vector<int32_t> first;
+  std::vector<Weight> weights;  // `taps` for each output; each group's add up to 1
+  std::vector<double> shares;   // `groups` for each output
+
+  Filter(int64_t inputs, int64_t outputs, bool antialias) : outputs(outputs), first(outputs) {
+    const double step = double(inputs) / outputs, support = antialias ? std::max(step, 1.0) : 1.0;
+    for (int64_t i = 0; i < outputs; ++i) {
+      const double centre = step * (i + 0.5) - 0.5;
+      first[i] = std::max(centre - support + 1, 0.0);
+      taps = std::max(taps, std::min<int64_t>(std::ceil(centre + support), inputs) - first[i]);
+    }
+    groups = ceil_div(taps, kGroupTaps);
+    weights.resize(outputs * taps);
+    shares.resize(outputs * groups);
+    for (int64_t i = 0; i < outputs; ++i) {
+      first[i] = std::min<int64_t>(first[i], inputs - taps);
+      const double centre = step * (i + 0.5) - 0.5 - first[i];
+      double* const share = &shares[i * groups];
+      double total = 0;
+      for (int64_t group = 0, tap = 0; group < groups; ++group, tap += kGroupTaps) {
+        total += share[group] = triangle(centre - tap, support, group_taps(group), &weights[i * taps + tap]);
+      }
+      if (groups > 1) std::for_each(share, share + groups, [&](double& part) { part /= total; });
+    }
+  }
+
+  int64_t group_taps(int64_t group) const { return std::min(kGroupTaps, taps - group * kGroupTaps); }
+
+  // Writes normalised weights and returns their former sum. It rounds the running sum, so that no error builds up.
+  static double triangle(double centre, double support, int count, Weight* to) {
+    double running[kGroupTaps], sum = 0;
+    for (int tap = 0; tap < count; ++tap) running[tap] = sum += std::max(support - std::abs(tap - centre), 0.0);
+    const double unit = sum > 0 ? 65536 / sum : 0;
+    for (int tap = 0, before = 0; tap < count; ++tap) {
+      const int after = running[tap] * unit + 0.5;
+      to[tap] = std::min(after - before, 65535) * 0x10001u;
+      before = after;
+    }
+    return sum;
+  }
+};
+
+// ---- The passes
+
+// A row of `bytes` is covered by whole blocks, of which the last overlaps its neighbour rather than pass the end.
+INLINE int64_t block_start(int64_t at, int64_t bytes) { return std::min(at, bytes - kBlock); }
+
+// B blocks from `at`. Each gives two vectors: the sums of its even bytes, and of its odd ones.
+template <int B>
+INLINE void sum_blocks(const uint8_t* const* rows, const Weight* weights, int taps, int64_t at, Words* to) {
+  Words even[B] = {}, both[B] = {};
+  _Pragma("GCC unroll 4") for (int tap = 0; tap < taps; ++tap) {
+    const Words weight = broadcast(weights[tap]);
+    UNROLL for (int b = 0; b < B; ++b) {
+      const Words pairs = load(rows[tap] + at + b * kBlock);
+      even[b] += scale(pairs << 8, weight);
+      both[b] += scale(pairs, weight);
+    }
+  }
+  // The even bytes are taken out of the sum once, which is cheaper than masking them out of every tap.
+  UNROLL for (int b = 0; b < B; ++b) to[2 * b] = even[b], to[2 * b + 1] = minus_or_zero(both[b], even[b] >> 8);
+}
+
+// In these templates, a count of 0 is one known only at run time.
+template <int Taps>
+void sum_rows(const uint8_t* const* from, const Weight* from_weights, int taps, int64_t bytes, Words* to) {
+  // Locals, so that stores cannot alias them.
+  const uint8_t* rows[Taps ? Taps : kGroupTaps];
+  Weight weights[Taps ? Taps : kGroupTaps];
+  if (Taps) taps = Taps;
+  for (int tap = 0; tap < taps; ++tap) rows[tap] = from[tap], weights[tap] = from_weights[tap];
+  constexpr int B = Taps ? 2 : 4;
+  int64_t at = 0;
+  for (; at + B * kBlock <= bytes; at += B * kBlock, to += 2 * B) sum_blocks<B>(rows, weights, taps, at, to);
+  for (; at < bytes; at += kBlock, to += 2) sum_blocks<1>(rows, weights, taps, block_start(at, bytes), to);
+}
+
+// From the rows that sum_rows wrote, `pitch` vectors apart, to one vector for each byte of the input's row.
+void to_columns(const Words* rows, int64_t pitch, int64_t bytes, Words* columns) {
+  const int64_t stride = pitch * sizeof(Words);
+  for (int64_t at = 0; at < bytes; at += kBlock) {
+    for (int odd = 0; odd < 2; ++odd, ++rows) {
+      for (int half = 0; half < kBlock; half += 16) {
+        Words words[8];
+        UNROLL for (int i = 0; i < 8; ++i) words[i] = load_rows((const uint8_t*)rows + half + i * stride, stride);
+        transpose(words);
+        Words* const to = columns + block_start(at, bytes) + half + odd;
+        UNROLL for (int i = 0; i < 8; ++i) to[2 * i] = words[i];
+      }
+    }
+  }
+}
+
+// A run of output pixels, and the columns that they are summed from.
+struct Run {
+  const Words* columns;  // those of the input pixel first[0]
+  int64_t pixel_step, channel_step, channels;
+  const int32_t* first;
+  const Weight* weights;
+  int64_t taps, pixels;
+  Weight rounding;
+};
+
+template <int Taps, int Channels>
+void sum_columns(const Run& given, Words* to) {
+  const Run run = given;
+  constexpr int C = Channels ? Channels : 1;
+  const int64_t taps = Taps ? Taps : run.taps, channels = Channels ? Channels : run.channels, origin = run.first[0];
+  const Words rounding = broadcast(run.rounding);
+  const Weight* weights = run.weights;
+  for (int64_t pixel = 0; pixel < run.pixels; ++pixel, weights += taps) {
+    const Words* const start = run.columns + (run.first[pixel] - origin) * run.pixel_step;
+    for (int64_t channel = 0; channel < channels; channel += C, to += C) {
+      const Words* from = start + channel * run.channel_step;
+      Words sums[C];
+      UNROLL for (int c = 0; c < C; ++c) sums[c] = rounding;
+      _Pragma("GCC unroll 6") for (int64_t tap = 0; tap < taps; ++tap, from += run.pixel_step) {
+        const Words weight = broadcast(weights[tap]);
+        UNROLL for (int c = 0; c < C; ++c) sums[c] += scale(from[c * run.channel_step], weight);
+      }
+      UNROLL for (int c = 0; c < C; ++c) to[c] = sums[c];
+    }
+  }
+}
+
+using ColumnKernel = void (*)(const Run&, Words*);
+
+template <int Channels, int Taps = 6>
+ColumnKernel for_taps(int64_t taps) {
+  if constexpr (Taps == 1) {
+    return sum_columns<0, Channels>;
+  } else {
+    return taps == Taps ? sum_columns<Taps, Channels> : for_taps<Channels, Taps - 1>(taps);
+  }
+}
+
+ColumnKernel column_kernel(int64_t taps, int64_t channels) {
+  return channels == 1 ? for_taps<1>(taps) : channels == 3 ? for_taps<3>(taps) : for_taps<0>(taps);
+}
+
+// The whole levels of 16 columns, as 16 bytes in each of kLanes rows.
+INLINE void to_rows(const Words* columns, uint8_t* to, int64_t stride) {
+  Words words[8];
+  UNROLL for (int i = 0; i < 8; ++i) words[i] = columns[2 * i] >> 8 | (columns[2 * i + 1] & 0xff00);
+  transpose(words);
+  UNROLL for (int i = 0; i < 8; ++i) store_rows(to + i * stride, stride, words[i]);
+}
+
+// ---- Tiles
+
+// A plane is what is resized in one piece: an interleaved image, or one channel of a planar one.
+struct Strides {
+  int64_t image, plane, row, pixel, channel;
+};
+
+struct Problem {
+  const uint8_t* input;
+  uint8_t* output;
+  Strides in, out;
+  int64_t images, planes, channels, height, width, out_height, out_width;
+
+  // Rows are summed first, which is ruinous for a wide image that becomes a tall one.
+  bool is_cheaper_transposed() const {
+    const int64_t as_given = ceil_div(out_height, kLanes) * kLanes * width;
+    const int64_t transposed = ceil_div(out_width, kLanes) * kLanes * height + height * width + out_height * out_width;
+    return as_given > 4 * transposed;
+  }
+
+  void transpose() {
+    std::swap(in.row, in.pixel), std::swap(out.row, out.pixel);
+    std::swap(height, width), std::swap(out_height, out_width);
+  }
+};
+
+// What all threads share.
+struct Plan : Problem {
+  Filter down, across;
+  bool in_place;  // whether rows are summed where they lie
+  int64_t pixel_step, channel_step;
+  int64_t tile_pixels, strips, tiles, max_bytes = kBlock;
+
+  Plan(const Problem& problem, bool antialias)
+      : Problem(problem), down(height, out_height, antialias), across(width, out_width, antialias) {
+    in_place = in.pixel <= kMaxSpread * channels && (channels - 1) * in.channel <= kMaxSpread * channels;
+    pixel_step = in_place ? in.pixel : channels;
+    channel_step = in_place ? in.channel : 1;
+    const double bytes_per_pixel = std::max<double>(channels, double(pixel_step) * width / out_width);
+    tiles = std::min<int64_t>(out_width, std::ceil(out_width * bytes_per_pixel / kTileBytes));
+    tile_pixels = ceil_div(out_width, tiles);
+    if (tile_pixels > 8) tile_pixels = ceil_div(tile_pixels, 16) * 16;  // to_rows takes 16 at a time
+    tiles = ceil_div(out_width, tile_pixels);
+    strips = ceil_div(out_height, kLanes);
+    for (int64_t x = 0; x < out_width; x += tile_pixels) max_bytes = std::max(max_bytes, extent(inputs_for(x)));
+  }
+
+  // The input pixels in a row of the tile that starts at output pixel x.
+  int64_t inputs_for(int64_t x) const {
+    return across.first[std::min(x + tile_pixels, out_width) - 1] + across.taps - across.first[x];
+  }
+
+  int64_t extent(int64_t pixels) const { return (pixels - 1) * pixel_step + (channels - 1) * channel_step + 1; }
+};
+
+// One thread's buffers, and the tile that it is working on.
+class Worker {
+ public:
+  explicit Worker(const Plan& plan)
+      : p(plan),
+        // An odd number of cache lines, so that the rows do not compete for a set.
+        pitch((ceil_div(2 * ceil_div(p.max_bytes, kBlock) * kBlock, 64) | 1) * 64 / kBlock),
+        memory(new Words[kLanes * pitch + p.max_bytes + kRunPixels * p.channels + 16]),
+        rows(memory.get()),
+        columns(rows + kLanes * pitch),
+        sums(columns + p.max_bytes) {}
+
+  void resize_tile(int64_t index) {
+    const int64_t x = index % p.tiles * p.tile_pixels, y = index / p.tiles % p.strips * kLanes;
+    const int64_t plane = index / p.tiles / p.strips % p.planes, image = index / p.tiles / p.strips / p.planes;
+    const int64_t height = std::min<int64_t>(kLanes, p.out_height - y);
+    source = p.input + image * p.in.image + plane * p.in.plane + p.across.first[x] * p.in.pixel;
+    source_pixels = p.inputs_for(x);
+    bytes = std::max<int64_t>(p.extent(source_pixels), kBlock);
+    copying = !p.in_place || p.extent(source_pixels) < kBlock;
+    if (copying) {
+      copied_rows.assign(p.down.group_taps(0), -1);
+      copies.resize(copied_rows.size() * p.max_bytes);
+    }
+
+    for (int64_t row = 0; row < height; ++row) make_row(y + row, rows + row * pitch);
+    std::fill(rows + height * pitch, rows + kLanes * pitch, Words{});
+    to_columns(rows, pitch, bytes, columns);
+
+    uint8_t* const target = p.output + image * p.out.image + plane * p.out.plane + y * p.out.row;
+    for (int64_t at = x, end = std::min(x + p.tile_pixels, p.out_width); at < end; at += kRunPixels) {
+      const int64_t pixels = std::min(kRunPixels, end - at);
+      make_pixels(at, pixels, columns + (p.across.first[at] - p.across.first[x]) * p.pixel_step);
+      write(target + at * p.out.pixel, height, pixels * p.channels);
+    }
+  }
+
+ private:
+  // Pixels are summed and written this many at a time, so that the sums stay in the L1 cache.
+  static constexpr int64_t kRunPixels = 64;
+
+  const Plan& p;
+  const int64_t pitch;
+  const std::unique_ptr<Words[]> memory;
+  Words *const rows, *const columns, *const sums;
+  std::vector<Total> totals;
+  std::vector<uint8_t> copies;
+  std::vector<int64_t> copied_rows;
+
+  const uint8_t* source;
+  int64_t source_pixels, bytes;
+  bool copying;
+
+  // `bytes` readable bytes of an input row. A copy lasts for as long as a group of taps needs it.
+  const uint8_t* input_row(int64_t y) {
+    const uint8_t* const from = source + y * p.in.row;
+    if (!copying) return from;
+    const int64_t slot = y % copied_rows.size();
+    uint8_t* const copy = &copies[slot * p.max_bytes];
+    if (copied_rows[slot] == y) return copy;
+    copied_rows[slot] = y;
+    const int64_t pixels = source_pixels, from_step = p.in.pixel, to_step = p.pixel_step;
+    for (int64_t c = 0; c < p.channels; ++c) {
+      const uint8_t* const channel = from + c * p.in.channel;
+      uint8_t* const to = copy + c * p.channel_step;
+      for (int64_t x = 0; x < pixels; ++x) to[x * to_step] = channel[x * from_step];
+    }
+    return copy;
+  }
+
+  void sum_group(int64_t y, int64_t group, Words* to) {
+    const uint8_t* inputs[kGroupTaps];
+    Weight weights[kGroupTaps];
+    int taps = 0;
+    for (int64_t tap = group * kGroupTaps, end = tap + p.down.group_taps(group); tap < end; ++tap) {
+      weights[taps] = p.down.weights[y * p.down.taps + tap];
+      if (weights[taps]) inputs[taps++] = input_row(p.down.first[y] + tap);
+    }
+    const auto kernel = taps == 2 ? sum_rows<2> : taps == 3 ? sum_rows<3> : taps == 4 ? sum_rows<4> : sum_rows<0>;
+    kernel(inputs, weights, taps, bytes, to);
+  }
+
+  void make_row(int64_t y, Words* to) {
+    if (p.down.groups == 1) return sum_group(y, 0, to);
+    totals.assign(2 * ceil_div(bytes, kBlock), Total{});
+    for (int64_t group = 0; group < p.down.groups; ++group) {
+      sum_group(y, group, to);
+      for (size_t i = 0; i < totals.size(); ++i) totals[i].add(to[i], p.down.shares[y * p.down.groups + group]);
+    }
+    for (size_t i = 0; i < totals.size(); ++i) to[i] = totals[i].rounded();
+  }
+
+  void make_pixels(int64_t x, int64_t pixels, const Words* from) {
+    const Filter& f = p.across;
+    // Half a level, and the half unit that each truncated product loses on average.
+    const Weight rounding = (128 + (p.down.group_taps(0) + f.group_taps(0)) / 2) * 0x10001u;
+    Run run = {from, p.pixel_step, p.channel_step, p.channels, &f.first[x], &f.weights[x * f.taps], f.taps, pixels,
+               rounding};
+    if (f.groups == 1) return column_kernel(f.taps, p.channels)(run, sums);
+    run.pixels = 1;
+    for (int64_t i = x; i < x + pixels; ++i) {
+      Words* const to = sums + (i - x) * p.channels;
+      totals.assign(p.channels, Total{});
+      for (int64_t group = 0; group < f.groups; ++group) {
+        run.columns = from + (f.first[i] - f.first[x] + group * kGroupTaps) * p.pixel_step;
+        run.weights = &f.weights[i * f.taps + group * kGroupTaps];
+        run.taps = f.group_taps(group);
+        column_kernel(run.taps, p.channels)(run, to);
+        for (int64_t c = 0; c < p.channels; ++c) totals[c].add(to[c], f.shares[i * f.groups + group]);
+      }
+      for (int64_t c = 0; c < p.channels; ++c) to[c] = totals[c].rounded();
+    }
+  }
+
+  void write(uint8_t* to, int64_t height, int64_t count) {
+    const int64_t stride = p.out.row;
+    const Words* const from = sums;
+    const bool dense = p.out.pixel == p.channels;
+    if (dense && height == kLanes && count >= 16) {
+      for (int64_t at = 0; at < count; at += 16) {
+        const int64_t start = std::min(at, count - 16);
+        to_rows(from + start, to + start, stride);
+      }
+      return;
+    }
+    std::fill_n(sums + count, -count & 15, Words{});
+    for (int64_t at = 0; at < count; at += 16) {
+      uint8_t block[kLanes][16];
+      to_rows(from + at, block[0], 16);
+      if (dense && at + 16 <= count) {
+        for (int64_t row = 0; row < height; ++row) std::memcpy(to + row * stride + at, block[row], 16);
+        continue;
+      }
+      for (int64_t i = at; i < std::min(at + 16, count); ++i) {
+        uint8_t* const column = to + (dense ? i : i / p.channels * p.out.pixel + i % p.channels);
+        for (int64_t row = 0; row < height; ++row) column[row * stride] = block[row][i - at];
+      }
+    }
+  }
+};
+
+void run(Problem problem, bool antialias) {
+  if (problem.is_cheaper_transposed()) problem.transpose();
+  const Plan p(problem, antialias);
+  const int64_t tile_bytes = std::min<int64_t>(kLanes, p.out_height) * (p.down.taps * p.max_bytes + p.tile_pixels * p.channels);
+  const int64_t count = p.images * p.planes * p.strips * p.tiles;
+  torch::stable::parallel_for(0, count, ceil_div(kBytesPerThread, tile_bytes), [&](int64_t begin, int64_t end) {
+    Worker worker(p);
+    for (int64_t index = begin; index < end; ++index) worker.resize_tile(index);
+  });
+}
+
+// `interleaved` chooses the output's layout. Either choice is right for any input, and the matching one is fast.
+Tensor resize_bilinear(const Tensor& image, int64_t height, int64_t width, bool antialias, bool interleaved) {
+  // Checked here, because a message raised inside the parallel region gets lost.
+  const auto sizes = image.sizes(), strides = image.strides();
+  const int64_t rank = sizes.size();
+  STD_TORCH_CHECK(rank == 3 || rank == 4, "the image must have 3 or 4 dimensions");
+  STD_TORCH_CHECK(image.scalar_type() == ScalarType::Byte, "the image must be uint8");
+  // The stride of a dimension of size 1 means nothing, and can be anything.
+  int64_t size[4] = {1}, stride[4] = {};
+  for (int64_t d = 0; d < rank; ++d) size[4 - rank + d] = sizes[d], stride[4 - rank + d] = sizes[d] > 1 ? strides[d] : 0;
+  for (const int64_t side : {size[2], size[3], height, width}) {
+    STD_TORCH_CHECK(1 <= side && side <= kMaxSide, "heights and widths must be from 1 to 2**24");
+  }
+  const int64_t channels = std::max<int64_t>(size[1], 1);
+  STD_TORCH_CHECK(channels <= INT64_MAX / (height * width), "the output must have fewer than 2**63 elements");
+
+  const int64_t shape[4] = {size[0], size[1], height, width}, plane = height * width;
+  const int64_t planar[4] = {channels * plane, plane, width, 1};
+  const int64_t packed[4] = {channels * plane, 1, width * channels, channels};
+  const int64_t* const out_stride = interleaved ? packed : planar;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(rank, shape + 4 - rank, out_stride + 4 - rank,
+                                                  aoti_torch_dtype_uint8(), aoti_torch_device_type_cpu(), 0, &handle));
+  Tensor out(handle);
+  if (out.numel() == 0) return out;
+
+  const auto by_name = [&](const int64_t* s) { return Strides{s[0], s[1], s[2], s[3], interleaved ? s[1] : 0}; };
+  run({static_cast<const uint8_t*>(image.const_data_ptr()), static_cast<uint8_t*>(out.mutable_data_ptr()),
+       by_name(stride), by_name(out_stride), size[0], interleaved ? 1 : channels, interleaved ? channels : 1, size[2],
+       size[3], height, width},
+      antialias);
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(KERNELSCOPE_NAMESPACE, m) {
+  m.def("resize_bilinear(Tensor image, int height, int width, bool antialias, bool interleaved) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(KERNELSCOPE_NAMESPACE, CPU, m) { m.impl("resize_bilinear", TORCH_BOX(&resize_bilinear)); }
