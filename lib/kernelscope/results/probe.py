@@ -1,0 +1,31 @@
+"""One call that a search over chunk sizes made."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Outcome = Literal["fits", "over_budget", "out_of_memory", "error"]
+Purpose = Literal["fit", "memory", "time"]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A size that was tried, why, and what came of it. What was not measured is None.
+
+    `low` and `high` are the bounds after the probe: the largest size shown to fit, and the smallest above it shown not
+    to. A probe that is not `full` ran only some of the chunks, so it never shows that a size fits.
+    """
+
+    size: int
+    outcome: Outcome
+    purpose: Purpose = "fit"
+    full: bool = True
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    predicted_bytes: int | None = None
+    low: int | None = None
+    high: int | None = None
+    reason: str = ""
+
+    @property
+    def fitted(self) -> bool:
+        return self.outcome == "fits"

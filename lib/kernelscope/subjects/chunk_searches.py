@@ -1,0 +1,103 @@
+"""Three searches for the largest size that fits, on a function that runs out of memory above a given limit.
+
+OpenFold's two are re-created from their described behaviour.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import mean
+
+from kernelscope.measure import machine
+from kernelscope.results.result import Result
+from kernelscope.tuner import ChunkSizeTuner, NothingFitsError
+from kernelscope.tuner.audit import audit
+from kernelscope.tuner.bisection import candidates
+from kernelscope.tuner.logs import Search, probe_of
+
+Fits = Callable[[int], bool]
+
+# The largest size that fitted in the report upstream.
+REPORTED_LIMIT = 128
+OLD_MINIMUM = 4
+
+
+def old_search(fits: Fits, maximum: int) -> int:
+    """Up to release 0.4.1, less the 4 that it added to the top size. It remembers no failure."""
+    sizes = [size for size in candidates(maximum) if size >= min(OLD_MINIMUM, maximum)]
+    best = 0
+    trial = last = len(sizes) - 1
+    while trial > best:
+        best, towards = (trial, last) if fits(sizes[trial]) else (best, best)
+        trial = (trial + towards) // 2
+    return sizes[best]
+
+
+def fixed_search(fits: Fits, maximum: int) -> int:
+    """As in release 0.5.0. It keeps both bounds, and takes size 1 on trust."""
+    pick, *sizes = candidates(maximum)
+    index = len(sizes) - 1
+    while sizes:
+        pick, sizes = (sizes[index], sizes[index + 1 :]) if fits(sizes[index]) else (pick, sizes[:index])
+        index = (len(sizes) - 1) // 2
+    return pick
+
+
+def our_search(fits: Fits, maximum: int) -> int | None:
+    def limited(chunk_size: int) -> None:
+        if not fits(chunk_size):
+            raise MemoryError
+
+    with suppress(NothingFitsError):
+        return ChunkSizeTuner().tune_chunk_size(limited, (), maximum)
+    return None
+
+
+METHODS: dict[str, Callable[[Fits, int], int | None]] = {
+    "OpenFold's old search": old_search,
+    "OpenFold's fixed search": fixed_search,
+    "kernelscope's search": our_search,
+}
+
+
+def run_search(method: str, limit: int, maximum: int) -> Search:
+    search = Search(method)
+
+    def fits(size: int) -> bool:
+        search.probes.append(probe_of(size, size <= limit))
+        return size <= limit
+
+    search.pick = METHODS[method](fits, maximum)
+    return search
+
+
+def three_searches(maximum: int, limit: int = REPORTED_LIMIT) -> Result:
+    return audit([run_search(method, limit, maximum) for method in METHODS], f"sizes up to {limit:,} fit")
+
+
+def every_limit(maximum: int) -> Result:
+    """Limits between two candidates give the same search as the lower one, and 0 means that nothing fits."""
+    rows = []
+    for method in METHODS:
+        for limit in [0, *candidates(maximum)]:
+            search = run_search(method, limit, maximum)
+            wasted = sum(bool(row["waste"]) for row in audit([search], method).rows)
+            counts = {"probes": len(search.probes), "wasted": wasted}
+            rows.append(
+                {"name": method, "limit": limit, **counts, "pick": search.pick, "right": (search.pick or 0) == limit}
+            )
+    clauses = []
+    for method in METHODS:
+        own = [row for row in rows if row["name"] == method]
+        clauses.append(
+            f"{method} makes {mean(row['probes'] for row in own):.1f} probes on average, wastes "
+            f"{sum(row['wasted'] for row in own)} in all, and is right for {sum(row['right'] for row in own)} of "
+            f"{len(own)} limits."
+        )
+    return Result(
+        investigation="search_costs",
+        subject=f"every limit, with a maximum of {maximum:,}",
+        summary=" ".join(clauses),
+        decided=True,
+        machine=machine.facts(),
+        rows=rows,
+    )

@@ -1,0 +1,145 @@
+"""What the tuner's notebook measures: a search on a case, and every size beside the picks."""
+
+import os
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelscope.measure import machine
+from kernelscope.measure.cases import Call, Case, as_case
+from kernelscope.measure.memory import peak_memory
+from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.state import preserved_state
+from kernelscope.measure.statistics import paired_ratio, rounds_needed
+from kernelscope.measure.targets import ROOT_VARIABLE
+from kernelscope.measure.timing import Alternative, Effort, run_rounds
+from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
+from kernelscope.subjects.chunk_searches import fixed_search
+from kernelscope.subjects.chunked_workloads import triangle_attention
+from kernelscope.tuner.audit import audit_search
+from kernelscope.tuner.bisection import candidates
+from kernelscope.tuner.subject import name_of, takes_chunk_size
+from kernelscope.tuner.tune import NothingFitsError, tune_chunks
+
+RESIDUES, QUICK_RESIDUES = 160, 64
+SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 20, 1.5
+
+# The built-in budget, in multiples of the input. It leaves room for some chunk sizes and not for others.
+BUDGET_IN_INPUTS = 4
+
+OPENFOLD, LARGEST, FASTEST = "OpenFold's search", "largest within the budget", "fastest within the budget"
+
+
+def _tuned(call: Call, name: str, **options: Any) -> Result:
+    """A search that finds nothing is still shown, with its trace."""
+    kwargs = {key: value for key, value in call.kwargs.items() if key != "chunk_size"}
+    try:
+        with torch.no_grad():
+            return replace(tune_chunks(call.fn, call.args, kwargs, **options), subject=name)
+    except NothingFitsError as error:
+        return replace(error.result, subject=name)
+
+
+def tune_case(case: Case, budget: int | None, objective: str, maximum: int) -> Result:
+    with preserved_state():
+        call = case.build()
+    if takes_chunk_size(call.fn):
+        return _tuned(call, case.name, budget=budget, objective=objective, max_chunk_size=maximum)
+    reason = f"{name_of(call.fn)} takes no chunk_size, so there is nothing to tune."
+    return Result(
+        investigation="tune_chunks",
+        subject=case.name,
+        summary=reason,
+        decided=False,
+        machine=machine.facts(),
+        untested=[Untested("the chunk size", reason)],
+        details={"chunk_size": None, "trace": []},
+    )
+
+
+def audit_log(path: str) -> Result:
+    """The path is relative to where the user ran the command, as a target's is."""
+    return audit_search(Path(os.environ.get(ROOT_VARIABLE, ""), os.path.expanduser(path)))
+
+
+class AttentionStudy:
+    """Triangle attention, tuned and then measured at every size."""
+
+    def __init__(self, budget: int | None, maximum: int, quick: bool) -> None:
+        residues = QUICK_RESIDUES if quick else RESIDUES
+        with preserved_state():
+            torch.manual_seed(0)
+            self.call = as_case(triangle_attention).build(residues)
+        self.name = f"triangle attention, {residues} residues"
+        self.budget = budget or BUDGET_IN_INPUTS * self.call.args[0].nbytes
+        self.maximum, self.sizes = maximum, candidates(maximum, residues)
+        self._seconds = QUICK_SWEEP_SECONDS if quick else SWEEP_SECONDS
+        self._searches: dict[str, Result] = {}
+
+    def tune(self, objective: str) -> Result:
+        if objective not in self._searches:
+            options = {"budget": self.budget, "objective": objective, "max_chunk_size": self.maximum}
+            self._searches[objective] = _tuned(self.call, self.name, **options)
+        return self._searches[objective]
+
+    def sweep(self) -> Result:
+        """Every size runs, those over the budget too."""
+        picks = {LARGEST: self.tune("largest").chunk_size, FASTEST: self.tune("fastest").chunk_size}
+        calls = {size: partial(self.call.fn, *self.call.args, chunk_size=size) for size in self.sizes}
+        peaks = {}
+        for size, call in calls.items():
+            with peak_memory() as usage:
+                call()
+            peaks[size] = usage.peak
+        # It has no budget, and every size has just run without failing.
+        picks = {OPENFOLD: min(fixed_search(lambda size: True, self.maximum), self.sizes[-1]), **picks}
+        comparisons = max(1, len(calls) - 1)
+        effort = Effort(self._seconds, 0, rounds_needed(comparisons))
+        with progress_bar("chunk sizes") as progress:
+            alternatives = [Alternative(str(size), call) for size, call in calls.items()]
+            samples = list(run_rounds(alternatives, effort, progress=progress).values())
+        best = min(samples, key=lambda series: series.typical_seconds)
+        ratios = [paired_ratio(series.seconds, best.seconds, comparisons) for series in samples]
+        rows = [
+            {"size": size, "seconds": series.typical_seconds, "peak_bytes": peaks[size], **asdict(ratio)}
+            | {"verdict": "baseline" if series is best else ratio.verdict}
+            for size, series, ratio in zip(self.sizes, samples, ratios, strict=True)
+        ]
+        return Result(
+            investigation="chunk_sizes",
+            subject=self.name,
+            summary=_describe_picks(rows, picks),
+            decided=True,
+            machine=machine.facts(),
+            details={"budget_bytes": self.budget, "picks": picks},
+            rows=rows,
+            samples=[asdict(series) for series in samples],
+        )
+
+
+def _describe_picks(rows: list[dict[str, Any]], picks: dict[str, int | None]) -> str:
+    by_size = {row["size"]: row for row in rows}
+    return " ".join(
+        f"{method[0].upper()}{method[1:]}: "
+        + (
+            f"size {size:,}, {format_seconds(by_size[size]['seconds'])} and {format_bytes(by_size[size]['peak_bytes'])}."
+            if size
+            else "nothing fits."
+        )
+        for method, size in picks.items()
+    )
+
+
+def with_budget(sweep: Result, budget: int) -> Result:
+    """The picks that a finished sweep gives for another budget. Nothing is measured again."""
+    seconds = {row["size"]: row["seconds"] for row in sweep.rows if row["peak_bytes"] <= budget}
+    picks = sweep.details["picks"] | {
+        LARGEST: max(seconds, default=None),
+        FASTEST: min(seconds, key=seconds.__getitem__, default=None),
+    }
+    return replace(sweep, summary=_describe_picks(sweep.rows, picks), details={"budget_bytes": budget, "picks": picks})

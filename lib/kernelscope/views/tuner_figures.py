@@ -1,0 +1,172 @@
+"""Figures of searches over chunk sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import FigureBase
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.results.result import Result
+from kernelscope.views import style
+from kernelscope.views.style import Drawing, Row
+
+MAX_SEARCHES = 3
+MAX_TICKS = 12
+LEGEND: dict[str, Any] = {"loc": "outside lower center", "ncols": 3}
+
+
+def _size_ticks(axis: Axis, sizes: Sequence[int]) -> None:
+    """Powers of two, and the top size in place of one that it would overlap."""
+    top = max(sizes)
+    ticks = [2**power for power in range(min(sizes).bit_length() - 1, top.bit_length()) if 1.9 * 2**power < top]
+    ticks = [top, *ticks[::-1]][:: 1 + len(ticks) // MAX_TICKS]
+    axis.set_ticks(ticks, [f"{size:,}" for size in ticks], fontsize=9)
+    axis.set_minor_locator(NullLocator())
+
+
+def _legend(figure: FigureBase, panels: Sequence[Axes]) -> None:
+    entries = {name: mark for axes in panels for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(entries.values(), entries, **LEGEND)
+
+
+def _mark_probes(axes: Axes, rows: Sequence[Row], x: Sequence[float], y: Sequence[float]) -> None:
+    kinds: dict[str, list[tuple[float, float]]] = {"fitted": [], "some chunks only": [], "failed": []}
+    for row, *point in zip(rows, x, y, strict=True):
+        kind = "failed" if row["outcome"] != "fits" else "fitted" if row.get("full", True) else "some chunks only"
+        kinds[kind].append((point[0], point[1]))
+    looks = [("o", style.BLUE, style.BLUE), ("o", style.BLUE, "white"), ("X", style.VERMILION, style.VERMILION)]
+    for (name, points), (marker, colour, face) in zip(kinds.items(), looks, strict=True):
+        if points:
+            axes.plot(*zip(*points, strict=True), marker, color=colour, mfc=face, markersize=7, label=name, zorder=3)
+
+
+def _draw_trace(axes: Axes, rows: Sequence[Row], pick: int | None, span: Sequence[int]) -> None:
+    steps, sizes = range(1, len(rows) + 1), [row["size"] for row in rows]
+    floor, ceiling = min(span) / 1.6, max(span) * 1.6
+    lows, highs = [row["low"] or floor for row in rows], [row["high"] or ceiling for row in rows]
+    axes.fill_between(
+        [step + side for step in steps for side in (0, 1)],
+        [low for low in lows for _ in "ab"],
+        [max(low, high) for low, high in zip(lows, highs, strict=True) for _ in "ab"],
+        color=style.PALE,
+        linewidth=0,
+        label="between the bounds",
+    )
+    axes.plot(steps, sizes, color=style.GREY, linewidth=0.8)
+    _mark_probes(axes, rows, steps, sizes)
+    if wasted := [(step, row["size"]) for step, row in zip(steps, rows, strict=True) if row.get("waste")]:
+        axes.plot(*zip(*wasted, strict=True), "o", color=style.ORANGE, mfc="none", ms=15, mew=2, label="wasted")
+    if pick:
+        axes.axhline(pick, color=style.GREEN, linestyle="--", linewidth=1.2, label="pick")
+    axes.set(yscale="log", ylim=(floor, ceiling), xlim=(0.5, len(rows) + 1), xlabel="probe")
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    _size_ticks(axes.yaxis, span)
+
+
+def _draw_audit(result: Result, figure: FigureBase) -> None:
+    searches: dict[int, list[Row]] = {}
+    for row in result.rows:
+        searches.setdefault(row["search"], []).append(row)
+    shown = sorted(sorted(searches, key=lambda n: not any(row["waste"] for row in searches[n]))[:MAX_SEARCHES])
+    picks = [result.details["searches"][number - 1]["chunk_size"] for number in shown]
+    span = [row["size"] for number in shown for row in searches[number]] + [pick for pick in picks if pick]
+    span += result.details.get("candidates", [])
+    panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    for axes, number, pick in zip(panels, shown, picks, strict=True):
+        _draw_trace(axes, searches[number], pick, span)
+        axes.set_xlim(right=max(len(searches[other]) for other in shown) + 1)
+        name = searches[number][0]["name"]
+        axes.set_title(style.tick_label(f"{number}. {name}" if len(searches) > MAX_SEARCHES else name), fontsize=9.5)
+    panels[0].set_ylabel("chunk size")
+    _legend(figure, panels)
+
+
+def _size_axis(axes: Axes, sizes: Sequence[int]) -> None:
+    axes.set(xscale="log", xlim=(min(sizes) / 1.4, max(sizes) * 1.4), xlabel="chunk size")
+    _size_ticks(axes.xaxis, sizes)
+
+
+def _value_axis(axes: Axes, name: str, values: Sequence[float]) -> None:
+    low, high = min(values, default=1), max(values, default=1)
+    axes.set(yscale="log", ylim=(low / 1.3, high * 1.3), ylabel=name)
+    style.log_ticks(axes.yaxis, format_seconds if name.startswith("time") else format_bytes)
+
+
+def _draw_memory_axis(axes: Axes, peaks: Sequence[int], budget: int | None) -> None:
+    # A default budget can be thousands of times any peak, and would flatten them all.
+    near = [budget] if budget and budget < 10 * max(peaks, default=0) else []
+    for level in near:
+        axes.axhline(level, color=style.VERMILION, linestyle=":", label="budget")
+    _value_axis(axes, "peak memory", [*peaks, *near])
+
+
+def _draw_tuning(result: Result, figure: FigureBase) -> None:
+    panels: Any = figure.subplot_mosaic([["trace", "trace"], ["memory", "time"]])
+    details, rows, pick = result.details, result.rows, result.chunk_size
+    sizes = [row["size"] for row in rows]
+    _draw_trace(panels["trace"], rows, pick, sizes)
+    panels["trace"].set(ylabel="chunk size", title=style.label(result.subject))
+    weighed = [row for row in rows if row["peak_bytes"]]
+    timed = [row for row in rows if row["full"] and row["seconds"] and row["outcome"] in ("fits", "over_budget")]
+    for name, column, own in (("memory", "peak_bytes", weighed), ("time", "seconds", timed)):
+        _mark_probes(panels[name], own, [row["size"] for row in own], [row[column] for row in own])
+        _size_axis(panels[name], sizes)
+        panels[name].tick_params("x", rotation=90 if max(sizes) > 64 else 0)
+        if pick:
+            panels[name].axvline(pick, color=style.GREEN, linestyle="--", linewidth=1.2)
+    _draw_memory_axis(panels["memory"], [row["peak_bytes"] for row in weighed], details["budget_bytes"])
+    _value_axis(panels["time"], "time of a full call", [row["seconds"] for row in timed])
+    _legend(figure, list(panels.values()))
+
+
+def _draw_costs(result: Result, figure: FigureBase) -> None:
+    axes, names = figure.subplots(), list(dict.fromkeys(row["name"] for row in result.rows))
+    width = 0.8 / len(names)
+    for index, (name, colour) in enumerate(zip(names, (style.GREY, style.SKY, style.BLUE), strict=False)):
+        rows = [row for row in result.rows if row["name"] == name]
+        places = [place + (index - 1) * width for place in range(len(rows))]
+        useful = [row["probes"] - row["wasted"] for row in rows]
+        axes.bar(places, useful, width, color=colour, label=name)
+        axes.bar(places, [row["wasted"] for row in rows], width, useful, color=style.ORANGE, label="wasted")
+        wrong = [(place, row["probes"] + 0.3) for place, row in zip(places, rows, strict=True) if not row["right"]]
+        if wrong:
+            axes.plot(*zip(*wrong, strict=True), "X", color=style.VERMILION, markersize=7, label="wrong pick")
+    step = 1 + (len(rows) - 1) // MAX_TICKS
+    limits = [f"{row['limit']:,}" if row["limit"] else "none" for row in rows]
+    axes.set_xticks(range(0, len(rows), step), limits[::step], fontsize=9)
+    axes.set(xlabel="largest size that fits", ylabel="probes")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(False, axis="x")
+    _legend(figure, [axes])
+
+
+def _draw_sizes(result: Result, figure: FigureBase) -> None:
+    times, memory = figure.subplots(2, sharex=True)
+    rows, budget = {row["size"]: row for row in result.rows}, result.details["budget_bytes"]
+    over = [size for size, row in rows.items() if row["peak_bytes"] > budget]
+    for axes, column in ((times, "seconds"), (memory, "peak_bytes")):
+        axes.plot(list(rows), [row[column] for row in rows.values()], "o-", color=style.INK)
+        if over:
+            axes.axvspan(min(over) / 1.3, max(over) * 1.4, color=style.PALE, zorder=0, label="over budget")
+        looks = zip((style.VERMILION, style.BLUE, style.GREEN), "sDo", (17, 14, 11), strict=True)
+        for (method, size), (colour, marker, points) in zip(result.details["picks"].items(), looks, strict=True):
+            if size:
+                axes.plot(size, rows[size][column], marker, color=colour, mfc="none", mew=2, ms=points, label=method)
+    _size_axis(memory, list(rows))
+    _value_axis(times, "time", [row["seconds"] for row in rows.values()])
+    _draw_memory_axis(memory, [row["peak_bytes"] for row in rows.values()], budget)
+    times.set_title(style.label(result.subject))
+    _legend(figure, [times, memory])
+
+
+_BOUNDS = "The grey band runs from the largest size shown to fit to the smallest shown not to."
+
+DRAWINGS = {
+    "audit_search": Drawing(_draw_audit, f"Up to {MAX_SEARCHES} searches, those with waste first. {_BOUNDS}", 3.4),
+    "tune_chunks": Drawing(_draw_tuning, f"Each point is one call. {_BOUNDS}", 5.4),
+    "search_costs": Drawing(_draw_costs, "Naming any size when none fits is a wrong pick.", 3.4),
+    "chunk_sizes": Drawing(_draw_sizes, "Times are medians over interleaved rounds. Peaks include the output.", 5.2),
+}
