@@ -59,8 +59,14 @@ def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
 
     monkeypatch.setattr(timing, "_time_calls", time_calls)
     monkeypatch.setattr("kernelscope.measure.machine.usable_cores", lambda: cores)
-    for module in ("probes.thread_readings", "probes.size_steps", "kernels.grain", "subjects.grain_rules"):
-        monkeypatch.setattr(f"kernelscope.{module}.controls", controls)
+    for module in (
+        "probes.thread_readings",
+        "probes.size_steps",
+        "probes.layouts.speed",
+        "kernels.grain",
+        "subjects.grain_rules",
+    ):
+        monkeypatch.setattr(f"kernelscope.{module}.controls", controls, raising=False)
         monkeypatch.setattr(f"kernelscope.{module}.run_rounds", run_rounds)
     return clock
 
@@ -87,6 +93,11 @@ def write_notebook(path, *sources, parameters=None):
     cells += [nbformat.v4.new_code_cell(source) for source in sources]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
     return str(path)
+
+
+def command(name, *arguments):
+    program = Path(sys.executable).with_name(name)
+    return subprocess.run([program, *arguments], capture_output=True, text=True, timeout=400)
 
 
 def python(code, **options):

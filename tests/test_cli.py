@@ -39,6 +39,8 @@ def contents(folder):
         (["-f", "absent.yaml"], "No such file"),
         (["--target", "absent.py:case"], "does not exist"),
         (["--target", "ops.py:case"], "No module named 'nonesuch' (ops.py, line 1)"),
+        (["-p", "save_to", "r.json"], "several notebooks"),
+        (["grain_size", "-p", "save_to", "ops.py"], "holds something else"),
         (["--out", "."], "holds 'ops.py'"),
         (["--out", "ops.py"], "Cannot write a run"),
     ],

@@ -9,24 +9,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kernelscope import kernels
+    from kernelscope import kernels, tuner
     from kernelscope.errors import KernelscopeError
     from kernelscope.measure.compare import compare
+    from kernelscope.measure.strides import explain_strides, repair_strides
+    from kernelscope.probes.layouts.check import check_layouts
     from kernelscope.probes.sizes import scan_sizes
     from kernelscope.probes.threads import scan_threads
     from kernelscope.reporting.page import write_report
     from kernelscope.results.finding import Finding
     from kernelscope.results.result import Result, load
+    from kernelscope.tuner.audit import audit_search
+    from kernelscope.tuner.tune import tune_chunks
 
 __all__ = [
     "Finding",
     "KernelscopeError",
     "Result",
+    "audit_search",
+    "check_layouts",
     "compare",
+    "explain_strides",
     "kernels",
     "load",
+    "repair_strides",
     "scan_sizes",
     "scan_threads",
+    "tune_chunks",
+    "tuner",
     "write_report",
 ]
 
@@ -36,10 +46,15 @@ _HOMES = {
     "Finding": "results.finding",
     "KernelscopeError": "errors",
     "Result": "results.result",
+    "audit_search": "tuner.audit",
+    "check_layouts": "probes.layouts.check",
     "compare": "measure.compare",
+    "explain_strides": "measure.strides",
     "load": "results.result",
+    "repair_strides": "measure.strides",
     "scan_sizes": "probes.sizes",
     "scan_threads": "probes.threads",
+    "tune_chunks": "tuner.tune",
     "write_report": "reporting.page",
 }
 

@@ -26,6 +26,10 @@ class _Commands(click.Group):
         except KernelscopeError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)
+        except click.NoSuchOption as error:
+            if (name := parameters.spelling(error.option_name.lstrip("-"))) in parameters.PARSERS:
+                raise click.UsageError(f"{name} is a notebook parameter. Write -p {name} VALUE.") from None
+            raise
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(INTERRUPTED)
@@ -45,6 +49,8 @@ def _announce(run: "NotebookRun") -> None:
     click.echo(f"{run.name}: {run.result.summary}{untested}")
     for finding in run.result.findings:
         click.echo(f"  {finding}")
+    for item in () if run.result.findings else run.result.untested:
+        click.echo(f"  untested: {item}")
 
 
 @main.command()

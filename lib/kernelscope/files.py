@@ -35,17 +35,26 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_own(path: PathLike, text: str, *, signature: str, overwrite: bool) -> None:
-    """Write atomically. Unless `overwrite` is set, replace only an empty file or one that carries `signature`."""
+def check_own(path: PathLike, signature: str, *, overwrite: bool = False) -> Path:
+    """Refuse a file that is not empty and lacks `signature`, unless `overwrite` is set."""
     destination = Path(path).expanduser().resolve()
+    if not os.path.exists(destination):
+        return destination
+    if not destination.is_file():
+        raise UsageError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
     try:
-        if destination.exists():
-            if not destination.is_file():
-                raise UsageError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
-            with destination.open("rb") as file:
-                start = file.read(SIGNATURE_BYTES)
-            if start and signature.encode() not in start and not overwrite:
-                raise UsageError(f"{path} exists and holds something else. Give another name, or overwrite=True.")
+        with destination.open("rb") as file:
+            start = file.read(SIGNATURE_BYTES)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    if start and signature.encode() not in start and not overwrite:
+        raise UsageError(f"{path} exists and holds something else. Give another name, or overwrite=True.")
+    return destination
+
+
+def write_own(path: PathLike, text: str, *, signature: str, overwrite: bool) -> None:
+    destination = check_own(path, signature, overwrite=overwrite)
+    try:
         write_atomically(destination, text)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import nbformat
@@ -8,7 +6,7 @@ import pytest
 
 import kernelscope as ks
 from kernelscope.reporting import notebooks, parameters
-from support import ROOT
+from support import ROOT, command
 
 NOTEBOOK = ROOT / "notebooks/grain_size.ipynb"
 
@@ -18,11 +16,6 @@ import ctypes, time
 def planted(size=20):
     return (ctypes.string_at, (0,)) if size == 40 else (time.sleep, (0.001 if size < 23 else 0.02,))
 """
-
-
-def command(name, *arguments):
-    program = Path(sys.executable).with_name(name)
-    return subprocess.run([program, *arguments], capture_output=True, text=True, timeout=400)
 
 
 @pytest.mark.parametrize("notebook", notebooks.find(list(notebooks.packaged())), ids=lambda notebook: notebook.name)
@@ -98,7 +91,9 @@ def test_plain_papermill_takes_parameters_as_typed_and_shows_progress():
     assert done.returncode == 0, done.stderr
     used = ks.load("out.json").details["parameters"]
     assert (used["sizes"], used["quick"], used["max_memory"]) == ([23, 24], True, 1_500_000_000)
-    assert "widget-view" in Path("out.ipynb").read_text()
+    executed = Path("out.ipynb").read_text()
+    assert "widget-view" in executed
+    assert '"bar_style": "danger"' not in executed
 
 
 def test_plain_papermill_refuses_an_unknown_parameter():

@@ -6,9 +6,11 @@ import os
 import pickle
 import resource
 import signal
+import struct
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,10 +25,36 @@ ANSWER, LOG, PROBE = "answer", "log", "probe"
 
 PR_SET_PDEATHSIG = 1
 
+# The share of the work done, and the seconds of silence to allow.
+MESSAGE = struct.Struct("ff")
+
 Probe = Callable[[], object]
 
 # Kept alive in the child: closing them would flush the parent's buffered text a second time.
 _inherited_streams: list[object] = []
+
+
+@dataclass
+class _Link:
+    """This process's tie to the parent that watches it, if there is one."""
+
+    pipe: int | None = None
+    folder: Path | None = None
+    share: float = 0
+
+
+link = _Link()
+
+
+def heartbeat(seconds: float) -> None:
+    """Tell the parent that this process is at work, and may be silent for so long on top of its timeout."""
+    if link.pipe is not None:
+        os.write(link.pipe, MESSAGE.pack(link.share, seconds))
+
+
+def report_progress(share: float) -> None:
+    link.share = share
+    heartbeat(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -36,11 +64,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def serve(load: Callable[[], Probe], folder: Path, pipe: int, parent: int) -> NoReturn:
-    """Run the probe and leave its answer in the folder. One byte on the pipe marks its start."""
+    """Run the probe and leave its answer in the folder. The first message on the pipe marks its start."""
     try:
         _detach(folder, parent)
-        answer = _answer(load, pipe)
-        (folder / "partial").write_bytes(pickle.dumps(answer))
+        link.pipe, link.folder = pipe, folder
+        (folder / "partial").write_bytes(_answer(load))
         (folder / "partial").replace(folder / ANSWER)
     finally:
         os._exit(0)  # a forked child must not run its parent's exit handlers, nor return into its code
@@ -62,16 +90,17 @@ def _detach(folder: Path, parent: int) -> None:
     sys.stdout = sys.stderr = open(log, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
 
 
-def _answer(load: Callable[[], Probe], pipe: int) -> tuple[str, object]:
+def _answer(load: Callable[[], Probe]) -> bytes:
     try:
         probe = load()
     except BaseException as error:
-        return "unusable", f"The case could not be rebuilt in a fresh process. {describe_exception(error)}"
-    os.write(pipe, b".")
+        message = f"The case could not be rebuilt in a fresh process. {describe_exception(error)}"
+        return pickle.dumps(("unusable", message))
+    report_progress(0)
     try:
-        return "done", probe()
+        return pickle.dumps(("done", probe()))
     except BaseException as error:
-        return "memory" if is_out_of_memory(error) else "raised", describe_exception(error)
+        return pickle.dumps(("memory" if is_out_of_memory(error) else "raised", describe_exception(error)))
 
 
 def _autocast() -> dict[str, torch.dtype]:

@@ -16,7 +16,7 @@ from functools import cache
 LARGE_BYTES = 32 * 2**20
 MANY_FAULTS = LARGE_BYTES // mmap.PAGESIZE // 2
 HEADER_BYTES = 8
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_PERTURB = -1, -3, -6
 
 NEVER = -1
 MAX_HOLES = 256
@@ -65,6 +65,12 @@ def settled_heap() -> Iterator[None]:
         libc.mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
     with holes_filled():
         yield
+
+
+def fill_new_memory(byte: int | None) -> None:
+    """Have every allocation from now on hold this byte, or with None whatever was there."""
+    if libc := _glibc():
+        libc.mallopt(M_PERTURB, 0 if byte is None else byte ^ 0xFF)
 
 
 def takes_fresh_pages(call: Callable[[], object]) -> bool:

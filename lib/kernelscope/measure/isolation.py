@@ -20,6 +20,7 @@ import torch
 
 from kernelscope.errors import KernelscopeError, shorten
 from kernelscope.measure import child
+from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.threadpool import release_workers
 from kernelscope.quantities import format_bytes, format_seconds
 
@@ -45,14 +46,27 @@ class Outcome(Generic[T]):
     message: str = ""
 
 
-def isolate(probe: Callable[[], T], *, timeout: float, max_memory: int | None = None) -> Outcome[T]:
-    """Run the probe once, in the caller's grad mode and autocast. `max_memory` limits what it adds."""
+@dataclass(frozen=True)
+class _Limits:
+    timeout: float
+    max_memory: int | None = None
+    progress: Progress = no_progress
+
+
+def isolate(
+    probe: Callable[[], T], *, timeout: float, max_memory: int | None = None, progress: Progress = no_progress
+) -> Outcome[T]:
+    """Run the probe once, in the caller's grad mode and autocast. `max_memory` limits what it adds.
+
+    The timeout starts again at each of the probe's calls of `child.heartbeat` or `child.report_progress`.
+    """
+    limits = _Limits(timeout, max_memory, progress)
     if torch.cuda.is_initialized() or not fork_is_safe():
-        return _run(probe, timeout, max_memory, fork=False)
-    outcome = _run(probe, timeout, max_memory, fork=True)
+        return _run(probe, limits, fork=False)
+    outcome = _run(probe, limits, fork=True)
     # The probe itself may be the first to touch CUDA.
-    if outcome.status == "raised" and "forked subprocess" in outcome.message:
-        return _run(probe, timeout, max_memory, fork=False)
+    if "forked subprocess" in (outcome.value if isinstance(outcome.value, str) else outcome.message):
+        return _run(probe, limits, fork=False)
     return outcome
 
 
@@ -60,7 +74,7 @@ def isolate(probe: Callable[[], T], *, timeout: float, max_memory: int | None = 
 def fork_is_safe() -> bool:
     if sys.platform != "linux" or not release_workers():
         return False
-    return _run(_use_threads_and_autograd, TRIAL_SECONDS, None, fork=True).status == "done"
+    return _run(_use_threads_and_autograd, _Limits(TRIAL_SECONDS), fork=True).status == "done"
 
 
 def _use_threads_and_autograd() -> None:
@@ -91,24 +105,25 @@ def _spawn(probe: Callable[[], object], folder: Path, pipe: int) -> int:
     return os.posix_spawn(sys.executable, command, {**os.environ, "PYTHONPATH": search_path})
 
 
-def _run(probe: Callable[[], T], timeout: float, max_memory: int | None, *, fork: bool) -> Outcome[T]:
-    with tempfile.TemporaryDirectory(prefix="kernelscope-") as name:
+def _run(probe: Callable[[], T], limits: _Limits, *, fork: bool) -> Outcome[T]:
+    # A probe's own probes keep their files in its folder, which is removed even if it is killed.
+    with tempfile.TemporaryDirectory(prefix="kernelscope-", dir=child.link.folder, ignore_cleanup_errors=True) as name:
         folder = Path(name)
         reader, writer = os.pipe()
         with open(reader, "rb", buffering=0), open(writer, "wb", buffering=0) as own_end:
             pid = (_fork if fork else _spawn)(probe, folder, writer)
             try:
                 own_end.close()
-                stopped, seconds = _watch(pid, reader, timeout, max_memory)
+                stopped, seconds = _watch(pid, reader, limits)
             finally:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)
                 os.kill(pid, signal.SIGKILL)  # it may not have made its own group yet
                 exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if stopped == "timeout":
-            return Outcome("timeout", seconds, message=f"did not finish in {format_seconds(timeout)}")
+            return Outcome("timeout", seconds, message=f"did not finish in {format_seconds(limits.timeout)}")
         if stopped == "memory":
-            return Outcome("memory", seconds, message=f"needs more than {format_bytes(max_memory or 0)}")
+            return Outcome("memory", seconds, message=f"needs more than {format_bytes(limits.max_memory or 0)}")
         return _collect(folder, exit_code, seconds)
 
 
@@ -117,20 +132,26 @@ def _private_bytes(process: psutil.Process) -> int:
     return int(info.rss - getattr(info, "shared", 0))
 
 
-def _watch(pid: int, pipe: int, timeout: float, max_memory: int | None) -> tuple[Status | None, float]:
+def _watch(pid: int, pipe: int, limits: _Limits) -> tuple[Status | None, float]:
     """Wait for the child's end. Returns the limit that it passed, if any, and how long its probe ran."""
     process = psutil.Process(pid)
     if not select.select([pipe], [], [], START_SECONDS)[0]:
         raise KernelscopeError(f"A process for the probe did not start within {START_SECONDS} s.")
-    os.read(pipe, 1)
-    start = time.perf_counter()
+    start = deadline = time.perf_counter()
     with suppress(psutil.ZombieProcess):
-        ceiling = _private_bytes(process) + (max_memory or sys.maxsize)
-        # The pipe closes when the child ends, unless a process that the child started holds it open.
-        while not select.select([pipe], [], [], POLL_SECONDS)[0] and process.status() != psutil.STATUS_ZOMBIE:
-            if time.perf_counter() - start > timeout:
-                return "timeout", timeout
-            if _private_bytes(process) > ceiling:
+        ceiling = _private_bytes(process) + (limits.max_memory or sys.maxsize)
+        while True:
+            if select.select([pipe], [], [], POLL_SECONDS)[0]:
+                if not (message := os.read(pipe, child.MESSAGE.size)):
+                    break
+                share, silence = child.MESSAGE.unpack(message)
+                deadline = time.perf_counter() + limits.timeout + silence
+                limits.progress(share)
+            elif process.status() == psutil.STATUS_ZOMBIE:  # a process that it started holds the pipe open
+                break
+            elif time.perf_counter() > deadline:
+                return "timeout", limits.timeout
+            elif _private_bytes(process) > ceiling:
                 return "memory", time.perf_counter() - start
     return None, time.perf_counter() - start
 

@@ -13,6 +13,10 @@ QUIET_VARIABLE = "KERNELSCOPE_NO_PROGRESS"
 Progress = Callable[[float], None]
 
 
+def no_progress(share: float) -> None:
+    """For work that nobody follows."""
+
+
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
     """Yields a function that takes the share of the work done so far."""
@@ -32,3 +36,4 @@ def progress_bar(title: str) -> Iterator[Progress]:
             bar.update(max(0, min(100, int(100 * share)) - bar.n))
 
         yield show
+        bar.n = 100  # Jupyter leaves a bar that closes unfinished on the page, in red

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelscope.measure.heap import holes_filled
-from kernelscope.measure.progress import Progress
+from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import thread_count
 
 # A sample repeats its call for about this long. Short samples share their noise with their neighbours in the round.
@@ -147,7 +147,7 @@ def run_rounds(
     settled: Callable[[Samples], bool] = lambda samples: True,
     *,
     clock: Clock = time.perf_counter,
-    progress: Progress = lambda share: None,
+    progress: Progress = no_progress,
 ) -> Samples:
     """Time the alternatives round after round, at least once, until `settled` or out of time."""
     threads = torch.get_num_threads()

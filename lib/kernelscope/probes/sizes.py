@@ -213,8 +213,8 @@ class _Scan:
             kind="cliff",
             severity="warning",
             key=f"cliff:{case.name}:{small}-{large}",
-            summary=f"{case.name} at {case.size_name}={slow:,} takes {ratio} the "
-            f"{format_seconds(cliff.window.samples[str(fast)].typical_seconds)} of {fast:,}: {cause}.",
+            summary=f"{case.name} at {case.size_name}={slow:,} takes {ratio} as long as at {fast:,} "
+            f"({format_seconds(cliff.window.samples[str(fast)].typical_seconds)}): {cause}.",
             advice=" ".join([advice, *(ADVICE[what] for what in data["changed"] if what in ADVICE)]),
             data={
                 "sizes": [small, large],
@@ -235,6 +235,7 @@ class _Scan:
             no_size = "the case has no size: give it a first parameter with an int default."
             untested.append(Untested("cliffs", "this needs two sizes that run." if sweep.planned else no_size))
         found = plural(len(self.findings), "cliff") if self.findings else f"No cliff of {CLIFF} times or more"
+        left = ", but some ranges were left undecided" if self.open else ""
         rows, samples = [], []
         for number, (purpose, window) in enumerate(self.windows, 1):
             samples += [{"window": number, **asdict(series)} for series in window.samples.values()]
@@ -245,7 +246,7 @@ class _Scan:
                 rows.append({"window": number, "purpose": purpose, **measured, **step})
         return sweep.result(
             "scan_sizes",
-            summary=f"{found} found within {_describe(self.screened)}, on {plural(sweep.threads, 'thread')}."
+            summary=f"{found} found within {_describe(self.screened)}, on {plural(sweep.threads, 'thread')}{left}."
             if self.screened
             else "Nothing could be decided about sizes.",
             decided=bool(self.screened),

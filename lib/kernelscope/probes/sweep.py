@@ -14,7 +14,7 @@ from kernelscope.measure import machine
 from kernelscope.measure.cases import Case
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.isolation import Outcome, isolate
-from kernelscope.measure.progress import Progress
+from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.threadpool import wakes_workers
 from kernelscope.measure.timing import sample
 from kernelscope.quantities import format_bytes, format_seconds, format_sizes, parse_bytes, parse_counts, parse_seconds
@@ -91,7 +91,7 @@ class Sweep:
         else:
             self.max_memory = parse_bytes(max_memory, "max_memory")
         self.spent = 0.0
-        self.progress: Progress = lambda share: None
+        self.progress: Progress = no_progress
         self.scouts: dict[Size, Scout] = {}
         self.failures: dict[Size, Outcome[Any]] = {}
         self.skipped: dict[Size, str] = {}

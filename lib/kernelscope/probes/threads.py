@@ -246,7 +246,7 @@ class _Scan:
             hurting,
             severity="warning",
             summary=f"Threads slow {case.name} down at {self.sweep.describe({r.size for r in hurting})}: "
-            f"{shown.threads} threads take {shown.ratio} the {format_seconds(shown.serial_seconds)} of one"
+            f"{shown.threads} threads take {shown.ratio} as long as one ({format_seconds(shown.serial_seconds)})"
             f"{self._at(shown)}.",
             advice=advice + ".",
         )

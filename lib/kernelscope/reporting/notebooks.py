@@ -10,7 +10,7 @@ from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.reporting import parameters
 
-TOPICS = ("grain_size",)
+TOPICS = ("grain_size", "memory_format")
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 
 # Where a report's kernel saves its result. As a parameter it would stay in the executed notebook, and running that
@@ -93,6 +93,10 @@ def share_out(notebooks: Sequence[Notebook], given: Mapping[str, object]) -> lis
     for name in given:
         if name not in known and name != OPTIONAL:
             raise unknown_name("parameter", name, known)
+    if given.get("save_to") and len(notebooks) > 1:
+        raise UsageError(
+            "save_to names one file, and several notebooks would write it. Each has its JSON in the report."
+        )
     return [notebook.take(given) for notebook in notebooks]
 
 

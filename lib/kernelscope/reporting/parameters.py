@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from kernelscope.errors import UsageError, shorten
+from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.measure.targets import split_target
-from kernelscope.quantities import parse_bytes, parse_counts, parse_seconds
+from kernelscope.quantities import parse_bytes, parse_count, parse_counts, parse_seconds
 
 MAX_FILE_BYTES = 64 * 2**10
 MAX_SIDE = 64
@@ -32,6 +32,11 @@ class Parameters:
     shape: tuple[int, int, int] = (4, 4, 4)
     max_seconds: float | None = None
     max_memory: int | None = None
+    budget: int | None = None
+    max_chunk_size: int = 1024
+    objective: str = "fastest"
+    log: str | None = None
+    timing: bool = True
     quick: bool = False
     save_to: str | None = None
 
@@ -54,6 +59,12 @@ def _flag(value: object, name: str) -> bool:
         raise UsageError(f"{name} takes true or false, not {shorten(repr(value))}.") from None
 
 
+def _objective(value: object, name: str) -> str:
+    if (objective := _text(value, name).lower()) not in ("fastest", "largest"):
+        raise unknown_name(name, objective, ("fastest", "largest"))
+    return objective
+
+
 def _threads(value: object, name: str) -> list[int]:
     if max(counts := parse_counts(value, name)) == 1:
         raise UsageError(f"{name} needs a count above 1, since each count is compared with one thread.")
@@ -74,6 +85,11 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "shape": _shape,
     "max_seconds": parse_seconds,
     "max_memory": parse_bytes,
+    "budget": parse_bytes,
+    "max_chunk_size": parse_count,
+    "objective": _objective,
+    "log": _text,
+    "timing": _flag,
     "quick": _flag,
     "save_to": _text,
 }

@@ -9,6 +9,7 @@ from typing import Any
 from IPython.display import display
 
 from kernelscope.errors import UsageError, unknown_name
+from kernelscope.files import check_own
 from kernelscope.measure import machine
 from kernelscope.measure.cases import as_case
 from kernelscope.probes.sweep import DEFAULT_MAX_SECONDS, planned_sizes
@@ -16,11 +17,14 @@ from kernelscope.quantities import plural
 from kernelscope.reporting import parameters
 from kernelscope.reporting.notebooks import RESULT_VARIABLE
 from kernelscope.results.result import Result, combine
+from kernelscope.results.storage import SIGNATURE
 
 # What --quick allows one sweep of a target, and one of the several sweeps of a built-in subject.
 QUICK_SECONDS = 8
 QUICK_BUILT_IN_SECONDS = 1.2
 BUILT_IN_SECONDS = 8
+
+BUILT_IN_ONLY = ("shape",)
 
 INJECTED_MARK = "# Parameters\n"
 
@@ -41,7 +45,10 @@ class Session:
         _reject_unknown(namespace.get("In", []))
         self.notebook = notebook
         self.parameters = parameters.parse_all(namespace)
-        self._names = [name for name in parameters.PARSERS if name in namespace]
+        unused = BUILT_IN_ONLY if self.parameters.target else ()
+        self._names = [name for name in parameters.PARSERS if name in namespace and name not in unused]
+        if self.parameters.save_to:
+            check_own(self.parameters.save_to, SIGNATURE)
         self._results: dict[tuple[str, str], Result] = {}
         self.case = as_case(self.parameters.target) if self.parameters.target else None
         if self.case:
@@ -54,6 +61,11 @@ class Session:
         usual, quick = (DEFAULT_MAX_SECONDS, QUICK_SECONDS) if self.case else (BUILT_IN_SECONDS, QUICK_BUILT_IN_SECONDS)
         seconds = self.parameters.max_seconds or (quick if self.parameters.quick else usual)
         return {"max_seconds": seconds, "max_memory": self.parameters.max_memory}
+
+    @property
+    def max_seconds(self) -> float | None:
+        """The allowance of a check that has its own default."""
+        return self.parameters.max_seconds or (QUICK_SECONDS if self.parameters.quick else None)
 
     @property
     def most_threads(self) -> int:
@@ -77,7 +89,6 @@ class Session:
         if not self._results:
             raise UsageError("Nothing has been measured yet. Run the cells above first.")
         values = {name: getattr(self.parameters, name) for name in self._names} | {"shape": [*self.parameters.shape]}
-        values["max_seconds"] = self.allowance["max_seconds"]
         return combine(
             list(self._results.values()),
             investigation=self.notebook,

@@ -11,6 +11,7 @@ from kernelscope.files import PathLike
 from kernelscope.quantities import join_words, plural
 from kernelscope.results import storage
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
+from kernelscope.results.probe import Probe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,6 +51,22 @@ class Result:
         import pandas
 
         return pandas.DataFrame(self._all_rows())
+
+    @property
+    def chunk_size(self) -> int | None:
+        """The pick of a search over chunk sizes."""
+        size: int | None = self._search_detail("chunk_size")
+        return size
+
+    @property
+    def trace(self) -> list[Probe]:
+        """Every probe of a search over chunk sizes, in order."""
+        return [Probe(**probe) for probe in self._search_detail("trace")]
+
+    def _search_detail(self, name: str) -> Any:
+        if name not in self.details:
+            raise AttributeError(f"A result of {self.investigation} has no {name}: it is no search over chunk sizes.")
+        return self.details[name]
 
     def plot(self) -> Figure:
         """Draw the measurements on a new Figure, which is not registered with pyplot."""

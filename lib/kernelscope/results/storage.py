@@ -12,6 +12,7 @@ from kernelscope.files import PathLike, read_limited, write_own
 from kernelscope.quantities import format_bytes
 
 FORMAT = "kernelscope.result"
+SIGNATURE = f'"{FORMAT}"'
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -40,7 +41,7 @@ def write(result: Any, path: PathLike, *, overwrite: bool) -> None:
     text = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
     if len(text) > MAX_FILE_BYTES:
         raise UsageError(f"This result is over the limit of {format_bytes(MAX_FILE_BYTES)}. Save its parts one by one.")
-    write_own(path, text, signature=f'"{FORMAT}"', overwrite=overwrite)
+    write_own(path, text, signature=SIGNATURE, overwrite=overwrite)
 
 
 def read(kind: type[T], path: PathLike) -> T:

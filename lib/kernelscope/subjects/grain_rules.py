@@ -112,15 +112,16 @@ class GrainStudy:
         return self._survey("grain_map", {f"{grain:,}": grain for grain in grains})
 
     def try_grain(self, grain: int) -> Result:
-        return self._survey("grain_rules", {f"grain {grain:,}": grain})
+        around = [batch for batch in (2 * grain, *self._batches) if _fits(batch, self.shape)]
+        return replace(self, batches=around)._survey("grain_rules", {f"grain {grain:,}": grain})
 
     def _survey(self, investigation: str, grains: Mapping[str, int]) -> Result:
         rows, samples, untested = self._time(grains, confirm=False)
         verdicts = [row["verdict"] for row in rows if row["verdict"] != "baseline"]
         summary = (
             f"Of {plural(len(verdicts), 'pair')} of grain and batch on {self.threads} threads, "
-            f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lose to it and the "
-            "rest show no clear difference."
+            f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lose to it, "
+            f"{verdicts.count('same')} match it and {verdicts.count('inconclusive')} are undecided."
         )
         return self._result(investigation, summary, rows, samples, untested)
 

@@ -1,17 +1,13 @@
 """Which figure a result gets."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import matplotlib
 from matplotlib.figure import FigureBase
 
 from kernelscope.measure.statistics import NOISE_FLOOR
 from kernelscope.quantities import format_seconds
 from kernelscope.results.result import Result
-from kernelscope.views import grain_figures, style, sweep_figures
-
-INTERVALS = "Bars are 99.8% intervals, the grey band is the noise floor, and hollow points are undecided."
+from kernelscope.views import grain_figures, layout_figures, style, sweep_figures, tuner_figures
+from kernelscope.views.style import INTERVALS, Drawing
 
 
 def _draw_compare(result: Result, figure: FigureBase) -> None:
@@ -31,14 +27,6 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
     style.ratio_ticks(axes.xaxis)
 
 
-@dataclass(frozen=True)
-class Drawing:
-    draw: Callable[[Result, FigureBase], None]
-    caption: str
-    inches: float
-    inches_per_row: float = 0
-
-
 _THREADS = Drawing(sweep_figures.draw_threads, f"Below 1×, threads pay. {INTERVALS}", 4.8)
 
 DRAWINGS = {
@@ -49,6 +37,8 @@ DRAWINGS = {
     "grain_rules": Drawing(grain_figures.draw_rules, _THREADS.caption, 3.5),
     "grain_map": Drawing(grain_figures.draw_map, "Cells with a number differ clearly from one thread.", 3.5),
     "check_kernel": Drawing(grain_figures.draw_check, "Each input ran on one thread and split among them all.", 2.6),
+    **layout_figures.DRAWINGS,
+    **tuner_figures.DRAWINGS,
 }
 
 

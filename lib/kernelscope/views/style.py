@@ -5,14 +5,16 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from kernelscope.measure.statistics import NOISE_FLOOR
+from kernelscope.results.result import Result
 
 # Okabe and Ito's colours, which stay distinct under colour blindness. Markers differ too.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"
@@ -44,7 +46,19 @@ RC: dict[Any, Any] = {
     "lines.linewidth": 1.5,
 }
 
+INTERVALS = "Bars are 99.8% intervals, the grey band is the noise floor, and hollow points are undecided."
+
 Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """How an investigation's result is drawn, and how tall."""
+
+    draw: Callable[[Result, FigureBase], None]
+    caption: str
+    inches: float
+    inches_per_row: float = 0
 
 
 class Picture(Figure):

@@ -1,0 +1,98 @@
+"""The tensors of a call, each named by the Python expression that reaches it, and the tensors of its output."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from kernelscope.errors import UsageError
+from kernelscope.measure.cases import Call
+
+Role = Literal["argument", "out", "parameter", "buffer"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor, however often it is passed. `holder` is the caller's object, and `values` its memory at the start."""
+
+    name: str
+    role: Role
+    holder: Tensor
+    values: Tensor
+
+    @property
+    def in_module(self) -> bool:
+        return self.role in ("parameter", "buffer")
+
+
+def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+    if not callable(fn):
+        raise UsageError(f"fn must be a function or a module, not a {type(fn).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise UsageError(f"args must be a tuple, not a {type(args).__name__}. One argument needs a comma: `(x,)`.")
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
+    return Call(fn, tuple(args), dict(kwargs or {}))
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    return str(getattr(fn.func if isinstance(fn, partial) else fn, "__name__", type(fn).__name__))
+
+
+def _is_dense(value: object) -> bool:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and isinstance(value, Tensor) and not (value.is_nested or value.is_quantized or value.is_meta)
+
+
+def find_slots(call: Call) -> list[Slot]:
+    """Arguments first, then the state of `fn` if it is a module or a module's method, and of modules passed to it."""
+    leaves = [
+        (f"{root}{pytree.keystr(path)}", leaf)
+        for root, tree in (("args", call.args), ("kwargs", call.kwargs))
+        for path, leaf in pytree.tree_flatten_with_path(tree)[0]
+    ]
+    found: list[tuple[str, Role, Any]] = [
+        (name, "out" if name.startswith("kwargs['out']") else "argument", leaf) for name, leaf in leaves
+    ]
+    for root, module in [("fn", call.fn), ("fn.__self__", getattr(call.fn, "__self__", None)), *leaves]:
+        if isinstance(module, nn.Module):
+            found += [(f"{root}.get_parameter({name!r})", "parameter", p) for name, p in module.named_parameters()]
+            found += [(f"{root}.get_buffer({name!r})", "buffer", buffer) for name, buffer in module.named_buffers()]
+    slots: dict[int, Slot] = {}
+    for name, role, tensor in found:
+        if _is_dense(tensor) and not nn.parameter.is_lazy(tensor):
+            slots.setdefault(id(tensor), Slot(name, role, tensor, tensor.detach()))
+    return list(slots.values())
+
+
+def with_tensors(call: Call, slots: Sequence[Slot], tensors: Mapping[str, Tensor]) -> Call:
+    """The call on other tensors. A module's are swapped in place, so this is only for a probe's own process."""
+    for slot in slots:
+        if slot.in_module:
+            slot.holder.data, slot.holder.grad = tensors[slot.name], None
+    swaps = {id(slot.holder): tensors[slot.name] for slot in slots if not slot.in_module}
+    return Call(call.fn, *pytree.tree_map(lambda leaf: swaps.get(id(leaf), leaf), (call.args, call.kwargs)))
+
+
+def output_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+    """Numbers and arrays count as tensors. Anything else that is not a container is passed over."""
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            yield from output_tensors(value.unbind(), f"{name}.unbind()")
+        elif not value.is_meta:
+            yield name, value.dequantize() if value.is_quantized else value.to_dense()
+    elif isinstance(value, numpy.ndarray | numpy.number | int | float | complex):
+        if (array := numpy.array(value)).dtype.kind in "biufc":
+            yield name, torch.from_numpy(array)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from output_tensors(item, f"{name}[{key!r}]")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from output_tensors(getattr(value, field.name, None), f"{name}.{field.name}")

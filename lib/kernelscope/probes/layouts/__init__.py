@@ -1,0 +1,1 @@
+"""The same values in other memory layouts: what goes wrong, and what goes slow."""

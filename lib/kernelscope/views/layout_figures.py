@@ -1,0 +1,114 @@
+"""Figures for memory layouts: strides as memory, the scrambled photograph, and the matrix of layouts and checks."""
+
+import base64
+from pathlib import Path
+
+import matplotlib
+import numpy
+import torch
+from matplotlib.figure import FigureBase
+from matplotlib.image import imread
+from matplotlib.patches import Rectangle
+
+from kernelscope.probes.layouts.costs import SLOW
+from kernelscope.quantities import format_bytes
+from kernelscope.results.result import Result
+from kernelscope.views import style
+
+CHANNELS = (("R", style.VERMILION), ("G", style.GREEN), ("B", style.BLUE))
+FINE, BAD, COSTLY, BLANK = "#d6e9f5", "#f4b89a", "#fbe3ac", "#f2f4f7"
+
+Cell = tuple[str, str]  # text and colour
+
+
+def photograph() -> torch.Tensor:
+    """The portrait of Grace Hopper that matplotlib ships, as height, width and channels."""
+    return torch.from_numpy(imread(Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")).copy())
+
+
+def draw_strides(result: Result, figure: FigureBase) -> None:
+    for axes, row in zip(figure.subplots(len(result.rows), squeeze=False).flat, result.rows, strict=True):
+        for address, channel in enumerate(row["memory"]):
+            letter, colour = ("", style.PALE) if channel is None else CHANNELS[channel]
+            axes.add_patch(Rectangle((address, 0), 0.92, 1, color=colour))
+            axes.text(address + 0.46, 0.48, letter, color="white", ha="center", va="center", weight="bold")
+        verdict = f"suggests {row['suggested']}" + ": AMBIGUOUS" * row["ambiguous"]
+        axes.set_title(
+            f"{row['view']}\nshape {tuple(row['shape'])}, strides {tuple(row['strides'])}, {verdict}", size=9.5
+        )
+        axes.set(xlim=(0, len(row["memory"])), ylim=(0, 1))
+        axes.set_axis_off()
+
+
+def draw_scramble(result: Result, figure: FigureBase) -> None:
+    for axes, row, rgb in zip(figure.subplots(1, 2), result.rows, result.details["rgb"], strict=True):
+        axes.imshow(numpy.frombuffer(base64.b64decode(rgb), numpy.uint8).reshape(*result.details["size"], 3))
+        axes.set_title(row["name"])
+        axes.set_axis_off()
+
+
+def _value_cells(rows: list[style.Row]) -> dict[str, Cell]:
+    def worst(*statuses: str, backward: bool | None = None) -> Cell | None:
+        found = {row["status"] for row in rows if backward in (None, row["backward"])}
+        status = next((status for status in statuses if status in found), None)
+        return (status, COSTLY if status in ("imprecise", "refuses") else BAD) if status else None
+
+    statuses = {row["status"] for row in rows}
+    ran: Cell = ("ok", FINE) if statuses & {"ok", "untested", "wrong", "imprecise", "overrun"} else ("–", BLANK)
+    judged: Cell = ("ok", FINE) if "ok" in statuses else ("untested" if "untested" in statuses else "–", BLANK)
+    outputs = worst("wrong", "imprecise", backward=False)
+    gradients = worst("wrong", "imprecise", backward=True)
+    differentiated = any(row["differentiated"] for row in rows)
+    return {
+        "runs": worst("crash", "hang", "raises", "refuses") or ran,
+        "in bounds": worst("overrun") or ran,
+        "outputs": outputs or (("ok", FINE) if gradients else judged),
+        "gradients": gradients or (judged if differentiated and not outputs else ("–", BLANK)),
+    }
+
+
+def _timing_cells(row: style.Row, least_copied: int) -> dict[str, Cell]:
+    extra = row["copied_bytes"] - least_copied
+    time = "fastest" if row["verdict"] == "baseline" else f"{row['ratio']:.1f}×"
+    return {
+        "time": (time, BLANK if row["verdict"] == "inconclusive" else COSTLY if row["low"] > SLOW else FINE),
+        "copies": (format_bytes(extra), COSTLY) if extra else ("none", FINE),
+        "format": ("lost", COSTLY) if row["format_lost"] else ("–", BLANK),
+    }
+
+
+def draw_matrix(result: Result, figure: FigureBase) -> None:
+    timed = [row for row in result.rows if row["check"] == "timing"]
+    cells: dict[str, dict[str, Cell]] = {}
+    for layout in dict.fromkeys(row["layout"] for row in result.rows):
+        rows: list[style.Row] = [row for row in result.rows if row["layout"] == layout and row["check"] == "values"]
+        cells[layout] = _value_cells(rows)
+    for row in timed:
+        cells[row["layout"]] |= _timing_cells(row, min(other["copied_bytes"] for other in timed))
+    columns = list(dict.fromkeys(column for line in cells.values() for column in line))
+    axes = figure.subplots()
+    for y, line in enumerate(cells.values()):
+        for x, column in enumerate(columns):
+            text, colour = line.get(column, ("–", BLANK))
+            axes.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, color=colour, linewidth=0))
+            axes.text(x, y, text, ha="center", va="center", size=8.5)
+    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(cells) - 0.5, -0.5), title=style.label(result.subject))
+    axes.set_xticks(range(len(columns)), columns, size=8.5)
+    axes.set_yticks(range(len(cells)), [style.tick_label(layout) for layout in cells], size=8.5)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    axes.grid(False)
+
+
+DRAWINGS = {
+    "strides": style.Drawing(
+        draw_strides, "Each strip is memory, in address order. Grey is outside the view.", 0.1, 0.75
+    ),
+    "scramble": style.Drawing(draw_scramble, "The fault is re-created here. It is not what torch does today.", 3.6),
+    "check_layouts": style.Drawing(
+        draw_matrix,
+        "The worst outcome over the tensors varied. Time is against the fastest layout, and copies are beyond the "
+        "fewest. A dash was not checked or does not apply.",
+        4.2,
+    ),
+}
