@@ -91,8 +91,8 @@ def test_antialiased_resize_is_within_one_level_of_pillow(portable, image, size)
     ("sides", "size"),
     [
         ((375, 500), (224, 224)),
-        ((40, 3000), (33, 1777)),
-        ((20, 700), (35, 2500)),
+        ((20, 9000), (17, 300)),
+        ((5, 300), (18, 8500)),
         ((480, 480), (20, 20)),
         ((490, 490), (20, 20)),
         ((4000, 40), (1, 33)),
@@ -110,8 +110,9 @@ def test_wide_images_and_extreme_ratios_keep_their_precision(portable, sides, si
     ramps = (torch.linspace(0, 100, sides[0])[:, None] + torch.linspace(0, 100, sides[1])).byte()
     image = torch.stack([noise(*sides), ramps + noise(*sides) // 5, torch.full(sides, 255, dtype=torch.uint8)])
     for antialias in (True, False):
-        for layout in (image, interleave(image)):
-            assert_near_float64(run(portable, layout, size, antialias), image, size, antialias)
+        expected = in_float64(image, size, antialias)
+        for layout in (image, interleave(image), image.mT.contiguous().mT, interleave(image.mT).mT):
+            assert abs(run(portable, layout, size, antialias).numpy() - expected).max() < 1
 
 
 @both_builds
@@ -200,10 +201,17 @@ def test_nothing_is_read_beyond_either_end_of_the_image(portable):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_fake_tensors_get_the_real_shape_and_strides(interleaved):
-    arguments = (noise(2, 3, 8, 9), 5, 7, True, interleaved)
-    report = torch.library.opcheck(resize.operator(), arguments, test_utils=("test_schema", "test_faketensor"))
-    assert set(report.values()) == {"SUCCESS"}
+def test_meta_tensors_get_the_real_shape_and_strides(interleaved):
+    for image in (noise(2, 3, 8, 9), noise(3, 8, 9), noise(2, 0, 8, 9)):
+        real, fake = (resize.operator()(x, 5, 7, True, interleaved) for x in (image, image.to("meta")))
+        assert (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+def test_once_built_it_compiles_as_one_graph():
+    image = interleave(noise(2, 3, 8, 9))
+    expected = ks.kernels.resize_bilinear(image, (5, 7))
+    compiled = torch.compile(ks.kernels.resize_bilinear, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(image, (5, 7)), expected, check_stride=True)
 
 
 @pytest.mark.parametrize("size", [[5, 7], torch.Size([5, 7]), numpy.array([5, 7]), torch.tensor([5, 7])])
@@ -235,6 +243,11 @@ def test_a_bad_size_is_refused(size):
 def test_a_bad_image_or_option_is_refused(image, antialias, words):
     with pytest.raises(KernelError, match=words):
         ks.kernels.resize_bilinear(image, (5, 7), antialias=antialias)
+
+
+def test_an_output_too_large_to_allocate_is_refused():
+    with pytest.raises(KernelError, match=r"\(99, 3, 8, 9\) to \(16777216, 16777216\)"):
+        ks.kernels.resize_bilinear(noise(99, 3, 8, 9), (2**24, 2**24))
 
 
 @pytest.mark.parametrize(

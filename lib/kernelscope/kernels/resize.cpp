@@ -35,11 +35,14 @@ using torch::stable::Tensor;
 // into groups, each with the full 16 bits for its weights, and the groups are added in double.
 constexpr int64_t kGroupTaps = 48;
 // A tile reads and writes at most about this many bytes of a row, which keeps its buffers in the cache.
-constexpr int64_t kTileBytes = 2048;
+constexpr int64_t kTileBytes = 8192;
 // A row is summed where it lies, gaps and all, if it is at most this many times its dense size. If not, it is copied.
 constexpr int64_t kMaxSpread = 8;
+// A byte that is moved alone costs about as much as this many that go through the passes.
+constexpr int64_t kScalarCost = 4;
 // A thread is worth waking for this many bytes read and written.
 constexpr int64_t kBytesPerThread = 1 << 16;
+constexpr int64_t kCacheLine = 64;
 // The Python module's MAX_SIDE.
 constexpr int64_t kMaxSide = 1 << 24;
 
@@ -54,6 +57,7 @@ constexpr int kLanes = 8;
 constexpr int kBlock = 2 * kLanes;
 
 typedef uint16_t Words __attribute__((vector_size(kBlock)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 typedef uint32_t Pairs __attribute__((vector_size(kBlock)));
 
 // A weight is stored twice over, since only a 32-bit broadcast is a plain load.
@@ -186,12 +190,15 @@ struct Filter {
 INLINE int64_t block_start(int64_t at, int64_t bytes) { return std::min(at, bytes - kBlock); }
 
 // B blocks from `at`. Each gives two vectors: the sums of its even bytes, and of its odd ones.
+// The next output row's input lies `ahead` bytes on, and is prefetched.
 template <int B>
-INLINE void sum_blocks(const uint8_t* const* rows, const Weight* weights, int taps, int64_t at, Words* to) {
+INLINE void sum_blocks(const uint8_t* const* rows, const Weight* weights, int taps, int64_t at, int64_t ahead,
+                       Words* to) {
   Words even[B] = {}, both[B] = {};
   _Pragma("GCC unroll 4") for (int tap = 0; tap < taps; ++tap) {
     const Words weight = broadcast(weights[tap]);
     UNROLL for (int b = 0; b < B; ++b) {
+      if (b * kBlock % kCacheLine == 0) __builtin_prefetch(rows[tap] + at + b * kBlock + ahead);
       const Words pairs = load(rows[tap] + at + b * kBlock);
       even[b] += scale(pairs << 8, weight);
       both[b] += scale(pairs, weight);
@@ -203,7 +210,8 @@ INLINE void sum_blocks(const uint8_t* const* rows, const Weight* weights, int ta
 
 // In these templates, a count of 0 is one known only at run time.
 template <int Taps>
-void sum_rows(const uint8_t* const* from, const Weight* from_weights, int taps, int64_t bytes, Words* to) {
+void sum_rows(const uint8_t* const* from, const Weight* from_weights, int taps, int64_t bytes, int64_t ahead,
+              Words* to) {
   // Locals, so that stores cannot alias them.
   const uint8_t* rows[Taps ? Taps : kGroupTaps];
   Weight weights[Taps ? Taps : kGroupTaps];
@@ -211,8 +219,8 @@ void sum_rows(const uint8_t* const* from, const Weight* from_weights, int taps, 
   for (int tap = 0; tap < taps; ++tap) rows[tap] = from[tap], weights[tap] = from_weights[tap];
   constexpr int B = Taps ? 2 : 4;
   int64_t at = 0;
-  for (; at + B * kBlock <= bytes; at += B * kBlock, to += 2 * B) sum_blocks<B>(rows, weights, taps, at, to);
-  for (; at < bytes; at += kBlock, to += 2) sum_blocks<1>(rows, weights, taps, block_start(at, bytes), to);
+  for (; at + B * kBlock <= bytes; at += B * kBlock, to += 2 * B) sum_blocks<B>(rows, weights, taps, at, ahead, to);
+  for (; at < bytes; at += kBlock, to += 2) sum_blocks<1>(rows, weights, taps, block_start(at, bytes), ahead, to);
 }
 
 // From the rows that sum_rows wrote, `pitch` vectors apart, to one vector for each byte of the input's row.
@@ -299,11 +307,18 @@ struct Problem {
   Strides in, out;
   int64_t images, planes, channels, height, width, out_height, out_width;
 
-  // Rows are summed first, which is ruinous for a wide image that becomes a tall one.
+  // Whether a row with this step between its pixels is summed where it lies.
+  bool is_compact(int64_t step) const { return std::max(step, (channels - 1) * in.channel) <= kMaxSpread * channels; }
+
   bool is_cheaper_transposed() const {
+    // Rows are summed first, which is ruinous for a wide image that becomes a tall one.
+    const int64_t inputs = height * width, outputs = out_height * out_width;
     const int64_t as_given = ceil_div(out_height, kLanes) * kLanes * width;
-    const int64_t transposed = ceil_div(out_width, kLanes) * kLanes * height + height * width + out_height * out_width;
-    return as_given > 4 * transposed;
+    const int64_t transposed = ceil_div(out_width, kLanes) * kLanes * height;
+    if (as_given > kScalarCost * (transposed + inputs + outputs)) return true;
+    if (transposed > kScalarCost * (as_given + inputs + outputs)) return false;
+    // An image stored by columns is either read or written byte by byte, unless it has one channel.
+    return !is_compact(in.pixel) && is_compact(in.row) && (channels == 1 || outputs < inputs);
   }
 
   void transpose() {
@@ -321,7 +336,7 @@ struct Plan : Problem {
 
   Plan(const Problem& problem, bool antialias)
       : Problem(problem), down(height, out_height, antialias), across(width, out_width, antialias) {
-    in_place = in.pixel <= kMaxSpread * channels && (channels - 1) * in.channel <= kMaxSpread * channels;
+    in_place = is_compact(in.pixel);
     pixel_step = in_place ? in.pixel : channels;
     channel_step = in_place ? in.channel : 1;
     const double bytes_per_pixel = std::max<double>(channels, double(pixel_step) * width / out_width);
@@ -347,8 +362,8 @@ class Worker {
   explicit Worker(const Plan& plan)
       : p(plan),
         // An odd number of cache lines, so that the rows do not compete for a set.
-        pitch((ceil_div(2 * ceil_div(p.max_bytes, kBlock) * kBlock, 64) | 1) * 64 / kBlock),
-        memory(new Words[kLanes * pitch + p.max_bytes + kRunPixels * p.channels + 16]),
+        pitch((ceil_div(2 * ceil_div(p.max_bytes, kBlock) * kBlock, kCacheLine) | 1) * kCacheLine / kBlock),
+        memory(new Words[kLanes * pitch + p.max_bytes + std::min(kRunPixels, p.tile_pixels) * p.channels + 16]),
         rows(memory.get()),
         columns(rows + kLanes * pitch),
         sums(columns + p.max_bytes) {}
@@ -370,11 +385,14 @@ class Worker {
     std::fill(rows + height * pitch, rows + kLanes * pitch, Words{});
     to_columns(rows, pitch, bytes, columns);
 
+    const bool by_rows = p.out.pixel == p.channels;
     uint8_t* const target = p.output + image * p.out.image + plane * p.out.plane + y * p.out.row;
     for (int64_t at = x, end = std::min(x + p.tile_pixels, p.out_width); at < end; at += kRunPixels) {
       const int64_t pixels = std::min(kRunPixels, end - at);
+      uint8_t* const to = target + at * p.out.pixel;
+      if (by_rows) prefetch_output(to, height, pixels * p.channels);
       make_pixels(at, pixels, columns + (p.across.first[at] - p.across.first[x]) * p.pixel_step);
-      write(target + at * p.out.pixel, height, pixels * p.channels);
+      by_rows ? write_rows(to, height, pixels * p.channels) : write_columns(to, height, pixels);
     }
   }
 
@@ -406,7 +424,7 @@ class Worker {
     for (int64_t c = 0; c < p.channels; ++c) {
       const uint8_t* const channel = from + c * p.in.channel;
       uint8_t* const to = copy + c * p.channel_step;
-      for (int64_t x = 0; x < pixels; ++x) to[x * to_step] = channel[x * from_step];
+      _Pragma("GCC unroll 4") for (int64_t x = 0; x < pixels; ++x) to[x * to_step] = channel[x * from_step];
     }
     return copy;
   }
@@ -420,7 +438,8 @@ class Worker {
       if (weights[taps]) inputs[taps++] = input_row(p.down.first[y] + tap);
     }
     const auto kernel = taps == 2 ? sum_rows<2> : taps == 3 ? sum_rows<3> : taps == 4 ? sum_rows<4> : sum_rows<0>;
-    kernel(inputs, weights, taps, bytes, to);
+    const bool last = y + 1 == p.out_height;
+    kernel(inputs, weights, taps, bytes, copying || last ? 0 : (p.down.first[y + 1] - p.down.first[y]) * p.in.row, to);
   }
 
   void make_row(int64_t y, Words* to) {
@@ -455,11 +474,17 @@ class Worker {
     }
   }
 
-  void write(uint8_t* to, int64_t height, int64_t count) {
+  // The hardware does not foresee writes to this many rows at once.
+  INLINE void prefetch_output(uint8_t* to, int64_t height, int64_t count) const {
+    for (int64_t at = count - 1; at >= 0; at -= kCacheLine) {
+      for (int64_t row = 0; row < height; ++row) __builtin_prefetch(to + row * p.out.row + at, 1);
+    }
+  }
+
+  void write_rows(uint8_t* to, int64_t height, int64_t count) {
     const int64_t stride = p.out.row;
     const Words* const from = sums;
-    const bool dense = p.out.pixel == p.channels;
-    if (dense && height == kLanes && count >= 16) {
+    if (height == kLanes && count >= 16) {
       for (int64_t at = 0; at < count; at += 16) {
         const int64_t start = std::min(at, count - 16);
         to_rows(from + start, to + start, stride);
@@ -470,13 +495,30 @@ class Worker {
     for (int64_t at = 0; at < count; at += 16) {
       uint8_t block[kLanes][16];
       to_rows(from + at, block[0], 16);
-      if (dense && at + 16 <= count) {
+      if (at + 16 <= count) {
         for (int64_t row = 0; row < height; ++row) std::memcpy(to + row * stride + at, block[row], 16);
         continue;
       }
       for (int64_t i = at; i < std::min(at + 16, count); ++i) {
-        uint8_t* const column = to + (dense ? i : i / p.channels * p.out.pixel + i % p.channels);
-        for (int64_t row = 0; row < height; ++row) column[row * stride] = block[row][i - at];
+        for (int64_t row = 0; row < height; ++row) to[row * stride + i] = block[row][i - at];
+      }
+    }
+  }
+
+  // For a transposed problem, whose columns are the output's rows.
+  void write_columns(uint8_t* to, int64_t height, int64_t pixels) {
+    const int64_t channels = p.channels, stride = p.out.pixel;
+    const Words* from = sums;
+    for (int64_t pixel = 0; pixel < pixels; ++pixel, to += stride) {
+      for (int64_t c = 0; c < channels; ++c) {
+        const Bytes levels = __builtin_convertvector(*from++ >> 8, Bytes);
+        if (height < kLanes) {
+          for (int64_t row = 0; row < height; ++row) to[row * channels + c] = levels[row];
+        } else if (channels > 1) {
+          UNROLL for (int row = 0; row < kLanes; ++row) to[row * channels + c] = levels[row];
+        } else {
+          std::memcpy(to, &levels, sizeof levels);
+        }
       }
     }
   }
@@ -485,7 +527,8 @@ class Worker {
 void run(Problem problem, bool antialias) {
   if (problem.is_cheaper_transposed()) problem.transpose();
   const Plan p(problem, antialias);
-  const int64_t tile_bytes = std::min<int64_t>(kLanes, p.out_height) * (p.down.taps * p.max_bytes + p.tile_pixels * p.channels);
+  const int64_t row_bytes = p.down.taps * p.max_bytes + p.tile_pixels * p.channels;
+  const int64_t tile_bytes = std::min<int64_t>(kLanes, p.out_height) * row_bytes;
   const int64_t count = p.images * p.planes * p.strips * p.tiles;
   torch::stable::parallel_for(0, count, ceil_div(kBytesPerThread, tile_bytes), [&](int64_t begin, int64_t end) {
     Worker worker(p);
@@ -502,7 +545,10 @@ Tensor resize_bilinear(const Tensor& image, int64_t height, int64_t width, bool 
   STD_TORCH_CHECK(image.scalar_type() == ScalarType::Byte, "the image must be uint8");
   // The stride of a dimension of size 1 means nothing, and can be anything.
   int64_t size[4] = {1}, stride[4] = {};
-  for (int64_t d = 0; d < rank; ++d) size[4 - rank + d] = sizes[d], stride[4 - rank + d] = sizes[d] > 1 ? strides[d] : 0;
+  for (int64_t d = 0; d < rank; ++d) {
+    size[4 - rank + d] = sizes[d];
+    stride[4 - rank + d] = sizes[d] > 1 ? strides[d] : 0;
+  }
   for (const int64_t side : {size[2], size[3], height, width}) {
     STD_TORCH_CHECK(1 <= side && side <= kMaxSide, "heights and widths must be from 1 to 2**24");
   }

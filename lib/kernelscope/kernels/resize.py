@@ -1,10 +1,10 @@
 """Bilinear resize of uint8 images: what the C++ kernel accepts, and the layout of its output."""
 
 from collections.abc import Sequence
-from functools import cache
 from operator import index
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -15,6 +15,9 @@ SOURCE = "resize.cpp"
 
 # The table of weights grows with a side, even of an image that is expanded and takes no memory itself.
 MAX_SIDE = 2**24
+
+# Not functools.cache, which torch.compile ignores: it would trace the build.
+_operators: dict[bool, Any] = {}
 
 
 def resize_bilinear(image: Tensor, size: Sequence[int], *, antialias: bool = True) -> Tensor:
@@ -32,9 +35,16 @@ def resize_bilinear(image: Tensor, size: Sequence[int], *, antialias: bool = Tru
     """
     _check_image(image)
     height, width = _parse_size(size)
-    if antialias not in (True, False):
+    if not isinstance(antialias, int | numpy.bool_):
         raise KernelError(f"resize_bilinear's antialias is True or False, not {shorten(repr(antialias))}.")
-    output: Tensor = operator()(image, height, width, bool(antialias), is_interleaved(image))
+    op = operator()
+    try:
+        output: Tensor = op(image, height, width, bool(antialias), is_interleaved(image))
+    except RuntimeError as error:  # such as a failed allocation, which torch's stable ABI reports obscurely
+        raise KernelError(
+            f"resize_bilinear could not resize {tuple(image.shape)} to {(height, width)}. "
+            f"Check that the output fits in memory. {shorten(str(error))}"
+        ) from error
     return output
 
 
@@ -87,12 +97,17 @@ def _parse_size(size: Any) -> tuple[int, int]:
     return height, width
 
 
-@cache
 def operator(portable: bool = False) -> Any:
     """The op itself, which takes the image, height, width, antialias and whether the output is interleaved."""
+    if portable not in _operators:
+        (torch.compiler.disable(_register) if torch.compiler.is_compiling() else _register)(portable)
+    return _operators[portable]
+
+
+def _register(portable: bool) -> None:
     op = build.load(SOURCE, portable).resize_bilinear.default
     torch.library.register_fake(op, _fake)
-    return op
+    _operators[portable] = op
 
 
 def _fake(image: Tensor, height: int, width: int, antialias: bool, interleaved: bool) -> Tensor:
