@@ -66,7 +66,7 @@ def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
         "kernels.grain",
         "subjects.grain_rules",
     ):
-        monkeypatch.setattr(f"kernelscope.{module}.controls", controls, raising=False)
+        monkeypatch.setattr(f"kernelscope.{module}.controls", controls)
         monkeypatch.setattr(f"kernelscope.{module}.run_rounds", run_rounds)
     return clock
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import pickle
 import resource
@@ -80,6 +81,7 @@ def _detach(folder: Path, parent: int) -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
+    gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ[QUIET_VARIABLE] = "1"

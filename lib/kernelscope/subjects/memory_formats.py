@@ -121,13 +121,14 @@ def _layouts(hwc: Tensor) -> dict[str, Tensor]:
 
 
 def _compare(subject: str, functions: Mapping[str, Callable[[], object]], max_seconds: float | None) -> Result:
-    return replace(compare(functions, max_seconds=max_seconds), subject=subject)
+    """On one thread, which is all that torch gives one image, and which a busy second core cannot distort."""
+    with thread_count(1):
+        return replace(compare(functions, max_seconds=max_seconds), subject=f"{subject}, on one thread")
 
 
 def repair_cost(photograph: Tensor, quick: bool) -> Result:
     functions = {name: partial(_torch_resize, image, RESIZED) for name, image in _layouts(photograph).items()}
-    with thread_count(1):
-        return _compare("torch's uint8 resize, on one thread", functions, 0.5 if quick else None)
+    return _compare("torch's uint8 resize", functions, 0.5 if quick else None)
 
 
 def kernel_against_torch(photograph: Tensor, quick: bool) -> Result:

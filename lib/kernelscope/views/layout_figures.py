@@ -56,12 +56,14 @@ def _value_cells(rows: list[style.Row]) -> dict[str, Cell]:
     statuses = {row["status"] for row in rows}
     ran: Cell = ("ok", FINE) if statuses & {"ok", "untested", "wrong", "imprecise", "overrun"} else ("–", BLANK)
     judged: Cell = ("ok", FINE) if "ok" in statuses else ("untested" if "untested" in statuses else "–", BLANK)
+    if failed := worst("crash", "hang", "raises", "refuses"):
+        judged = ("–", BLANK)
     outputs = worst("wrong", "imprecise", backward=False)
     gradients = worst("wrong", "imprecise", backward=True)
     differentiated = any(row["differentiated"] for row in rows)
     return {
-        "runs": worst("crash", "hang", "raises", "refuses") or ran,
-        "in bounds": worst("overrun") or ran,
+        "runs": failed or ran,
+        "in bounds": worst("overrun") or (judged if failed else ran),
         "outputs": outputs or (("ok", FINE) if gradients else judged),
         "gradients": gradients or (judged if differentiated and not outputs else ("–", BLANK)),
     }

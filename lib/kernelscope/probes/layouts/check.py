@@ -19,7 +19,7 @@ from kernelscope.probes.layouts import faults, variants
 from kernelscope.probes.layouts.costs import Costs
 from kernelscope.probes.layouts.search import FAULTS, Search
 from kernelscope.probes.layouts.trial import Subject, observe
-from kernelscope.quantities import parse_seconds, plural
+from kernelscope.quantities import join_words, parse_seconds, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 
@@ -120,11 +120,12 @@ def _host(call: Call, name: str, timing: bool, max_seconds: float) -> Result | s
     faulty, untested = sum(statuses[status] for status in FAULTS if status != "refuses"), search.untested
     if not search.tried and not untested:
         untested = [Untested("every layout", "no argument or parameter is a dense tensor with elements.")]
+    counts = {"agree": statuses["ok"], "are refused": statuses["refuses"], "have unjudged values": statuses["untested"]}
+    tally = [f"{faulty or 'none'} show a fault", *(f"{count} {words}" for words, count in counts.items() if count)]
     vacuous = any(item.what == "values" for item in untested)
     return _result(
         name,
-        f"Of {plural(len(search.tried) - statuses['skipped'], 'variant')} of the layout, {faulty} show a fault, "
-        f"{statuses['ok']} agree with the baseline and {statuses['untested']} ran without their values being judged.",
+        f"Of {plural(len(search.tried) - statuses['skipped'], 'variant')} of the layout, {join_words(tally)}.",
         faults.findings(search.tried, name) + costs.findings,
         untested + faults.undecided(search.tried) + costs.untested,
         # That every layout runs is a decision too, even where the values cannot be judged.

@@ -5,9 +5,12 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
+
 from kernelscope.measure.operands import Slot
 from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio
 from kernelscope.measure.strides import FORMATS
+from kernelscope.measure.threadpool import NO_SCALING, control_speedup, scales
 from kernelscope.measure.timing import Samples
 from kernelscope.probes.layouts import speed
 from kernelscope.probes.layouts.catalogue import LAYOUTS, Geometry, contiguous, is_expanded
@@ -42,6 +45,7 @@ class Costs:
     samples: list[dict[str, Any]] = field(default_factory=list)
     layouts: dict[str, Geometry | None] = field(default_factory=dict)
     given: str = AS_GIVEN
+    threads: int = field(default_factory=torch.get_num_threads)
     main: Slot = field(init=False)
 
     def measure(self, unsafe: Collection[str]) -> None:
@@ -78,14 +82,21 @@ class Costs:
         if convert:
             layouts[convert[1]] = self._geometry(convert[1])
         outcome = self.search.isolate(
-            partial(speed.time_layouts, self.subject, layouts, convert, seconds), extra=seconds
+            partial(speed.time_layouts, self.subject, layouts, convert, seconds, self.threads), extra=seconds
         )
         if outcome.value is None:
             self.untested.append(Untested("timing", f"the probe failed: {outcome.message}"))
             return None
         attempt = self.samples[-1]["attempt"] + 1 if self.samples else 1
-        self.samples += [{"attempt": attempt, **asdict(series)} for series in outcome.value.values()]
-        return outcome.value
+        self.samples += [
+            {"attempt": attempt, "threads": self.threads, **asdict(series)} for series in outcome.value.values()
+        ]
+        if self.threads > 1 and not scales(control_speedup(outcome.value, self.threads), self.threads):
+            # On busy cores, the layout with more parallel regions would look slow.
+            self.untested.append(Untested(f"timing on {self.threads} threads", f"{NO_SCALING} One thread was used."))
+            self.threads = 1
+            return self._time(names, convert)
+        return {name: series for name, series in outcome.value.items() if name in (*names, speed.CONVERTED)}
 
     def _geometry(self, name: str) -> Geometry:
         return self.layouts[name] or Geometry(self.main.values.stride())
@@ -128,7 +139,7 @@ class Costs:
     def _slow(self, names: list[str], fastest: str, samples: Samples, converted: str) -> Finding:
         name, passed = names[0], names[0] == self.given
         ratios = {other: _against(samples, other, fastest) for other in names}
-        data = {"layout": name, "fastest": fastest, **asdict(ratios[name])}
+        data = {"layout": name, "fastest": fastest, "threads": self.threads, **asdict(ratios[name])}
         data["ratios"] = {other: ratio.ratio for other, ratio in ratios.items()}
         others = join_words([f"{other} {ratios[other].ratio:.1f} times" for other in names[1:]])
         advice = f"Have {self.main.name} arrive {fastest}."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import profiler_legacy
 
@@ -13,7 +14,8 @@ from kernelscope.measure.heap import fill_new_memory, settled_heap
 from kernelscope.measure.operands import Slot, output_tensors, with_tensors
 from kernelscope.measure.statistics import rounds_needed
 from kernelscope.measure.strides import is_interleaved
-from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds
+from kernelscope.measure.threadpool import controls
+from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds, sample
 from kernelscope.probes.layouts.catalogue import Geometry, Guarded
 from kernelscope.probes.layouts.trial import Subject
 
@@ -80,15 +82,23 @@ def _alternative(subject: Subject, name: str, geometry: Geometry | None, convert
 
 
 def time_layouts(
-    subject: Subject, layouts: Mapping[str, Geometry | None], convert: tuple[str, str] | None, seconds: float
+    subject: Subject,
+    layouts: Mapping[str, Geometry | None],
+    convert: tuple[str, str] | None,
+    seconds: float,
+    threads: int,
 ) -> Samples:
     """`convert` adds one layout's input, converted to another inside the timed region."""
     fill_new_memory(None)
+    torch.set_num_threads(threads)
     with settled_heap():
         alternatives = [_alternative(subject, name, geometry, None) for name, geometry in layouts.items()]
         if convert:
             alternatives.append(_alternative(subject, CONVERTED, layouts[convert[0]], layouts[convert[1]]))
-        return run_rounds(alternatives, Effort(seconds, MIN_SECONDS, 2 * rounds_needed(len(alternatives))))
+        effort = Effort(seconds, MIN_SECONDS, 2 * rounds_needed(len(alternatives)))
+        if threads > 1:
+            alternatives += controls([threads], sample(alternatives[0], 1)[0])
+        return run_rounds(alternatives, effort)
 
 
 @dataclass(frozen=True)
