@@ -46,7 +46,19 @@ def test_the_public_names_are_those_that_the_docs_list():
     assert all(getattr(ks, name) for name in ks.__all__)
 
 
-@pytest.mark.parametrize("function", [ks.compare, ks.scan_threads, ks.scan_sizes, ks.write_report, ks.kernels.baddbmm])
+@pytest.mark.parametrize(
+    "function",
+    [
+        ks.compare,
+        ks.scan_threads,
+        ks.scan_sizes,
+        ks.write_report,
+        ks.check_layouts,
+        ks.explain_strides,
+        ks.kernels.baddbmm,
+        ks.kernels.resize_bilinear,
+    ],
+)
 def test_docstring_examples_run(function):
     outcome = doctest.testmod(sys.modules[function.__module__])
     assert outcome.attempted

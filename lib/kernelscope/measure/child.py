@@ -42,6 +42,12 @@ class _Link:
     pipe: int | None = None
     folder: Path | None = None
     share: float = 0
+    exiting: int | None = None  # a probe of this process's own that has answered, and has yet to be waited for
+
+    def reap(self) -> None:
+        if self.exiting:
+            os.waitpid(self.exiting, 0)
+        self.exiting = None
 
 
 link = _Link()
@@ -68,9 +74,11 @@ def serve(load: Callable[[], Probe], folder: Path, pipe: int, parent: int) -> No
     """Run the probe and leave its answer in the folder. The first message on the pipe marks its start."""
     try:
         _detach(folder, parent)
-        link.pipe, link.folder = pipe, folder
+        link.pipe, link.folder, link.exiting = pipe, folder, None
         (folder / "partial").write_bytes(_answer(load))
         (folder / "partial").replace(folder / ANSWER)
+        link.reap()
+        os.close(pipe)
     finally:
         os._exit(0)  # a forked child must not run its parent's exit handlers, nor return into its code
 

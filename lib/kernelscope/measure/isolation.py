@@ -119,12 +119,21 @@ def _run(probe: Callable[[], T], limits: _Limits, *, fork: bool) -> Outcome[T]:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)
                 os.kill(pid, signal.SIGKILL)  # it may not have made its own group yet
-                exit_code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                exit_code = _wait(pid, answered=(folder / child.ANSWER).exists())
         if stopped == "timeout":
             return Outcome("timeout", seconds, message=f"did not finish in {format_seconds(limits.timeout)}")
         if stopped == "memory":
             return Outcome("memory", seconds, message=f"needs more than {format_bytes(limits.max_memory or 0)}")
         return _collect(folder, exit_code, seconds)
+
+
+def _wait(pid: int, *, answered: bool) -> int:
+    """A process takes as long to end as a small probe takes to run, so a probe's own probes end beside the next."""
+    child.link.reap()
+    if answered and child.link.pipe is not None:
+        child.link.exiting = pid
+        return 0
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _private_bytes(process: psutil.Process) -> int:

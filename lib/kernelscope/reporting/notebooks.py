@@ -10,7 +10,7 @@ from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.reporting import parameters
 
-TOPICS = ("grain_size", "memory_format")
+TOPICS = ("grain_size", "memory_format", "tuner_trace")
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 
 # Where a report's kernel saves its result. As a parameter it would stay in the executed notebook, and running that
