@@ -41,17 +41,22 @@ def same_outputs(theirs: ModuleType) -> None:
     )
     shapes = ((7,), (1,), (3, 4), (2, 1, 5))
     cases = list(itertools.product(layers, shapes, (1, 2, 5, 64), (False, True), ("new", "out", "add")))
+    refused = 0
     for layer, batch, size, low_mem, mode in cases:
         ones = (1,) * len(batch)
         inputs = {"x": torch.randn(*batch, 3), "biases": [torch.randn(*ones, 3), torch.randn(*ones[1:], batch[-1], 1)]}
-        outputs = [
-            function(
-                layer, inputs, size, len(batch), low_mem, None if mode == "new" else layer(**inputs), mode == "add"
-            )
-            for function in (ks.tuner.chunk_layer, theirs.chunk_layer)
-        ]
-        torch.testing.assert_close(*outputs, rtol=0, atol=0)
-    print(f"chunk_layer: equal to theirs, bit for bit, in {len(cases)} cases")
+        first, second = (None if mode == "new" else layer(**inputs) for _ in range(2))
+        ours = ks.tuner.chunk_layer(layer, inputs, size, len(batch), low_mem, first, mode == "add")
+        try:
+            expected = theirs.chunk_layer(layer, inputs, size, len(batch), low_mem, second, mode == "add")
+        except RuntimeError:  # with low_mem, theirs cannot flatten some partly broadcast inputs
+            assert low_mem
+            refused += 1
+        else:
+            torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    print(
+        f"chunk_layer: equal to theirs, bit for bit, in {len(cases) - refused} cases; theirs raises in {refused} more"
+    )
 
 
 def same_picks(theirs: ModuleType) -> None:
@@ -98,7 +103,7 @@ def inside_the_pairformer(theirs: ModuleType) -> None:
         assert tuner.trace is trace, "the second pass searched again"
         print(
             f"PairFormerStack with our tuner {options} and {'our' if swap_layer else 'their'} chunk_layer: the same "
-            f"output, {sum(probe.full for probe in trace)} full probes of {len(trace)}, and a cache hit on the next pass"
+            f"output, {sum(probe.full for probe in trace)} full probes of {len(trace)}, then a cache hit"
         )
 
 

@@ -27,7 +27,7 @@ from kernelscope.tuner.subject import name_of, takes_chunk_size
 from kernelscope.tuner.tune import NothingFitsError, tune_chunks
 
 RESIDUES, QUICK_RESIDUES = 160, 64
-SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 20, 1.5
+SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 15, 1.5
 
 # The built-in budget, in multiples of the input. It leaves room for some chunk sizes and not for others.
 BUDGET_IN_INPUTS = 4
@@ -123,16 +123,11 @@ class AttentionStudy:
 
 
 def _describe_picks(rows: list[dict[str, Any]], picks: dict[str, int | None]) -> str:
-    by_size = {row["size"]: row for row in rows}
-    return " ".join(
-        f"{method[0].upper()}{method[1:]}: "
-        + (
-            f"size {size:,}, {format_seconds(by_size[size]['seconds'])} and {format_bytes(by_size[size]['peak_bytes'])}."
-            if size
-            else "nothing fits."
-        )
-        for method, size in picks.items()
-    )
+    costs = {
+        row["size"]: f"size {row['size']:,}, {format_seconds(row['seconds'])} and {format_bytes(row['peak_bytes'])}"
+        for row in rows
+    }
+    return " ".join(f"{name[0].upper()}{name[1:]}: {costs.get(size, 'nothing fits')}." for name, size in picks.items())
 
 
 def with_budget(sweep: Result, budget: int) -> Result:

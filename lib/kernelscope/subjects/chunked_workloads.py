@@ -1,4 +1,4 @@
-"""Cases whose callables take `chunk_size`. The first two go through `chunk_layer`, and the others have their own loop."""
+"""Cases whose callables take `chunk_size`. The first two go through `chunk_layer`, and the others loop."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,7 +14,7 @@ import torch
 from kernelscope.tuner.subject import captured
 
 # Objects can refer to each other in a circle, and what lies deeper than this seldom decides the memory.
-MAX_DEPTH = 8
+MAX_DEPTH = 12
 OBJECT_DEPTH = 3
 
 PLAIN = frozenset({int, bool, str, bytes, type(None), torch.dtype, torch.device})

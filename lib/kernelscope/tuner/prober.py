@@ -48,8 +48,10 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _random_state(device: torch.device) -> tuple[Any, ...]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+def _random_state(subject: Subject) -> tuple[Any, ...]:
+    states = [generator.get_state() for generator in (torch.default_generator, *subject.generators)]
+    if subject.device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(subject.device))
     legacy: Any = numpy.random.get_state()
     return [state.numpy().tobytes() for state in states], random.getstate(), legacy[1].tobytes(), legacy[2]
 
@@ -130,11 +132,12 @@ class Prober:
         device, output = self.subject.device, None
         try:
             with self.subject.fresh() as call:
-                state = _random_state(device)
+                state = _random_state(self.subject)
                 with peak_memory(device) if self.budget else nullcontext() as attempt.usage, watcher.watching():
                     start = self.now()
                     try:
-                        with Scout(watcher) if scout else nullcontext():
+                        # torch.compile would compile the scout along with the function.
+                        with Scout(watcher) if scout and not self.subject.compiled else nullcontext():
                             output = call.fn(*call.args, **call.kwargs, chunk_size=watcher.size)
                     except CutShort:
                         attempt.cut = True
@@ -143,7 +146,7 @@ class Prober:
                         attempt.error = error if attempt.outcome == "error" else None
                     attempt.seconds = self.now() - start
                 if attempt.outcome == "fits" and not attempt.cut:
-                    self.draws_random |= _random_state(device) != state
+                    self.draws_random |= _random_state(self.subject) != state
                     self.writes = self.writes or (not self.times and self.subject.differs(call))
                     attempt.digest = outputs.digest(output) if self.budget else None
         except Exception as error:

@@ -21,7 +21,7 @@ SAMPLE_SHARE = 1 / 16
 MIN_ROUNDS, MAX_ROUNDS = 2, 7
 
 # Enough for the first few chunks of most loops.
-SCOUT_OPERATIONS = 1000
+SCOUT_OPERATIONS = 500
 
 
 class Watcher:

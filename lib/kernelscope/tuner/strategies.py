@@ -29,8 +29,8 @@ MIN_RACED, MAX_RACED = 4, 6
 def bisect(prober: Prober) -> int | None:
     """The largest size that fits, in at most ceil(log2(candidates)) + 1 probes.
 
-    With no budget the spare probe goes to the top, which often fits. With one it goes to a modest size: an overcommitted
-    CPU allocation does not fail, it gets the process killed.
+    With no budget the spare probe goes to the top, which often fits. With one it goes to a modest size, since an
+    overcommitted CPU allocation does not fail: it gets the process killed.
     """
     allowance = most_probes(len(prober.sizes))
     while sizes := [size for size in prober.bounds.undecided(prober.sizes) if prober.allowed(size)]:
@@ -84,6 +84,11 @@ def _climb(prober: Prober, reached: int, top: int, step: Callable[[int], bool], 
 
 def _climb_in_full(prober: Prober, done: Callable[[], bool]) -> None:
     def step(size: int) -> bool:
+        known = sorted(prober.forecast.peaks)
+        between = [s for s in prober.sizes if len(known) == 2 and known[0] < s < known[1] < size and prober.allowed(s)]
+        if between and not prober.safe(size):
+            prober.probe(between[-1], "memory", "a third size, to see whether the peak curves upwards")
+            return False
         return prober.probe(size, "fit", "a step up, not predicted over budget").fitted
 
     _climb(prober, prober.bounds.low or 0, prober.maximum, step, done)

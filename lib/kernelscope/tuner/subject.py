@@ -78,6 +78,10 @@ class Subject:
         modules = {id(inner): inner for item in found if isinstance(item, torch.nn.Module) for inner in item.modules()}
         self._modules = list(modules.values())
         self._parameters = [parameter for module in self._modules for parameter in module.parameters(recurse=False)]
+        self.compiled = any(callable(item) and hasattr(item, "_torchdynamo_orig_callable") for item in found) or any(
+            "_orig_mod" in module._modules for module in self._modules
+        )
+        self.generators = [item for item in found if isinstance(item, torch.Generator)]
         tensors = call.tensors()
         others = [item for item in found if isinstance(item, torch.Tensor)]
         self.device = next((t.device for t in tensors + self._parameters + others if t.device != CPU), CPU)
@@ -99,6 +103,7 @@ class Subject:
         call = self.call.with_copies(self._copied)
         buffers = [(module, dict(module._buffers)) for module in self._modules]
         gradients = [(parameter, parameter.grad) for parameter in self._parameters]
+        states = [generator.get_state() for generator in self.generators]
         try:
             for module, own in buffers:
                 module._buffers.update({name: buffer.clone() for name, buffer in own.items() if buffer is not None})
@@ -111,6 +116,8 @@ class Subject:
                 module._buffers.update(own)
             for parameter, gradient in gradients:
                 parameter.grad = gradient
+            for generator, state in zip(self.generators, states, strict=True):
+                generator.set_state(state)
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from kernelscope.views.style import Drawing, Row
 
 MAX_SEARCHES = 3
 MAX_TICKS = 12
-LEGEND: dict[str, Any] = {"loc": "outside lower center", "ncols": 3}
+LEGEND: dict[str, Any] = {"loc": "outside lower center", "ncols": 3, "markerscale": 0.75}
 
 
 def _size_ticks(axis: Axis, sizes: Sequence[int]) -> None:
@@ -33,11 +33,11 @@ def _legend(figure: FigureBase, panels: Sequence[Axes]) -> None:
 
 
 def _mark_probes(axes: Axes, rows: Sequence[Row], x: Sequence[float], y: Sequence[float]) -> None:
-    kinds: dict[str, list[tuple[float, float]]] = {"fitted": [], "some chunks only": [], "failed": []}
+    kinds: dict[str, list[tuple[float, float]]] = {"some chunks only": [], "fitted": [], "failed": []}
     for row, *point in zip(rows, x, y, strict=True):
         kind = "failed" if row["outcome"] != "fits" else "fitted" if row.get("full", True) else "some chunks only"
         kinds[kind].append((point[0], point[1]))
-    looks = [("o", style.BLUE, style.BLUE), ("o", style.BLUE, "white"), ("X", style.VERMILION, style.VERMILION)]
+    looks = [("o", style.BLUE, "white"), ("o", style.BLUE, style.BLUE), ("X", style.VERMILION, style.VERMILION)]
     for (name, points), (marker, colour, face) in zip(kinds.items(), looks, strict=True):
         if points:
             axes.plot(*zip(*points, strict=True), marker, color=colour, mfc=face, markersize=7, label=name, zorder=3)
@@ -92,7 +92,7 @@ def _size_axis(axes: Axes, sizes: Sequence[int]) -> None:
 def _value_axis(axes: Axes, name: str, values: Sequence[float]) -> None:
     low, high = min(values, default=1), max(values, default=1)
     axes.set(yscale="log", ylim=(low / 1.3, high * 1.3), ylabel=name)
-    style.log_ticks(axes.yaxis, format_seconds if name.startswith("time") else format_bytes)
+    style.log_ticks(axes.yaxis, format_seconds)
 
 
 def _draw_memory_axis(axes: Axes, peaks: Sequence[int], budget: int | None) -> None:
@@ -101,6 +101,11 @@ def _draw_memory_axis(axes: Axes, peaks: Sequence[int], budget: int | None) -> N
     for level in near:
         axes.axhline(level, color=style.VERMILION, linestyle=":", label="budget")
     _value_axis(axes, "peak memory", [*peaks, *near])
+    low, high = axes.get_ylim()
+    steps = (1, 1.25, 1.5, 1.75) if high < 3 * low else (1, 1.5) if high < 8 * low else (1,)
+    ticks = [step * 2**power for power in range(50) for step in steps if low <= step * 2**power <= high]
+    ticks = ticks[:: 1 + len(ticks) // 7]
+    axes.set_yticks(ticks, [format_bytes(tick) for tick in ticks])
 
 
 def _draw_tuning(result: Result, figure: FigureBase) -> None:

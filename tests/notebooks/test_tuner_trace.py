@@ -1,0 +1,90 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import kernelscope as ks
+from kernelscope.measure.cases import as_case
+from kernelscope.subjects import chunk_study, chunked_workloads
+from kernelscope.views.tuner_widgets import budget_explorer, search_stepper
+
+TARGET = """
+import torch
+def scratch(rows=64):
+    def fn(x, chunk_size):
+        return torch.cat([part + torch.empty(len(part), 2**18).dim() for part in x.split(chunk_size)])
+    return fn, (torch.rand(rows),)
+"""
+
+
+def report(*arguments):
+    program = Path(sys.executable).with_name("kernelscope")
+    done = subprocess.run([program, "report", "tuner_trace", *arguments], capture_output=True, text=True, timeout=400)
+    assert (done.returncode, done.stderr) == (0, "")
+    executed = nbformat.read("reports/latest/tuner_trace.ipynb", 4)
+    assert not [out for cell in executed.cells for out in cell.get("outputs", []) if out.output_type == "stream"]
+    return ks.load("reports/latest/tuner_trace.json"), Path("reports/latest/tuner_trace.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def built_in(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("report"))
+        return report("--quick")
+
+
+def test_the_built_in_report(built_in):
+    result, page = built_in
+    _, costs, tuning, sweep = result.parts
+    assert [finding.key for finding in result.findings] == ["repeated_probe:OpenFold's old search"]
+    assert {(row["limit"], row["name"][:4]) for row in costs.rows if not row["right"]} == {
+        (n, "Open") for n in range(3)
+    }
+    peaks = {row["size"]: row["peak_bytes"] for row in sweep.rows}
+    fitting = [size for size, peak in peaks.items() if peak <= sweep.details["budget_bytes"]]
+    assert list(sweep.details["picks"].values()) == [max(peaks), max(fitting), tuning.chunk_size]
+    assert {probe.size for probe in tuning.trace} <= set(fitting) < set(peaks)
+    assert page.count("<img alt=") == 4
+    assert "Your target" not in page
+
+
+def test_a_target_and_a_log_are_studied_in_place_of_the_built_in_subject():
+    Path("ops.py").write_text(TARGET)
+    Path("a.log").write_text("Chunk size 8 is viable for f\nChunk size 4 is viable for f\n")
+    options = {"budget": "10 MiB", "objective": "Largest", "log": "a.log"}
+    result, page = report("--target", "ops.py:scratch", *(word for pair in options.items() for word in ("-p", *pair)))
+    assert [finding.key for finding in result.findings] == ["implied_probe:f"]
+    assert [(part.investigation, part.chunk_size) for part in result.parts] == [
+        ("audit_search", None),
+        ("tune_chunks", 8),
+    ]
+    assert "Which probes are wasted" not in page
+
+
+def test_a_target_that_cannot_be_tuned_is_untested():
+    plain = chunk_study.tune_case(as_case(lambda: (abs, (1,))), None, "fastest", 8)
+    starved = chunk_study.tune_case(as_case(chunked_workloads.convolutions), 1000, "fastest", 8)
+    for result, reason in ((plain, "takes no chunk_size"), (starved, "No chunk size fits in 1000 B")):
+        assert not result.ok
+        assert reason in result.untested[0].reason
+        assert reason in result._repr_html_()
+
+
+def test_stepping_through_the_old_search_ends_on_its_repeat():
+    stepper = search_stepper(1024)
+    assert [probe.size for probe in stepper.result.trace] == [1024]
+    stepper.controls["step"].value = 5
+    assert (stepper.result.chunk_size, stepper.result.rows[-1]["waste"]) == (128, "repeated_probe")
+    stepper.controls["method"].value = "kernelscope's search"
+    assert not stepper.result.findings
+
+
+def test_moving_the_budget_moves_the_picks(built_in):
+    explorer = budget_explorer(built_in[0].parts[-1])
+    slider = explorer.controls["budget"]
+    slider.index = 0
+    assert explorer.result.details["picks"][chunk_study.LARGEST] is None
+    slider.index = len(slider.options) - 1
+    assert explorer.result.details["picks"][chunk_study.LARGEST] == chunk_study.QUICK_RESIDUES

@@ -1,0 +1,179 @@
+import copy
+import json
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import kernelscope as ks
+from kernelscope.tuner import ChunkSizeTuner
+from support import eventually
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELSCOPE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache/picks/v1"
+
+
+class Device:
+    limit, calls = 100, 0
+
+
+@pytest.fixture(autouse=True)
+def _empty_device():
+    Device.limit, Device.calls = 100, 0
+
+
+def layer(x, scale=1, *, chunk_size):
+    Device.calls += 1
+    if chunk_size > Device.limit:
+        raise torch.OutOfMemoryError
+    return x * scale
+
+
+def searched(tuner, fn, *args, maximum=1024):
+    before = Device.calls
+    tuner.tune_chunk_size(fn, args, maximum)
+    return Device.calls > before
+
+
+def test_each_kind_of_call_is_searched_once():
+    tuner, x = ChunkSizeTuner(), torch.ones(4, 4)
+    calls = [(layer, x), (layer, x[:2]), (layer, x.T), (layer, x.double()), (layer, x, 2), (layer, x, 0.5)]
+    calls += [(partial(layer, scale=x), x), (partial(layer, scale=x[0]), x), (lambda x, **k: layer(x, **k), x)]
+    assert all(searched(tuner, *call) for call in calls)
+    assert not any(searched(tuner, *call) for call in calls)
+    assert not searched(tuner, layer, torch.rand(4, 4))
+    assert tuner.tune_chunk_size(layer, (x,), 48) == 48
+    torch.set_num_threads(1)
+    assert searched(tuner, layer, x)
+
+
+class Block(torch.nn.Linear):
+    def forward(self, x, mask=None, *, chunk_size):
+        return layer(x, chunk_size=chunk_size)
+
+
+def test_wrappers_made_anew_for_each_call_find_their_pick_and_other_modules_do_not():
+    def wrapped(block):
+        def clearing(inner, *args, **kwargs):
+            return inner(*args, **kwargs)
+
+        return partial(clearing, partial(block, mask=torch.rand(3)))
+
+    tuner, block, x = ChunkSizeTuner(), Block(2, 2), torch.ones(3)
+    assert [searched(tuner, wrapped(one), x) for one in (block, block, Block(2, 9))] == [True, False, True]
+    assert [searched(tuner, block.forward, x) for _ in range(2)] == [True, False]
+    for twin in (copy.deepcopy(tuner), pickle.loads(pickle.dumps(tuner))):
+        assert not searched(twin, wrapped(block), x)
+
+
+def test_probes_run_without_gradients_and_a_shape_bug_is_no_lack_of_memory():
+    def fn(x, chunk_size):
+        assert not torch.is_grad_enabled()
+        return x @ x
+
+    tuner = ChunkSizeTuner()
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        tuner.tune_chunk_size(fn, (torch.ones(2, 3),), 64)
+    assert [(probe.size, probe.outcome) for probe in tuner.trace] == [(64, "error")]
+
+
+def test_a_budget_applies_and_an_all_zero_output_is_warned_of():
+    with pytest.warns(UserWarning, match="all zero"):
+        size = ChunkSizeTuner(budget="40KiB").tune_chunk_size(
+            lambda chunk_size: torch.zeros(chunk_size, 256)[0], (), 1024
+        )
+    assert size == 32
+
+
+def test_a_pick_that_runs_out_steps_down_and_is_remembered():
+    x = torch.ones(2)
+    assert ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3}).tolist() == [3, 3]
+    Device.limit, Device.calls = 20, 0
+    assert ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3}).tolist() == [3, 3]
+    assert Device.calls == 3  # 64, 32 and 16
+    ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3})
+    assert Device.calls == 4
+    Device.limit = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3})
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_call_that_wrote_to_its_arguments_is_not_retried(inference):
+    def in_place(x, chunk_size):
+        return layer(x.add_(1), chunk_size=chunk_size)
+
+    with torch.inference_mode(inference), torch.no_grad():
+        tuner, x = ChunkSizeTuner(), torch.zeros(1)
+        tuner.run(in_place, (x,))
+        Device.limit = 40
+        with pytest.raises(torch.OutOfMemoryError, match="Not retried"):
+            tuner.run(in_place, (x,))
+        assert (x.item(), tuner.tune_chunk_size(in_place, (x,), 1024)) == (2, 32)
+
+
+def test_a_named_cache_keeps_budgets_objectives_and_names_apart(folder):
+    options = [{}, {"budget": "1MiB"}, {"budget": "2MiB"}, {"objective": "fastest"}, {"cache": "other"}]
+    for expected in (True, False):
+        for given in options:
+            assert searched(ChunkSizeTuner(**{"cache": "model", **given}), layer, torch.ones(2)) == expected
+    (entry,) = (folder / "other").iterdir()
+    assert json.loads(entry.read_text()) == {
+        "format": "kernelscope.pick",
+        "format_version": 1,
+        "function": "layer",
+        "chunk_size": 64,
+        "writes_arguments": False,
+    }
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:20], lambda text: "[]", lambda text: text.replace("64", "-1")])
+def test_a_damaged_entry_is_searched_again(folder, damage):
+    searched(ChunkSizeTuner(cache="model"), layer, 1)
+    (entry,) = (folder / "model").iterdir()
+    entry.write_text(damage(entry.read_text()))
+    assert [searched(ChunkSizeTuner(cache="model"), layer, 1) for _ in range(2)] == [True, False]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path):
+    (tmp_path / "cache").write_text("mine")
+    with pytest.warns(UserWarning, match="memory only"):
+        assert ChunkSizeTuner(cache="model").tune_chunk_size(layer, (1,), 1024) == 64
+    assert (tmp_path / "cache").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["", "../up", "a/b", 3])
+def test_a_cache_name_is_no_path(name):
+    with pytest.raises(ks.KernelscopeError, match="cache takes a name"):
+        ChunkSizeTuner(cache=name)
+
+
+FUNCTION = "def fn(n, chunk_size): return n"
+WRITER = f"""
+import itertools, kernelscope as ks
+{FUNCTION}
+tuner = ks.tuner.ChunkSizeTuner(cache="shared")
+for n in itertools.count():
+    tuner.tune_chunk_size(fn, (n,), 8)
+"""
+
+
+def test_writers_that_race_and_are_killed_leave_whole_picks_for_the_next_process(folder):
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER]) for _ in range(2)]
+    try:
+        assert eventually(lambda: len(list(folder.glob("shared/*.json"))) > 300)
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.wait()
+    assert {json.loads(entry.read_text())["chunk_size"] for entry in folder.glob("shared/*.json")} == {8}
+    tuner, namespace = ChunkSizeTuner(cache="shared"), {}
+    exec(FUNCTION, namespace)
+    assert {tuner.tune_chunk_size(namespace["fn"], (n,), 8) for n in range(300)} == {8}
+    assert tuner.trace == []

@@ -1,0 +1,202 @@
+import math
+import pickle
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+import kernelscope as ks
+from kernelscope.tuner import NothingFitsError, chunk_layer
+from support import ROOT, FakeClock, kinds
+
+KIB = 2**10
+ROWS = 1000
+
+
+class Workload:
+    """Holds `memory(rows)` KiB for each chunk, and is fastest at `best` rows on a fake clock."""
+
+    def __init__(self, chunked, best=32, memory=lambda rows: 10 * rows):
+        self.chunked, self.best, self.memory, self.clock = chunked, best, memory, FakeClock()
+        self.rows_run, self.largest = 0, 0
+
+    def layer(self, x):
+        self.rows_run, self.largest = self.rows_run + len(x), max(self.largest, len(x))
+        scratch = torch.empty(self.memory(len(x)) * KIB, dtype=torch.uint8)
+        self.clock.now += 1e-3 * len(x) * (1 + 0.25 * abs(math.log2(len(x) / self.best)))
+        return x + scratch.dim()
+
+    def __call__(self, x, chunk_size):
+        if self.chunked:
+            return chunk_layer(self.layer, {"x": x}, chunk_size, 1)
+        return torch.cat([self.layer(part) for part in x.split(chunk_size)])
+
+    def tune(self, width=1, **options):
+        return ks.tune_chunks(self, (torch.rand(ROWS, width),), clock=self.clock, **options)
+
+
+both_kinds = pytest.mark.parametrize("chunked", [True, False], ids=["chunk_layer", "opaque"])
+
+
+@both_kinds
+@pytest.mark.parametrize("best", [1, 4, 32, 128, 512, ROWS])
+def test_the_fastest_size_is_found_within_the_calls_allowed(chunked, best):
+    workload = Workload(chunked, best)
+    result = workload.tune()
+    assert result.chunk_size in ([best] if best < ROWS or chunked else [1024])
+    assert result.details["tied"] == [result.chunk_size] * 2
+    assert result.details["full_calls"] == sum(probe.full for probe in result.trace) <= (4 if chunked else 12)
+    assert workload.rows_run <= (8 if chunked else 13) * ROWS
+    assert result.ok
+    assert not ks.audit_search(result).findings
+
+
+@both_kinds
+@pytest.mark.parametrize("objective", ["fastest", "largest"])
+@pytest.mark.parametrize(("kib", "size"), [(35, 2), (65, 4), (150, 8), (500, 32), (3000, 256)])
+def test_no_probe_exceeds_the_budget(chunked, objective, kib, size):
+    workload = Workload(chunked, best=512)
+    result = workload.tune(budget=f"{kib}KiB", objective=objective)
+    assert result.chunk_size == workload.largest == size
+    assert max(probe.peak_bytes for probe in result.trace) <= kib * KIB
+    assert not ks.audit_search(result).findings
+
+
+@both_kinds
+def test_quadratic_growth_is_foreseen(chunked):
+    workload = Workload(chunked, memory=lambda rows: rows * rows)
+    assert workload.tune(budget="14MiB", objective="largest").chunk_size == workload.largest == 64
+
+
+def test_growth_that_a_final_cat_hides_is_foreseen():
+    # The output is 1,000 KiB and is held twice at the end. Size 128 needs about 2,400 KiB, and 256 about 3,600.
+    workload = Workload(False)
+    assert workload.tune(width=256, budget="3300KiB", objective="largest").chunk_size == workload.largest == 128
+
+
+@both_kinds
+@pytest.mark.parametrize("objective", ["fastest", "largest"])
+def test_a_jump_in_memory_that_nothing_predicts_is_caught_by_measurement(chunked, objective):
+    workload = Workload(chunked, best=512, memory=lambda rows: rows + 5000 * (rows > 100))
+    result = workload.tune(budget="2MiB", objective=objective)
+    assert result.chunk_size == 64
+    assert any(probe.size == 64 and probe.full and probe.fitted for probe in result.trace)
+
+
+def test_the_default_budget_comes_from_free_memory(monkeypatch):
+    monkeypatch.setattr("kernelscope.measure.machine.free_memory", lambda: 1400 * KIB)
+    workload = Workload(False)
+    assert workload.tune(objective="largest").chunk_size == workload.largest == 64
+
+
+@both_kinds
+def test_when_nothing_fits_the_least_need_is_named(chunked):
+    with pytest.raises(NothingFitsError, match=r"fits in 1 MiB: size 1 already needs (at least )?2 MiB") as caught:
+        Workload(chunked, memory=lambda rows: 2044 * rows + 2).tune(budget="1MiB")
+    assert [(probe.size, probe.outcome) for probe in caught.value.trace] == [(1, "over_budget")]
+    assert not caught.value.result.ok
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize("error", [RuntimeError("shapes cannot be multiplied"), KeyboardInterrupt()])
+def test_any_other_error_reaches_the_user_with_the_trace(error):
+    def fn(chunk_size):
+        torch.set_grad_enabled(False)
+        if chunk_size > 1:
+            raise error
+
+    with pytest.raises(type(error)) as caught:
+        ks.tune_chunks(fn, ())
+    assert caught.value is error
+    assert [probe.outcome for probe in error.trace] == ["fits", "error"]
+    assert torch.is_grad_enabled()
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_a_function_that_checks_its_own_output_is_tuned_on_full_calls():
+    def fn(x, chunk_size):
+        output = chunk_layer(lambda x: x + 1, {"x": x}, chunk_size, 1)
+        assert torch.equal(output, x + 1)
+        return output
+
+    assert ks.tune_chunks(fn, (torch.rand(64),), budget="1MiB", objective="largest").chunk_size == 1024
+
+
+def test_probes_leave_arguments_modules_and_generators_untouched():
+    norm, generator, x = torch.nn.BatchNorm1d(3), torch.Generator(), torch.rand(8, 3)
+
+    def fn(x, *, extra, chunk_size):
+        extra["y"].data.add_(random.random())
+        norm(x.mul_(2) + torch.rand(1) + torch.rand(1, generator=generator)).sum().backward()
+        return x
+
+    def state():
+        return [x, y, *norm.buffers(), torch.get_rng_state(), generator.get_state()]
+
+    y = torch.ones(2)
+    before, python_state = [tensor.clone() for tensor in state()], random.getstate()
+    result = ks.tune_chunks(fn, (x,), {"extra": {"y": y}}, max_chunk_size=8)
+    assert all(map(torch.equal, state(), before))
+    assert (random.getstate(), norm.weight.grad, x._version) == (python_state, None, 0)
+    assert "random numbers" in result.untested[0].reason
+
+
+def in_chunks(layer):
+    return lambda x, chunk_size: torch.cat([layer(part) for part in x.split(chunk_size)])
+
+
+@pytest.mark.parametrize(
+    ("fn", "found", "reason"),
+    [
+        (in_chunks(lambda x: x.softmax(1)), [], None),
+        (lambda x, chunk_size: sum(part.square().sum() for part in x.split(chunk_size)), [], None),
+        (in_chunks(lambda x: x - x.mean(0)), ["wrong"], None),
+        (lambda x, chunk_size: x[: len(x) // chunk_size * chunk_size], ["wrong"], None),
+        (lambda x, chunk_size: x * (1 + 0.005 * (chunk_size > 8)), ["imprecise"], None),
+        (in_chunks(torch.zeros_like), [], "all zero"),
+        (in_chunks(lambda x: x * random.SystemRandom().random()), [], "two calls at one size"),
+        (lambda x, chunk_size: None, [], "no tensor"),
+    ],
+)
+def test_outputs_of_two_sizes_are_compared(fn, found, reason):
+    result = ks.tune_chunks(fn, (torch.randn(50, 3001),), objective="largest", max_chunk_size=32)
+    assert kinds(result) == found
+    assert [reason in item.reason for item in result.untested] == [True] * bool(reason)
+    assert ("Warning" in result.summary) == (reason == "all zero")
+    for finding in result.findings:
+        with pytest.raises(AssertionError):
+            exec(finding.repro, {"fn": fn, "args": (torch.randn(50, 3),), "kwargs": {}, "torch": torch})
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda fn: ks.tune_chunks(fn, torch.ones(2)), "needs a comma"),
+        (lambda fn: ks.tune_chunks(lambda x: x, (1,)), "takes no chunk_size"),
+        (lambda fn: ks.tune_chunks(torch.nn.ReLU(), (1,)), "ReLU takes no chunk_size"),
+        (lambda fn: ks.tune_chunks(fn, (), {"chunk_size": 4}), "kwargs holds chunk_size"),
+        (lambda fn: ks.tune_chunks(fn, (), budget="1,5 GB"), "such as 300MiB"),
+        (lambda fn: ks.tune_chunks(fn, (), budget=0), "such as 300MiB"),
+        (lambda fn: ks.tune_chunks(fn, (), objective="fast"), "Did you mean 'fastest'"),
+        (lambda fn: ks.tune_chunks(fn, (), max_chunk_size=0), "whole numbers from 1"),
+        (lambda fn: ks.tune_chunks(fn, (torch.ones(1, device="meta"),)), "on CPU and CUDA"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(call, cause):
+    with pytest.raises(ks.KernelscopeError, match=cause):
+        call(lambda *args, chunk_size: pytest.fail("it was called"))
+
+
+def test_a_result_saves_loads_and_draws():
+    result = Workload(True).tune(budget="1MiB")
+    result.save("r.json")
+    assert ks.load("r.json") == result
+    assert len(result.table) == len(result.trace)
+    assert result.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["tune_chunks", "audit_search"])
+def test_a_search_saved_by_the_first_release_opens(name):
+    result = ks.load(Path(ROOT, "tests/results/saved", f"{name}.json"))
+    assert any(probe.size == result.chunk_size and probe.fitted for probe in result.trace)
