@@ -1,6 +1,6 @@
 """The tensors of a call, each named by the Python expression that reaches it, and the tensors of its output."""
 
-import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,8 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.errors import UsageError
 from kernelscope.measure.cases import Call
+
+MAX_DEPTH = 8
 
 Role = Literal["argument", "out", "parameter", "buffer"]
 
@@ -80,11 +82,14 @@ def with_tensors(call: Call, slots: Sequence[Slot], tensors: Mapping[str, Tensor
     return Call(call.fn, *pytree.tree_map(lambda leaf: swaps.get(id(leaf), leaf), (call.args, call.kwargs)))
 
 
-def output_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
-    """Numbers and arrays count as tensors. Anything else that is not a container is passed over."""
+def output_tensors(value: Any, name: str = "output", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Through containers and objects' attributes. Numbers and arrays count as tensors."""
+    if id(value) in within or len(within) > MAX_DEPTH:
+        return
+    within = (*within, id(value))
     if isinstance(value, Tensor):
         if value.is_nested:
-            yield from output_tensors(value.unbind(), f"{name}.unbind()")
+            yield from output_tensors(value.unbind(), f"{name}.unbind()", within)
         elif not value.is_meta:
             yield name, value.dequantize() if value.is_quantized else value.to_dense()
     elif isinstance(value, numpy.ndarray | numpy.number | int | float | complex):
@@ -92,7 +97,7 @@ def output_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tens
             yield name, torch.from_numpy(array)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from output_tensors(item, f"{name}[{key!r}]")
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from output_tensors(getattr(value, field.name, None), f"{name}.{field.name}")
+            yield from output_tensors(item, f"{name}[{key!r}]", within)
+    elif not callable(value) and not inspect.ismodule(value):
+        for attribute in list(getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())):
+            yield from output_tensors(getattr(value, attribute, None), f"{name}.{attribute}", within)

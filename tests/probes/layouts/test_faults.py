@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,6 +60,21 @@ def test_a_gradient_that_is_wrong_for_the_incoming_layout():
 def test_a_fault_that_needs_batch_one_and_the_unsqueezed_strides():
     finding = check(lambda x: x * (1 + (x.stride(0) == x.shape[1] and x.stride(1) == 1)), randn(2, 3, 4, 5))
     assert (finding.data["layout"], finding.data["batch_one"]) == ("unsqueezed", True)
+
+
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo().min])
+def test_a_mask_does_not_hide_a_wrong_value(mask):
+    hidden = torch.ones(3, 4).triu().bool()
+    assert check(lambda x: as_if_contiguous(x).detach().masked_fill(hidden, mask), randn(3, 4)).kind == "wrong"
+
+
+def test_an_activation_as_input_and_an_object_as_output():
+    activation = nn.Linear(2, 4)(randn(3, 2))
+    assert check(lambda x: SimpleNamespace(y=as_if_contiguous(x)), activation).data["where"] == "output.y"
+
+
+def test_a_call_that_raises_only_in_the_layout_it_was_given():
+    assert check(lambda x: x.view(-1), randn(3, 4).T).data["layout"] == "as given"
 
 
 def test_a_write_that_misses_its_argument():

@@ -24,8 +24,19 @@ def check(fn, *args, **kwargs):
         lambda: (lambda x: x.sum(), randn(40, 50).bfloat16()),
         lambda: (lambda x: (x.half().sum(0) * 7).to(x.dtype), randn(300, 5)),
         lambda: (lambda x: x.exp().conj(), randn(5, dtype=torch.complex64)),
+        lambda: (torch.no_grad()(lambda x: x.contiguous()), randn(3, 4)),
+        lambda: (lambda x: 100 * x.cumsum(0).sum(1) + torch.tensor([-1e9, 0, 0, -1e9]), randn(4, 50)),
     ],
-    ids=["rounding", "singular when expanded", "not differentiable", "bfloat16", "half inside", "complex"],
+    ids=[
+        "rounding",
+        "singular when expanded",
+        "not differentiable",
+        "bfloat16",
+        "half inside",
+        "complex",
+        "alias",
+        "mask",
+    ],
 )
 def test_healthy_calls_pass_with_nothing_untested(case):
     result = check(*case())

@@ -40,6 +40,9 @@ def check_layouts(
 ) -> Result:
     """Give the same values to a function or module in other memory layouts, and report what changes.
 
+    Outputs, writes to arguments and gradients are compared, at batch 1 too. A finding's `repro` is plain torch to run
+    with `fn`, `args` and `kwargs` defined. Variants left after `max_seconds`, by default 120, are untested.
+
     >>> result = check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False)
     >>> [finding.kind for finding in result.findings]
     ['raises']
@@ -93,6 +96,8 @@ def _first_run(call: Call) -> tuple[Subject, str]:
     seen = observe(subject, variants.as_given(subject))
     if "not resizable" in seen.error:
         seen = observe(replace(subject, resized=frozenset(slot.name for slot in subject.slots)), {})
+    if seen.error and variants.as_given(subject) and not (contiguous := observe(subject, {})).error:
+        seen = contiguous  # the layout that was given is at fault, as the search will find
     if seen.error:
         return subject, seen.error
     resized = frozenset(slot.name for slot in subject.slots if seen.values[slot.name].shape != slot.values.shape)

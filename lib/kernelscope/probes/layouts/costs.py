@@ -14,6 +14,7 @@ from kernelscope.measure.threadpool import NO_SCALING, control_speedup, scales
 from kernelscope.measure.timing import Samples
 from kernelscope.probes.layouts import speed
 from kernelscope.probes.layouts.catalogue import LAYOUTS, Geometry, contiguous, is_expanded
+from kernelscope.probes.layouts.repro import FRESH
 from kernelscope.probes.layouts.search import Search
 from kernelscope.probes.layouts.trial import Subject
 from kernelscope.probes.layouts.variants import AS_GIVEN, CONTIGUOUS
@@ -99,7 +100,7 @@ class Costs:
         return {name: series for name, series in outcome.value.items() if name in (*names, speed.CONVERTED)}
 
     def _geometry(self, name: str) -> Geometry:
-        return self.layouts[name] or Geometry(self.main.values.stride())
+        return self.layouts.get(name) or Geometry(self.main.values.stride())
 
     def _times(self, traces: dict[str, speed.Traced]) -> None:
         if not (samples := self._time(self.layouts)):
@@ -174,7 +175,8 @@ class Costs:
     def _repro(self, names: list[str], action: str) -> str:
         main = ", ".join(slot.name for slot in speed.main_inputs(self.subject))
         return f"""\
-import copy, timeit, torch
+import timeit
+{FRESH}
 
 def show(strides, fn, args, kwargs):
     for x in [{main}]:
@@ -183,7 +185,7 @@ def show(strides, fn, args, kwargs):
     {action}
 
 for strides in {[self._geometry(name).strides for name in names]}:
-    show(strides, *copy.deepcopy((fn, args, kwargs)))"""
+    show(strides, *fresh())"""
 
     def _watched(self, traces: dict[str, speed.Traced]) -> list[str]:
         return [name for name in traces if name == self.given or name in CHOSEN]

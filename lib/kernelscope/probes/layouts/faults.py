@@ -49,7 +49,7 @@ def _effect(tried: Tried, subject: str) -> str:
     if not math.isfinite(verdict.error):
         amount = "has another shape, or NaN or infinity in other places"
     elif verdict.detail:
-        amount = f"differs in {100 * verdict.error:.2g}% of its elements"
+        amount = f"differs in {100 * verdict.error:.3g}% of its elements"
     else:
         amount = f"is off by {verdict.error:.2g}, on values up to {verdict.scale:.2g},"
     return f"In {subject}, {where} {amount}"

@@ -12,7 +12,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kernelscope.probes.layouts.catalogue import is_expanded
-from kernelscope.probes.layouts.trial import Geometries, Observation, Options, Subject, is_inexact, observe, widened
+from kernelscope.probes.layouts.trial import (
+    GRADIENT,
+    Geometries,
+    Observation,
+    Options,
+    Subject,
+    is_inexact,
+    observe,
+    widened,
+)
 
 # As a share of the largest value, the most that rounding explains in float64.
 FLOAT64_TOLERANCE = 1e-6
@@ -26,6 +35,10 @@ GROSS = 0.1
 
 # Without float64 to go by, a smaller share passes for rounding, and one between the two is left undecided.
 SLIGHT = 1e-3
+
+# Values from this size that stand this many times above all the others are a mask.
+MASK_FROM = 1e4
+MASK_GAP = 1e3
 
 _PICKS = re.compile(r"sort|topk|max|min|median|mode|kthvalue|unique")
 _SCATTERS = re.compile(r"(scatter|index_put|index_copy|put|max_unpool\dd)_?|__setitem__")
@@ -59,18 +72,27 @@ def difference(a: Tensor | None, b: Tensor | None) -> float:
         unequal = (a.short() - b.short()).abs() > 1 if a.dtype in (torch.uint8, torch.int8) else a != b
         return float(unequal.double().mean())
     a, b = widened(a), widened(b)
-    gaps = (a - b).abs().masked_fill_((a == b) | a.isnan() & b.isnan(), 0)
+    gaps = (a - b).abs()
+    masked = (b.abs() >= MASK_FROM) & (gaps < FLOAT64_TOLERANCE * b.abs())
+    gaps.masked_fill_((a == b) | a.isnan() & b.isnan() | masked, 0)
     return float(gaps.nan_to_num(math.inf, math.inf).max())
 
 
 def magnitude(tensor: Tensor | None) -> float:
+    """The largest finite value, leaving out a mask such as -1e9, which would hide any error in the rest."""
     if tensor is None or not is_inexact(tensor):
         return 1
-    return float(tensor.abs().nan_to_num(0, 0).max()) if tensor.numel() else 0
+    sizes = tensor.abs().nan_to_num(0, 0)
+    largest = float(sizes.max()) if sizes.numel() else 0
+    rest = float(sizes.masked_fill(sizes > largest / 2, 0).max()) if largest >= MASK_FROM else largest
+    return rest if 0 < rest < largest / MASK_GAP else largest
 
 
 def differences(seen: Observation, reference: Observation) -> dict[str, float]:
     names = [name for name in reference.values | seen.values if name not in seen.unchanged & reference.unchanged]
+    if seen.incoming.keys() != reference.incoming.keys():
+        # Under no_grad, an op that returns its input in one layout and a copy in another has a gradient in one only.
+        names = [name for name in names if not name.startswith(GRADIENT)]
     return {name: difference(seen.values.get(name), reference.values.get(name)) for name in names}
 
 

@@ -7,8 +7,17 @@ from kernelscope.probes.layouts.search import Tried
 from kernelscope.probes.layouts.trial import GRADIENT, INCOMING
 from kernelscope.probes.layouts.variants import as_given
 
-HEAD = f"""\
+FRESH = """\
 import copy, torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+def fresh():  # deepcopy alone refuses a tensor that has a history
+    held = tree_leaves((args, kwargs, [vars(m) for m in getattr(fn, "modules", list)()]))
+    cut = {id(t): copy.deepcopy(t.detach()) for t in held if torch.is_tensor(t) and not t.is_leaf}
+    return copy.deepcopy((fn, args, kwargs), cut)"""
+
+HEAD = f"""\
+{FRESH}
 
 def lay(t, strides, offset=0):  # the same values with these strides, among {GUARD_VALUE}s
     memory = t.new_full((offset + sum(n * s for n, s in zip(t.shape, strides)) + t.numel() + 64,), {GUARD_VALUE})
@@ -18,7 +27,7 @@ def lay(t, strides, offset=0):  # the same values with these strides, among {GUA
 
 def run(varied, fn, args, kwargs):"""
 
-RUN = "run({}, *copy.deepcopy((fn, args, kwargs)))"
+RUN = "run({}, *fresh())"
 
 
 def _lay(value: str, geometry: Geometry) -> str:
@@ -71,7 +80,7 @@ def _with_backward(tried: Tried, wanted: list[str] | None) -> list[str]:
         lines.append(
             f"twins = {{id(t): lay(t, t.stride(), t.storage_offset()).copy_(t) for t in [{', '.join(written)}]}}"
         )
-        lines.append("a, k = torch.utils._pytree.tree_map(lambda t: twins.get(id(t), t), (args, kwargs))")
+        lines.append("a, k = tree_map(lambda t: twins.get(id(t), t), (args, kwargs))")
         call = "fn(*a, **k)"
     lines += [f"output = {call}", "incoming = []"]
     outputs = [name.removeprefix(INCOMING) for name in incoming]

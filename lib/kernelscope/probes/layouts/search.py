@@ -32,6 +32,10 @@ SLOWDOWN = 50
 RETRY_FACTOR = 4
 MAX_HANGS = 3
 
+UNREPEATABLE = (
+    "two runs on the same input differ: it is random, leaves memory unwritten, or keeps state. "
+    "Pass any state as an argument."
+)
 OVERLAP = "refers to a single memory location"
 FAULTS: tuple[Status, ...] = ("wrong", "imprecise", "overrun", "raises", "refuses", "crash", "hang")
 
@@ -94,9 +98,7 @@ def _make_reference(subject: Subject) -> Reference:
     if seen.drew_random:
         return replace(reference, unjudged="it draws random numbers, and a seed fills each layout differently.")
     if not agrees(observe(subject, {}, Options(fill=0x3F)), seen, SLIGHT):
-        return replace(
-            reference, unjudged="two runs on the same input differ: it is random, or leaves memory unwritten."
-        )
+        return replace(reference, unjudged=UNREPEATABLE)
     return reference
 
 
