@@ -21,7 +21,7 @@ import torch
 from kernelscope.errors import KernelscopeError, shorten
 from kernelscope.measure import child
 from kernelscope.measure.progress import Progress, no_progress
-from kernelscope.measure.threadpool import release_workers
+from kernelscope.measure.threadpool import release_workers, wait_for_idle_workers
 from kernelscope.quantities import format_bytes, format_seconds
 
 # How often the child's memory is read. A process touches a few tens of MiB in this time.
@@ -88,6 +88,7 @@ def _fork(probe: Callable[[], object], folder: Path, pipe: int) -> int:
     # but libgomp then counts the lost workers against the cores and stops spinning: waking a thread takes several
     # times as long as in the user's process.
     release_workers()
+    wait_for_idle_workers()
     parent = os.getpid()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads, which the trial has judged

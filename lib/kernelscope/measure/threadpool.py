@@ -1,8 +1,11 @@
 """torch's OpenMP workers: releasing them, seeing whether a call wakes them, and whether they have cores to run on."""
 
 import ctypes
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -11,6 +14,9 @@ import torch
 from kernelscope.measure.timing import SAMPLE_SECONDS, Alternative, Samples
 
 OMP_PAUSE_SOFT = 1
+
+# A little over the default KMP_BLOCKTIME.
+SPIN_SECONDS = 0.25
 
 # The control gives each thread one grain of lgamma: pure arithmetic, in cache, and the same cost for any thread count.
 CONTROL_ELEMENTS = 32_768
@@ -29,6 +35,21 @@ def release_workers() -> bool:
     """End this thread's OpenMP workers; the next parallel op makes new ones. False if the runtime cannot."""
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
     return pause is not None and pause(OMP_PAUSE_SOFT) == 0
+
+
+def wait_for_idle_workers() -> None:
+    """LLVM's and Intel's workers, which conda's torch has, spin on for a while and would take a core from a probe."""
+    deadline = time.perf_counter() + SPIN_SECONDS
+    while hasattr(ctypes.CDLL(None), "__kmpc_fork_call") and _running_threads() > 1 and time.perf_counter() < deadline:
+        time.sleep(0.005)
+
+
+def _running_threads() -> int:
+    running = 0
+    for status in Path("/proc/self/task").glob("*/status"):
+        with suppress(OSError):
+            running += "State:\tR" in status.read_text()
+    return running
 
 
 def wakes_workers(call: Callable[[], object]) -> bool | None:
