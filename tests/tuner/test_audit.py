@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import kernelscope as ks
+from kernelscope.results.probe import Probe
 from kernelscope.subjects.chunk_searches import old_search
-from kernelscope.tuner import Probe, Recorder
+from kernelscope.tuner import Recorder
 from support import HOSTILE, kinds
 
 REPORTED = [(1024, False), (64, True), (256, False), (128, True), (256, False)]

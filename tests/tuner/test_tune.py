@@ -2,7 +2,9 @@ import math
 import pickle
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
@@ -109,6 +111,7 @@ def test_any_other_error_reaches_the_user_with_the_trace(error):
     with pytest.raises(type(error)) as caught:
         ks.tune_chunks(fn, ())
     assert caught.value is error
+    assert f"chunk_size={error.trace[-1].size}." in error.__notes__[0]
     assert [probe.outcome for probe in error.trace] == ["fits", "error"]
     assert torch.is_grad_enabled()
     assert not torch.autograd._profiler_enabled()
@@ -142,6 +145,49 @@ def test_probes_leave_arguments_modules_and_generators_untouched():
     assert "random numbers" in result.untested[0].reason
 
 
+def test_probes_leave_arrays_and_the_tensors_of_objects_untouched():
+    def fn(array, batch, chunk_size):
+        array += 1
+        return batch.x.mul_(2)
+
+    array, batch = numpy.zeros(3), SimpleNamespace(x=torch.ones(3))
+    assert ks.tune_chunks(fn, (array, batch), max_chunk_size=4).untested == []
+    assert (array.tolist(), batch.x.tolist()) == ([0, 0, 0], [1, 1, 1])
+
+
+def test_tuning_a_training_step_trains_nothing():
+    class Trainer:
+        def __init__(self):
+            self.model = torch.nn.Linear(3, 1)
+            self.optimizer = torch.optim.Adam(self.model.parameters())
+
+        def step(self, x, chunk_size):
+            for part in x.split(chunk_size):
+                self.model(part).sum().backward()
+            self.optimizer.step()
+
+        def state(self):
+            return [*self.model.parameters(), *self.optimizer.state[self.model.weight].values()]
+
+    trainer, x = Trainer(), torch.rand(8, 3)
+    trainer.step(x, 8)
+    before = [tensor.clone() for tensor in trainer.state()]
+    ks.tune_chunks(trainer.step, (x,), max_chunk_size=8)
+    torch.testing.assert_close(trainer.state(), before, rtol=0, atol=0)
+
+
+def test_a_sum_that_cancels_is_not_called_wrong():
+    x = torch.randn(700, 64, generator=torch.Generator().manual_seed(0))
+    result = ks.tune_chunks(lambda x, chunk_size: sum(part.sum() for part in x.split(chunk_size)), (x - x.mean(),))
+    assert result.findings == []
+    assert "differ by rounding" in result.untested[0].reason
+
+
+def centred_in_place(x, chunk_size):
+    for part in x.split(chunk_size):
+        part.sub_(part.mean(0))
+
+
 def in_chunks(layer):
     return lambda x, chunk_size: torch.cat([layer(part) for part in x.split(chunk_size)])
 
@@ -167,6 +213,15 @@ def test_outputs_of_two_sizes_are_compared(fn, found, reason):
     for finding in result.findings:
         with pytest.raises(AssertionError):
             exec(finding.repro, {"fn": fn, "args": (torch.randn(50, 3),), "kwargs": {}, "torch": torch})
+
+
+@pytest.mark.parametrize(
+    "fn", [centred_in_place, lambda x, chunk_size: SimpleNamespace(y=in_chunks(lambda x: x - x.mean(0))(x, chunk_size))]
+)
+def test_an_output_in_an_argument_or_an_object_is_compared_too(fn):
+    result = ks.tune_chunks(fn, (torch.randn(50, 3),), max_chunk_size=32)
+    assert kinds(result) == ["wrong"]
+    assert (result.findings[0].repro is None) == (fn is centred_in_place)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._C import _profiler
+from torch._C import _autograd, _profiler
 
 from kernelscope.errors import UsageError
 from kernelscope.measure import machine
@@ -55,7 +55,7 @@ def recorded_events(*, ops: bool = True, shapes: bool = False) -> Iterator[list[
     An event has `name`, `children`, `start_time_ns` and `extra_fields`. Without `ops`, only allocations and
     `record_function` scopes are recorded, which barely slows the call.
     """
-    if torch.autograd._profiler_enabled():
+    if _autograd._profiler_enabled():
         raise UsageError("A torch profiler is already running, and they do not nest. Measure outside its block.")
     config = _profiler.ProfilerConfig(
         _profiler.ProfilerState.KINETO, shapes, True, False, False, False, _profiler._ExperimentalConfig()
@@ -65,13 +65,13 @@ def recorded_events(*, ops: bool = True, shapes: bool = False) -> Iterator[list[
     roots: list[Any] = []
     try:
         with _muted_stderr():
-            torch.autograd._prepare_profiler(config, activities)
-            torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
+            _autograd._prepare_profiler(config, activities)
+            _autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
         yield roots
     finally:
-        if torch.autograd._profiler_enabled():
+        if _autograd._profiler_enabled():
             with _muted_stderr():
-                roots += torch.autograd._disable_profiler().experimental_event_tree()
+                roots += _autograd._disable_profiler().experimental_event_tree()
 
 
 def _memory_events(events: Iterable[Any], scope: str = "") -> Iterator[tuple[int, int, int, str]]:

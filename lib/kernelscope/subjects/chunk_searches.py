@@ -6,6 +6,7 @@ OpenFold's two are re-created from their described behaviour.
 from collections.abc import Callable
 from contextlib import suppress
 from statistics import mean
+from typing import Any
 
 from kernelscope.measure import machine
 from kernelscope.results.result import Result
@@ -76,7 +77,7 @@ def three_searches(maximum: int, limit: int = REPORTED_LIMIT) -> Result:
 
 def every_limit(maximum: int) -> Result:
     """Limits between two candidates give the same search as the lower one, and 0 means that nothing fits."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for method in METHODS:
         for limit in [0, *candidates(maximum)]:
             search = run_search(method, limit, maximum)

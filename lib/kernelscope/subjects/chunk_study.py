@@ -11,6 +11,7 @@ import torch
 from kernelscope.measure import machine
 from kernelscope.measure.cases import Call, Case, as_case
 from kernelscope.measure.memory import peak_memory
+from kernelscope.measure.operands import name_of
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import paired_ratio, rounds_needed
@@ -23,7 +24,7 @@ from kernelscope.subjects.chunk_searches import fixed_search
 from kernelscope.subjects.chunked_workloads import triangle_attention
 from kernelscope.tuner.audit import audit_search
 from kernelscope.tuner.bisection import candidates
-from kernelscope.tuner.subject import name_of, takes_chunk_size
+from kernelscope.tuner.subject import takes_chunk_size
 from kernelscope.tuner.tune import NothingFitsError, tune_chunks
 
 RESIDUES, QUICK_RESIDUES = 160, 64

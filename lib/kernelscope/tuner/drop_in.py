@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from kernelscope.measure.cases import Call
+from kernelscope.measure.operands import name_of
 from kernelscope.quantities import parse_bytes, parse_count
 from kernelscope.results.probe import Probe
 from kernelscope.tuner import keys
 from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.cache import Pick, Picks
 from kernelscope.tuner.prober import ran_out_of_memory, release_memory
-from kernelscope.tuner.subject import Subject, checked_call, name_of
+from kernelscope.tuner.subject import Subject, checked_call
 from kernelscope.tuner.tune import DEFAULT_MAX_CHUNK_SIZE, VACUOUS, parse_objective, tune
 
 
@@ -75,7 +76,7 @@ class ChunkSizeTuner:
                         f"The next call will use chunk_size={pick.chunk_size}."
                     )
                     raise
-            release_memory(Subject(call).device)
+            release_memory()
 
     def _pick(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, maximum: int, *, grad: bool
@@ -85,10 +86,10 @@ class ChunkSizeTuner:
         key = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, maximum, self._objective)
         if pick := self._picks.get(key, maximum):
             return key, pick
-        subject = Subject(checked_call(fn, args, kwargs))
         measure = self._budget is not None or self._objective == "fastest"
         try:
             with torch.set_grad_enabled(grad):
+                subject = Subject(checked_call(fn, args, kwargs))
                 result = tune(subject, self._budget, self._objective, maximum, time.perf_counter, measure=measure)
         except BaseException as error:
             self.trace = getattr(error, "trace", [])

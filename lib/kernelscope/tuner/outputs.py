@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy
 import torch
 from torch.utils._pytree import tree_flatten
+
+from kernelscope.measure.operands import output_tensors
 
 # A whole output, kept from one probe to the next, would take memory from the probes. Larger ones are sampled evenly.
 MAX_VALUES = 2**17
@@ -30,11 +31,10 @@ class Digest:
     total_bytes: int
 
 
-def _as_tensor(leaf: Any) -> torch.Tensor | None:
-    if isinstance(leaf, int | float | numpy.ndarray | numpy.number) and numpy.asarray(leaf).dtype.kind in "biuf":
-        return torch.from_numpy(numpy.array(leaf))
-    plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-    return leaf.detach() if plain and not (leaf.is_meta or leaf.is_nested or leaf.is_quantized) else None
+def _tensors(value: Any) -> list[torch.Tensor]:
+    """A sparse tensor is left out: made dense, it might not fit."""
+    dense = [leaf for leaf in tree_flatten(value)[0] if getattr(leaf, "layout", torch.strided) == torch.strided]
+    return [tensor.detach() for _, tensor in output_tensors(dense)]
 
 
 def _sampled(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,10 +48,12 @@ def _sampled(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(flat // math.prod(tensor.shape[dim + 1 :]) % n for dim, n in enumerate(tensor.shape))].cpu()
 
 
-def digest(output: Any) -> Digest:
-    tensors = [tensor for tensor in map(_as_tensor, tree_flatten(output)[0]) if tensor is not None]
+def digest(output: Any, written: list[torch.Tensor]) -> Digest:
+    """A function that returns nothing is judged by the arguments that it may have written to."""
+    returned = _tensors(output)
+    tensors = returned or _tensors(written)
     values = [torch.view_as_real(v.resolve_conj()) if v.is_complex() else v for v in map(_sampled, tensors)]
-    return Digest([tuple(t.shape) for t in tensors], values, sum(t.numel() * t.element_size() for t in tensors))
+    return Digest([tuple(t.shape) for t in tensors], values, sum(t.numel() * t.element_size() for t in returned))
 
 
 def _largest(values: torch.Tensor) -> float:

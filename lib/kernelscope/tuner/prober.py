@@ -41,10 +41,10 @@ def ran_out_of_memory(error: BaseException) -> bool:
     return named or is_out_of_memory(error)
 
 
-def release_memory(device: torch.device) -> None:
+def release_memory() -> None:
     """After a failure, whose frames may hold tensors in a cycle. The youngest generations are quick to collect."""
-    gc.collect(2 if device.type == "cuda" else 1)
-    if device.type == "cuda":
+    gc.collect(2 if torch.cuda.is_initialized() else 1)
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
@@ -105,15 +105,22 @@ class Prober:
         return self.budget is None or self.forecast.at_worst(size) <= self.budget
 
     def probe(
-        self, size: int, purpose: Purpose, reason: str, *, race: Sequence[int] = (), scout: bool = False
+        self,
+        size: int,
+        purpose: Purpose,
+        reason: str,
+        *,
+        race: Sequence[int] = (),
+        scout: bool = False,
+        jitter: bool = False,
     ) -> Probe:
         """Call the function. With `race` or `scout` the call may be partial. A full call at an open size tests fit."""
         watcher, attempt = Watcher(size, race, self.now), _Attempt()
         predicted, is_open = self.forecast.at(size), bool(self.bounds.undecided([size]))
-        self._attempt(attempt, watcher, scout)
+        self._attempt(attempt, watcher, scout=scout, jitter=jitter)
         full = not (watcher.skipped or attempt.cut)
         if attempt.outcome == "out_of_memory":
-            release_memory(self.subject.device)
+            release_memory()
         elif attempt.outcome == "fits" and attempt.usage and self.budget and attempt.usage.peak > self.budget:
             attempt.outcome = "over_budget"
         self._learn(size, attempt, watcher, full=full, timed=not scout)
@@ -123,15 +130,16 @@ class Prober:
         self.trace.append(replace(probe, peak_bytes=peak, predicted_bytes=predicted, low=low, high=high, reason=reason))
         self.progress(len(self.trace) / USUAL_PROBES)
         if attempt.error and not (watcher.skipped and isinstance(attempt.error, Exception)):
+            attempt.error.add_note(f"Raised while the tuner tried chunk_size={size}.")
             raise attempt.error
         if attempt.error:
             self.regular = False  # the stand-in rows may be the cause. If not, a full call will raise it again
         return self.trace[-1]
 
-    def _attempt(self, attempt: _Attempt, watcher: Watcher, scout: bool) -> None:
+    def _attempt(self, attempt: _Attempt, watcher: Watcher, *, scout: bool, jitter: bool) -> None:
         device, output = self.subject.device, None
         try:
-            with self.subject.fresh() as call:
+            with self.subject.fresh(jitter=jitter) as call:
                 state = _random_state(self.subject)
                 with peak_memory(device) if self.budget else nullcontext() as attempt.usage, watcher.watching():
                     start = self.now()
@@ -148,7 +156,8 @@ class Prober:
                 if attempt.outcome == "fits" and not attempt.cut:
                     self.draws_random |= _random_state(self.subject) != state
                     self.writes = self.writes or (not self.times and self.subject.differs(call))
-                    attempt.digest = outputs.digest(output) if self.budget else None
+                    written = call.tensors() if self.writes else []
+                    attempt.digest = outputs.digest(output, written) if self.budget else None
         except Exception as error:
             if not ran_out_of_memory(error):
                 raise

@@ -8,10 +8,10 @@ from functools import update_wrapper
 from typing import Any
 
 from kernelscope.errors import UsageError
+from kernelscope.measure.operands import name_of
 from kernelscope.quantities import parse_count
 from kernelscope.results.probe import Outcome, Probe
 from kernelscope.tuner.prober import ran_out_of_memory
-from kernelscope.tuner.subject import name_of
 
 
 class Recorder:

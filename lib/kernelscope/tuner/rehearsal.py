@@ -65,7 +65,9 @@ class Watcher:
         samples: dict[int, list[float]] = {size: [] for size in self.race}
         rounds = max(MIN_ROUNDS, min(job.rows // sum(self.race), MAX_ROUNDS)) if len(self.race) > 1 else 1
         position = 0
-        with torch.autograd.profiler.record_function(CHUNK_SCOPE):
+        # A race may run more rows than a real call does, and their graph would hold more memory.
+        grad = torch.is_grad_enabled() and len(self.race) == 1
+        with torch.autograd.profiler.record_function(CHUNK_SCOPE), torch.set_grad_enabled(grad):
             for index in range(rounds):
                 for size in self.race[:: -1 if index % 2 else 1]:
                     seconds_per_row, position = self._sample(job, min(size, job.rows), position)

@@ -192,7 +192,8 @@ def _check_outputs(prober: Prober) -> tuple[list[Finding], list[Untested]]:
     if kind == "ties":
         return undecided(f"the {difference}, which ties could explain.")
     if not _repeatable(prober):
-        return undecided(f"the {difference}, but two calls at one size were not shown to agree either.")
+        return undecided(f"the {difference}, but so do two calls at one size, on arguments that differ by rounding.")
+    calls = [f"{name} = fn(*args, **kwargs, chunk_size={own})" for name, own in (("a", first), ("b", size))]
     finding = Finding(
         kind=kind,
         severity="error" if kind == "wrong" else "warning",
@@ -200,15 +201,13 @@ def _check_outputs(prober: Prober) -> tuple[list[Finding], list[Untested]]:
         summary=f"The {difference}.",
         advice="Look for a step that mixes the rows of a chunk, such as a mean or a softmax, and at the last chunk.",
         data={"sizes": [first, size]},
-        repro=f"a = fn(*args, **kwargs, chunk_size={first})\nb = fn(*args, **kwargs, chunk_size={size})\n"
-        "torch.testing.assert_close(a, b)",
+        repro=None if prober.writes else "\n".join([*calls, "torch.testing.assert_close(a, b)"]),
     )
     return [finding], []
 
 
 def _repeatable(prober: Prober) -> bool:
-    if len(dict(prober.digests)) == len(prober.digests) and (low := prober.bounds.low):
-        prober.probe(low, "time", "again, to see whether the output repeats")
-    last = dict(prober.digests)
-    repeats = [agreement(digest, last[size])[0] for size, digest in prober.digests if digest is not last[size]]
-    return bool(repeats) and all(verdict in ("same", "vacuous") for verdict in repeats)
+    """A sum that cancels, or a chaotic function, turns any rounding into a large difference."""
+    earlier, size, count = dict(prober.digests), prober.bounds.low or 1, len(prober.digests)
+    prober.probe(size, "time", "again on jittered arguments, to see whether the output repeats", jitter=True)
+    return any(agreement(earlier[size], again)[0] not in ("wrong", "imprecise") for _, again in prober.digests[count:])
