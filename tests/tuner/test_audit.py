@@ -115,6 +115,6 @@ def test_bad_input_names_its_cause(given, cause):
 
 
 def test_a_name_from_a_log_stays_text():
-    page = ks.audit_search(block(HOSTILE, REPORTED, 128) * 5)._repr_html_()
+    page = ks.audit_search(block(HOSTILE + "\udce9", REPORTED, 128) * 5)._repr_html_()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page

@@ -88,7 +88,7 @@ class _Reader:
 def read_log(text: str) -> list[Search]:
     if len(text) > MAX_LOG_BYTES:
         raise UsageError(f"The log is over the limit of {format_bytes(MAX_LOG_BYTES)}. Keep its lines on chunk sizes.")
-    reader = _Reader()
+    reader, text = _Reader(), text.encode(errors="replace").decode()  # no figure can draw a lone surrogate
     for number, line in enumerate(text.splitlines(), 1):
         if "chunk" in line.lower():
             reader.read(" ".join(_COLOUR.sub("", line).split()), number)

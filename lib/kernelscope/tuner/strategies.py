@@ -23,7 +23,8 @@ TIE = 1.1
 CLEARLY_SLOWER = 1.6
 CONTENDER = 1.3
 
-MIN_RACED, MAX_RACED = 4, 6
+# One stall can spoil a rough timing, so this many sizes are raced even if some look slow.
+RACED = 6
 
 
 def bisect(prober: Prober) -> int | None:
@@ -133,8 +134,7 @@ def _shortlist(prober: Prober, reached: int, beyond: list[int]) -> list[int]:
         return (rough[below] * rough[above]) ** 0.5 if max(rough[below], rough[above]) > 0 else 0
 
     ranked = sorted((size for size in prober.sizes if size <= reached and prober.allowed(size)), key=outlook)
-    hopeful = sum(outlook(size) <= CLEARLY_SLOWER * outlook(ranked[0]) for size in ranked)
-    raced = sorted(ranked[: max(MIN_RACED, min(hopeful, MAX_RACED))])
+    raced = sorted(ranked[:RACED])
     if len(raced) > 2:
         reason = f"single chunks of sizes {', '.join(map(str, raced))}, in turns"
         if prober.probe(raced[-1], "time", reason, race=raced).fitted:
