@@ -44,7 +44,9 @@ def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
 
 
 def name_of(fn: Callable[..., Any]) -> str:
-    return str(getattr(fn.func if isinstance(fn, partial) else fn, "__name__", type(fn).__name__))
+    fn = fn.func if isinstance(fn, partial) else fn
+    # A custom op has only its qualified name.
+    return str(getattr(fn, "__name__", None) or getattr(fn, "_qualname", type(fn).__name__))
 
 
 def _is_dense(value: object) -> bool:
@@ -71,6 +73,33 @@ def find_slots(call: Call) -> list[Slot]:
         if _is_dense(tensor) and not nn.parameter.is_lazy(tensor):
             slots.setdefault(id(tensor), Slot(name, role, tensor, tensor.detach()))
     return list(slots.values())
+
+
+def _attributes(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif depth < MAX_DEPTH and isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _attributes(item, f"{name}[{key!r}]", depth + 1)
+    elif depth < MAX_DEPTH and not callable(value) and not inspect.ismodule(value):
+        for attribute in list(getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())):
+            yield from _attributes(getattr(value, attribute, None), f"{name}.{attribute}", depth + 1)
+
+
+def find_attribute_slots(call: Call, known: Sequence[Slot]) -> tuple[list[Slot], set[int]]:
+    """Further tensors inside arguments such as dataclasses, and the ids of those arguments.
+
+    `with_tensors` cannot swap these. A deep copy of the argument can, given the replacements as its memo.
+    """
+    slots: dict[int, Slot] = {}
+    holders, seen = set(), {id(slot.holder) for slot in known}
+    for root, tree in (("args", call.args), ("kwargs", call.kwargs)):
+        for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
+            for name, tensor in () if isinstance(leaf, Tensor) else _attributes(leaf, root + pytree.keystr(path)):
+                holders.add(id(leaf))
+                if _is_dense(tensor) and id(tensor) not in seen:
+                    slots.setdefault(id(tensor), Slot(name, "argument", tensor, tensor.detach()))
+    return list(slots.values()), holders
 
 
 def with_tensors(call: Call, slots: Sequence[Slot], tensors: Mapping[str, Tensor]) -> Call:

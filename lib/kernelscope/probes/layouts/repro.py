@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 def fresh():  # deepcopy alone refuses a tensor that has a history
     held = tree_leaves((args, kwargs, [vars(m) for m in getattr(fn, "modules", list)()]))
     cut = {id(t): copy.deepcopy(t.detach()) for t in held if torch.is_tensor(t) and not t.is_leaf}
+    if not isinstance(getattr(fn, "__self__", fn), torch.nn.Module):
+        cut[id(fn)] = fn
     return copy.deepcopy((fn, args, kwargs), cut)"""
 
 HEAD = f"""\

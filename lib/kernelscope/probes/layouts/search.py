@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -40,6 +40,12 @@ OVERLAP = "refers to a single memory location"
 FAULTS: tuple[Status, ...] = ("wrong", "imprecise", "overrun", "raises", "refuses", "crash", "hang")
 
 T = TypeVar("T")
+
+
+class Isolate(Protocol):
+    """`isolate`, or what stands in for it where the whole check runs in a process that may be lost."""
+
+    def __call__(self, probe: Callable[[], T], *, timeout: float) -> Outcome[T]: ...
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,99 @@
+"""Healthy functions raise no alarm, and a check leaves everything as it was."""
+
+import copy
+import time
+
+import pytest
+import torch
+from torch import nn, randn
+from torch.nn import functional
+
+import kernelscope as ks
+from support import kinds
+
+HEALTHY = {
+    "linear": lambda: (functional.linear, (randn(4, 4), randn(4, 4), randn(4))),
+    "conv": lambda: (nn.Conv2d(3, 8, 3, padding=1), (randn(2, 3, 8, 8),)),
+    "cat": lambda: (torch.cat, ([randn(2, 3), randn(4, 3)],)),
+    "softmax": lambda: (torch.softmax, (randn(3, 4),), {"dim": -1}),
+    "sum into out": lambda: (torch.sum, (randn(3, 4), 0), {"out": torch.zeros(4)}),
+    "layer_norm": lambda: (nn.LayerNorm(4), (randn(3, 4),)),
+    "matmul": lambda: (torch.matmul, (randn(2, 3, 4), randn(4, 5))),
+    "mean": lambda: (lambda x: x.sum(0) / len(x), (randn(3, 4),)),
+    "a sum plus a mean": lambda: (lambda x: x.sum() + x.mean(), (randn(3),)),
+    "a count with a floor": lambda: (lambda x: (x * x).sum().clamp(min=1), (randn(9) + 2,)),
+    "the first few": lambda: (lambda x: (x[:1], x[:2], x[1:], x.unbind(), list(x.split(99))), (randn(5),)),
+    "needs values": lambda: (lambda x: (x[x > 0], x.long().unique(), x.long().abs().bincount()), (3 * randn(9),)),
+    "a guarded pick": lambda: (lambda x: x[x.argmax()][None] if len(x) else x, (randn(5),)),
+    "embedding": lambda: (functional.embedding, (torch.tensor([0, 0]), randn(3, 4))),
+    "random": lambda: (lambda x: functional.dropout(x).sum(0) + torch.rand(()), (randn(6),)),
+    "in place": lambda: (lambda x, y: x.add_(y), (randn(3), randn(3))),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_error_and_nothing_untested(name):
+    result = ks.check_empty(*HEALTHY[name]())
+    assert (result.ok, result.untested) == (True, []), result
+
+
+def deliberate(x):
+    if not len(x):
+        raise ValueError("needs at least one row")
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.amax(0), torch.max, deliberate, lambda x: deliberate(x[x > 0]), lambda x: x.reshape(len(x), -1)]
+)
+def test_a_refusal_is_a_note(fn):
+    result = ks.check_empty(fn, (randn(4).abs(),))
+    assert (kinds(result), result.ok, result.untested) == (["refuses"], True, [])
+
+
+def test_sizes_that_agree_by_accident_come_apart():
+    table = ks.check_empty(torch.mm, (randn(3, 3), randn(3, 3))).table
+    assert list(table[~table.backward].dimension)[:3] == [
+        "dim 0 of args[0]",
+        "dim 1 of args[1]",
+        "dim 1 of args[0] and dim 0 of args[1]",
+    ]
+
+
+def test_a_dimension_that_dozens_of_tensors_share():
+    table = ks.check_empty(lambda xs: torch.stack(xs).long(), ([randn(3, 3) for _ in range(30)],)).table
+    assert list(table.dimension)[:2] == [f"dim {dim} of args[0][0] and 29 others" for dim in (0, 1)]
+
+
+def test_unwritten_memory_at_every_size_is_undecided():
+    result = ks.check_empty(lambda x: x.new_empty(5), (randn(3),))
+    assert (kinds(result), result.ok, len(result.untested)) == ([], False, 1)
+
+
+def test_the_callers_tensors_module_and_generator_are_left_alone():
+    model, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(inplace=True)), randn(4, 3)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    with torch.inference_mode():
+        assert ks.check_empty(model, (x,)).table.backward.any()
+    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert model[0].weight.grad is None
+
+
+def test_what_max_seconds_cuts_off_is_untested_and_no_hang():
+    result = ks.check_empty(lambda x: x + 1 if len(x) else time.sleep(999), (randn(3, 4),), max_seconds=0.5)
+    assert (kinds(result), result.ok) == ([], False)
+    assert "max_seconds" in result.untested[0].reason
+
+
+def test_nothing_to_empty_is_no_pass():
+    assert not ks.check_empty(torch.exp, (torch.tensor(1.0),)).ok
+
+
+def test_a_call_that_fails_as_given_is_the_users_error():
+    with pytest.raises(ks.KernelscopeError, match="fails on its own arguments"):
+        ks.check_empty(torch.mm, (randn(2, 3), randn(2, 3)))
+
+
+def test_the_figure_has_a_cell_for_each_direction():
+    figure = ks.check_empty(lambda x: x.amax(0), (randn(4, 5),)).plot()
+    assert [text.get_text() for text in figure.axes[0].texts] == ["refuses", "–", "right", "right"]
