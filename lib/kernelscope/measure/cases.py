@@ -15,6 +15,10 @@ from kernelscope.measure.targets import load_target
 from kernelscope.measure.timing import Alternative
 
 EXAMPLE = "A case returns the callable and a tuple of its arguments, such as `return torch.relu, (torch.randn(size),)`."
+PAIR_EXAMPLE = (
+    "For the overlap notebook a case returns two functions, called as `foreground()` and `background(cap)`, "
+    "such as `return lambda: model(x), lambda cap: load_next(workers=cap)`."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
+def _is_pair(made: object) -> bool:
+    return isinstance(made, tuple | list) and len(made) == 2 and all(map(callable, made))
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -54,6 +62,11 @@ class Case:
 
     def build(self, size: int | None = None) -> Call:
         made = self.function() if size is None else self.function(size)
+        if _is_pair(made):
+            raise UsageError(
+                f"The case {self.name} returned two functions. A pair (foreground, background) is for the overlap "
+                f"notebook alone: run `kernelscope report overlap --target ...`. For the others: {EXAMPLE}"
+            )
         if not isinstance(made, tuple | list) or len(made) not in (2, 3):
             length = f" of {len(made)}" if isinstance(made, tuple | list) else ""
             raise UsageError(f"The case {self.name} returned a {type(made).__name__}{length}. {EXAMPLE}")
@@ -72,11 +85,20 @@ class Case:
             )
         return Call(fn, tuple(args), dict(kwargs or {}))
 
-    def check(self) -> None:
+    def build_pair(self) -> tuple[Callable[[], Any], Callable[[int], Any]]:
+        """The foreground and the background of a case for `measure_overlap`."""
+        made = self.function()
+        if not _is_pair(made):
+            items = made[:4] if isinstance(made, tuple | list) else [made]
+            kinds = ", ".join(type(item).__name__ for item in items)
+            raise UsageError(f"The case {self.name} returned ({kinds}), not (foreground, background). {PAIR_EXAMPLE}")
+        return made[0], made[1]
+
+    def check(self, *, pair: bool = False) -> None:
         """Build the case as its author wrote it, so that a mistake there gets one clear message."""
         try:
             with preserved_state():
-                self.build()
+                (self.build_pair if pair else self.build)()
         except UsageError:
             raise
         except (Exception, SystemExit) as error:

@@ -36,6 +36,11 @@ class Parameters:
     max_chunk_size: int = 1024
     objective: str = "fastest"
     log: str | None = None
+    caps: list[int] | None = None
+    device: str = "auto"
+    measured: str | None = None
+    only: list[str] | None = None
+    progress_file: str | None = None
     timing: bool = True
     quick: bool = False
     save_to: str | None = None
@@ -59,10 +64,18 @@ def _flag(value: object, name: str) -> bool:
         raise UsageError(f"{name} takes true or false, not {shorten(repr(value))}.") from None
 
 
-def _objective(value: object, name: str) -> str:
-    if (objective := _text(value, name).lower()) not in ("fastest", "largest"):
-        raise unknown_name(name, objective, ("fastest", "largest"))
-    return objective
+def _one_of(*choices: str) -> Callable[[object, str], str]:
+    def parse(value: object, name: str) -> str:
+        if (choice := _text(value, name).lower()) not in choices:
+            raise unknown_name(name, choice, choices)
+        return choice
+
+    return parse
+
+
+def _names(value: object, name: str) -> list[str]:
+    text = ",".join(_text(item, name) for item in (value if isinstance(value, list | tuple) else [value]))
+    return re.findall(r"[^\s,;'\"\[\]()]+", text)
 
 
 def _threads(value: object, name: str) -> list[int]:
@@ -87,8 +100,13 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "max_memory": parse_bytes,
     "budget": parse_bytes,
     "max_chunk_size": parse_count,
-    "objective": _objective,
+    "objective": _one_of("fastest", "largest"),
     "log": _text,
+    "caps": parse_counts,
+    "device": _one_of("auto", "cpu", "cuda"),
+    "measured": _text,
+    "only": _names,
+    "progress_file": _text,
     "timing": _flag,
     "quick": _flag,
     "save_to": _text,

@@ -39,9 +39,12 @@ def _reject_unknown(history: list[str]) -> None:
 
 
 class Session:
-    """Made from the notebook's `globals()`. `case` is the target's, or None for the built-in subject."""
+    """Made from the notebook's `globals()`. `case` is the target's, or None for the built-in subject.
 
-    def __init__(self, notebook: str, namespace: Mapping[str, Any]) -> None:
+    With `pair`, that case must return a foreground and a background in place of a callable and its arguments.
+    """
+
+    def __init__(self, notebook: str, namespace: Mapping[str, Any], *, pair: bool = False) -> None:
         _reject_unknown(namespace.get("In", []))
         self.notebook = notebook
         self.parameters = parameters.parse_all(namespace)
@@ -52,7 +55,7 @@ class Session:
         self._results: dict[tuple[str, str], Result] = {}
         self.case = as_case(self.parameters.target) if self.parameters.target else None
         if self.case:
-            self.case.check()
+            self.case.check(pair=pair)
             planned_sizes(self.case, self.parameters.sizes)
 
     @property
