@@ -7,6 +7,7 @@ is no lock for a killed or concurrent build to leave behind, as there is with to
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -30,6 +31,7 @@ BUILD_SECONDS = 300
 # The kernels unroll and vectorise by hand, so -O3 would only double the time of the build.
 FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast")
 AVX2_FLAGS = ("-mavx2", "-mfma")
+VECTOR_FLAGS = {"AVX2": AVX2_FLAGS, "AVX512": (*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")}
 
 
 def cache_folder() -> Path:
@@ -42,7 +44,7 @@ def _namespace(portable: bool) -> str:
 
 def _command(portable: bool) -> list[str]:
     compiler = os.environ.get("CXX") or "c++"
-    vector = AVX2_FLAGS if not portable and machine.cpu_capability().startswith("AVX") else ()
+    vector = () if portable else VECTOR_FLAGS.get(machine.cpu_capability(), ())
     return [
         *([compiler] if os.path.exists(compiler) else shlex.split(compiler)),
         *FLAGS,
@@ -51,11 +53,16 @@ def _command(portable: bool) -> list[str]:
     ]
 
 
+def _with_headers(source: str) -> list[str]:
+    code = Path(__file__).with_name(source).read_text(encoding="utf-8")
+    headers = re.findall(r'^#include "(.+)"', code, re.MULTILINE)
+    return [code, *(text for header in headers for text in _with_headers(header))]
+
+
 @cache
 def build_key(source: str, portable: bool = False) -> str:
     """Changes with anything that changes the binary or its speed."""
-    code = Path(__file__).with_name(source).read_bytes()
-    parts = [code, _command(portable), machine.cpu_name(), platform.platform(), str(torch.__version__)]
+    parts = [_with_headers(source), _command(portable), machine.cpu_name(), platform.platform(), str(torch.__version__)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
