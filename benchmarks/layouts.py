@@ -45,7 +45,8 @@ def main() -> None:
     done.set()
     watcher.join()
     # The input, the output and the gradient of each.
-    print(f"relu of 32 MiB, {len(result.rows)} variants: {(max(readings) - before) / (4 * x.nbytes):.1f} copies at peak")
+    copies = (max(readings) - before) / (4 * x.nbytes)
+    print(f"relu of 32 MiB, {len(result.rows)} variants: {copies:.1f} copies at peak")
 
 
 if __name__ == "__main__":

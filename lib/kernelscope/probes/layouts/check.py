@@ -17,7 +17,7 @@ from kernelscope.measure.operands import as_call, find_slots, name_of
 from kernelscope.measure.progress import progress_bar
 from kernelscope.probes.layouts import faults, variants
 from kernelscope.probes.layouts.costs import Costs
-from kernelscope.probes.layouts.search import FAULTS, Search
+from kernelscope.probes.layouts.search import FAULTS, Isolate, Search
 from kernelscope.probes.layouts.trial import Subject, observe
 from kernelscope.quantities import join_words, parse_seconds, plural
 from kernelscope.results.finding import Finding, Untested
@@ -49,10 +49,10 @@ def check_layouts(
     """
     call, name = as_call(fn, args, kwargs), name or name_of(fn)
     seconds = parse_seconds(DEFAULT_MAX_SECONDS if max_seconds is None else max_seconds, "max_seconds")
-    host = partial(_host, call, name, timing, seconds)
+    probe = partial(host, call, name, timing, seconds)
     with progress_bar(f"layouts of {name}") as progress:
         for _ in range(2):
-            outcome = isolate(host, timeout=max(MIN_FIRST_CALL_SECONDS, seconds / 4), progress=progress)
+            outcome = isolate(probe, timeout=max(MIN_FIRST_CALL_SECONDS, seconds / 4), progress=progress)
             if outcome.status not in ("crashed", "timeout"):
                 break
     if isinstance(outcome.value, str):
@@ -104,14 +104,14 @@ def _first_run(call: Call) -> tuple[Subject, str]:
     return replace(subject, resized=resized), ""
 
 
-def _host(call: Call, name: str, timing: bool, max_seconds: float) -> Result | str:
-    """Returns the exception's text if the call fails as it was given."""
+def host(call: Call, name: str, timing: bool, max_seconds: float, run_probe: Isolate = isolate) -> Result | str:
+    """The whole check, in a process that may be lost. Returns the exception's text if the call fails as given."""
     grad_enabled, start = torch.is_grad_enabled(), time.perf_counter()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         subject, error = _first_run(call)
         if error:
             return error
-        search, start = Search(max_seconds, time.perf_counter() - start), time.perf_counter()
+        search, start = Search(max_seconds, time.perf_counter() - start, run_probe), time.perf_counter()
         child.heartbeat(search.first_call_seconds)
         observe(subject, variants.as_given(subject))
         search.run(subject, time.perf_counter() - start)

@@ -165,6 +165,7 @@ def _is_vacuous(seen: Observation) -> bool:
 class Search:
     max_seconds: float
     first_call_seconds: float
+    run_probe: Isolate = isolate
     tried: list[Tried] = field(default_factory=list)
     untested: list[Untested] = field(default_factory=list)
     cleared: set[str | None] = field(default_factory=set)
@@ -180,7 +181,7 @@ class Search:
         patience = PATIENCE_SECONDS + extra + (SLOWDOWN + 10 * runs) * self.run_seconds
         for timeout in (patience, RETRY_FACTOR * max(patience, self.first_call_seconds)):
             child.heartbeat(timeout)
-            outcome = isolate(probe, timeout=timeout)
+            outcome = self.run_probe(probe, timeout=timeout)
             if outcome.status != "crashed" and (outcome.status != "timeout" or self.hangs):
                 break
         return outcome
