@@ -83,7 +83,8 @@ void multiply(const Problem<T>& problem, int64_t column) {
   T* out = p.out + column;
   const T* const end = p.out + p.count * m * p.n;
 
-  auto finish_row = [&](Vector sum) __attribute__((always_inline)) {
+  auto finish_row = [&](Vector sum) ALWAYS_INLINE {
+    if (sizeof(Vector) > 16) prefetch(input);
     lanes.store(out, sum * p.alpha + lanes.load(input) * p.beta, end);
     input += p.input.row_stride, a += p.a.row_stride, out += p.n;
   };
@@ -91,13 +92,14 @@ void multiply(const Problem<T>& problem, int64_t column) {
   const int64_t a_skip = p.a.batch_stride - m * p.a.row_stride;
 
   for (; out < end; input += input_skip, a += a_skip, b += p.b.batch_stride) {
+    // AMD's prefetcher ignores masked loads.
+    UNROLL for (int row = 0; row < (K ? K : kMaxHeldRows); row += 64 / sizeof(Vector)) prefetch(b + row * p.b.row_stride);
+    prefetch(input);
     if constexpr (K > 0) {
       Vector rows[K];
       UNROLL for (int k = 0; k < K; ++k) rows[k] = lanes.load(b + k * p.b.row_stride);
-      auto next_row = [&]() __attribute__((always_inline)) {
-        Vector sum = rows[0] * a[0];
-        UNROLL for (int k = 1; k < K; ++k) sum += rows[k] * a[k];
-        finish_row(sum);
+      auto next_row = [&]() ALWAYS_INLINE {
+        finish_row(sum_terms<K>([&](int k) ALWAYS_INLINE { return rows[k] * a[k]; }));
       };
       if constexpr (M > 0) {
         UNROLL for (int row = 0; row < M; ++row) next_row();
