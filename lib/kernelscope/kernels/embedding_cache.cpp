@@ -62,8 +62,10 @@ INLINE uint64_t mix(uint64_t x) {
 INLINE uint16_t mark_of(uint64_t hash) { return hash >> 48; }
 
 // One bit for each way of the set whose mark matches.
-INLINE uint32_t matches(const uint16_t* marks, uint16_t mark) {
-#ifdef __AVX2__
+INLINE uint32_t matching_ways(const uint16_t* marks, uint16_t mark) {
+#if defined(__AVX512BW__)
+  return _mm512_cmpeq_epi16_mask(_mm512_loadu_si512(marks), _mm512_set1_epi16(mark));
+#elif defined(__AVX2__)
   const __m256i wanted = _mm256_set1_epi16(mark);
   const auto* halves = reinterpret_cast<const __m256i*>(marks);
   const __m256i low = _mm256_cmpeq_epi16(_mm256_loadu_si256(halves), wanted);
@@ -136,53 +138,70 @@ __attribute__((noinline)) int32_t scan(const Way* ways, int32_t line, int64_t in
   return -1;
 }
 
-// Three steps, each kSearchAhead indices behind the last, so that none waits for memory. A hit and a miss take the
-// same path, since no processor can predict which comes next: a miss visits a spare way.
-template <bool kClaim>
-void find_range(const Directory directory, const int64_t* index, int32_t* lines, int64_t count, int32_t step) {
-  constexpr int64_t kRing = 2 * kSearchAhead;
-  uint16_t wanted[kRing];
-  Way* visited[kRing];
-  Way spare = {};
-  const auto hash = [&](int64_t i) __attribute__((always_inline)) {
-    const uint64_t mixed = mix(index[i]);
-    const int64_t first = directory.sets.first_line(mixed);
-    prefetch(directory.marks + first);
-    wanted[i & (kRing - 1)] = mark_of(mixed);
-    lines[i] = first;
-  };
-  const auto compare = [&](int64_t i) __attribute__((always_inline)) {
-    const uint64_t found = matches(directory.marks + lines[i], wanted[i & (kRing - 1)]);
-    const int64_t none = -int64_t(found == 0), line = lines[i] + (__builtin_ctzll(found | 1ULL << kWays) & (kWays - 1));
-    const auto way = reinterpret_cast<Way*>((uintptr_t(directory.ways + line) & ~none) | (uintptr_t(&spare) & none));
-    prefetch(way);
-    visited[i & (kRing - 1)] = way;
-    lines[i] = line | none;
-  };
-  const auto confirm = [&](int64_t i) __attribute__((always_inline)) {
-    Way* way = visited[i & (kRing - 1)];
-    if (__builtin_expect(((way->tag ^ index[i]) & ~int64_t(lines[i] >> 31)) != 0, 0)) {
-      lines[i] = scan(directory.ways, lines[i], index[i]);
-      way = lines[i] < 0 ? &spare : directory.ways + lines[i];
+// Consecutive indices, on their way through a search.
+struct Block {
+  int32_t first[kSearchAhead];  // each index's set, as its first line
+  int32_t mark[kSearchAhead];
+  int32_t matched[kSearchAhead];  // the positions whose mark was found
+  int matches;
+
+  template <bool kPowerOfTwo>
+  INLINE void hash_by(const Sets sets, const int64_t* index, int size) {
+    for (int i = 0; i < size; ++i) {
+      const uint64_t mixed = mix(index[i]);
+      first[i] = kPowerOfTwo ? (mixed & (sets.count - 1)) * kWays : sets.first_line(mixed);
+      mark[i] = mark_of(mixed);
     }
-    if (kClaim) {
-      way->locks += way->stamp != step;
-      way->stamp = step;
-    }
-  };
-  const auto edge = [&](int64_t i) {
-    if (i < count) hash(i);
-    if (i >= kSearchAhead && i - kSearchAhead < count) compare(i - kSearchAhead);
-    if (i >= 2 * kSearchAhead) confirm(i - 2 * kSearchAhead);
-  };
-  int64_t i = 0;
-  for (; i < 2 * kSearchAhead; ++i) edge(i);
-  for (; i < count; ++i) {
-    hash(i);
-    compare(i - kSearchAhead);
-    confirm(i - 2 * kSearchAhead);
   }
-  for (; i < count + 2 * kSearchAhead; ++i) edge(i);
+
+  INLINE void hash(const Sets sets, const int64_t* index, int size) {
+    sets.count & (sets.count - 1) ? hash_by<false>(sets, index, size) : hash_by<true>(sets, index, size);
+  }
+
+  // It has no branch, since no processor can predict whether a hit or a miss comes next.
+  INLINE void compare(const Directory& directory, const Block& next, int32_t* lines, int size) {
+    int found = 0;
+    for (int i = 0; i < size; ++i) {
+      __builtin_prefetch(directory.marks + next.first[i]);
+      const uint64_t ways = matching_ways(directory.marks + first[i], mark[i]);
+      lines[i] = (first[i] + __builtin_ctzll(ways | 1ULL << kWays)) | -int32_t(ways == 0);
+      matched[found] = i;
+      found += ways != 0;
+    }
+    matches = found;
+    for (int match = 0; match < found; ++match) __builtin_prefetch(directory.ways + lines[matched[match]]);
+  }
+
+  INLINE void confirm(Way* ways, const int64_t* index, int32_t* lines, int32_t step) const {
+    for (int match = 0, found = matches; match < found; ++match) {
+      const int i = matched[match];
+      int32_t line = lines[i];
+      if (__builtin_expect(ways[line].tag != index[i], 0)) {
+        line = lines[i] = scan(ways, line, index[i]);
+        if (line < 0) continue;
+      }
+      if (step) {
+        ways[line].stamp = step;
+        ++ways[line].locks;
+      }
+    }
+  }
+};
+
+INLINE int block_size(int64_t start, int64_t count) { return std::min(kSearchAhead, count - start); }
+
+// While one block is compared, the marks of the next and the ways of the last are on their way from memory.
+void find_range(const Directory directory, const int64_t* index, int32_t* lines, int64_t count, int32_t step) {
+  Block blocks[3] = {}, *last = blocks, *current = blocks + 1, *next = blocks + 2;
+  current->hash(directory.sets, index, block_size(0, count));
+  for (int64_t start = 0; start < count + kSearchAhead; start += kSearchAhead) {
+    const int64_t before = start - kSearchAhead, after = start + kSearchAhead;
+    if (after < count) next->hash(directory.sets, index + after, block_size(after, count));
+    if (start < count) current->compare(directory, *next, lines + start, block_size(start, count));
+    if (start > 0) last->confirm(directory.ways, index + before, lines + before, step);
+    std::swap(last, current);
+    std::swap(current, next);
+  }
 }
 
 // Writes each index's line, or -1. In a step above 0 it stamps and locks the hits, and the indices must be distinct.
@@ -195,7 +214,7 @@ void find(const Tensor& marks, const Tensor& ways, const Tensor& indices, const 
   int32_t* lines = data<int32_t>(lines_out);
   const auto work = [=](int64_t worker) {
     const int64_t begin = count * worker / workers, end = count * (worker + 1) / workers;
-    (step ? find_range<true> : find_range<false>)(directory, index + begin, lines + begin, end - begin, step);
+    find_range(directory, index + begin, lines + begin, end - begin, step);
   };
   std::vector<std::thread> threads;
   threads.reserve(workers);
@@ -210,24 +229,36 @@ void find(const Tensor& marks, const Tensor& ways, const Tensor& indices, const 
   for (auto& thread : threads) thread.join();
 }
 
-// The floor under a search: the same hash, and a read of every line of one set of plain tags. It compares nothing.
-int64_t read_sets(const Tensor& tags, const Tensor& indices) {
-  const int64_t count = indices.numel(), *index = data<int64_t>(indices), *tag = data<int64_t>(tags);
-  const Sets sets(tags.size(0));
-  constexpr int kStride = kCacheLine / sizeof(int64_t);
-  std::atomic<uint64_t> total = 0;
-  torch::stable::parallel_for(0, count, 1 << 14, [&](int64_t begin, int64_t end) {
-    const int64_t* pending[kSearchAhead] = {};
-    uint64_t sum = 0;
-    for (int64_t i = begin; i < end + kSearchAhead; ++i) {
-      const int64_t*& set = pending[i & (kSearchAhead - 1)];
-      if (i >= begin + kSearchAhead) sum += set[0] + set[kStride] + set[2 * kStride] + set[3 * kStride];
-      if (i >= end) continue;
-      set = tag + sets.first_line(mix(index[i]));
+template <int kLines>
+uint64_t read_range(const int64_t* words, const Sets sets, const int64_t* index, int64_t count) {
+  constexpr int64_t kStride = kCacheLine / sizeof(int64_t);
+  const auto line = [=](int64_t first, int n) { return words + (first / kWays * kLines + n) * kStride; };
+  Block blocks[2] = {}, *current = blocks, *next = blocks + 1;
+  current->hash(sets, index, block_size(0, count));
+  uint64_t sum = 0;
+  for (int64_t start = 0; start < count; start += kSearchAhead, std::swap(current, next)) {
+    const int64_t after = start + kSearchAhead;
+    if (after < count) next->hash(sets, index + after, block_size(after, count));
+    for (int i = 0, size = block_size(start, count); i < size; ++i) {
 #pragma GCC unroll 4
-      for (int way = 0; way < kWays; way += kStride) prefetch(set + way);
+      for (int n = 0; n < kLines; ++n) {
+        prefetch(line(next->first[i], n));
+        sum += *line(current->first[i], n);
+      }
     }
-    total += sum;
+  }
+  return sum;
+}
+
+// The floor under a search: the same hash, and the sum of the first word in each cache line of the index's set. A set
+// is 32 plain tags, which fill four lines, or 8 words, which fill one as its marks do.
+int64_t read_sets(const Tensor& sets, const Tensor& indices) {
+  const auto read = sets.size(1) == kWays ? read_range<4> : read_range<1>;
+  const int64_t *index = data<int64_t>(indices), *words = data<int64_t>(sets);
+  const Sets modulus(sets.size(0));
+  std::atomic<uint64_t> total = 0;
+  torch::stable::parallel_for(0, indices.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
+    total += read(words, modulus, index + begin, end - begin);
   });
   return total;
 }
@@ -258,7 +289,9 @@ std::tuple<int64_t, int64_t, int64_t> insert(const Tensor& marks, const Tensor& 
 
   size_t placed = 0;
   for (size_t i = 0; i < misses.size(); ++i) {
-    if (i + kRowsAhead < misses.size()) prefetch_row(directory.ways + misses[i + kRowsAhead].first, kWays * sizeof(Way));
+    if (i + kRowsAhead < misses.size()) {
+      prefetch_row(directory.ways + misses[i + kRowsAhead].first, kWays * sizeof(Way));
+    }
     Miss miss = misses[i];
     uint64_t oldest = UINT64_MAX;
     for (int way = 0; way < kWays; ++way) {
@@ -343,7 +376,9 @@ struct Bags {
   void descend(const T* gradient, T rate) const {
     const uint64_t parts = threads();
     torch::stable::parallel_for(0, parts, 1, [&](uint64_t begin, uint64_t end) {
-      const auto mine = [&](int64_t i) { return (uint32_t(inverse[i] * 0x9e3779b9U) * parts >> 32) - begin < end - begin; };
+      const auto mine = [&](int64_t i) {
+        return (uint32_t(inverse[i] * 0x9e3779b9U) * parts >> 32) - begin < end - begin;
+      };
       for (int64_t bag = 0; bag < bags; ++bag) {
         for (int64_t i = bounds[bag]; i < bounds[bag + 1]; ++i) {
           if (i + kRowsAhead < count && mine(i + kRowsAhead)) prefetch_row(row(i + kRowsAhead), width * sizeof(T));
@@ -388,7 +423,7 @@ void unlock(const Tensor& ways, const Tensor& lines) {
 STABLE_TORCH_LIBRARY_FRAGMENT(KERNELSCOPE_NAMESPACE, m) {
   m.def("cache_deduplicate(Tensor indices, Tensor(a!) unique, Tensor(b!) inverse) -> int");
   m.def("cache_find(Tensor marks, Tensor(a!) ways, Tensor indices, Tensor(b!) lines, int step, int workers) -> ()");
-  m.def("cache_read_sets(Tensor tags, Tensor indices) -> int");
+  m.def("cache_read_sets(Tensor sets, Tensor indices) -> int");
   m.def(
       "cache_insert(Tensor(a!) marks, Tensor(b!) ways, Tensor(c!) rows, Tensor(d!) table, Tensor indices, "
       "Tensor(e!) lines, int step) -> (int, int, int)");

@@ -7,6 +7,7 @@ from functools import partial
 from numbers import Real
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -79,7 +80,7 @@ class EmbeddingCache:
 
         The bags are given as to `nn.EmbeddingBag`. `cap` limits the threads or blocks that search for uncached rows.
         """
-        workers, own = self._workers(cap), self._own_indices(indices)
+        workers, own = self._workers(cap), self._flat_indices(indices, copy=True)  # the caller may refill theirs
         bounds = _bounds(indices, offsets).to(own.device)
         if self._step == MAX_STEPS:
             raise KernelError("This cache has had its limit of 2**31 - 1 batches. Flush it and make a new one.")
@@ -105,8 +106,9 @@ class EmbeddingCache:
         placed = self._looked_up_again(placed)
         self.release(batch)
         self._step_at_last_update = self._step
-        with torch.inference_mode():
-            self._stages.descend(placed, grad.detach().to(self._stages.rows), float(lr))
+        if len(placed.inverse):
+            with torch.inference_mode():
+                self._stages.descend(placed, grad.detach().to(self._stages.rows), float(lr))
 
     def release(self, batch: Batch) -> None:
         """End a batch without an update, as in inference."""
@@ -117,9 +119,9 @@ class EmbeddingCache:
 
     def find_uncached(self, indices: Tensor, cap: int | None = None) -> Tensor:
         """True for each index whose row is not in the cache. This is a prefetch's search, but it changes nothing."""
-        workers, own = self._workers(cap), self._own_indices(indices)
+        workers, flat = self._workers(cap), self._flat_indices(indices, copy=False)
         self._settle()
-        return (self._stages.find(own, NO_STEP, workers) < 0).view(indices.shape)
+        return (self._stages.find(flat, NO_STEP, workers) < 0).view(indices.shape)
 
     def flush(self) -> None:
         """Write every cached row back to the table, and drop those that no batch in flight has locked."""
@@ -158,21 +160,24 @@ class EmbeddingCache:
     def _workers(self, cap: int | None) -> int:
         return self._stages.full_width() if cap is None else parse_count(cap, "cap")
 
-    def _own_indices(self, indices: Tensor) -> Tensor:
-        """A flat copy, since the caller may refill theirs while the prefetch runs."""
+    def _flat_indices(self, indices: Tensor, *, copy: bool) -> Tensor:
         _check_integers(indices, "indices")
         if indices.numel() > MAX_INDICES:
             raise KernelError(f"A batch takes at most 2**30 indices, not {indices.numel():,}. Split it.")
-        own = indices.to(torch.int64, memory_format=torch.contiguous_format, copy=True).view(-1)
         rows = len(self._stages.table)
-        for extreme in map(int, own.aminmax()) if len(own) else ():
-            if not 0 <= extreme < rows:
-                position = int((own == extreme).nonzero()[0])
-                raise KernelError(
-                    f"Index {extreme}, at position {position}, is outside the table's rows 0 to {rows - 1}. "
-                    "Nothing was changed."
-                )
-        return own.to(self._stages.device)
+        if indices.is_cpu:  # in NumPy, since torch would wake all its threads whatever the cap
+            array = indices.numpy(force=True).astype(numpy.int64, order="C", copy=copy).reshape(-1)
+            flat, in_range = torch.from_numpy(array), array.view(numpy.uint64).max(initial=0) < rows
+        else:
+            flat = indices.to(torch.int64, copy=copy).contiguous().view(-1)
+            in_range = ((flat >= 0) & (flat < rows)).all()
+        if not in_range:
+            position = int(((flat < 0) | (flat >= rows)).nonzero()[0])
+            raise KernelError(
+                f"Index {int(flat[position])}, at position {position}, is outside the table's rows 0 to {rows - 1}. "
+                "Nothing was changed."
+            )
+        return flat.to(self._stages.device)
 
     def _check_step(self, batch: Batch, grad: object, lr: object) -> None:
         shape = (batch.bags, self._stages.rows.shape[1])

@@ -54,7 +54,7 @@ def set_of(indices: Tensor, sets: int) -> Tensor:
     return (mixed % sets + (mixed < 0) * (2**64 % sets)) % sets
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def huge_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """On huge pages where Linux has them: with small ones, nearly every random access would miss the TLB too."""
     size = math.prod(shape) * dtype.itemsize
     if device.type == "cpu" and size >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -70,13 +70,13 @@ class TorchStages:
 
     def __init__(self, table: Tensor, sets: int, device: torch.device) -> None:
         self.table, self.sets, self.device = table, sets, device
-        self.rows = _zeros((sets * WAYS, table.shape[1]), table.dtype, device)
+        self.rows = huge_zeros((sets * WAYS, table.shape[1]), table.dtype, device)
         self.tags, self.stamps, self.locks = self._make_directory()
         self.tags.fill_(-1)
 
     def _make_directory(self) -> tuple[Tensor, Tensor, Tensor]:
         dtypes = (torch.int64, torch.int32, torch.int32)
-        tags, stamps, locks = (_zeros((self.sets, WAYS), dtype, self.device) for dtype in dtypes)
+        tags, stamps, locks = (huge_zeros((self.sets, WAYS), dtype, self.device) for dtype in dtypes)
         return tags, stamps, locks
 
     def _read(self, indices: Tensor) -> Tensor:
@@ -102,9 +102,9 @@ class TorchStages:
         """The lines of the indices. Unless the step is NO_STEP they are distinct, and hits are stamped and locked."""
         lines = self.look_up(indices)
         if step != NO_STEP:
-            hits, stamps = lines[lines >= 0], self.stamps.view(-1)
-            self.locks.view(-1).index_add_(0, hits, (stamps.index_select(0, hits) != step).int())
-            stamps.index_fill_(0, hits, step)
+            hits = lines[lines >= 0]
+            self.locks.view(-1).index_add_(0, hits, torch.ones_like(hits, dtype=torch.int32))
+            self.stamps.view(-1).index_fill_(0, hits, step)
         return lines
 
     def insert(self, unique: Tensor, lines: Tensor, step: int) -> tuple[int, int, int]:
@@ -196,8 +196,8 @@ class CppStages(TorchStages):
     def __init__(self, table: Tensor, sets: int, device: torch.device, portable: bool = False) -> None:
         self._ops = build.load(SOURCE, portable)
         # The C++ file's marks and its struct Way. A mark is only a hint, so one that a flush leaves does no harm.
-        self._marks = _zeros((sets, WAYS), torch.int16, device)
-        self._ways = _zeros((sets, WAYS, 2), torch.int64, device)
+        self._marks = huge_zeros((sets, WAYS), torch.int16, device)
+        self._ways = huge_zeros((sets, WAYS, 2), torch.int64, device)
         super().__init__(table, sets, device)
 
     def _make_directory(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -43,10 +43,10 @@ def find_kernel(
         way = tl.max(tl.where(tag == index[:, None], ways[None, :], -1), axis=1)
         line = first + way
         tl.store(lines + positions, tl.where(way >= 0, line, -1), mask=present)
-        # Several threads may hold one index's values. An atomic is done by one of them, so a hit is locked only once.
         claimed = (way >= 0) & (step > 0)
-        before = tl.atomic_xchg(stamps + line, step, mask=claimed, sem="relaxed")
-        tl.atomic_add(locks + line, 1, mask=claimed & (before != step), sem="relaxed")
+        tl.store(stamps + line, step, mask=claimed)
+        # Several threads may hold one index's values. An atomic is done by one of them, so a hit is locked only once.
+        tl.atomic_add(locks + line, 1, mask=claimed, sem="relaxed")
         start += tl.num_programs(0).to(tl.int64) * BLOCK
 
 

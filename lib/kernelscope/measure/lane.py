@@ -1,5 +1,6 @@
 """Somewhere for work to run beside the caller: a thread of its own and, on CUDA, a stream of its own."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -37,11 +38,16 @@ class Lane:
     """Runs what is submitted, in order. A stream alone would not do: ops such as `unique` make their thread wait."""
 
     def __init__(self, device: torch.device) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="kernelscope-lane")
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._start()
+
+    def _start(self) -> None:
+        self._process, self._thread = os.getpid(), ThreadPoolExecutor(1, thread_name_prefix="kernelscope-lane")
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         """The work follows all that the caller's stream holds by now, and is over on the device when the future is."""
+        if self._process != os.getpid():  # a fork copies no thread, and the work would wait for ever
+            self._start()
         if (stream := self._stream) is None:
             return self._thread.submit(work)
         ready = torch.cuda.current_stream(stream.device).record_event()

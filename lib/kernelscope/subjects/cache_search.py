@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kernelscope.errors import KernelError
 from kernelscope.kernels import build
-from kernelscope.kernels.embedding_cache_stages import SOURCE, WAYS, CppStages, TorchStages
+from kernelscope.kernels.embedding_cache import EmbeddingCache
+from kernelscope.kernels.embedding_cache_stages import SOURCE, WAYS, TorchStages, huge_zeros
 from kernelscope.measure.compare import compare
 from kernelscope.measure.state import thread_count
 from kernelscope.results.result import Result
@@ -32,7 +33,8 @@ class CacheSearch:
         cpu, generator = torch.device("cpu"), torch.Generator().manual_seed(0)
         offered = 2 * sets * WAYS
         table = torch.zeros(offered + indices, 1, dtype=torch.float32)
-        self._cpp, self._torch = CppStages(table, sets, cpu), TorchStages(table, sets, cpu)
+        self.cache = EmbeddingCache(table, sets)
+        self._cpp, self._torch = self.cache._stages, TorchStages(table, sets, cpu)
         filling = torch.arange(offered)
         lines = self._cpp.look_up(filling)
         self._cpp.insert(filling, lines, 1)
@@ -42,7 +44,7 @@ class CacheSearch:
         hits = cached[torch.randperm(len(cached), generator=generator)[: round(hit_share * indices)]]
         wanted = torch.cat([hits, offered + torch.arange(indices - len(hits))])
         self.indices, self.hits = wanted[torch.randperm(indices, generator=generator)], len(hits)
-        self._steps = count(2)
+        self._steps, self._one_line_a_set = count(2), huge_zeros((sets, 8), torch.int64, cpu)
 
     def ours(self) -> Tensor:
         return self._cpp.find(self.indices, next(self._steps), torch.get_num_threads())
@@ -58,10 +60,22 @@ class CacheSearch:
         """The hash, and a prefetched read of all four cache lines of a set's 64-bit tags, on torch's threads."""
         return int(build.load(SOURCE).cache_read_sets(self._torch.tags, self.indices))
 
+    def one_line(self) -> int:
+        """A lower floor, which no exact search can reach: one cache line of each set, and nothing of the hits."""
+        return int(build.load(SOURCE).cache_read_sets(self._one_line_a_set, self.indices))
+
+    def only_looking(self) -> dict[str, Callable[[], Tensor]]:
+        """The public method, which checks the indices' range and claims nothing, and the same in torch ops."""
+        return {
+            OURS: lambda: self.cache.find_uncached(self.indices),
+            TORCH: lambda: self._torch.look_up(self.indices) < 0,
+        }
+
     def check(self) -> None:
         """Raise unless every search finds the same lines, and the hits that were planted."""
         ours = self.ours().long()
         agree = torch.equal(ours, self.torch_ops()) and torch.equal(ours, self.torch_ops_in_pieces())
+        agree &= all(torch.equal(look(), ours < 0) for look in self.only_looking().values())
         if not agree or int((ours >= 0).sum()) != self.hits:
             raise KernelError("find_uncached and the same search in torch ops disagree, so neither was timed.")
 
