@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from kernelscope.errors import KernelscopeError
     from kernelscope.measure.compare import compare
     from kernelscope.measure.strides import explain_strides, repair_strides
+    from kernelscope.probes.empty.check import check_empty
+    from kernelscope.probes.investigate import investigate
     from kernelscope.probes.layouts.check import check_layouts
+    from kernelscope.probes.model.trace import trace_model
+    from kernelscope.probes.overlap import measure_overlap
     from kernelscope.probes.sizes import scan_sizes
     from kernelscope.probes.threads import scan_threads
     from kernelscope.reporting.page import write_report
@@ -27,14 +31,18 @@ __all__ = [
     "KernelscopeError",
     "Result",
     "audit_search",
+    "check_empty",
     "check_layouts",
     "compare",
     "explain_strides",
+    "investigate",
     "kernels",
     "load",
+    "measure_overlap",
     "repair_strides",
     "scan_sizes",
     "scan_threads",
+    "trace_model",
     "tune_chunks",
     "tuner",
     "write_report",
@@ -47,13 +55,17 @@ _HOMES = {
     "KernelscopeError": "errors",
     "Result": "results.result",
     "audit_search": "tuner.audit",
+    "check_empty": "probes.empty.check",
     "check_layouts": "probes.layouts.check",
     "compare": "measure.compare",
     "explain_strides": "measure.strides",
+    "investigate": "probes.investigate",
     "load": "results.result",
+    "measure_overlap": "probes.overlap",
     "repair_strides": "measure.strides",
     "scan_sizes": "probes.sizes",
     "scan_threads": "probes.threads",
+    "trace_model": "probes.model.trace",
     "tune_chunks": "tuner.tune",
     "write_report": "reporting.page",
 }

@@ -3,20 +3,29 @@
 import os
 import signal
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kernelscope.errors import KernelscopeError, UsageError
-from kernelscope.measure.targets import ROOT_VARIABLE
+from kernelscope.files import check_own
+from kernelscope.measure.targets import ROOT_VARIABLE, split_target
 from kernelscope.quantities import parse_seconds
 from kernelscope.reporting import notebooks, parameters
 
 if TYPE_CHECKING:
     from kernelscope.reporting.report import NotebookRun
+    from kernelscope.results.result import Result
 
-FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
+FAILED, WRONG_CALL, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
+
+CELL_SECONDS = 600
+
+_JSON = click.option("--json", type=Path, metavar="FILE", help="Save the result here.")
+_QUICK = click.option("--quick", is_flag=True, help="Measure less, and leave more untested.")
 
 
 class _Commands(click.Group):
@@ -39,6 +48,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="kernelscope")
 def main() -> None:
     """Find where PyTorch code is wrong or slow for reasons that its source does not show."""
+    os.environ.pop(ROOT_VARIABLE, None)  # a terminal inside `kernelscope lab` has its own working folder
 
 
 def _announce(run: "NotebookRun") -> None:
@@ -59,8 +69,8 @@ def _announce(run: "NotebookRun") -> None:
 @click.option("-p", "--parameter", "pairs", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter.")
 @click.option("-f", "--file", "files", multiple=True, type=Path, metavar="FILE", help="Parameters in YAML or JSON.")
 @click.option("--out", type=Path, metavar="DIR", help="Write here, and not to a dated folder under reports/.")
-@click.option("--quick", is_flag=True, help="Measure less, and leave more untested.")
-@click.option("--timeout", default="600", show_default=True, metavar="SECONDS", help="The longest one cell may run.")
+@_QUICK
+@click.option("--timeout", metavar="SECONDS", help="The longest one cell may run: by default 600 plus max_seconds.")
 def report(
     names: tuple[str, ...],
     target: str | None,
@@ -68,21 +78,27 @@ def report(
     files: tuple[Path, ...],
     out: Path | None,
     quick: bool,
-    timeout: str,
+    timeout: str | None,
 ) -> None:
     """Run notebooks and write a report to share.
 
-    NOTEBOOK is a packaged notebook's name or the path of an .ipynb file. The default is every topic notebook.
+    NOTEBOOK is a packaged notebook's name or the path of an .ipynb file. The default is every topic notebook, or
+    investigate when there is a target.
     """
-    os.environ.pop(ROOT_VARIABLE, None)  # a terminal inside `kernelscope lab` has its own working folder
-    # jsonschema, which nbformat imports, spends over 2 s on this optional grammar for a format that no notebook uses.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from_files = [pair for file in files for pair in parameters.read_file(file).items()]
     from_flags = [(name, value) for name, value in (("target", target), ("quick", quick)) if value]
     given = {parameters.spelling(str(name)): value for name, value in (*from_files, *pairs, *from_flags)}
-    seconds = parse_seconds(timeout, "--timeout")
+    default = ["investigate"] if not names and parameters.parse("target", given.get("target")) else notebooks.TOPICS
+    _report(names or default, given, out, None if timeout is None else parse_seconds(timeout, "--timeout"))
+
+
+def _report(names: Sequence[str], given: Mapping[str, object], out: Path | None, timeout: float | None) -> None:
+    # jsonschema, which nbformat imports, spends over 2 s on this optional grammar for a format that no notebook uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     chosen = notebooks.find(names)
     jobs = list(zip(chosen, notebooks.share_out(chosen, given), strict=True))
+    allowances = [values.get("max_seconds") for _, values in jobs]
+    seconds = timeout or CELL_SECONDS + max((a for a in allowances if isinstance(a, int | float)), default=0)
 
     from kernelscope.reporting.report import run_report
 
@@ -91,6 +107,72 @@ def report(
     click.echo(f"Report: {folder / 'index.html'}")
     if any(run.failure for run in runs):
         sys.exit(FAILED)
+
+
+def _conclude(investigate: Callable[[], "Result"], json: Path | None = None) -> "Result":
+    """Print a result and save it. A file that cannot take it is refused before the work."""
+    from kernelscope.reporting import terminal
+    from kernelscope.results.storage import SIGNATURE
+
+    if json:
+        check_own(json, SIGNATURE)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    result = investigate()
+    for line in terminal.lines(result):
+        click.echo(line)
+    if json:
+        result.save(json)
+    return result
+
+
+def _exit_by(result: "Result") -> None:
+    sys.exit(0 if result.ok else FAILED if result.decided else UNDECIDED)
+
+
+@main.command()
+@click.argument("target")
+@_JSON
+@click.option("--max-seconds", metavar="SECONDS", help="The time allowed: by default 120, or 20 with --quick.")
+@_QUICK
+def check(target: str, json: Path | None, max_seconds: str | None, quick: bool) -> None:
+    """Investigate a case in the terminal, without Jupyter.
+
+    TARGET is FILE.py:CASE or MODULE:CASE. The exit status is 1 if an error is found, and 3 if nothing is decided.
+    """
+    split_target(target)
+    seconds = None if max_seconds is None else parse_seconds(max_seconds, "--max-seconds")
+
+    from kernelscope.probes.investigate import QUICK_SECONDS, investigate
+
+    _exit_by(_conclude(partial(investigate, target, max_seconds=seconds or (QUICK_SECONDS if quick else None)), json))
+
+
+@main.command()
+@click.argument("run_a")
+@click.argument("run_b")
+@click.option("--out", type=Path, metavar="DIR", help="Write a report here too.")
+def diff(run_a: str, run_b: str, out: Path | None) -> None:
+    """List the findings that are new, gone or changed from RUN_A to RUN_B.
+
+    Each is a run's folder or a saved result. The exit status is 1 if RUN_B has a new error or warning.
+    """
+    from kernelscope.probes import run_diff
+    from kernelscope.reporting.saved_runs import load_runs
+
+    result = _conclude(partial(run_diff.diff, *load_runs(run_a, run_b)))
+    if out:
+        _report(["compare_runs"], {"run_a": run_a, "run_b": run_b}, out, None)
+    sys.exit(FAILED if any(finding.severity != "note" for finding in result.findings) else 0)
+
+
+@main.command()
+@_JSON
+@_QUICK
+def gpu(json: Path | None, quick: bool) -> None:
+    """Check kernelscope's own GPU code and measure its overlap, without Jupyter."""
+    from kernelscope.subjects import gpu_checks
+
+    _exit_by(_conclude(partial(gpu_checks.run, quick), json))
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

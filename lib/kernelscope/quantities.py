@@ -82,7 +82,7 @@ def format_seconds(seconds: float) -> str:
 
 def format_bytes(size: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
+        if abs(size) >= scale:
             return f"{float(f'{size / scale:.3g}'):g} {unit}"
     return f"{size:.0f} B"
 

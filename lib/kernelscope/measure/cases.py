@@ -20,6 +20,8 @@ PAIR_EXAMPLE = (
     "such as `return lambda: model(x), lambda cap: load_next(workers=cap)`."
 )
 
+Pair = tuple[Callable[[], Any], Callable[[int], Any]]
+
 
 @dataclass(frozen=True)
 class Call:
@@ -61,7 +63,9 @@ class Case:
     default_size: int | None
 
     def build(self, size: int | None = None) -> Call:
-        made = self.function() if size is None else self.function(size)
+        return self._as_call(self.function() if size is None else self.function(size))
+
+    def _as_call(self, made: Any) -> Call:
         if _is_pair(made):
             raise UsageError(
                 f"The case {self.name} returned two functions. A pair (foreground, background) is for the overlap "
@@ -85,20 +89,23 @@ class Case:
             )
         return Call(fn, tuple(args), dict(kwargs or {}))
 
-    def build_pair(self) -> tuple[Callable[[], Any], Callable[[int], Any]]:
+    def build_pair(self) -> Pair:
         """The foreground and the background of a case for `measure_overlap`."""
-        made = self.function()
+        return self._as_pair(self.function())
+
+    def _as_pair(self, made: Any) -> Pair:
         if not _is_pair(made):
             items = made[:4] if isinstance(made, tuple | list) else [made]
             kinds = ", ".join(type(item).__name__ for item in items)
             raise UsageError(f"The case {self.name} returned ({kinds}), not (foreground, background). {PAIR_EXAMPLE}")
         return made[0], made[1]
 
-    def check(self, *, pair: bool = False) -> None:
-        """Build the case as its author wrote it, so that a mistake there gets one clear message."""
+    def check(self, *, pair: bool | None = False) -> Call | Pair:
+        """Build the case as its author wrote it, so that a mistake there gets one clear message. None takes either."""
         try:
             with preserved_state():
-                (self.build_pair if pair else self.build)()
+                made = self.function()
+            return self._as_pair(made) if (_is_pair(made) if pair is None else pair) else self._as_call(made)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:

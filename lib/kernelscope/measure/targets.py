@@ -23,6 +23,11 @@ def _root() -> Path:
     return Path(os.environ.get(ROOT_VARIABLE) or Path.cwd())
 
 
+def user_path(text: str) -> Path:
+    """A path as the user typed it, from the folder where they ran the command."""
+    return Path(os.environ.get(ROOT_VARIABLE, ""), os.path.expanduser(text))
+
+
 def split_target(target: str) -> tuple[Path | str, str]:
     """The file or module and the function's name. This checks all that can be checked without running their code."""
     place, _, name = (part.strip() for part in target.rpartition(":"))

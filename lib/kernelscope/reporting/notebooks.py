@@ -10,7 +10,7 @@ from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.reporting import parameters
 
-TOPICS = ("grain_size", "memory_format", "tuner_trace")
+TOPICS = ("grain_size", "memory_format", "tuner_trace", "empty_tensors", "overlap")
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 
 # Where a report's kernel saves its result. As a parameter it would stay in the executed notebook, and running that
@@ -81,7 +81,7 @@ def _locate(name: str) -> Path:
 
 
 def find(names: Sequence[str]) -> list[Notebook]:
-    paths = list(dict.fromkeys(_locate(name) for name in names or TOPICS))
+    paths = list(dict.fromkeys(_locate(name) for name in names))
     stems = ["index", *(path.stem.lower() for path in paths)]
     if len(set(stems)) < len(stems):
         raise UsageError(f"Two pages of the report would be named {max(stems, key=stems.count)!r}. Rename a notebook.")

@@ -41,6 +41,8 @@ class Parameters:
     measured: str | None = None
     only: list[str] | None = None
     progress_file: str | None = None
+    run_a: str | None = None
+    run_b: str | None = None
     timing: bool = True
     quick: bool = False
     save_to: str | None = None
@@ -107,6 +109,8 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "measured": _text,
     "only": _names,
     "progress_file": _text,
+    "run_a": _text,
+    "run_b": _text,
     "timing": _flag,
     "quick": _flag,
     "save_to": _text,

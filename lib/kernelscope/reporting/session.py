@@ -42,9 +42,10 @@ class Session:
     """Made from the notebook's `globals()`. `case` is the target's, or None for the built-in subject.
 
     With `pair`, that case must return a foreground and a background in place of a callable and its arguments.
+    With None it may return either.
     """
 
-    def __init__(self, notebook: str, namespace: Mapping[str, Any], *, pair: bool = False) -> None:
+    def __init__(self, notebook: str, namespace: Mapping[str, Any], *, pair: bool | None = False) -> None:
         _reject_unknown(namespace.get("In", []))
         self.notebook = notebook
         self.parameters = parameters.parse_all(namespace)
@@ -87,15 +88,22 @@ class Session:
         # Rendered here, because IPython would show an exception in the drawing and let the notebook pass.
         display({"text/html": result._repr_html_(), "text/plain": repr(result)}, raw=True)
 
+    def show_parts(self, result: Result, *investigations: str) -> None:
+        for part in result.parts:
+            if part.investigation in investigations:
+                self.show(part)
+
     @property
     def result(self) -> Result:
         if not self._results:
             raise UsageError("Nothing has been measured yet. Run the cells above first.")
         values = {name: getattr(self.parameters, name) for name in self._names} | {"shape": [*self.parameters.shape]}
+        given = self.parameters
+        runs = given.run_a and f"A is {given.run_a}, B is {given.run_b}"
         return combine(
             list(self._results.values()),
             investigation=self.notebook,
-            subject=self.parameters.target or "the built-in subject",
+            subject=given.target or runs or "the built-in subject",
             details={"parameters": {name: values[name] for name in self._names}},
         )
 

@@ -1,9 +1,7 @@
 """What the tuner's notebook measures: a search on a case, and every size beside the picks."""
 
-import os
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from kernelscope.measure.operands import name_of
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import paired_ratio, rounds_needed
-from kernelscope.measure.targets import ROOT_VARIABLE
+from kernelscope.measure.targets import user_path
 from kernelscope.measure.timing import Alternative, Effort, run_rounds
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Untested
@@ -64,8 +62,7 @@ def tune_case(case: Case, budget: int | None, objective: str, maximum: int) -> R
 
 
 def audit_log(path: str) -> Result:
-    """The path is relative to where the user ran the command, as a target's is."""
-    return audit_search(Path(os.environ.get(ROOT_VARIABLE, ""), os.path.expanduser(path)))
+    return audit_search(user_path(path))
 
 
 class AttentionStudy:

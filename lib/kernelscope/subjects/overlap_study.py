@@ -1,9 +1,7 @@
 """What the overlap notebook measures: the built-in model, the user's own pair, or a run saved on another machine."""
 
-import os
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
@@ -13,7 +11,7 @@ from kernelscope.measure import machine
 from kernelscope.measure.cases import Case
 from kernelscope.measure.lane import parse_device
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.targets import ROOT_VARIABLE
+from kernelscope.measure.targets import user_path
 from kernelscope.probes.overlap import measure_overlap
 from kernelscope.probes.threads import thread_counts
 from kernelscope.results.finding import Untested
@@ -78,7 +76,7 @@ def _leaves(result: Result) -> list[Result]:
 
 def measured(path: str) -> list[Result]:
     """The results in a saved file, marked as not being from this run."""
-    saved = load(Path(os.environ.get(ROOT_VARIABLE, ""), os.path.expanduser(path)))
+    saved = load(user_path(path))
     own = [leaf for leaf in _leaves(saved) if leaf.investigation in OWN_INVESTIGATIONS]
     if not own:
         raise UsageError(

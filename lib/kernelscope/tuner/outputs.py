@@ -60,6 +60,17 @@ def _largest(values: torch.Tensor) -> float:
     return float(values.nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0.0
 
 
+def difference(first: Digest, second: Digest) -> float:
+    """The largest difference between the floating-point values of two outputs, as a share of the largest of them."""
+    if first.shapes != second.shapes:
+        return math.inf
+    floats = [
+        (a.double(), b.double()) for a, b in zip(first.values, second.values, strict=True) if a.is_floating_point()
+    ]
+    scale = max((_largest(values) for pair in floats for values in pair), default=0)
+    return max(_largest(a - b) for a, b in floats) / scale if scale else 0
+
+
 def agreement(first: Digest, second: Digest) -> tuple[Agreement, str]:
     """The verdict on two outputs, and how they differ."""
     if first.shapes != second.shapes:
@@ -69,7 +80,7 @@ def agreement(first: Digest, second: Digest) -> tuple[Agreement, str]:
     if any((a.isfinite() != b.isfinite()).any() for a, b in floats):
         return "wrong", "in which values are finite"
     scale = max((_largest(values) for pair in floats for values in pair), default=0)
-    error = max(_largest(a - b) for a, b in floats) / scale if scale else 0
+    error = difference(first, second)
     precision = max((torch.finfo(a.dtype).eps for a, _ in pairs if a.is_floating_point()), default=0)
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         precision = max(precision, torch.finfo(torch.bfloat16).eps)

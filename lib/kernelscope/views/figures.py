@@ -3,10 +3,20 @@
 import matplotlib
 from matplotlib.figure import FigureBase
 
-from kernelscope.measure.statistics import NOISE_FLOOR
 from kernelscope.quantities import format_seconds
 from kernelscope.results.result import Result
-from kernelscope.views import grain_figures, layout_figures, style, sweep_figures, tuner_figures
+from kernelscope.views import (
+    atlas_figures,
+    empty_figures,
+    grain_figures,
+    layout_figures,
+    model_figures,
+    overlap_figures,
+    skipping_figures,
+    style,
+    sweep_figures,
+    tuner_figures,
+)
 from kernelscope.views.style import INTERVALS, Drawing
 
 
@@ -15,16 +25,11 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
     colours = {"faster": style.BLUE, "slower": style.VERMILION}
     for y, row in enumerate(rows):
         colour = colours.get(row["verdict"], style.GREY)
-        face = "white" if row["verdict"] == "inconclusive" else colour
-        axes.errorbar([row["ratio"]], [y], xerr=style.error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
-    axes.axvspan(1 / (1 + NOISE_FLOOR), 1 + NOISE_FLOOR, color=style.PALE, zorder=0)
-    ratios = [row["ratio"] for row in rows]
-    axes.set(xscale="log", xlim=(min(ratios) / 1.3, max(ratios) * 1.3), ylim=(len(rows) - 0.5, -0.5))
-    axes.set_xlabel("time ÷ time of the baseline")
-    axes.set_yticks(range(len(rows)), [style.tick_label(row["name"]) for row in rows])
+        style.draw_verdict(axes, row, y, colour, hollow=row["verdict"] == "inconclusive")
+    names = [style.tick_label(row["name"]) for row in rows]
+    style.finish_ratio_rows(axes, [row["ratio"] for row in rows], names, "time ÷ time of the baseline")
     verdicts = axes.secondary_yaxis("right")
     verdicts.set_yticks(range(len(rows)), [f"{format_seconds(row['seconds'])}\n{row['verdict']}" for row in rows])
-    style.ratio_ticks(axes.xaxis)
 
 
 _THREADS = Drawing(sweep_figures.draw_threads, f"Below 1×, threads pay. {INTERVALS}", 4.8)
@@ -38,12 +43,18 @@ DRAWINGS = {
     "grain_map": Drawing(grain_figures.draw_map, "Cells with a number differ clearly from one thread.", 3.5),
     "check_kernel": Drawing(grain_figures.draw_check, "Each input ran on one thread and split among them all.", 2.6),
     **layout_figures.DRAWINGS,
+    **model_figures.DRAWINGS,
     **tuner_figures.DRAWINGS,
+    **empty_figures.DRAWINGS,
+    **atlas_figures.DRAWINGS,
+    **skipping_figures.DRAWINGS,
+    **overlap_figures.DRAWINGS,
 }
 
 
 def drawing_of(result: Result) -> Drawing | None:
-    return DRAWINGS.get(result.investigation) if result.rows else None
+    drawing = DRAWINGS.get(result.investigation)
+    return drawing if drawing and result.rows and drawing.count_rows(result) else None
 
 
 def _panels(result: Result) -> list[tuple[Result, Drawing]]:
@@ -53,7 +64,7 @@ def _panels(result: Result) -> list[tuple[Result, Drawing]]:
 
 def plot(result: Result) -> style.Picture:
     panels = _panels(result)
-    heights = [drawing.inches + drawing.inches_per_row * len(part.rows) for part, drawing in panels]
+    heights = [drawing.inches + drawing.inches_per_row * drawing.count_rows(part) for part, drawing in panels]
     with matplotlib.rc_context(style.RC):
         figure = style.Picture(figsize=(style.WIDTH_INCHES, sum(heights) or 1), layout="constrained")
         if not panels:

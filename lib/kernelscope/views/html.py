@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.result import Result, tally
 
@@ -39,6 +40,10 @@ def _figure(result: Result) -> dict[str, str] | None:
     return {"png": base64.b64encode(png).decode(), "caption": drawing.caption}
 
 
+def _gain(row: dict[str, Any]) -> str:
+    return f"{Ratio(row['ratio'], row['low'], row['high']).inverse()} as fast"
+
+
 def _tone(result: Result) -> str:
     return result.findings[0].severity if result.findings else "clear" if result.decided else "undecided"
 
@@ -50,7 +55,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "tone": _tone}
+_TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone}
 _TEMPLATES.globals |= {"tally": tally, "max_rows": MAX_ROWS_SHOWN}
 
 

@@ -59,6 +59,7 @@ class Drawing:
     caption: str
     inches: float
     inches_per_row: float = 0
+    count_rows: Callable[[Result], int] = lambda result: len(result.rows)
 
 
 class Picture(Figure):
@@ -130,6 +131,20 @@ def draw_ratios(
     open_points = [(a, b) for a, b, undecided in zip(x, ratios, hollow, strict=True) if undecided]
     if open_points:
         axes.plot(*zip(*open_points, strict=True), marker, color=colour, markerfacecolor="white", zorder=3)
+
+
+def draw_verdict(axes: Axes, row: Row, y: float, colour: str, *, hollow: bool) -> None:
+    face = "white" if hollow else colour
+    axes.errorbar([row["ratio"]], [y], xerr=error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
+
+
+def finish_ratio_rows(axes: Axes, ratios: Sequence[float], names: Sequence[str], xlabel: str) -> None:
+    """For ratios that run across, one name to a row."""
+    axes.axvspan(1 / (1 + NOISE_FLOOR), 1 + NOISE_FLOOR, color=PALE, zorder=0)
+    axes.set(xscale="log", xlim=(min(1, *ratios) / 1.3, max(1, *ratios) * 1.3), ylim=(len(names) - 0.5, -0.5))
+    axes.set_xlabel(xlabel)
+    axes.set_yticks(range(len(names)), names)
+    ratio_ticks(axes.xaxis)
 
 
 def finish_ratio_axis(axes: Axes, ratios: Sequence[float]) -> None:

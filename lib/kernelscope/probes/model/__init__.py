@@ -1,0 +1,1 @@
+"""A whole model: its ops as it runs, and the changes that might speed it up."""

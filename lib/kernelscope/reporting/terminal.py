@@ -1,0 +1,46 @@
+"""Results as plain text, for the commands that need no Jupyter."""
+
+import textwrap
+from collections.abc import Iterator
+
+from kernelscope.measure.statistics import Ratio
+from kernelscope.quantities import format_bytes
+from kernelscope.results.result import Result
+
+
+def _changes(result: Result) -> Iterator[str]:
+    for row in result.rows:
+        figures = []
+        if row["ratio"] is not None:
+            figures.append(f"{Ratio(row['ratio'], row['low'], row['high']).inverse()} as fast")
+        if row["difference"] is not None:
+            figures.append(f"difference {row['difference']:.2g}")
+        if row["memory_bytes"] is not None:
+            figures.append(f"memory {'+' * (row['memory_bytes'] >= 0)}{format_bytes(row['memory_bytes'])}")
+        yield f"  {row['change']}: {row['outcome']}. {', '.join(figures)}"
+        yield textwrap.indent(row["line"], " " * 6)
+
+
+def _differences(result: Result) -> Iterator[str]:
+    for row in result.rows:
+        if row["status"] != "unchanged":
+            what = f"{row['severity']} [{row['kind']}] {row['summary']}" if row["what"] == "finding" else row["name"]
+            yield f"  {row['status']}: {what}" + f" ({row['how']})" * bool(row["how"])
+    for name, (before, after) in result.details["machines"].items():
+        yield f"  {name} differs: {before} in A, {after} in B"
+    yield result.details["caution"]
+
+
+def lines(result: Result) -> Iterator[str]:
+    """The verdict and findings, then each investigation's outcome with what it left untested."""
+    yield f"{result.subject}: {result.summary}"
+    if result.investigation == "diff":
+        yield from _differences(result)
+        yield from (f"  untested: {item}" for item in result.untested)
+        return
+    for finding in result.findings:
+        yield f"  {finding}\n      {finding.advice}"
+    for part in result.parts:
+        yield f"{part.investigation}: {part.summary}"
+        yield from _changes(part) if part.investigation == "try_changes" else ()
+        yield from (f"  untested: {item}" for item in part.untested)

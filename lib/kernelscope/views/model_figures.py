@@ -1,0 +1,98 @@
+"""Figures for a whole model: where its time goes, its ops in other layouts, the changes tried, and two runs' ratios."""
+
+import math
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import FigureBase
+from matplotlib.ticker import PercentFormatter
+
+from kernelscope.results.result import Result
+from kernelscope.views import style
+from kernelscope.views.style import INTERVALS, Drawing, Row
+
+MAX_ROWS = 10
+
+
+def _draw_trace(result: Result, figure: FigureBase) -> None:
+    axes, shares = figure.subplots(), dict(list(result.details["shares"].items())[:MAX_ROWS])
+    copying = [
+        sum(row["share"] or 0 for row in result.rows if (row["event"], row["op"]) == ("hidden_copy", op))
+        for op in shares
+    ]
+    losing = {row["op"] for row in result.rows if row["event"] == "format_lost"}
+    bars = axes.barh(range(len(shares)), list(shares.values()), color=style.SKY, label="the op")
+    axes.barh(range(len(shares)), copying, color=style.VERMILION, hatch="//", label="copies inside it")
+    axes.bar_label(bars, [f" {share:.0%}" + ", loses the format" * (op in losing) for op, share in shares.items()])
+    axes.set_yticks(range(len(shares)), [style.tick_label(op) for op in shares])
+    axes.set(xlabel="share of the time", xlim=(0, 1.45 * max(shares.values())), ylim=(len(shares) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.legend(loc="lower right")
+
+
+def _draw_gains(axes: Axes, rows: Sequence[Row], names: Sequence[str], good: Sequence[bool]) -> None:
+    for y, (row, is_good) in enumerate(zip(rows, good, strict=True)):
+        gain = {"ratio": 1 / row["ratio"], "low": 1 / row["high"], "high": 1 / row["low"] if row["low"] else math.inf}
+        colour = style.BLUE if is_good else style.VERMILION if row["verdict"] == "slower" else style.GREY
+        style.draw_verdict(axes, gain, y, colour, hollow=row["verdict"] == "inconclusive")
+    style.finish_ratio_rows(axes, [1 / row["ratio"] for row in rows], names, "speed ÷ speed as given")
+
+
+def _draw_ops(result: Result, figure: FigureBase) -> None:
+    """The ops whose layout matters most to the model's time, in either direction."""
+    rows = sorted(result.rows, key=lambda row: -row["share"] * (1 - min(row["ratio"], 1 / row["ratio"])))[:MAX_ROWS]
+    names = [f"{style.label(row['op'])}, {row['share']:.0%} of the time\nin {row['layout']}" for row in rows]
+    _draw_gains(figure.subplots(), rows, names, [row["verdict"] == "faster" for row in rows])
+
+
+def _draw_changes(result: Result, figure: FigureBase) -> None:
+    rows = [row for row in result.rows if row["ratio"] is not None]
+    names = ["\n+ ".join(map(style.label, row["change"].split(" + "))) for row in rows]
+    _draw_gains(figure.subplots(), rows, names, [row["recommended"] for row in rows])
+
+
+def _compared(result: Result) -> Sequence[Row]:
+    return [row for row in result.rows if row["what"] == "ratio"][:MAX_ROWS]
+
+
+def _draw_diff(result: Result, figure: FigureBase) -> None:
+    axes, rows = figure.subplots(), _compared(result)
+    for (run, shift), (colour, marker) in zip((("a", -0.15), ("b", 0.15)), style.SERIES, strict=False):
+        points = [{name: row[f"{name}_{run}"] for name in ("ratio", "low", "high")} for row in rows]
+        x, y = [point["ratio"] for point in points], [index + shift for index in range(len(rows))]
+        axes.errorbar(x, y, xerr=style.error_bars(points), fmt=marker, color=colour, label=f"run {run.upper()}")
+    ratios = [row[f"ratio_{run}"] for row in rows for run in "ab"]
+    style.finish_ratio_rows(axes, ratios, [style.tick_label(row["name"]) for row in rows], "time ÷ that run's baseline")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
+
+
+DRAWINGS = {
+    "trace_model": Drawing(
+        _draw_trace,
+        "The costliest kinds of op in one watched run.",
+        0.9,
+        0.28,
+        lambda result: min(MAX_ROWS, len(result.details["shares"])),
+    ),
+    "time_ops": Drawing(
+        _draw_ops,
+        f"The ops whose layout matters most, each timed alone. {INTERVALS}",
+        0.8,
+        0.42,
+        lambda result: min(MAX_ROWS, len(result.rows)),
+    ),
+    "try_changes": Drawing(
+        _draw_changes,
+        f"Blue changes are recommended. {INTERVALS}",
+        0.8,
+        0.45,
+        lambda result: sum(row["ratio"] is not None for row in result.rows),
+    ),
+    "diff": Drawing(
+        _draw_diff,
+        "Ratios that both runs measured, changed ones first. Bars are 99.8% intervals.",
+        1.1,
+        0.45,
+        lambda result: len(_compared(result)),
+    ),
+}
