@@ -63,11 +63,14 @@ def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
         "probes.thread_readings",
         "probes.size_steps",
         "probes.layouts.speed",
+        "probes.model.rounds",
+        "probes.overlap.rounds",
         "kernels.grain",
         "subjects.grain_rules",
     ):
         monkeypatch.setattr(f"kernelscope.{module}.controls", controls)
         monkeypatch.setattr(f"kernelscope.{module}.run_rounds", run_rounds)
+    monkeypatch.setattr("kernelscope.probes.model.trials.controls", controls)
     return clock
 
 

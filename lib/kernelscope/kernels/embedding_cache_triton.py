@@ -43,10 +43,10 @@ def find_kernel(
         way = tl.max(tl.where(tag == index[:, None], ways[None, :], -1), axis=1)
         line = first + way
         tl.store(lines + positions, tl.where(way >= 0, line, -1), mask=present)
-        claimed = (way >= 0) & (step > 0)
-        tl.store(stamps + line, step, mask=claimed)
-        # Several threads may hold one index's values. An atomic is done by one of them, so a hit is locked only once.
-        tl.atomic_add(locks + line, 1, mask=claimed, sem="relaxed")
+        if step > 0:
+            tl.store(stamps + line, step, mask=way >= 0)
+            # Several threads may hold one index's values. One of them does an atomic, so a hit is locked only once.
+            tl.atomic_add(locks + line, 1, mask=way >= 0, sem="relaxed")
         start += tl.num_programs(0).to(tl.int64) * BLOCK
 
 

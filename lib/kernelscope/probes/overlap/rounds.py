@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
-from kernelscope.measure import machine, threadpool
+from kernelscope.measure import machine
 from kernelscope.measure.progress import Progress
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio, paired_ratio, rounds_needed
+from kernelscope.measure.threadpool import control_speedup, controls, release_workers, scales
 from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds
 from kernelscope.probes.overlap.steps import Step, Stepper
 
@@ -46,7 +47,7 @@ class Rounds:
         cores = machine.usable_cores()
         if f"control on {cores}" not in self.samples:
             return True
-        return threadpool.scales(threadpool.control_speedup(self.samples, cores), cores)
+        return scales(control_speedup(self.samples, cores), cores)
 
     @property
     def best_in_turn(self) -> int:
@@ -120,7 +121,7 @@ class _Recorder:
 
     def prepare(self, cap: int, together: bool) -> tuple[()]:
         if self._after_control:  # its workers would spin on cores that the step may have left to the background
-            threadpool.release_workers()
+            release_workers()
             self._after_control = False
         seen = self.steps[together][cap]
         if seen and seen[-1].seconds("foreground") < REWARM_BELOW_SECONDS:
@@ -148,8 +149,8 @@ def measure_rounds(
     """`seconds` is the allowance, and how far slow steps may stretch it."""
     recorder, cores = _Recorder(stepper, caps), machine.usable_cores()
     alternatives = [recorder.alternative(cap, together) for cap in caps for together in (False, True)]
-    controls = threadpool.controls([cores], CONTROL_SECONDS) if on_cpu and cores > 1 else []
-    alternatives += [replace(control, call=partial(recorder.control, control.call)) for control in controls]
+    known = controls([cores], CONTROL_SECONDS) if on_cpu and cores > 1 else []
+    alternatives += [replace(control, call=partial(recorder.control, control.call)) for control in known]
 
     def rounds(samples: Samples) -> Rounds:
         count = len(samples[alternatives[0].name].seconds)  # the steps before those were for calibration
