@@ -27,6 +27,14 @@ HEALTHY = {
     "a guarded pick": lambda: (lambda x: x[x.argmax()][None] if len(x) else x, (randn(5),)),
     "embedding": lambda: (functional.embedding, (torch.tensor([0, 0]), randn(3, 4))),
     "random": lambda: (lambda x: functional.dropout(x).sum(0) + torch.rand(()), (randn(6),)),
+    "no index leaves its input": lambda: (
+        lambda x, index, rows: x.index_reduce(0, index, rows, "prod", include_self=False),
+        (randn(2), torch.tensor([0, 1, 1]), randn(3)),
+    ),
+    "a saturated softmax": lambda: (lambda x: torch.cat([x, x.new_zeros(1)]).softmax(0)[-1] * 1e9, (randn(3) + 20,)),
+    "a status code": lambda: (lambda x: torch.linalg.lu_factor_ex(x.detach()).info, (randn(3, 5),)),
+    "a limit that size 1 meets too": lambda: (torch.scatter, (randn(9, 2), 1, torch.zeros(5, 1).long(), randn(5, 1))),
+    "refused with more emptied": lambda: (lambda x, y: (x.median(1).values, y * 2), (randn(3, 3), randn(3))),
     "in place": lambda: (lambda x, y: x.add_(y), (randn(3), randn(3))),
 }
 

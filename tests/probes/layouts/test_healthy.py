@@ -51,9 +51,17 @@ def test_an_amplified_rounding_error_is_only_sensitivity():
     assert check(chaotic, torch.rand(50) + 1).findings == []
 
 
+@torch.random.fork_rng()
+def seeded_noise(x):
+    torch.manual_seed(0)
+    return torch.rand_like(x)
+
+
 @pytest.mark.parametrize(
     ("fn", "x", "reason"),
     [
+        (seeded_noise, randn(3, 4), "random numbers"),
+        (lambda x: torch.empty_like(x).normal_(generator=torch.Generator()), randn(3, 4), "random numbers"),
         (nn.Dropout(), randn(9), "random numbers"),
         (lambda x, g=torch.Generator(): torch.empty_like(x).normal_(generator=g), randn(3, 4), "two runs"),  # noqa: B008
         (torch.empty_like, randn(3, 4), "two runs"),
@@ -69,6 +77,18 @@ def test_values_that_prove_nothing_are_untested(fn, x, reason):
 
 def test_an_out_tensor_may_be_resized():
     assert check(torch.neg, randn(5), out=torch.empty(0)).ok
+    assert check(torch.ones, (5, 4), out=torch.zeros(5, 4)).ok  # once it is cut to batch 1
+
+
+def test_copies_of_an_element_may_share_its_gradient_in_any_way():
+    assert check(torch.msort, randn(20)).findings == []
+
+
+def test_indices_past_a_batch_of_one_are_no_overrun():
+    def unchecked_fill(x, row):
+        ctypes.c_float.from_address(x.data_ptr() + 4 * int(row) * x.stride(0)).value = 7
+
+    assert check(torch.no_grad()(unchecked_fill), randn(4, 3), torch.tensor(2)).ok
 
 
 def test_the_callers_state_is_untouched():

@@ -28,6 +28,9 @@ SILENCE_SECONDS = 10
 # These are documented to act on strides and storage, so another layout is rightly another answer or an exception.
 ABOUT_STORAGE = re.compile(r"as_strided.*|resize_(as_)?|view(_as(_complex)?)?")
 
+# These are documented to leave new memory unwritten.
+RESIZING = re.compile(r"resize_(as_)?")
+
 T = TypeVar("T")
 Job = tuple[str, int]  # a check, and a position among the chosen samples
 
@@ -72,7 +75,8 @@ def _check(name: str, check: str, sample: Sample, run_probe: Isolate) -> _Checke
 
 def _jobs(name: str, chosen: Sequence[Sample]) -> list[Job]:
     jobs = [] if ABOUT_STORAGE.fullmatch(name) else [("layouts", at) for at in range(len(chosen))]
-    return jobs + [("empty", at) for at, sample in enumerate(chosen) if sample.has_dimensions]
+    emptied = () if RESIZING.fullmatch(name) else chosen
+    return jobs + [("empty", at) for at, sample in enumerate(emptied) if sample.has_dimensions]
 
 
 def _outline(name: str) -> tuple[list[Job], list[bool]]:
@@ -102,7 +106,7 @@ def _screened(name: str) -> tuple[dict[Job, _Checked | None], list[bool], str]:
 def _why_not_run(name: str, check: str, failure: str) -> str:
     if failure:
         return f"making its samples failed: {failure}"
-    if check == "layouts" and ABOUT_STORAGE.fullmatch(name):
+    if (ABOUT_STORAGE if check == "layouts" else RESIZING).fullmatch(name):
         return "it is documented to depend on the strides or the storage."
     return "torch has no CPU sample for it with an input tensor to vary."
 

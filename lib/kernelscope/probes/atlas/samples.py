@@ -116,6 +116,8 @@ def _usable(op: Any, dtype: torch.dtype) -> Iterator[tuple[int, Call]]:
     for index, sample in enumerate(islice(op.sample_inputs("cpu", dtype), MAX_CONSIDERED)):
         call = Call(op.op, (sample.input, *sample.args), dict(sample.kwargs))
         sizes = [tensor.numel() for tensor in call.tensors()]
+        if call.kwargs.get("unsafe"):  # it vouches for its lengths, which we would go on to change
+            continue
         # A factory's only tensor is its out=.
         if all(0 < size <= MAX_ELEMENTS for size in sizes) and (sizes or op.supports_out):
             yield index, call

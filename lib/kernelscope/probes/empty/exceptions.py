@@ -28,6 +28,8 @@ def judge_exception(runner: Runner, dimension: Dimension, error: str, backward: 
         if dimension.searched:
             return Verdict("fixed", error)
         return Verdict("untested", "too many axes have this size to find those that share it.")
+    if dimension.size > 1 and wording(runner.at(dimension.axes, 1, backward).error) == wording(error):
+        return Verdict("refuses", error)  # the call needs some size here, and 0 is only one that is too small
     if BAD_GRADIENT in error:
         return Verdict("wrong", error, "shape")
     opinion, fake = ask_fakes(runner, dimension.axes, backward)
@@ -36,8 +38,6 @@ def judge_exception(runner: Runner, dimension: Dimension, error: str, backward: 
         if wording(fake.error) == wording(error) or ask_fakes(runner, (), backward)[0] != "rejects":
             return Verdict("refuses", error)
         opinion = "cannot run"
-    if dimension.size > 1 and wording(runner.at(dimension.axes, 1, backward).error) == wording(error):
-        return Verdict("refuses", error)  # the call needs some size here, and 0 is only one that is too small
     found = runner.once(partial(find_culprit, runner.subject, dimension.axes, backward), patient=True)
     culprit = found.value
     op = culprit.op if culprit else ""

@@ -13,7 +13,7 @@ from kernelscope.probes.empty.runner import OutOfTime, Runner
 from kernelscope.probes.empty.shapes import judge_shapes
 from kernelscope.probes.empty.trial import Axis, Seen, differentiable, forms_at
 from kernelscope.probes.empty.values import can_see_unwritten, judge_values
-from kernelscope.probes.empty.verdict import Verdict
+from kernelscope.probes.empty.verdict import Verdict, wording
 from kernelscope.quantities import format_seconds
 from kernelscope.results.finding import Untested
 
@@ -45,11 +45,18 @@ class Search:
     untested: list[Untested] = field(default_factory=list)
     saw_values: bool = False
 
+    def _refused_in_part(self, dimension: Dimension, error: str) -> bool:
+        """Emptying more dimensions beside a refused one may leave fake tensors nothing to object to."""
+        parts = (tried.verdict for tried in self.tried if set(tried.dimension.axes) < set(dimension.axes))
+        return any(part.status == "refuses" and wording(part.detail) == wording(error) for part in parts)
+
     def _try(self, dimension: Dimension, backward: bool) -> Tried:
         runner = self.runner
         outcome = runner.twice(partial(forms_at, runner.subject, dimension.axes, 0, backward))
         if not (seen := outcome.value):
             return Tried(dimension, backward, _failed(outcome))
+        if seen.error and self._refused_in_part(dimension, seen.error):
+            return Tried(dimension, backward, Verdict("refuses", seen.error))
         if seen.error:
             return Tried(dimension, backward, judge_exception(runner, dimension, seen.error, backward))
         verdict = Verdict("ok") if backward else judge_shapes(runner, dimension, seen)

@@ -51,7 +51,7 @@ class _Judge:
     def __init__(self, subject: Subject, dimension: Dimension, backward: bool) -> None:
         self.subject, self.dimension, self.backward = subject, dimension, backward
         self.empty = subject.tensors(dimension.axes)
-        self._uniform: dict[tuple[int, bool], Tensors] = {}
+        self._uniform: dict[tuple[int, bool, int], Tensors] = {}
 
     def observe(self, tensors: Tensors, fill: int = FILLS[1]) -> Seen:
         fill_new_memory(fill)
@@ -68,17 +68,17 @@ class _Judge:
     def doubled(self) -> Tensors:
         return self.observe(self.subject.tensors(self.dimension.axes, 2 * self.dimension.size)).values
 
-    def uniform(self, value: int, *, appended: bool) -> Tensors:
+    def uniform(self, value: int, *, appended: bool, times: int = 1) -> Tensors:
         """The results when every row holds this value, or when such rows follow the given ones."""
-        if (value, appended) not in self._uniform:
+        if (value, appended, times) not in self._uniform:
             size, axes = self.dimension.size, self.dimension.axes
-            tensors = self.subject.tensors(axes, size * (1 + appended))
+            tensors = self.subject.tensors(axes, size * (times + appended))
             # Integers beside floats are indices or labels, and stay as they are.
             for name, dim in [axis for axis in axes if is_inexact(tensors[axis.slot])] or axes:
                 tensors[name] = tensors[name].clone()
-                tensors[name].narrow(dim, size * appended, size).fill_(value)
-            self._uniform[value, appended] = self.observe(tensors).values
-        return self._uniform[value, appended]
+                tensors[name].narrow(dim, size * appended, size * times).fill_(value)
+            self._uniform[value, appended, times] = self.observe(tensors).values
+        return self._uniform[value, appended, times]
 
     def marked(self, tensors: Tensors) -> Tensors:
         """A run in which new memory holds something else. torch fills the small blocks that glibc may miss."""
@@ -99,12 +99,19 @@ class _Judge:
                 return Verdict("wrong", "holds memory that was never written", "unwritten", name)
         return Verdict("untested", f"{names[0]} differs between two runs at any size, so its values prove nothing.")
 
+    def passes_through(self, value: Tensor) -> bool:
+        """With no indices, nothing is addressed, and an argument may rightly come back as it was."""
+        indexed = any(not is_inexact(self.empty[axis.slot]) for axis in self.dimension.axes)
+        return indexed and any(same(value, argument) for argument in self.empty.values())
+
     def against_neutral(self, name: str, value: Tensor) -> Verdict | None:
         """If rows of zeros change nothing while more rows do, then no rows must give what zeros alone give."""
         if name.startswith(GRADIENT) and _close(value, self.uniform(0, appended=False).get(name), value):
             return None
         usual = self.given.get(name)
-        if usual is None or usual.shape != value.shape or not _finite(usual):
+        if usual is None or usual.shape != value.shape or not _finite(usual) or not usual.any():
+            return None
+        if self.passes_through(value):
             return None
         if name not in self.doubled or _close(usual, self.doubled[name], usual, 10):
             return None  # a mean or a maximum, which nothing has
@@ -115,6 +122,8 @@ class _Judge:
             if _close(usual, self.uniform(neutral, appended=True).get(name), usual, 0.1):
                 if _close(value, expected, expected, 10) or _close(value, expected, usual, 0.1):
                     return None
+                if not _close(expected, self.uniform(neutral, appended=False, times=2).get(name), expected):
+                    continue  # such rows do count, and the given ones merely drowned them out
                 if _finite(value):
                     detail = f"is off by {float((widened(value) - widened(expected)).abs().max()):.2g}"
                     return Verdict("wrong", f"{detail} from that of an empty sum or product", "value", name, neutral)

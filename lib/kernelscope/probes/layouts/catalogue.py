@@ -138,6 +138,8 @@ class Guarded:
 
     def stray_writes(self) -> int:
         """How many elements outside the tensor have changed. This overwrites the tensor."""
+        if self.tensor.shape != self.shape:  # an op may resize its out= within the storage, and then owns that memory
+            return 0
         guard = self.memory.new_full((), GUARD_VALUE)
         self._view()[_own_elements(self.geometry)] = guard
         return int((self.memory != guard).sum())

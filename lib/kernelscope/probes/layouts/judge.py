@@ -18,6 +18,7 @@ from kernelscope.probes.layouts.trial import (
     Observation,
     Options,
     Subject,
+    generator_states,
     is_inexact,
     observe,
     widened,
@@ -39,6 +40,8 @@ SLIGHT = 1e-3
 # Values from this size that stand this many times above all the others are a mask.
 MASK_FROM = 1e4
 MASK_GAP = 1e3
+
+RANDOM = "it draws random numbers, and a seed fills each layout differently."
 
 _PICKS = re.compile(r"sort|topk|max|min|median|mode|kthvalue|unique")
 _SCATTERS = re.compile(r"(scatter|index_put|index_copy|put|max_unpool\dd)_?|__setitem__")
@@ -112,10 +115,13 @@ class _Watch(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.narrows = self.picks_among_equals = self.scatters = False
+        self.narrows = self.picks_among_equals = self.scatters = self.draws = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = generator_states()
         output = func(*args, **(kwargs or {}))
+        # A call that restores the generator afterwards, or has its own, shows its draws only op by op.
+        self.draws |= generator_states() != before or (kwargs or {}).get("generator") is not None
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         made = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         name = getattr(func, "__name__", "")
@@ -174,9 +180,11 @@ class _Judge:
         """Floored, since a gradient that should be zero has no size of its own."""
         return 1 if self._is_integer(name) else max(_own_scale(self.base, name), SLIGHT * self.scale)
 
-    def _unless_ties(self, verdict: Verdict) -> Verdict:
+    def _unless_arbitrary(self, verdict: Verdict) -> Verdict:
         if verdict.status not in ("wrong", "imprecise"):
             return verdict
+        if self.watch.draws:
+            return Verdict("untested", detail=RANDOM)
         names = [verdict.where, *verdict.others]
         shapes = {slot.name: slot.values for slot in self.subject.slots}
         repeated_index = any(
@@ -206,11 +214,11 @@ class _Judge:
                 return verdict
             self._look_inside()
             if not self.watch.narrows:
-                return self._unless_ties(verdict)
+                return self._unless_arbitrary(verdict)
         else:
             self._look_inside()
         self.exact = None
-        return self._unless_ties(self._without_float64())
+        return self._unless_arbitrary(self._without_float64())
 
     def _with_float64(self, exact: Observation, seen_exact: Observation) -> Verdict:
         errors = self._above(

@@ -20,7 +20,7 @@ from kernelscope.measure.isolation import Outcome, isolate
 from kernelscope.measure.operands import Slot
 from kernelscope.probes.layouts import variants
 from kernelscope.probes.layouts.catalogue import LAYOUTS, is_expanded
-from kernelscope.probes.layouts.judge import JITTER_RUNS, SLIGHT, Status, Verdict, agrees, judge, magnitude
+from kernelscope.probes.layouts.judge import JITTER_RUNS, RANDOM, SLIGHT, Status, Verdict, agrees, judge, magnitude
 from kernelscope.probes.layouts.trial import GRADIENT, Observation, Options, Subject, is_inexact, observe
 from kernelscope.probes.layouts.variants import CONTIGUOUS, MAX_VARIED_SINGLY, Variant
 from kernelscope.quantities import format_seconds
@@ -81,6 +81,10 @@ def _differentiable(slot: Slot) -> bool:
     return wanted and is_inexact(slot.values)
 
 
+def _may_index(slot: Slot) -> bool:
+    return slot.values.dtype in (torch.int32, torch.int64)
+
+
 def _make_reference(subject: Subject) -> Reference:
     """The probe that learns what the call writes to, what it can be differentiated by, and whether it repeats."""
     first = observe(subject, {})
@@ -102,7 +106,7 @@ def _make_reference(subject: Subject) -> Reference:
                 break
     reference = Reference(subject, seen, no_gradients="" if subject.differentiated else no_gradients)
     if seen.drew_random:
-        return replace(reference, unjudged="it draws random numbers, and a seed fills each layout differently.")
+        return replace(reference, unjudged=RANDOM)
     if not agrees(observe(subject, {}, Options(fill=0x3F)), seen, SLIGHT):
         return replace(reference, unjudged=UNREPEATABLE)
     return reference
@@ -211,6 +215,8 @@ class Search:
             outcome = self.isolate(partial(_portable_reference, subject), runs=len(subject.slots) + 5)
             reference = _rejoined(outcome.value, subject) if outcome.value else Reference(subject, Observation())
             fault = _stray(reference.seen) if outcome.value else self._failed(outcome)
+            if fault and subject.batch_one and any(map(_may_index, subject.slots)):
+                continue  # indices or lengths may point past the rows that are left, which is no input for this call
             if fault:
                 self.tried.append(Tried(reference, Variant(CONTIGUOUS, {}), fault))
             if outcome.value and not reference.seen.error:

@@ -91,7 +91,7 @@ def _jittered(values: Tensor, generator: torch.Generator) -> Tensor:
     return values if torch.equal(values, values.round()) else (values + steps * ulp.nan_to_num(0, 0)).to(values.dtype)
 
 
-def _generators() -> tuple[Any, ...]:
+def generator_states() -> tuple[Any, ...]:
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     states = [bytes(state.numpy()) for state in (torch.get_rng_state(), *cuda)]
     return states, random.getstate(), repr(numpy.random.get_state(legacy=False)["state"]["pos"])
@@ -144,9 +144,9 @@ class _Run:
         for slot in slots:
             if not slot.in_module and slot.holder.requires_grad and slot.holder.is_leaf:
                 tensors[slot.name].requires_grad_()
-        generators = _generators()
+        generators = generator_states()
         output = with_tensors(self.subject.call, slots, tensors)()
-        seen.drew_random = _generators() != generators
+        seen.drew_random = generator_states() != generators
         seen.values |= {name: tensor.detach().clone() for name, tensor in output_tensors(output)}
         for slot in slots:
             live, source = slot.holder if slot.in_module else tensors[slot.name], self.sources[slot.name]
@@ -185,7 +185,13 @@ class _Run:
             )
             for name, gradient in zip(leaves, gradients, strict=True):
                 if gradient is not None:
-                    self.seen.values[GRADIENT + name] = gradient.to_dense().clone()
+                    self.seen.values[GRADIENT + name] = self._of_own_elements(name, gradient.to_dense())
+
+    def _of_own_elements(self, name: str, gradient: Tensor) -> Tensor:
+        """Copies of one element may share its gradient out in any way, since autograd adds the shares up."""
+        strides = self.geometries[name].strides if name in self.geometries else ()
+        dims = [dim for dim, stride in enumerate(strides) if not stride]
+        return (gradient.mean(dims, keepdim=True).expand_as(gradient) if dims else gradient).clone()
 
     def run(self) -> Observation:
         try:
