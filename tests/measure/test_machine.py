@@ -1,10 +1,13 @@
+import ctypes
 import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 import torch
 
-from kernelscope.measure import heap, machine, threadpool
+from kernelscope.measure import heap, machine, state, threadpool
 from kernelscope.measure.isolation import isolate
 
 GIB = 2**30
@@ -62,3 +65,16 @@ class TestUnderGlibc:
                 return [heap.takes_fresh_pages(lambda n=n: torch.ones(n * 2**18)) for n in (31, 33)]
 
         assert isolate(probe, timeout=60).value == [False, True]
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_threads_are_switched_and_restored_in_either_way(monkeypatch, direct):
+    if direct:
+        monkeypatch.setattr(
+            state, "_direct_setters", cache(lambda: [ctypes.CDLL(torch._C.__file__).omp_set_num_threads])
+        )
+    with state.thread_count(2):
+        for threads in (1, 3, 2):
+            state.switch_threads(threads)
+            assert torch.get_num_threads() == threads
+    assert ThreadPoolExecutor(1).submit(torch.get_num_threads).result() == 2

@@ -1,11 +1,39 @@
 """Leaving the caller's process as it was found."""
 
+import ctypes
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy
+import psutil
 import torch
+
+
+@cache
+def _direct_setters() -> list[Callable[[int], object]]:
+    """OpenMP's and MKL's own, in builds such as torch 2.0, and none in the others.
+
+    There, each `set_num_threads` starts a new pool for the mobile kernels, which spins on the cores for many samples.
+    """
+    process, before, library = psutil.Process(), torch.get_num_threads(), ctypes.CDLL(torch._C.__file__)
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+    known = {thread.id for thread in process.threads()}
+    torch.set_num_threads(2)
+    restarts = any(thread.id not in known for thread in process.threads())
+    torch.set_num_threads(before)
+    names = ["omp_set_num_threads", *["MKL_Set_Num_Threads_Local"] * torch.backends.mkl.is_available()]
+    return [getattr(library, name) for name in names] if restarts and all(hasattr(library, n) for n in names) else []
+
+
+def switch_threads(threads: int) -> None:
+    """For use between samples, inside `thread_count`."""
+    setters = _direct_setters()
+    torch.set_num_threads(1 if setters else threads)
+    for setter in setters:
+        setter(threads)
 
 
 @contextmanager
@@ -17,7 +45,7 @@ def thread_count(threads: int) -> Iterator[None]:
         yield
     finally:
         # Setting the count empties oneDNN's cache of compiled kernels, even when the count stays the same.
-        if torch.get_num_threads() != before:
+        if torch.get_num_threads() != before or (_direct_setters.cache_info().currsize and _direct_setters()):
             torch.set_num_threads(before)
 
 

@@ -25,8 +25,8 @@ CONTROL_ELEMENTS = 32_768
 # between the turns of a competing process that the subject's calls cannot avoid.
 MAX_CONTROL_SECONDS = 0.012
 
-# Each added thread must add this share of one core's throughput. Half is too much to ask of a shared or SMT core.
-MIN_EFFICIENCY = 0.35
+# Each added thread must add this share of one core's throughput. The second half of an SMT core adds about 0.3.
+MIN_EFFICIENCY = 0.2
 
 NO_SCALING = "a control that is known to scale did not, so the cores were not free. Rerun on a quieter machine."
 

@@ -14,7 +14,7 @@ import torch
 
 from kernelscope.measure.heap import holes_filled
 from kernelscope.measure.progress import Progress, no_progress
-from kernelscope.measure.state import thread_count
+from kernelscope.measure.state import switch_threads, thread_count
 
 # A sample repeats its call for about this long. Short samples share their noise with their neighbours in the round.
 SAMPLE_SECONDS = 3e-4
@@ -115,7 +115,7 @@ def sample(alternative: Alternative, calls: int, clock: Clock = time.perf_counte
 
 def _use_threads(alternative: Alternative) -> None:
     if alternative.threads and alternative.threads != torch.get_num_threads():
-        torch.set_num_threads(alternative.threads)
+        switch_threads(alternative.threads)
 
 
 def _calibrate(alternative: Alternative, clock: Clock) -> int:

@@ -155,7 +155,7 @@ def storage_changes(model: Model, shares: Mapping[str, float]) -> Iterator[Chang
             f"transposed storage of {short}" + ", still tied" * tied, STORAGE, line, "transposed", weights=convert
         )
     if len(large) > 1:
-        listed = ", ".join(map(_expression, large))
+        listed = ", ".join(_expression(path) for path in weights if path in large)
         yield Change(
             f"transposed storage of {plural(len(large), 'large weight')}",
             STORAGE,
