@@ -9,13 +9,8 @@ from torch.nn.functional import interpolate
 
 import kernelscope as ks
 from kernelscope.quantities import format_seconds
+from kernelscope.subjects.benchmarks.resizes import LAYOUTS, RESIZES
 
-RESIZES = (((256, 256), (224, 224)), ((375, 500), (224, 224)), ((1080, 1920), (224, 224)), ((480, 640), (960, 1280)))
-LAYOUTS = {
-    "contiguous": lambda hwc: hwc.permute(2, 0, 1)[None].contiguous(),
-    "channels_last": lambda hwc: hwc[None].permute(0, 3, 1, 2),
-    "unsqueezed": lambda hwc: hwc.permute(2, 0, 1)[None],
-}
 SECONDS_PER_COMPARISON = 1
 
 

@@ -14,6 +14,7 @@ import kernelscope as ks
 from kernelscope.measure.memory import peak_memory
 from kernelscope.quantities import format_bytes, format_seconds, parse_bytes
 from kernelscope.subjects import chunked_workloads
+from kernelscope.subjects.benchmarks.tuning import MAXIMUM, exhaustive_best, seconds
 from kernelscope.subjects.chunk_searches import fixed_search
 
 BUDGETS = {
@@ -23,32 +24,7 @@ BUDGETS = {
     "vocabulary_loss": "100MiB",
     "convolutions": "64MiB",
 }
-MAXIMUM = 1024
 TOLERANCE = 1.1
-
-# Sizes this much slower than the best in a first pass are not timed again.
-HOPELESS = 1.5
-PASSES = 3
-
-
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def exhaustive_best(call: Callable[..., object], sizes: list[int], budget: int) -> int:
-    times = {}
-    for size in sizes:
-        with peak_memory() as usage:
-            call(chunk_size=size)
-        if usage.peak > budget:
-            break
-        times[size] = [seconds(partial(call, chunk_size=size))]
-    hopeful = [size for size in times if times[size][0] <= HOPELESS * min(times.values())[0]]
-    for size in hopeful * PASSES:
-        times[size].append(seconds(partial(call, chunk_size=size)))
-    return min(hopeful, key=lambda size: sorted(times[size])[1])
 
 
 def theirs(call: Callable[..., object], wheel: Path | None) -> int:

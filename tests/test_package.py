@@ -1,15 +1,21 @@
 import doctest
+import inspect
 import re
 import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib import import_module
+from operator import attrgetter
 
 import pytest
 import yaml
 
 import kernelscope as ks
+from kernelscope.reporting import notebooks
 from support import ROOT, python
+
+LIB = ROOT / "lib"
 
 
 def test_measuring_and_saving_need_neither_jupyter_nor_matplotlib_nor_a_compiler(monkeypatch):
@@ -40,33 +46,56 @@ def test_the_conda_environment_has_every_dependency():
     assert [line for line in needed if line not in have] == ["torch>=2.0,<3"]
 
 
+API = (ROOT / "docs/api.md").read_text()
+LISTED = dict(re.findall(r"^### `ks\.([\w.]+)(.*)`", API, re.MULTILINE))
+
+
+def signature(function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    text = str(inspect.Signature([p for p in parameters if p.name != "self"]))
+    return text.replace("'", '"').replace("<built-in function perf_counter>", "time.perf_counter")
+
+
 def test_the_public_names_are_those_that_the_docs_list():
-    listed = set(re.findall(r"^### `ks\.([\w.]+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
-    assert listed == {*ks.__all__, *(f"kernels.{name}" for name in ks.kernels.__all__)} - {"kernels"}
-    assert all(getattr(ks, name) for name in ks.__all__)
+    inner = {f"{package}.{name}" for package in ("kernels", "tuner") for name in getattr(ks, package).__all__}
+    assert set(LISTED) == {*ks.__all__, *inner} - {"kernels", "tuner"}
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        ks.compare,
-        ks.scan_threads,
-        ks.scan_sizes,
-        ks.write_report,
-        ks.check_layouts,
-        ks.explain_strides,
-        ks.kernels.baddbmm,
-        ks.kernels.resize_bilinear,
-    ],
-)
-def test_docstring_examples_run(function):
-    outcome = doctest.testmod(sys.modules[function.__module__])
+@pytest.mark.parametrize("name", LISTED)
+def test_signatures_and_members_are_those_that_the_docs_list(name):
+    public, section = attrgetter(name)(ks), API.partition(f"### `ks.{name}{LISTED[name]}`")[2].partition("\n#")[0]
+    assert LISTED[name] == signature(public) if LISTED[name] else inspect.isclass(public)
+    for member, value in vars(public).items() if inspect.isclass(public) else ():
+        if not member.startswith("_"):
+            assert f"`{member}{signature(getattr(public, member)) if callable(value) else ''}`" in section
+
+
+def test_the_notebooks_parameters_are_those_that_the_docs_list():
+    listed = dict(
+        re.findall(r"^\| `(\w+)` \| (.*`save_to`) \|$", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    )
+    declared = {notebook.name: notebook.declared for notebook in notebooks.find(list(notebooks.packaged()))}
+    assert {name: re.findall(r"\w+", row) for name, row in listed.items()} == declared
+
+
+@pytest.mark.parametrize("path", [p for p in sorted(LIB.rglob("*.py")) if ">>>" in p.read_text()], ids=lambda p: p.stem)
+def test_docstring_examples_run(path):
+    name = ".".join(path.relative_to(LIB).with_suffix("").parts).removesuffix(".__init__")
+    outcome = doctest.testmod(import_module(name))
     assert outcome.attempted
     assert not outcome.failed
 
 
-def test_the_readme_example_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    done = python(example)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.stem)
+def test_the_examples_in_the_docs_run(page):
+    done = python("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert done.returncode == 0, done.stderr
-    assert "pooling" in (tmp_path / "pooling.html").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_in_the_docs_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

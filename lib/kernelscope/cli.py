@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 FAILED, WRONG_CALL, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
 
 CELL_SECONDS = 600
+LONG_CELL_SECONDS = {"op_atlas": 3600, "benchmarks": 3600}
 
 _JSON = click.option("--json", type=Path, metavar="FILE", help="Save the result here.")
 _QUICK = click.option("--quick", is_flag=True, help="Measure less, and leave more untested.")
@@ -70,7 +71,7 @@ def _announce(run: "NotebookRun") -> None:
 @click.option("-f", "--file", "files", multiple=True, type=Path, metavar="FILE", help="Parameters in YAML or JSON.")
 @click.option("--out", type=Path, metavar="DIR", help="Write here, and not to a dated folder under reports/.")
 @_QUICK
-@click.option("--timeout", metavar="SECONDS", help="The longest one cell may run: by default 600 plus max_seconds.")
+@click.option("--timeout", metavar="SECONDS", help="The longest one cell may run: for most notebooks, 600 s.")
 def report(
     names: tuple[str, ...],
     target: str | None,
@@ -98,7 +99,8 @@ def _report(names: Sequence[str], given: Mapping[str, object], out: Path | None,
     chosen = notebooks.find(names)
     jobs = list(zip(chosen, notebooks.share_out(chosen, given), strict=True))
     allowances = [values.get("max_seconds") for _, values in jobs]
-    seconds = timeout or CELL_SECONDS + max((a for a in allowances if isinstance(a, int | float)), default=0)
+    usual = max(LONG_CELL_SECONDS.get(notebook.name, CELL_SECONDS) for notebook in chosen)
+    seconds = timeout or usual + max((a for a in allowances if isinstance(a, int | float)), default=0)
 
     from kernelscope.reporting.report import run_report
 

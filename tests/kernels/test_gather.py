@@ -1,4 +1,3 @@
-import doctest
 
 import pytest
 import torch
@@ -6,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelscope as ks
-from kernelscope.kernels import gather, index_select
+from kernelscope.kernels import index_select
 
 
 @settings(max_examples=250)
@@ -74,7 +73,3 @@ def test_a_trace_made_on_an_identity_still_reorders():
         assert torch.equal(traced(x, other), x[other])
     both = torch.stack([identity, other])
     assert torch.equal(torch.vmap(select, (None, 0))(x, both), x[both])
-
-
-def test_the_docstring_example_runs():
-    assert doctest.testmod(gather) == (0, 3)

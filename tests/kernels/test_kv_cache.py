@@ -1,5 +1,4 @@
 import copy
-import doctest
 import pickle
 import random
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.kernels import KVCache, beam_buffer, kv_cache
+from kernelscope.kernels import KVCache, beam_buffer
 
 
 class Walk:
@@ -214,7 +213,3 @@ def test_an_empty_past_takes_any_beam_count_and_still_checks_its_index():
     with pytest.raises(IndexError):
         cache.reorder([1])
     assert torch.equal(cache.append(GOOD, GOOD)[0], GOOD)
-
-
-def test_the_docstring_example_runs():
-    assert doctest.testmod(kv_cache) == (0, 5)

@@ -1,5 +1,4 @@
 import ctypes
-import doctest
 import mmap
 
 import numpy
@@ -256,8 +255,3 @@ def test_an_output_too_large_to_allocate_is_refused():
 def test_the_op_itself_refuses_what_it_cannot_do(image, height):
     with pytest.raises(RuntimeError, match="must"):
         resize.operator()(image, height, 7, True, False)
-
-
-def test_the_docstrings_example_runs():
-    failed, attempted = doctest.testmod(resize)
-    assert (failed, attempted > 0) == (0, True)

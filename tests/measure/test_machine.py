@@ -70,9 +70,8 @@ class TestUnderGlibc:
 @pytest.mark.parametrize("direct", [False, True])
 def test_threads_are_switched_and_restored_in_either_way(monkeypatch, direct):
     if direct:
-        monkeypatch.setattr(
-            state, "_direct_setters", cache(lambda: [ctypes.CDLL(torch._C.__file__).omp_set_num_threads])
-        )
+        setter = ctypes.CDLL(torch._C.__file__).omp_set_num_threads
+        monkeypatch.setattr(state, "_direct_setters", cache(lambda: [setter]))
     with state.thread_count(2):
         for threads in (1, 3, 2):
             state.switch_threads(threads)

@@ -1,4 +1,3 @@
-import doctest
 import random
 from collections import Counter
 
@@ -7,7 +6,7 @@ import torch
 from torch import nn
 
 import kernelscope as ks
-from kernelscope.runtime import Executor, MissingBufferError, executor
+from kernelscope.runtime import Executor, MissingBufferError
 
 SAME, SWAP = torch.tensor([0, 1]), torch.tensor([1, 0])
 
@@ -324,7 +323,3 @@ class Remembers(nn.Module):
 def test_a_wrong_call_names_its_cause(call, message):
     with pytest.raises(ks.KernelscopeError, match=message):
         call()
-
-
-def test_the_docstring_example_runs():
-    assert doctest.testmod(executor) == (0, 4)

@@ -229,10 +229,9 @@ void find(const Tensor& marks, const Tensor& ways, const Tensor& indices, const 
   for (auto& thread : threads) thread.join();
 }
 
-template <int kLines>
 uint64_t read_range(const int64_t* words, const Sets sets, const int64_t* index, int64_t count) {
-  constexpr int64_t kStride = kCacheLine / sizeof(int64_t);
-  const auto line = [=](int64_t first, int n) { return words + (first / kWays * kLines + n) * kStride; };
+  constexpr int64_t kStride = kCacheLine / sizeof(int64_t), kLines = kWays / kStride;
+  const auto line = [=](int64_t first, int n) { return words + first + n * kStride; };
   Block blocks[2] = {}, *current = blocks, *next = blocks + 1;
   current->hash(sets, index, block_size(0, count));
   uint64_t sum = 0;
@@ -250,15 +249,13 @@ uint64_t read_range(const int64_t* words, const Sets sets, const int64_t* index,
   return sum;
 }
 
-// The floor under a search: the same hash, and the sum of the first word in each cache line of the index's set. A set
-// is 32 plain tags, which fill four lines, or 8 words, which fill one as its marks do.
+// The floor under a search: the same hash, and the sum of the first word in each cache line of a set of plain tags.
 int64_t read_sets(const Tensor& sets, const Tensor& indices) {
-  const auto read = sets.size(1) == kWays ? read_range<4> : read_range<1>;
   const int64_t *index = data<int64_t>(indices), *words = data<int64_t>(sets);
   const Sets modulus(sets.size(0));
   std::atomic<uint64_t> total = 0;
   torch::stable::parallel_for(0, indices.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
-    total += read(words, modulus, index + begin, end - begin);
+    total += read_range(words, modulus, index + begin, end - begin);
   });
   return total;
 }

@@ -75,9 +75,9 @@ def _one_of(*choices: str) -> Callable[[object, str], str]:
     return parse
 
 
-def _names(value: object, name: str) -> list[str]:
+def _names(value: object, name: str) -> list[str] | None:
     text = ",".join(_text(item, name) for item in (value if isinstance(value, list | tuple) else [value]))
-    return re.findall(r"[^\s,;'\"\[\]()]+", text)
+    return re.findall(r"[^\s,;'\"\[\]()]+", text) or None
 
 
 def _threads(value: object, name: str) -> list[int]:

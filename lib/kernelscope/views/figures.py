@@ -7,6 +7,7 @@ from kernelscope.quantities import format_seconds
 from kernelscope.results.result import Result
 from kernelscope.views import (
     atlas_figures,
+    benchmark_figures,
     empty_figures,
     grain_figures,
     layout_figures,
@@ -49,6 +50,7 @@ DRAWINGS = {
     **atlas_figures.DRAWINGS,
     **skipping_figures.DRAWINGS,
     **overlap_figures.DRAWINGS,
+    **benchmark_figures.DRAWINGS,
 }
 
 

@@ -1,0 +1,1 @@
+"""Each kernel and the tuner, beside its peers and a floor."""

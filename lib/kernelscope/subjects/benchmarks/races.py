@@ -1,0 +1,120 @@
+"""Our code against its rivals in the same rounds, case by case, and what those cases add up to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+from kernelscope.measure import machine
+from kernelscope.measure.heap import settled_heap
+from kernelscope.measure.statistics import paired_ratio, rounds_needed
+from kernelscope.measure.threadpool import NO_SCALING, control_speedup, controls, release_workers, scales
+from kernelscope.measure.timing import Alternative, Effort, run_rounds
+from kernelscope.quantities import join_words, plural
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
+
+SECONDS, QUICK_SECONDS = 0.5, 0.05
+ATTEMPTS = 4
+
+# Slow rivals may stretch a race this far to get their rounds.
+STRETCH_SECONDS = 12
+
+Calls = Mapping[str, Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A floor does less than the job, and shows how fast it could be. `own_pool` marks threads that are not torch's."""
+
+    name: str
+    call: Callable[[], object]
+    floor: bool = False
+    own_pool: bool = False
+
+    def alternative(self) -> Alternative:
+        return Alternative(self.name, self.call, _free_the_cores if self.own_pool else None, rewarm=True)
+
+
+def _free_the_cores() -> tuple[()]:
+    release_workers()  # or torch's idle workers would spin on the cores that the rival needs
+    return ()
+
+
+def thread_counts() -> list[int]:
+    return sorted({1, min(2, machine.usable_cores())})
+
+
+def groups(rows: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], list[dict[str, Any]]]:
+    grouped: dict[tuple[int, str, str], list[dict[str, Any]]] = {}
+    for row in rows:
+        grouped.setdefault((row["threads"], row["rival"], row["ours"]), []).append(row)
+    return dict(sorted(grouped.items(), key=lambda item: item[0][0]))
+
+
+def mean_speed(rows: Sequence[dict[str, Any]]) -> float:
+    return 1 / geometric_mean(row["ratio"] for row in rows)
+
+
+@dataclass
+class Races:
+    subject: str
+    quick: bool
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
+
+    def race(self, case: str, ours: Calls, rivals: Sequence[Rival], **facts: object) -> None:
+        """On torch's present threads. `ours` has our call in each of its forms."""
+        threads, comparisons = torch.get_num_threads(), len(ours) * len(rivals)
+        alternatives = [Alternative(f"ours {name}", call, rewarm=True) for name, call in ours.items()]
+        alternatives += [rival.alternative() for rival in rivals] + (controls([threads], 0) if threads > 1 else [])
+        seconds, stretch = (QUICK_SECONDS, 0) if self.quick else (SECONDS, STRETCH_SECONDS)
+        for _ in range(ATTEMPTS):
+            with settled_heap():
+                effort = Effort(seconds, seconds, rounds_needed(comparisons), stretch)
+                samples = run_rounds(alternatives, effort, lambda samples: True)
+            if threads == 1 or scales(control_speedup(samples, threads), threads):
+                break
+        else:
+            self.untested.append(Untested(f"{case} on {threads} threads", NO_SCALING))
+            return
+        for rival in rivals:
+            for name in ours:
+                own, other = samples[f"ours {name}"], samples[rival.name]
+                ratio = paired_ratio(own.seconds, other.seconds, comparisons)
+                self.rows.append(
+                    {"case": case, "threads": threads, "ours": name, "rival": rival.name, "floor": rival.floor}
+                    | {"seconds": own.typical_seconds, "rival_seconds": other.typical_seconds}
+                    | {**asdict(ratio), "verdict": ratio.verdict, **facts}
+                )
+
+    def skip(self, what: str, reason: str) -> None:
+        self.untested += [Untested(what, reason)] * (Untested(what, reason) not in self.untested)
+
+    def _summary(self) -> str:
+        peers = [row for row in self.rows if not row["floor"]]
+        if not peers:
+            return "No peer was timed."
+        by_rival = {name: [row for row in peers if row["rival"] == name] for name in (row["rival"] for row in peers)}
+        speeds = join_words([f"{mean_speed(rows):.1f} times {name}" for name, rows in by_rival.items()])
+        summary = f"{self.subject} runs at {speeds}, in geometric mean."
+        if not (lost := [row for row in peers if row["verdict"] == "slower"]):
+            return f"{summary} It is shown to be slower in none of {len(peers)} pairings."
+        worst = max(lost, key=lambda row: row["ratio"])
+        return (
+            f"{summary} It is slower in {len(lost)} of {len(peers)} pairings, at worst taking {worst['ratio']:.2f} "
+            f"times as long as {worst['rival']} ({worst['case']}, {plural(worst['threads'], 'thread')})."
+        )
+
+    def result(self) -> Result:
+        return Result(
+            investigation="benchmark",
+            subject=self.subject,
+            summary=self._summary(),
+            decided=any(row["verdict"] != "inconclusive" for row in self.rows),
+            machine=machine.facts(),
+            untested=self.untested,
+            rows=self.rows,
+        )

@@ -1,0 +1,60 @@
+"""Whatever is typed or saved is read, or refused with one of our own messages."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kernelscope as ks
+from kernelscope.reporting import parameters
+
+PIECES = [
+    *"0123456789_.,-+e[](){}'\"#&*!|>?%: \t\n",
+    "\r\n",
+    "\ufeff",
+    "\0",
+    "²",
+    "٣",
+    "1e999",
+    "9" * 5000,
+    "nan",
+    "inf",
+]
+WORDS = ["MiB", "GB", "min", "true", "null", "sizes: ", "shape", "x", "!!python/name:", "2026-13-45", "<<", "---", "~"]
+LOG = [
+    "Tuning chunk size for {} between {} and {}",
+    "Chunk size {} is viable for {}",
+    "Chunk size {} is not viable for {}",
+    "Selected chunk size {} for {}",
+    "[rank{}] {}",
+]
+
+texts = st.lists(st.sampled_from(PIECES + WORDS) | st.text(max_size=2), max_size=7).map("".join)
+values = st.recursive(texts | st.floats() | st.integers() | st.booleans() | st.none(), st.lists, max_leaves=4)
+fields = texts | st.sampled_from(["a", "0", "4", "64"])
+lines = st.builds(str.format, st.sampled_from(LOG), fields, fields, fields)
+
+
+@settings(max_examples=1500)
+@given(st.sampled_from(list(parameters.PARSERS)), values)
+def test_a_parameter(name, value):
+    with suppress(ks.KernelscopeError):
+        parsed = parameters.parse(name, value)
+        assert parameters.parse(name, parsed) == parsed  # the notebook reads it a second time
+
+
+@settings(max_examples=1000)
+@given(st.sampled_from(["p.yaml", "p.json"]), texts.map(str.encode) | st.binary(max_size=12))
+def test_a_parameter_file(name, content):
+    Path(name).write_bytes(content)
+    with suppress(ks.KernelscopeError):
+        assert isinstance(parameters.read_file(Path(name)), dict)
+
+
+@settings(max_examples=500)
+@given(st.lists(lines, max_size=6))
+def test_a_log(log):
+    with suppress(ks.KernelscopeError):
+        result = ks.audit_search("\n".join(log))
+        assert {finding.kind for finding in result.findings} <= {"repeated_probe", "implied_probe", "untested_pick"}
