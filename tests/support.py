@@ -66,6 +66,7 @@ def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
         "probes.model.rounds",
         "probes.overlap.rounds",
         "kernels.grain",
+        "subjects.benchmarks.races",
         "subjects.grain_rules",
     ):
         monkeypatch.setattr(f"kernelscope.{module}.controls", controls)

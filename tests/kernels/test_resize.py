@@ -78,6 +78,14 @@ def test_resize_is_within_one_level_of_float64(portable, image, size, antialias,
 
 
 @both_builds
+@settings(max_examples=150)
+@given(image=images(), height=SIDES, shrink=st.floats(4, 20), interleaved=st.booleans())
+def test_a_plain_resize_that_skips_most_pixels_is_within_one_level(portable, image, height, shrink, interleaved):
+    size = (height, max(1, int(image.shape[-1] / shrink)))
+    assert_near_float64(resize.operator(portable)(image, *size, False, interleaved), image, size, False)
+
+
+@both_builds
 @settings(max_examples=80)
 @given(image=images(batches=[()]), size=st.tuples(SIDES, SIDES))
 def test_antialiased_resize_is_within_one_level_of_pillow(portable, image, size):
@@ -191,9 +199,9 @@ def test_nothing_is_read_beyond_either_end_of_the_image(portable):
         for channels, width in numpy.ndindex(4, 70):
             count = (channels + 1) * 5 * (width + 1)
             for flat in (memory[page:][:count], memory[: 2 * page][-count:]):
-                for size in ((3, 1), (17, 40)):
-                    op(flat.view(-1, 5, width + 1), *size, True, False)
-                    op(flat.view(5, width + 1, -1).permute(2, 0, 1), *size, True, True)
+                for options in ((3, 1, True), (17, 40, True), (5, 1 + width // 5, False), (5, 3, False)):
+                    op(flat.view(-1, 5, width + 1), *options, False)
+                    op(flat.view(5, width + 1, -1).permute(2, 0, 1), *options, True)
         return "survived"
 
     assert isolate(between_unreadable_pages, timeout=60).value == "survived"

@@ -25,18 +25,16 @@ MAX_VECTOR_STEPS = 350
 # Below this M·K·N torch runs a scalar loop, which even the portable build beats.
 TORCH_SCALAR_LIMIT = 400
 
-# A call of fewer multiply-adds is over in torch before a custom op has been dispatched.
-MIN_TOTAL_WORK = 512
-
-# A call of fewer is over before a thread wakes, on any machine, so it needs no calibration.
-MIN_PARALLEL_WORK = 2048
+# A call of fewer multiply-adds, or of fewer products through BLAS, is over in torch before a custom op is dispatched.
+MIN_TOTAL_WORK = 2048
+MIN_BLAS_BATCH = 24
 
 
 class _Plan(NamedTuple):
     shape: Shape
     batch: int
-    work: int
     ours: bool
+    tiny: bool
 
 
 def baddbmm(
@@ -59,19 +57,13 @@ def baddbmm(
         plan = _plan(input.shape, batch1.shape, batch2.shape, input.dtype, batch1.dtype, batch2.dtype)
     except (AttributeError, TypeError):  # not tensors, or symbolic sizes
         plan = None
-    if (
-        not plan
-        or not plan.ours
-        or (grain is None and plan.work < MIN_TOTAL_WORK)
-        or _needs_torch(input, batch1, batch2)
-    ):
+    if not plan or not plan.ours or (grain is None and plan.tiny) or _needs_torch(input, batch1, batch2):
         return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
     if grain is None:
         # Every thread is woken anyway, so a batch that is worth splitting is split among them all.
-        split = plan.work >= MIN_PARALLEL_WORK and plan.batch > grain_for(plan.shape, batch1.dtype)
-        grain = 1 if split else SERIAL
+        grain = 1 if plan.batch > _grain_for(plan.shape, batch1.dtype, torch.get_num_threads()) else SERIAL
     differentiable = torch.is_grad_enabled() and (input.requires_grad or batch1.requires_grad or batch2.requires_grad)
-    output: Tensor = _register(False)[differentiable](input, batch1, batch2, float(beta), float(alpha), grain)
+    output: Tensor = _register(False)[differentiable]._op(input, batch1, batch2, float(beta), float(alpha), grain)
     return output
 
 
@@ -103,7 +95,8 @@ def _plan(input: torch.Size, batch1: torch.Size, batch2: torch.Size, *dtypes: to
     if len(input) > 3 or any(size not in (1, full) for size, full in zip(input[::-1], (n, m, batch), strict=False)):
         raise KernelError(f"baddbmm's input of shape {tuple(input)} does not broadcast to {(batch, m, n)}.")
     ours = len(set(dtypes)) == 1 and beats_torch((m, k, n), dtypes[0])
-    return _Plan((m, k, n), batch, batch * m * k * n, ours)
+    tiny = batch * m * k * n < MIN_TOTAL_WORK if m * k * n < TORCH_SCALAR_LIMIT else batch < MIN_BLAS_BATCH
+    return _Plan((m, k, n), batch, ours, tiny)
 
 
 def beats_torch(shape: Shape, dtype: torch.dtype = torch.float32) -> bool:

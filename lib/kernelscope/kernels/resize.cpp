@@ -15,25 +15,16 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <utility>
 #include <vector>
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
-#define UNROLL _Pragma("GCC unroll 16")
-#define INLINE inline __attribute__((always_inline))
-
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "a 16-bit lane is read as an even byte below an odd one");
+#include "resize_passes.h"
 
 namespace {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-// Each tap can cost 1/256 of a level, so two passes of this many stay within half a level. A longer filter is cut
-// into groups, each with the full 16 bits for its weights, and the groups are added in double.
-constexpr int64_t kGroupTaps = 48;
 // A tile reads and writes at most about this many bytes of a row, which keeps its buffers in the cache.
 constexpr int64_t kTileBytes = 8192;
 // A row is summed where it lies, gaps and all, if it is at most this many times its dense size. If not, it is copied.
@@ -42,259 +33,10 @@ constexpr int64_t kMaxSpread = 8;
 constexpr int64_t kScalarCost = 4;
 // A thread is worth waking for this many bytes read and written.
 constexpr int64_t kBytesPerThread = 1 << 16;
-constexpr int64_t kCacheLine = 64;
+// Without antialiasing an output needs two pixels of a row. They are copied out if it steps over this many bytes.
+constexpr int64_t kMinSkipped = 6;
 // The Python module's MAX_SIDE.
 constexpr int64_t kMaxSide = 1 << 24;
-
-// ---- Vectors: all that differs between the two builds.
-
-#ifdef __AVX2__
-constexpr int kLanes = 16;
-#else
-constexpr int kLanes = 8;
-#endif
-// The bytes in a vector.
-constexpr int kBlock = 2 * kLanes;
-
-typedef uint16_t Words __attribute__((vector_size(kBlock)));
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-typedef uint32_t Pairs __attribute__((vector_size(kBlock)));
-
-// A weight is stored twice over, since only a 32-bit broadcast is a plain load.
-using Weight = uint32_t;
-INLINE Words broadcast(Weight weight) { return (Words)(Pairs{} + weight); }
-
-INLINE Words load(const void* from) {
-  Words words;
-  std::memcpy(&words, from, sizeof words);
-  return words;
-}
-
-#ifdef __AVX2__
-
-INLINE Words scale(Words a, Words weight) { return (Words)_mm256_mulhi_epu16((__m256i)a, (__m256i)weight); }
-INLINE Words minus_or_zero(Words a, Words b) { return (Words)_mm256_subs_epu16((__m256i)a, (__m256i)b); }
-INLINE Words zip_low(Words a, Words b) { return (Words)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b); }
-INLINE Words zip_high(Words a, Words b) { return (Words)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b); }
-
-// 16 bytes of a row, and of the row eight below it.
-INLINE Words load_rows(const uint8_t* from, int64_t stride) {
-  const __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i*)from));
-  return (Words)_mm256_inserti128_si256(low, _mm_loadu_si128((const __m128i*)(from + 8 * stride)), 1);
-}
-
-INLINE void store_rows(uint8_t* to, int64_t stride, Words words) {
-  _mm_storeu_si128((__m128i*)to, _mm256_castsi256_si128((__m256i)words));
-  _mm_storeu_si128((__m128i*)(to + 8 * stride), _mm256_extracti128_si256((__m256i)words, 1));
-}
-
-#else
-
-INLINE Words scale(Words a, Words weight) {
-  uint16_t left[kLanes], right[kLanes], product[kLanes];  // arrays, which compilers vectorise more readily
-  std::memcpy(left, &a, sizeof a);
-  std::memcpy(right, &weight, sizeof weight);
-  for (int lane = 0; lane < kLanes; ++lane) product[lane] = uint32_t(left[lane]) * right[lane] >> 16;
-  return load(product);
-}
-
-INLINE Words minus_or_zero(Words a, Words b) { return (a - b) & (Words)(a > b); }
-INLINE Words zip_low(Words a, Words b) { return Words{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
-INLINE Words zip_high(Words a, Words b) { return Words{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
-INLINE Words load_rows(const uint8_t* from, int64_t) { return load(from); }
-INLINE void store_rows(uint8_t* to, int64_t, Words words) { std::memcpy(to, &words, sizeof words); }
-
-#endif
-
-// Transposes 8 by 8 lanes, in each 16 bytes of the vectors.
-INLINE void transpose(Words (&words)[8]) {
-  UNROLL for (int round = 0; round < 3; ++round) {
-    Words zipped[8];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      zipped[2 * i] = zip_low(words[i], words[i + 4]);
-      zipped[2 * i + 1] = zip_high(words[i], words[i + 4]);
-    }
-    UNROLL for (int i = 0; i < 8; ++i) words[i] = zipped[i];
-  }
-}
-
-// The sum of a long filter's groups.
-struct Total {
-  double lanes[kLanes] = {};
-
-  void add(Words words, double share) {
-    uint16_t values[kLanes];
-    std::memcpy(values, &words, sizeof words);
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += values[lane] * share;
-  }
-
-  Words rounded() const {
-    uint16_t values[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) values[lane] = int32_t(lanes[lane] + 0.5);
-    return load(values);
-  }
-};
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// ---- Weights
-
-// One axis. Output i is a sum over `taps` inputs from first[i], which all lie inside the image.
-struct Filter {
-  int64_t outputs, taps = 1, groups;
-  std::vector<int32_t> first;
-  std::vector<Weight> weights;  // `taps` for each output; each group's add up to 1
-  std::vector<double> shares;   // `groups` for each output
-
-  Filter(int64_t inputs, int64_t outputs, bool antialias) : outputs(outputs), first(outputs) {
-    const double step = double(inputs) / outputs, support = antialias ? std::max(step, 1.0) : 1.0;
-    for (int64_t i = 0; i < outputs; ++i) {
-      const double centre = step * (i + 0.5) - 0.5;
-      first[i] = std::max(centre - support + 1, 0.0);
-      taps = std::max(taps, std::min<int64_t>(std::ceil(centre + support), inputs) - first[i]);
-    }
-    groups = ceil_div(taps, kGroupTaps);
-    weights.resize(outputs * taps);
-    shares.resize(outputs * groups);
-    for (int64_t i = 0; i < outputs; ++i) {
-      first[i] = std::min<int64_t>(first[i], inputs - taps);
-      const double centre = step * (i + 0.5) - 0.5 - first[i];
-      double* const share = &shares[i * groups];
-      double total = 0;
-      for (int64_t group = 0, tap = 0; group < groups; ++group, tap += kGroupTaps) {
-        total += share[group] = triangle(centre - tap, support, group_taps(group), &weights[i * taps + tap]);
-      }
-      if (groups > 1) std::for_each(share, share + groups, [&](double& part) { part /= total; });
-    }
-  }
-
-  int64_t group_taps(int64_t group) const { return std::min(kGroupTaps, taps - group * kGroupTaps); }
-
-  // Writes normalised weights and returns their former sum. It rounds the running sum, so that no error builds up.
-  static double triangle(double centre, double support, int count, Weight* to) {
-    double running[kGroupTaps], sum = 0;
-    for (int tap = 0; tap < count; ++tap) running[tap] = sum += std::max(support - std::abs(tap - centre), 0.0);
-    const double unit = sum > 0 ? 65536 / sum : 0;
-    for (int tap = 0, before = 0; tap < count; ++tap) {
-      const int after = running[tap] * unit + 0.5;
-      to[tap] = std::min(after - before, 65535) * 0x10001u;
-      before = after;
-    }
-    return sum;
-  }
-};
-
-// ---- The passes
-
-// A row of `bytes` is covered by whole blocks, of which the last overlaps its neighbour rather than pass the end.
-INLINE int64_t block_start(int64_t at, int64_t bytes) { return std::min(at, bytes - kBlock); }
-
-// B blocks from `at`. Each gives two vectors: the sums of its even bytes, and of its odd ones.
-// The next output row's input lies `ahead` bytes on, and is prefetched.
-template <int B>
-INLINE void sum_blocks(const uint8_t* const* rows, const Weight* weights, int taps, int64_t at, int64_t ahead,
-                       Words* to) {
-  Words even[B] = {}, both[B] = {};
-  _Pragma("GCC unroll 4") for (int tap = 0; tap < taps; ++tap) {
-    const Words weight = broadcast(weights[tap]);
-    UNROLL for (int b = 0; b < B; ++b) {
-      if (b * kBlock % kCacheLine == 0) __builtin_prefetch(rows[tap] + at + b * kBlock + ahead);
-      const Words pairs = load(rows[tap] + at + b * kBlock);
-      even[b] += scale(pairs << 8, weight);
-      both[b] += scale(pairs, weight);
-    }
-  }
-  // The even bytes are taken out of the sum once, which is cheaper than masking them out of every tap.
-  UNROLL for (int b = 0; b < B; ++b) to[2 * b] = even[b], to[2 * b + 1] = minus_or_zero(both[b], even[b] >> 8);
-}
-
-// In these templates, a count of 0 is one known only at run time.
-template <int Taps>
-void sum_rows(const uint8_t* const* from, const Weight* from_weights, int taps, int64_t bytes, int64_t ahead,
-              Words* to) {
-  // Locals, so that stores cannot alias them.
-  const uint8_t* rows[Taps ? Taps : kGroupTaps];
-  Weight weights[Taps ? Taps : kGroupTaps];
-  if (Taps) taps = Taps;
-  for (int tap = 0; tap < taps; ++tap) rows[tap] = from[tap], weights[tap] = from_weights[tap];
-  constexpr int B = Taps ? 2 : 4;
-  int64_t at = 0;
-  for (; at + B * kBlock <= bytes; at += B * kBlock, to += 2 * B) sum_blocks<B>(rows, weights, taps, at, ahead, to);
-  for (; at < bytes; at += kBlock, to += 2) sum_blocks<1>(rows, weights, taps, block_start(at, bytes), ahead, to);
-}
-
-// From the rows that sum_rows wrote, `pitch` vectors apart, to one vector for each byte of the input's row.
-void to_columns(const Words* rows, int64_t pitch, int64_t bytes, Words* columns) {
-  const int64_t stride = pitch * sizeof(Words);
-  for (int64_t at = 0; at < bytes; at += kBlock) {
-    for (int odd = 0; odd < 2; ++odd, ++rows) {
-      for (int half = 0; half < kBlock; half += 16) {
-        Words words[8];
-        UNROLL for (int i = 0; i < 8; ++i) words[i] = load_rows((const uint8_t*)rows + half + i * stride, stride);
-        transpose(words);
-        Words* const to = columns + block_start(at, bytes) + half + odd;
-        UNROLL for (int i = 0; i < 8; ++i) to[2 * i] = words[i];
-      }
-    }
-  }
-}
-
-// A run of output pixels, and the columns that they are summed from.
-struct Run {
-  const Words* columns;  // those of the input pixel first[0]
-  int64_t pixel_step, channel_step, channels;
-  const int32_t* first;
-  const Weight* weights;
-  int64_t taps, pixels;
-  Weight rounding;
-};
-
-template <int Taps, int Channels>
-void sum_columns(const Run& given, Words* to) {
-  const Run run = given;
-  constexpr int C = Channels ? Channels : 1;
-  const int64_t taps = Taps ? Taps : run.taps, channels = Channels ? Channels : run.channels, origin = run.first[0];
-  const Words rounding = broadcast(run.rounding);
-  const Weight* weights = run.weights;
-  for (int64_t pixel = 0; pixel < run.pixels; ++pixel, weights += taps) {
-    const Words* const start = run.columns + (run.first[pixel] - origin) * run.pixel_step;
-    for (int64_t channel = 0; channel < channels; channel += C, to += C) {
-      const Words* from = start + channel * run.channel_step;
-      Words sums[C];
-      UNROLL for (int c = 0; c < C; ++c) sums[c] = rounding;
-      _Pragma("GCC unroll 6") for (int64_t tap = 0; tap < taps; ++tap, from += run.pixel_step) {
-        const Words weight = broadcast(weights[tap]);
-        UNROLL for (int c = 0; c < C; ++c) sums[c] += scale(from[c * run.channel_step], weight);
-      }
-      UNROLL for (int c = 0; c < C; ++c) to[c] = sums[c];
-    }
-  }
-}
-
-using ColumnKernel = void (*)(const Run&, Words*);
-
-template <int Channels, int Taps = 6>
-ColumnKernel for_taps(int64_t taps) {
-  if constexpr (Taps == 1) {
-    return sum_columns<0, Channels>;
-  } else {
-    return taps == Taps ? sum_columns<Taps, Channels> : for_taps<Channels, Taps - 1>(taps);
-  }
-}
-
-ColumnKernel column_kernel(int64_t taps, int64_t channels) {
-  return channels == 1 ? for_taps<1>(taps) : channels == 3 ? for_taps<3>(taps) : for_taps<0>(taps);
-}
-
-// The whole levels of 16 columns, as 16 bytes in each of kLanes rows.
-INLINE void to_rows(const Words* columns, uint8_t* to, int64_t stride) {
-  Words words[8];
-  UNROLL for (int i = 0; i < 8; ++i) words[i] = columns[2 * i] >> 8 | (columns[2 * i + 1] & 0xff00);
-  transpose(words);
-  UNROLL for (int i = 0; i < 8; ++i) store_rows(to + i * stride, stride, words[i]);
-}
-
-// ---- Tiles
 
 // A plane is what is resized in one piece: an interleaved image, or one channel of a planar one.
 struct Strides {
@@ -331,6 +73,7 @@ struct Problem {
 struct Plan : Problem {
   Filter down, across;
   bool in_place;  // whether rows are summed where they lie
+  std::vector<int32_t> picks;  // where each output's two pixels lie in a row, if only those are copied
   int64_t pixel_step, channel_step;
   int64_t tile_pixels, strips, tiles, max_bytes = kBlock;
 
@@ -339,7 +82,13 @@ struct Plan : Problem {
     in_place = is_compact(in.pixel);
     pixel_step = in_place ? in.pixel : channels;
     channel_step = in_place ? in.channel : 1;
-    const double bytes_per_pixel = std::max<double>(channels, double(pixel_step) * width / out_width);
+    double step = double(width) / out_width;
+    if (in_place && across.taps == 2 && step >= 4 && (step - 2) * pixel_step >= kMinSkipped &&
+        extent(2) <= std::min<int64_t>(8, 2 * pixel_step)) {
+      for (int64_t x = 0; x < out_width; ++x) picks.push_back(std::exchange(across.first[x], 2 * x) * pixel_step);
+      step = 2;
+    }
+    const double bytes_per_pixel = std::max<double>(channels, pixel_step * step);
     tiles = std::min<int64_t>(out_width, std::ceil(out_width * bytes_per_pixel / kTileBytes));
     tile_pixels = ceil_div(out_width, tiles);
     if (tile_pixels > 8) tile_pixels = ceil_div(tile_pixels, 16) * 16;  // to_rows takes 16 at a time
@@ -372,10 +121,12 @@ class Worker {
     const int64_t x = index % p.tiles * p.tile_pixels, y = index / p.tiles % p.strips * kLanes;
     const int64_t plane = index / p.tiles / p.strips % p.planes, image = index / p.tiles / p.strips / p.planes;
     const int64_t height = std::min<int64_t>(kLanes, p.out_height - y);
-    source = p.input + image * p.in.image + plane * p.in.plane + p.across.first[x] * p.in.pixel;
+    source = p.input + image * p.in.image + plane * p.in.plane;
+    picks = p.picks.empty() ? nullptr : &p.picks[x];
+    if (!picks) source += p.across.first[x] * p.in.pixel;
     source_pixels = p.inputs_for(x);
     bytes = std::max<int64_t>(p.extent(source_pixels), kBlock);
-    copying = !p.in_place || p.extent(source_pixels) < kBlock;
+    copying = picks || !p.in_place || p.extent(source_pixels) < kBlock;
     if (copying) {
       copied_rows.assign(p.down.group_taps(0), -1);
       copies.resize(copied_rows.size() * p.max_bytes);
@@ -409,17 +160,27 @@ class Worker {
   std::vector<int64_t> copied_rows;
 
   const uint8_t* source;
+  const int32_t* picks;
   int64_t source_pixels, bytes;
   bool copying;
 
   // `bytes` readable bytes of an input row. A copy lasts for as long as a group of taps needs it.
-  const uint8_t* input_row(int64_t y) {
+  const uint8_t* input_row(int64_t y, int64_t ahead) {
     const uint8_t* const from = source + y * p.in.row;
     if (!copying) return from;
     const int64_t slot = y % copied_rows.size();
     uint8_t* const copy = &copies[slot * p.max_bytes];
     if (copied_rows[slot] == y) return copy;
     copied_rows[slot] = y;
+    if (picks) {
+      const int64_t span = p.extent(2);
+      for (int64_t at = picks[0], end = picks[source_pixels / 2 - 1]; at < end; at += kCacheLine) {
+        __builtin_prefetch(from + ahead + at);
+      }
+      const auto kernel = span <= 2 ? copy_pairs<2> : span <= 4 ? copy_pairs<4> : copy_pairs<8>;
+      kernel(from, picks, source_pixels / 2, span, 2 * p.pixel_step, copy);
+      return copy;
+    }
     const int64_t pixels = source_pixels, from_step = p.in.pixel, to_step = p.pixel_step;
     for (int64_t c = 0; c < p.channels; ++c) {
       const uint8_t* const channel = from + c * p.in.channel;
@@ -432,14 +193,14 @@ class Worker {
   void sum_group(int64_t y, int64_t group, Words* to) {
     const uint8_t* inputs[kGroupTaps];
     Weight weights[kGroupTaps];
+    const int64_t ahead = y + 1 == p.out_height ? 0 : (p.down.first[y + 1] - p.down.first[y]) * p.in.row;
     int taps = 0;
     for (int64_t tap = group * kGroupTaps, end = tap + p.down.group_taps(group); tap < end; ++tap) {
       weights[taps] = p.down.weights[y * p.down.taps + tap];
-      if (weights[taps]) inputs[taps++] = input_row(p.down.first[y] + tap);
+      if (weights[taps]) inputs[taps++] = input_row(p.down.first[y] + tap, ahead);
     }
     const auto kernel = taps == 2 ? sum_rows<2> : taps == 3 ? sum_rows<3> : taps == 4 ? sum_rows<4> : sum_rows<0>;
-    const bool last = y + 1 == p.out_height;
-    kernel(inputs, weights, taps, bytes, copying || last ? 0 : (p.down.first[y + 1] - p.down.first[y]) * p.in.row, to);
+    kernel(inputs, weights, taps, bytes, copying ? 0 : ahead, to);
   }
 
   void make_row(int64_t y, Words* to) {

@@ -96,7 +96,7 @@ def _judge_doubtful(runner: Runner, dimension: Dimension, seen: Seen, samples: S
         agreed = faked is not None and faked.shape == got.shape
         if trend == got.shape or (agreed and (trend is None or not _departs(got.shape, trend, samples, name, False))):
             continue
-        if not faked and trend and len(trend) != len(got.shape) and 1 in samples and samples[1].forms[name] == got:
+        if not faked and trend and 1 in samples and len(trend) != len(got.shape) == len(samples[1].forms[name].shape):
             continue  # the output has another rank below some size, and 0 only goes the way that 1 does
         if usual_opinion is None:
             usual_opinion, usual = ask_fakes(runner, ())

@@ -124,6 +124,8 @@ class _Judge:
                     return None
                 if not _close(expected, self.uniform(neutral, appended=False, times=2).get(name), expected):
                     continue  # such rows do count, and the given ones merely drowned them out
+                if name.startswith(GRADIENT) and _close(usual, 0 * usual, expected):
+                    continue  # a gradient that has vanished, as behind a saturated softmax, shows nothing
                 if _finite(value):
                     detail = f"is off by {float((widened(value) - widened(expected)).abs().max()):.2g}"
                     return Verdict("wrong", f"{detail} from that of an empty sum or product", "value", name, neutral)

@@ -98,8 +98,8 @@ class Races:
         if not peers:
             return "No peer was timed."
         by_rival = {name: [row for row in peers if row["rival"] == name] for name in (row["rival"] for row in peers)}
-        speeds = join_words([f"{mean_speed(rows):.1f} times {name}" for name, rows in by_rival.items()])
-        summary = f"{self.subject} runs at {speeds}, in geometric mean."
+        speeds = join_words([f"{mean_speed(rows):.1f} times that of {name}" for name, rows in by_rival.items()])
+        summary = f"In geometric mean, its speed is {speeds}."
         if not (lost := [row for row in peers if row["verdict"] == "slower"]):
             return f"{summary} It is shown to be slower in none of {len(peers)} pairings."
         worst = max(lost, key=lambda row: row["ratio"])

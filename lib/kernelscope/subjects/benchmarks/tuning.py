@@ -7,6 +7,7 @@ from itertools import product
 
 import torch
 
+from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.memory import peak_memory
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state, thread_count
@@ -58,7 +59,7 @@ def picks(quick: bool = False) -> Result:
         for done, (threads, (workload, size, mebibytes)) in enumerate(work, 1):
             fn, args = workload(size // 4 if quick else size)
             call, budget = partial(fn, *args), mebibytes * 2**20
-            with thread_count(threads):
+            with thread_count(threads), settled_heap():  # tuned on the heap that the race will have
                 tuned = tune_chunks(fn, args, budget=budget, max_chunk_size=MAXIMUM)
                 # OpenFold's search knows no budget, and none of these sizes fails.
                 theirs = fixed_search(lambda size: True, MAXIMUM)
