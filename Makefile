@@ -8,7 +8,7 @@ report: $(READY)
 	$(BIN)/kernelscope report $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lab: $(READY)
 	$(BIN)/kernelscope lab notebooks

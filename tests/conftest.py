@@ -11,9 +11,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache(tmp_path_factory, worker_id):
     """Kernels are built anew for each run of the tests, and the user's calibrations are left alone."""
-    os.environ["KERNELSCOPE_CACHE"] = str(tmp_path_factory.mktemp("cache") / "a {cache} é")
+    own = tmp_path_factory.getbasetemp()
+    os.environ["KERNELSCOPE_CACHE"] = str((own if worker_id == "master" else own.parent) / "a {cache} é")
 
 
 @pytest.fixture(autouse=True)

@@ -78,6 +78,8 @@ def test_a_widget_changes_its_figure(lab, name):
     before = explorer.locator("img").get_attribute("src")
     if explorer.locator(".noUi-handle").count():
         explorer.locator(".noUi-handle").first.press("ArrowRight")
+    elif name == "memory_format":  # torch refuses some chains of views, and those have no figure
+        explorer.locator("select").last.select_option(".mT")
     else:
         choice = explorer.locator("select").last
         choice.select_option(index=choice.evaluate("select => (select.selectedIndex + 1) % select.length"))

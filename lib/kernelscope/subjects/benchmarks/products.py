@@ -51,8 +51,8 @@ def _run(subject: str, cases: Sequence[Case], quick: bool, *, torch_only: bool) 
             rivals = [Rival("torch.baddbmm", partial(torch.baddbmm, *given))]
             with thread_count(threads):
                 rivals += [] if torch_only else _further_rivals(races, given)
-                for call in [ours, *(rival.call for rival in rivals if not rival.floor)]:
-                    torch.testing.assert_close(torch.as_tensor(call()).double(), exact, rtol=1e-4, atol=1e-4)
+                for output in [ours(), *(rival.call() for rival in rivals if not rival.floor)]:
+                    torch.testing.assert_close(torch.as_tensor(output).double(), exact, rtol=1e-4, atol=1e-4)
                 races.race(f"{batch:,} of {label(shape)}", {"": ours}, rivals)
             progress(done / len(work))
     return races.result()
