@@ -21,6 +21,7 @@ dependencies:
   - numpy>=1.24
   - pandas>=2
   - papermill>=2.6
+  - pillow>=10
   - platformdirs>=4
   - psutil>=5.9
   - pydantic>=2.7

@@ -1,5 +1,6 @@
 import html
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,9 @@ def test_a_page_replaces_only_a_page():
 def test_only_results_make_a_page(results):
     with pytest.raises(ks.KernelscopeError, match="takes a Result"):
         ks.write_report(results, "page.html")
+
+
+def test_thread_counts_do_not_make_a_second_machine():
+    result = fake_comparison(a=1e-4, b=3e-4)
+    ks.write_report([replace(result, machine={**result.machine, "threads": n}) for n in (2, 1, 2)], "page.html")
+    assert re.findall("<th>threads</th><td>(.*?)<", Path("page.html").read_text()) == ["2, 1"]

@@ -13,12 +13,21 @@ from kernelscope.views.html import render
 SIGNATURE = '<meta name="generator" content="kernelscope">'
 
 
+def _machines(result: Result) -> list[dict[str, Any]]:
+    """One entry for each machine and build, with every thread count that was used there."""
+    runs: dict[str, list[dict[str, Any]]] = {}
+    for part in result.parts or [result]:
+        if part.machine:
+            runs.setdefault(repr({**part.machine, "date": None, "threads": None}), []).append(part.machine)
+    return [
+        {**facts[0], "threads": list(dict.fromkeys(each.get("threads") for each in facts))} for facts in runs.values()
+    ]
+
+
 def page_html(result: Result, title: str, **notebook_run: Any) -> str:
     """`notebook_run` may give the `blocks`, `failure` and `parameters` of a notebook, and `in_run` for a link up."""
-    facts = [part.machine for part in result.parts or [result] if part.machine]
-    machines = {repr({**machine, "date": None}): machine for machine in reversed(facts)}
     defaults: dict[str, Any] = {"blocks": None, "failure": None, "parameters": {}, "in_run": False}
-    return render("page.html", result=result, title=title, machines=machines.values(), **defaults | notebook_run)
+    return render("page.html", result=result, title=title, machines=_machines(result), **defaults | notebook_run)
 
 
 def write_report(

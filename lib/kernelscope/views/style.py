@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from PIL import Image
 
 from kernelscope.measure.statistics import NOISE_FLOOR
 from kernelscope.results.result import Result
@@ -69,8 +70,11 @@ class Picture(Figure):
         buffer = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the page beside the figure has the name in full
-            self.savefig(buffer, format="png", dpi=DPI, metadata={"Software": None})
-        return buffer.getvalue()
+            self.savefig(buffer, format="png", dpi=DPI)
+        # With a palette a report is a third of the size.
+        small = io.BytesIO()
+        Image.open(buffer).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
+        return small.getvalue()
 
 
 def label(text: object) -> str:
