@@ -1,9 +1,11 @@
 import copy
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,6 +133,23 @@ def test_a_named_cache_keeps_budgets_objectives_and_names_apart(folder):
         "chunk_size": 64,
         "writes_arguments": False,
     }
+
+
+class Model:
+    def __call__(self, x, scale, *, chunk_size):
+        return layer(x, chunk_size=chunk_size)
+
+
+def test_picks_of_each_format_version_are_found(folder, monkeypatch):
+    """A pick's file is named after its key, so this fails if calls come to be described in another way."""
+    monkeypatch.setattr("kernelscope.measure.machine.cpu_name", lambda: "a CPU")
+    monkeypatch.setattr(torch, "__version__", "2.13.0")
+    shutil.copytree(Path(__file__).with_name("saved"), folder.parent)
+    model = Model()
+    model.width, model.inner = 8, torch.nn.Identity
+    tuner = ChunkSizeTuner(cache="model", budget="1MiB")
+    assert not searched(tuner, partial(model, scale=0.5), torch.ones(2, 3).mT)
+    assert tuner.tune_chunk_size(partial(model, scale=0.5), (torch.ones(2, 3).mT,)) == 64
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:20], lambda text: "[]", lambda text: text.replace("64", "-1")])
