@@ -209,7 +209,7 @@ def test_outputs_of_two_sizes_are_compared(fn, found, reason):
     result = ks.tune_chunks(fn, (torch.randn(50, 3001),), objective="largest", max_chunk_size=32)
     assert kinds(result) == found
     assert [reason in item.reason for item in result.untested] == [True] * bool(reason)
-    assert ("Warning" in result.summary) == (reason == "all zero")
+    assert ("Warning" in result.summary) == (reason == "all zero" or "wrong" in found)
     for finding in result.findings:
         with pytest.raises(AssertionError):
             exec(finding.repro, {"fn": fn, "args": (torch.randn(50, 3),), "kwargs": {}, "torch": torch})
@@ -255,3 +255,9 @@ def test_a_result_saves_loads_and_draws():
 def test_a_search_saved_by_the_first_release_opens(name):
     result = ks.load(Path(ROOT, "tests/results/saved", f"{name}.json"))
     assert any(probe.size == result.chunk_size and probe.fitted for probe in result.trace)
+
+
+def test_a_pick_whose_output_is_wrong_is_not_offered_without_a_warning():
+    result = ks.tune_chunks(in_chunks(lambda part: part.softmax(0)), (torch.randn(64, 8),), max_chunk_size=16)
+    assert result.findings[0].kind == "wrong"
+    assert "do not rely on this pick" in result.summary

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from kernelscope.errors import UsageError
@@ -69,8 +70,11 @@ def find_slots(call: Call) -> list[Slot]:
             found += [(f"{root}.get_parameter({name!r})", "parameter", p) for name, p in module.named_parameters()]
             found += [(f"{root}.get_buffer({name!r})", "buffer", buffer) for name, buffer in module.named_buffers()]
     slots: dict[int, Slot] = {}
+    # torch makes this tensor and reads it as a plain array. No caller chooses its layout or its length.
+    nodes = pytree.tree_leaves((call.args, call.kwargs), lambda node: isinstance(node, PackedSequence))
+    private = {id(node.batch_sizes) for node in nodes if isinstance(node, PackedSequence)}
     for name, role, tensor in found:
-        if _is_dense(tensor) and not nn.parameter.is_lazy(tensor):
+        if id(tensor) not in private and _is_dense(tensor) and not nn.parameter.is_lazy(tensor):
             slots.setdefault(id(tensor), Slot(name, role, tensor, tensor.detach()))
     return list(slots.values())
 
@@ -111,22 +115,36 @@ def with_tensors(call: Call, slots: Sequence[Slot], tensors: Mapping[str, Tensor
     return Call(call.fn, *pytree.tree_map(lambda leaf: swaps.get(id(leaf), leaf), (call.args, call.kwargs)))
 
 
-def output_tensors(value: Any, name: str = "output", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    """Through containers and objects' attributes. Numbers and arrays count as tensors."""
+def _outputs(value: Any, name: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor | str | bytes]]:
     if id(value) in within or len(within) > MAX_DEPTH:
         return
     within = (*within, id(value))
     if isinstance(value, Tensor):
         if value.is_nested:
-            yield from output_tensors(value.unbind(), f"{name}.unbind()", within)
+            yield from _outputs(value.unbind(), f"{name}.unbind()", within)
         elif not value.is_meta:
-            yield name, value.dequantize() if value.is_quantized else value.to_dense()
+            yield name, value
+    elif isinstance(value, str | bytes):
+        yield name, value[:]  # of the plain type, which pickles
     elif isinstance(value, numpy.ndarray | numpy.number | int | float | complex):
         if (array := numpy.array(value)).dtype.kind in "biufc":
             yield name, torch.from_numpy(array)
+        elif array.dtype.kind in "SU":
+            yield name, array.tobytes()
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from output_tensors(item, f"{name}[{key!r}]", within)
+            yield from _outputs(item, f"{name}[{key!r}]", within)
     elif not callable(value) and not inspect.ismodule(value):
         for attribute in list(getattr(value, "__dict__", None) or getattr(value, "__dataclass_fields__", ())):
-            yield from output_tensors(getattr(value, attribute, None), f"{name}.{attribute}", within)
+            yield from _outputs(getattr(value, attribute, None), f"{name}.{attribute}", within)
+
+
+def output_tensors(output: Any) -> Iterator[tuple[str, Tensor]]:
+    """Through containers and objects' attributes. Numbers and arrays count as tensors."""
+    for name, value in _outputs(output, "output"):
+        if isinstance(value, Tensor):
+            yield name, value.dequantize() if value.is_quantized else value.to_dense()
+
+
+def output_texts(output: Any) -> dict[str, str | bytes]:
+    return {name: value for name, value in _outputs(output, "output") if not isinstance(value, Tensor)}

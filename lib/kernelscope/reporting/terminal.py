@@ -18,7 +18,8 @@ def _changes(result: Result) -> Iterator[str]:
         if row["memory_bytes"] is not None:
             figures.append(f"memory {'+' * (row['memory_bytes'] >= 0)}{format_bytes(row['memory_bytes'])}")
         yield f"  {row['change']}: {row['outcome']}. {', '.join(figures)}"
-        yield textwrap.indent(row["line"], " " * 6)
+        if row["recommended"]:
+            yield textwrap.indent(row["line"], " " * 6)
 
 
 def _differences(result: Result) -> Iterator[str]:

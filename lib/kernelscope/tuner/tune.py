@@ -87,7 +87,7 @@ def tune(
         with progress_bar("tune_chunks") as prober.progress:
             bisecting = objective == "largest" and budget is None
             pick = strategies.bisect(prober) if bisecting else strategies.search(prober, objective)
-            findings, untested = _check_outputs(prober) if pick and measure else ([], [])
+            findings, untested = _check_outputs(prober, pick) if pick and measure else ([], [])
     except BaseException as error:
         with suppress(AttributeError):
             vars(error).setdefault("trace", prober.trace)
@@ -98,7 +98,7 @@ def tune(
     result = Result(
         investigation="tune_chunks",
         subject=subject.name,
-        summary=_summary(details, untested) if pick else _nothing_fits(prober),
+        summary=_summary(details, findings, untested) if pick else _nothing_fits(prober),
         decided=pick is not None,
         machine=machine.facts(),
         findings=findings,
@@ -132,7 +132,7 @@ def _details(prober: Prober, pick: int | None, objective: str, seconds: float) -
     }
 
 
-def _summary(details: dict[str, Any], untested: list[Untested]) -> str:
+def _summary(details: dict[str, Any], findings: list[Finding], untested: list[Untested]) -> str:
     within = f" in {format_bytes(details['budget_bytes'])}" if details["budget_bytes"] else ""
     quality = "the fastest found" if details["objective"] == "fastest" else "the largest"
     text = f"Size {details['chunk_size']:,} is {quality} that fits{within}"
@@ -147,6 +147,8 @@ def _summary(details: dict[str, Any], untested: list[Untested]) -> str:
     )
     if details["partial_calls"]:
         text += f" and {plural(details['partial_calls'], 'partial one')}"
+    if any(finding.kind == "wrong" for finding in findings):
+        return text + ". Warning: the output depends on the size, so do not rely on this pick."
     vacuous = any(item.reason == VACUOUS for item in untested)
     return text + (". Warning: the output is all zero, so the sizes could not be checked to agree." if vacuous else ".")
 
@@ -171,7 +173,7 @@ def _untimed(prober: Prober) -> list[Untested]:
     return [Untested(f"the time at sizes from {left[0]:,}", reason)] if left else []
 
 
-def _check_outputs(prober: Prober) -> tuple[list[Finding], list[Untested]]:
+def _check_outputs(prober: Prober, pick: int) -> tuple[list[Finding], list[Untested]]:
     def undecided(reason: str) -> tuple[list[Finding], list[Untested]]:
         return [], [Untested(OUTPUT_CHECK, reason)]
 
@@ -183,7 +185,7 @@ def _check_outputs(prober: Prober) -> tuple[list[Finding], list[Untested]]:
     first, *others = sorted(by_size)
     order = ["wrong", "imprecise", "ties", "vacuous", "same"]
     verdicts = [(*agreement(by_size[first], by_size[size]), size) for size in others]
-    kind, how, size = min(verdicts, key=lambda verdict: order.index(verdict[0]))
+    kind, how, size = min(verdicts, key=lambda verdict: (order.index(verdict[0]), verdict[2] != pick))
     difference = f"outputs at sizes {first:,} and {size:,} differ {how}"
     if kind == "same":
         return [], []

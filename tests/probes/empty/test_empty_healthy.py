@@ -105,3 +105,9 @@ def test_a_call_that_fails_as_given_is_the_users_error():
 def test_the_figure_has_a_cell_for_each_direction():
     figure = ks.check_empty(lambda x: x.amax(0), (randn(4, 5),)).plot()
     assert [text.get_text() for text in figure.axes[0].texts] == ["refuses", "–", "right", "right"]
+
+
+def test_the_mean_of_nothing_is_neither_a_fault_nor_counted_as_right():
+    result = ks.check_empty(lambda x: x.mean(0), (randn(3, 4),))
+    assert result.findings == []
+    assert "1 right and 1 with NaN" in result.summary

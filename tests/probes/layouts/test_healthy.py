@@ -123,3 +123,18 @@ def test_a_call_that_needs_the_layout_it_was_given_is_judged_by_that():
     result = check(lambda x: x.T.view(-1) * 2, randn(3, 4).T)
     assert kinds(result) == ["raises"]
     assert "contiguous" in result.findings[0].data["layouts"]
+
+
+def test_text_that_differs_is_no_pass_and_text_that_agrees_is_one():
+    x = randn(6, 4)
+    blind = check(lambda x: (x.sum(1), str(x.as_strided((6, 4), (4, 1)).argmax(1).tolist())), x)
+    assert any("transposed" in item.what and "text" in item.reason for item in blind.untested)
+    sound = check(lambda x: [str(index) for index in x.argmax(1).tolist()], x)
+    assert (sound.ok, sound.findings, sound.untested) == (True, [], [])
+
+
+def test_the_batch_sizes_of_a_packed_sequence_are_left_alone():
+    packed = nn.utils.rnn.pack_sequence([randn(3, 2), randn(2, 2)])
+    result = check(nn.RNN(2, 3).requires_grad_(False), packed)
+    assert (result.ok, result.findings) == (True, [])
+    assert "batch_sizes" not in str(result.rows)

@@ -90,7 +90,8 @@ def _summary(search: Search) -> str:
     last = {t.dimension: t.verdict.status for t in search.tried if not (t.backward and t.verdict.status == "ok")}
     statuses = Counter(last.values())
     counts = {
-        "right": statuses["ok"] + statuses["undefined"],
+        "right": statuses["ok"],
+        "with NaN or infinity for an answer that is undefined": statuses["undefined"],
         "refused": statuses["refuses"],
         "fixed in size": statuses["fixed"],
         "undecided": statuses["untested"],

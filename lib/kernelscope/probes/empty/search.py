@@ -88,7 +88,7 @@ class Search:
         outcome = self.runner.twice(partial(differentiable, subject), len(subject.arguments) + 3)
         names, seen = outcome.value or ((), Seen(error=outcome.message))
         if error := seen.error:
-            self.untested.append(Untested("gradients", f"the backward pass fails on the call as given: {error}"))
+            self.untested.append(Untested("gradients", f"with gradients asked for, the given sizes fail too: {error}"))
         self.runner.subject = replace(subject, differentiated=names, sources=tuple(seen.sources))
         for done, dimension in enumerate(running if names else []):
             child.report_progress((1 + done / len(running)) / 2)

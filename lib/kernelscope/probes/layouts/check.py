@@ -125,12 +125,16 @@ def host(call: Call, name: str, timing: bool, max_seconds: float, run_probe: Iso
     faulty, untested = sum(statuses[status] for status in FAULTS if status != "refuses"), search.untested
     if not search.tried and not untested:
         untested = [Untested("every layout", "no argument or parameter is a dense tensor with elements.")]
-    counts = {"agree": statuses["ok"], "are refused": statuses["refuses"], "have unjudged values": statuses["untested"]}
-    tally = [f"{faulty or 'none'} show a fault", *(f"{count} {words}" for words, count in counts.items() if count)]
+    counts = {
+        "in agreement": statuses["ok"],
+        "refused": statuses["refuses"],
+        "with unjudged values": statuses["untested"],
+    }
+    tally = [f"{faulty or 'none'} faulty", *(f"{count} {words}" for words, count in counts.items() if count)]
     vacuous = any(item.what == "values" for item in untested)
     return _result(
         name,
-        f"Of {plural(len(search.tried) - statuses['skipped'], 'variant')} of the layout, {join_words(tally)}.",
+        f"Of {plural(len(search.tried) - statuses['skipped'], 'variant')} of the layout: {join_words(tally)}.",
         faults.findings(search.tried, name) + costs.findings,
         untested + faults.undecided(search.tried) + costs.untested,
         # That every layout runs is a decision too, even where the values cannot be judged.

@@ -252,4 +252,9 @@ class _Judge:
 
 def judge(subject: Subject, geometries: Geometries) -> Verdict:
     """The probe for a layout whose results differed. It runs both layouts afresh."""
-    return _Judge(subject, geometries).verdict()
+    runs = _Judge(subject, geometries)
+    verdict, texts, base = runs.verdict(), runs.seen.texts, runs.base.texts
+    if verdict.status == "ok" and (name := next((n for n in base | texts if texts.get(n) != base.get(n)), None)):
+        detail = "text in the output differs, which rounding might explain. Return the numbers behind it too."
+        return Verdict("untested", name, detail)
+    return verdict

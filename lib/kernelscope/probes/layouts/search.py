@@ -126,7 +126,7 @@ def _rejoined(reference: Reference, subject: Subject) -> Reference:
 
 
 def _fingerprint(seen: Observation) -> str:
-    digest = hashlib.sha1(usedforsecurity=False)
+    digest = hashlib.sha1(ascii(seen.texts).encode(), usedforsecurity=False)
     for name, value in seen.values.items():
         if name not in seen.unchanged:
             digest.update(name.encode())
@@ -157,12 +157,12 @@ def _screen(reference: Reference, variant: Variant) -> Verdict | str:
         return Verdict("skipped")  # a write to overlapping memory has no right answer
     if reference.unjudged or seen.drew_random:
         return Verdict("untested", detail=reference.unjudged or "it draws random numbers in some layouts.")
-    return Verdict("ok") if agrees(seen, base) else _fingerprint(seen)
+    return Verdict("ok") if agrees(seen, base) and seen.texts == base.texts else _fingerprint(seen)
 
 
 def _is_vacuous(seen: Observation) -> bool:
     results = [value for name, value in seen.values.items() if name not in seen.unchanged]
-    return not any(magnitude(value) if is_inexact(value) else value.any() for value in results)
+    return not seen.texts and not any(magnitude(value) if is_inexact(value) else value.any() for value in results)
 
 
 @dataclass
@@ -245,7 +245,7 @@ class Search:
             return
         single = None if main.subject.base else self._reference(list(variants.at_batch_one(subject)))
         if main.no_gradients:
-            self.untested.append(Untested("gradients", f"the backward pass raised {main.no_gradients}"))
+            self.untested.append(Untested("gradients", f"with gradients asked for, it raised {main.no_gradients}"))
         if not main.unjudged and _is_vacuous(main.seen):
             self.untested.append(Untested("values", "it gives nothing but zeros and NaN, so agreement proves little."))
         work = [

@@ -14,7 +14,7 @@ from kernelscope.errors import describe_exception
 from kernelscope.measure.cases import Call
 from kernelscope.measure.child import is_out_of_memory
 from kernelscope.measure.heap import fill_new_memory
-from kernelscope.measure.operands import Slot, output_tensors, with_tensors
+from kernelscope.measure.operands import Slot, output_tensors, output_texts, with_tensors
 from kernelscope.probes.layouts.catalogue import Geometry, Guarded, contiguous, representable
 
 INCOMING, GRADIENT = "the gradient into ", "the gradient of "
@@ -53,6 +53,7 @@ class Observation:
     """Outputs, the state of every slot afterwards, and gradients, by name."""
 
     values: dict[str, Tensor] = field(default_factory=dict)
+    texts: dict[str, str | bytes] = field(default_factory=dict)
     unchanged: set[str] = field(default_factory=set)
     incoming: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the shapes of the incoming gradients
     stray_writes: dict[str, int] = field(default_factory=dict)
@@ -148,6 +149,7 @@ class _Run:
         output = with_tensors(self.subject.call, slots, tensors)()
         seen.drew_random = generator_states() != generators
         seen.values |= {name: tensor.detach().clone() for name, tensor in output_tensors(output)}
+        seen.texts = output_texts(output)
         for slot in slots:
             live, source = slot.holder if slot.in_module else tensors[slot.name], self.sources[slot.name]
             if live.shape == source.shape and bool(((live == source) | (live != live) & (source != source)).all()):
