@@ -26,7 +26,7 @@ MAX_VECTOR_STEPS = 350
 TORCH_SCALAR_LIMIT = 400
 
 # A call of fewer multiply-adds, or of fewer products through BLAS, is over in torch before a custom op is dispatched.
-MIN_TOTAL_WORK = 2048
+MIN_TOTAL_WORK = 1024
 MIN_BLAS_BATCH = 24
 
 
@@ -58,6 +58,8 @@ def baddbmm(
     except (AttributeError, TypeError):  # not tensors, or symbolic sizes
         plan = None
     if not plan or not plan.ours or (grain is None and plan.tiny) or _needs_torch(input, batch1, batch2):
+        if beta == 1 == alpha:  # parsing the two keywords adds a third to a tiny call
+            return torch.baddbmm(input, batch1, batch2)
         return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
     if grain is None:
         # Every thread is woken anyway, so a batch that is worth splitting is split among them all.

@@ -20,7 +20,7 @@ SECONDS, QUICK_SECONDS = 0.5, 0.05
 ATTEMPTS = 4
 
 # Slow rivals may stretch a race this far to get their rounds.
-STRETCH_SECONDS = 12
+STRETCH_SECONDS = 30
 
 Calls = Mapping[str, Callable[[], object]]
 
