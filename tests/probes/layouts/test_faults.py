@@ -87,6 +87,7 @@ def test_an_out_tensor_that_is_wrong_in_float32_alone():
         (as_if_contiguous(out) if x.dtype == torch.float32 else out).copy_(2 * x)
 
     finding = check(double, randn(3, 4), out=torch.zeros(3, 4))
+    assert "copy_ the result" in finding.advice  # a clone of out= would keep the result from the caller
     assert (finding.kind, finding.data["tensors"]) == ("wrong", "kwargs['out']")
 
 

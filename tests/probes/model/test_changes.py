@@ -6,6 +6,7 @@ from torch import nn, randn
 
 import kernelscope as ks
 from kernelscope.measure.cases import Call
+from kernelscope.probes.model import trials
 from kernelscope.probes.model.ranking import try_changes
 from kernelscope.probes.model.trace import traced
 from support import fake_machine, kinds
@@ -42,6 +43,17 @@ def test_changes_that_pay_only_together_are_recommended_together_and_their_lines
     exec(best["line"], pasted := {"model": model, "x": x, "torch": torch})
     assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (pasted["x"], model.weight))
     assert result.plot()._repr_png_()
+
+
+def test_a_race_spoiled_by_a_moment_of_busy_cores_is_run_again(monkeypatch, tmp_path):
+    def busy_every_third_time(threads):
+        asked = len(list(tmp_path.glob("asked*")))  # races run in other processes
+        (tmp_path / f"asked{asked}").touch()
+        return asked % 3 != 0
+
+    monkeypatch.setattr(trials, "cores_are_free", busy_every_third_time)
+    result, _ = tried(Convolution(fake_machine(monkeypatch)), randn(2, 4, 8, 8))
+    assert (result.rows[0]["recommended"], result.untested) == (True, [])
 
 
 def test_a_faster_change_that_alters_the_result_is_not_recommended(monkeypatch):

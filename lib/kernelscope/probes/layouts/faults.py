@@ -63,6 +63,8 @@ def _advice(tried: Tried) -> str:
         return "Run the repro in a process that you can lose, and look for the op that assumes a shape or a layout."
     if all(name.startswith(INCOMING) for name in variant.geometries):
         cure = "Give the output a hook: y.register_hook(lambda g: g.clone(memory_format=torch.contiguous_format))."
+    elif all(name.startswith("kwargs['out']") for name in variant.geometries):
+        cure = f"Call it without out=, and copy_ the result into {_tensors(tried)}."
     else:
         cure = f"Pass {_tensors(tried)} through .clone(memory_format=torch.contiguous_format)."
     if status == "imprecise" and tried.verdict.baseline_error is not None:

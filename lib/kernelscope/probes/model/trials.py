@@ -37,6 +37,9 @@ MIN_RACE_SECONDS = 1.0
 
 MAX_FINALISTS = 4
 
+# Cores are often taken for a moment only, so a spoiled race is run again while the allowance has room.
+ATTEMPTS = 3
+
 
 @dataclass(frozen=True)
 class Seen:
@@ -213,8 +216,11 @@ class Trials:
         sets: dict[str, Sequence[Change]] = {trial.name: trial.changes for trial in (self.given, *racing)}
         names = [trial.name for trial in racing]
         probe = partial(_race, self.call, sets, self.threads, max(seconds, each), each)
-        outcome = isolate(probe, timeout=2 * seconds + len(sets) * self.recording.patience)
-        self.progress(1 - self.left / self.max_seconds)
+        for _ in range(ATTEMPTS):
+            outcome = isolate(probe, timeout=2 * seconds + len(sets) * self.recording.patience)
+            self.progress(1 - self.left / self.max_seconds)
+            if outcome.value or outcome.status != "done" or self.left < (1 if confirming else 3) * seconds:
+                break
         if samples := outcome.value:
             attempt = self.samples[-1]["attempt"] + 1 if self.samples else 1
             self.samples += [{"attempt": attempt, "threads": self.threads, **asdict(s)} for s in samples.values()]
