@@ -8,6 +8,7 @@ import pytest
 import kernelscope as ks
 from kernelscope.results import storage
 from kernelscope.results.result import combine
+from kernelscope.views.figures import DRAWINGS
 from support import fake_comparison
 
 SAVED = Path(__file__).parent / "saved"
@@ -111,3 +112,10 @@ def test_files_of_each_format_version_open_whole_and_draw(path):
     result.save("again.json")
     assert json.loads(Path("again.json").read_text()) == json.loads(path.read_text())
     assert len(result.plot().axes) >= max(1, len(result.parts))
+
+
+def test_every_type_of_result_has_a_saved_file():
+    def types(result):
+        return {result.investigation}.union(*map(types, result.parts))
+
+    assert set(DRAWINGS) <= set().union(*(types(ks.load(path)) for path in SAVED.glob("*.json")))

@@ -31,7 +31,7 @@ SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 15, 1.5
 # The built-in budget, in multiples of the input. It leaves room for some chunk sizes and not for others.
 BUDGET_IN_INPUTS = 4
 
-OPENFOLD, LARGEST, FASTEST = "OpenFold's search", "largest within the budget", "fastest within the budget"
+OPENFOLD, LARGEST, FASTEST = "OpenFold's search", "the pick for size", "the pick for speed"
 
 
 def _tuned(call: Call, name: str, **options: Any) -> Result:

@@ -14,7 +14,7 @@ from kernelscope.subjects.benchmarks.races import Races, Rival, thread_counts
 from kernelscope.subjects.cache_search import INDICES, SETS, CacheSearch
 
 BEAMS, HEADS, FEATURES, TOKENS = 4, 12, 64, 1000
-REORDERS = {"identity": [0, 1, 2, 3], "every beam moves": [1, 2, 3, 0]}
+REORDERS = {"no beam moves": [0, 1, 2, 3], "every beam moves": [1, 2, 3, 0]}
 
 
 def searches(quick: bool = False) -> Result:
@@ -57,5 +57,5 @@ def beam_steps(quick: bool = False) -> Result:
         ours, stock = _in_place(*given), partial(_stock, *given)
         torch.testing.assert_close(list(ours()), stock(), rtol=0, atol=0)
         with thread_count(threads):
-            races.race(f"{BEAMS} beams, {TOKENS:,} tokens", {name: ours}, [Rival("cat and index_select", stock)])
+            races.race(f"{BEAMS} beams, {TOKENS:,} tokens", {"": ours}, [Rival(f"torch when {name}", stock)])
     return races.result()
