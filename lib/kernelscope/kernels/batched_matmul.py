@@ -26,7 +26,7 @@ MAX_VECTOR_STEPS = 350
 TORCH_SCALAR_LIMIT = 400
 
 # A call of fewer multiply-adds, or of fewer products through BLAS, is over in torch before a custom op is dispatched.
-MIN_TOTAL_WORK = 1024
+MIN_TOTAL_WORK = 1536
 MIN_BLAS_BATCH = 24
 
 
