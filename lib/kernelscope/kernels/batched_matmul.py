@@ -25,8 +25,9 @@ MAX_VECTOR_STEPS = 350
 # Below this M·K·N torch runs a scalar loop, which even the portable build beats.
 TORCH_SCALAR_LIMIT = 400
 
-# A call of fewer multiply-adds, or of fewer products through BLAS, is over in torch before a custom op is dispatched.
-MIN_TOTAL_WORK = 1536
+# A call of fewer scalar steps, K + 2 for each output, or of fewer products through BLAS, is over in torch before a
+# custom op is dispatched.
+MIN_SCALAR_STEPS = 2048
 MIN_BLAS_BATCH = 24
 
 
@@ -97,7 +98,7 @@ def _plan(input: torch.Size, batch1: torch.Size, batch2: torch.Size, *dtypes: to
     if len(input) > 3 or any(size not in (1, full) for size, full in zip(input[::-1], (n, m, batch), strict=False)):
         raise KernelError(f"baddbmm's input of shape {tuple(input)} does not broadcast to {(batch, m, n)}.")
     ours = len(set(dtypes)) == 1 and beats_torch((m, k, n), dtypes[0])
-    tiny = batch * m * k * n < MIN_TOTAL_WORK if m * k * n < TORCH_SCALAR_LIMIT else batch < MIN_BLAS_BATCH
+    tiny = batch * m * n * (k + 2) < MIN_SCALAR_STEPS if m * k * n < TORCH_SCALAR_LIMIT else batch < MIN_BLAS_BATCH
     return _Plan((m, k, n), batch, ours, tiny)
 
 
