@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -22,3 +23,4 @@ def _same_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     torch.set_num_threads(2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
