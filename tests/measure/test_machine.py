@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 import torch
 
-from kernelscope.measure import heap, machine, state, threadpool
-from kernelscope.measure.isolation import isolate
+from kernelscope.measure import machine, state, threadpool
+from support import python
 
 GIB = 2**30
 
@@ -58,13 +58,16 @@ class TestUnderGlibc:
         assert threadpool.wakes_workers(large.neg) is True
 
     def test_a_block_over_32_mib_takes_fresh_pages_even_beside_holes(self):
-        def probe():
-            with heap.settled_heap():
-                blocks = [torch.ones(2**22) for _ in range(8)]
-                del blocks[:-1]
-                return [heap.takes_fresh_pages(lambda n=n: torch.ones(n * 2**18)) for n in (31, 33)]
-
-        assert isolate(probe, timeout=60).value == [False, True]
+        # In a new interpreter: one that has had an allocation fail uses another arena, where 31 MiB faults too.
+        done = python("""
+import torch
+from kernelscope.measure import heap
+with heap.settled_heap():
+    blocks = [torch.ones(2**22) for _ in range(8)]
+    del blocks[:-1]
+    print([heap.takes_fresh_pages(lambda: torch.ones(n * 2**18)) for n in (31, 33)])
+""")
+        assert done.stdout == "[False, True]\n", done.stderr
 
 
 @pytest.mark.parametrize("direct", [False, True])
