@@ -17,6 +17,8 @@ from kernelscope.measure.cases import Call
 
 MAX_DEPTH = 8
 
+OUT = "kwargs['out']"  # how the names of out= tensors begin
+
 Role = Literal["argument", "out", "parameter", "buffer"]
 
 
@@ -63,7 +65,7 @@ def find_slots(call: Call) -> list[Slot]:
         for path, leaf in pytree.tree_flatten_with_path(tree)[0]
     ]
     found: list[tuple[str, Role, Any]] = [
-        (name, "out" if name.startswith("kwargs['out']") else "argument", leaf) for name, leaf in leaves
+        (name, "out" if name.startswith(OUT) else "argument", leaf) for name, leaf in leaves
     ]
     for root, module in [("fn", call.fn), ("fn.__self__", getattr(call.fn, "__self__", None)), *leaves]:
         if isinstance(module, nn.Module):

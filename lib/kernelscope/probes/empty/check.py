@@ -21,7 +21,7 @@ from kernelscope.probes.empty.search import Search
 from kernelscope.probes.empty.trial import first_run, observe
 from kernelscope.probes.empty.verdict import ERRORS
 from kernelscope.probes.layouts.search import Isolate
-from kernelscope.quantities import join_words, parse_seconds, plural
+from kernelscope.quantities import parse_seconds, plural, tally
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 
@@ -96,9 +96,8 @@ def _summary(search: Search) -> str:
         "fixed in size": statuses["fixed"],
         "undecided": statuses["untested"],
     }
-    tally = [f"{sum(statuses[status] for status in ERRORS) or 'none'} faulty"]
-    tally += [f"{count} {words}" for words, count in counts.items() if count]
-    return f"Of {plural(len(last), 'empty input')}: {join_words(tally)}." if last else "No empty input was tried."
+    faulty = sum(statuses[status] for status in ERRORS)
+    return f"Of {plural(len(last), 'empty input')}: {tally(faulty, counts)}." if last else "No empty input was tried."
 
 
 def host(call: Call, name: str, max_seconds: float, run_probe: Isolate = isolate) -> Result | str:

@@ -19,7 +19,7 @@ from kernelscope.probes.layouts import faults, variants
 from kernelscope.probes.layouts.costs import Costs
 from kernelscope.probes.layouts.search import FAULTS, Isolate, Search
 from kernelscope.probes.layouts.trial import Subject, observe
-from kernelscope.quantities import join_words, parse_seconds, plural
+from kernelscope.quantities import parse_seconds, plural, tally
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 
@@ -130,11 +130,10 @@ def host(call: Call, name: str, timing: bool, max_seconds: float, run_probe: Iso
         "refused": statuses["refuses"],
         "with unjudged values": statuses["untested"],
     }
-    tally = [f"{faulty or 'none'} faulty", *(f"{count} {words}" for words, count in counts.items() if count)]
     vacuous = any(item.what == "values" for item in untested)
     return _result(
         name,
-        f"Of {plural(len(search.tried) - statuses['skipped'], 'variant')} of the layout: {join_words(tally)}.",
+        f"Of {plural(len(search.tried) - statuses['skipped'], 'variant')} of the layout: {tally(faulty, counts)}.",
         faults.findings(search.tried, name) + costs.findings,
         untested + faults.undecided(search.tried) + costs.untested,
         # That every layout runs is a decision too, even where the values cannot be judged.

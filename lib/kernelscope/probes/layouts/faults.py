@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from kernelscope.measure.operands import OUT
 from kernelscope.probes.layouts.repro import repro
 from kernelscope.probes.layouts.search import FAULTS, Tried
 from kernelscope.probes.layouts.trial import GRADIENT, INCOMING
@@ -63,7 +64,7 @@ def _advice(tried: Tried) -> str:
         return "Run the repro in a process that you can lose, and look for the op that assumes a shape or a layout."
     if all(name.startswith(INCOMING) for name in variant.geometries):
         cure = "Give the output a hook: y.register_hook(lambda g: g.clone(memory_format=torch.contiguous_format))."
-    elif all(name.startswith("kwargs['out']") for name in variant.geometries):
+    elif all(name.startswith(OUT) for name in variant.geometries):
         cure = f"Call it without out=, and copy_ the result into {_tensors(tried)}."
     else:
         cure = f"Pass {_tensors(tried)} through .clone(memory_format=torch.contiguous_format)."
