@@ -1,3 +1,4 @@
+import contextlib
 import html
 import json
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from papermill.clientwrap import PapermillNotebookClient
 
 import kernelscope as ks
 from kernelscope.cli import main
@@ -112,6 +114,22 @@ def test_an_interrupted_run_leaves_no_kernel_and_no_folder(ending):
         command.send_signal(ending)
         assert command.wait(60) == 130
     assert eventually(lambda: is_gone(kernel))
+    assert not Path("reports").exists()
+
+
+@pytest.mark.parametrize("moment", ["create_kernel_manager", "process_message", "set_widgets_metadata"])
+def test_an_interrupt_ends_the_run_wherever_it_lands_in_papermill(moment, monkeypatch):
+    usual = getattr(PapermillNotebookClient, moment)
+
+    def interrupted(*arguments):
+        with contextlib.suppress(KeyboardInterrupt):  # as a finalizer or an abandoned task would
+            signal.raise_signal(signal.SIGTERM)
+        return usual(*arguments)
+
+    monkeypatch.setattr(PapermillNotebookClient, moment, interrupted)
+    notebook = write_notebook("n.ipynb", "import time; time.sleep(1)", "open('finished', 'w').close()")
+    assert kernelscope("report", notebook).exit_code == 130
+    assert Path("finished").exists() == (moment == "set_widgets_metadata")
     assert not Path("reports").exists()
 
 

@@ -1,10 +1,13 @@
 """One notebook through papermill, on this interpreter, with whatever went wrong put into words."""
 
 import logging
+import os
 import re
+import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +39,22 @@ class Failure:
         return f"{self.place}: {self.cause}" if self.place else self.cause
 
 
-def _manager_class(result_path: Path) -> type[AsyncKernelManager]:
+@contextmanager
+def _manager_class(result_path: Path) -> Iterator[type[AsyncKernelManager]]:
+    """Inside, Ctrl-C kills the kernel, and is raised on leaving.
+
+    Raised at once, it would land in papermill's event loop, which may lose it or turn it into a failure of the cell.
+    """
+    groups: list[int] = []
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        with suppress(ProcessLookupError):
+            while groups:
+                os.killpg(groups.pop(), signal.SIGKILL)
+
     class Manager(AsyncKernelManager):
         """Ignores the installed kernel specs, one of which may name another environment `python3`."""
 
@@ -50,8 +68,20 @@ def _manager_class(result_path: Path) -> type[AsyncKernelManager]:
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             # What the cells print is in the notebook already.
             await super().start_kernel(**options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            groups.append(self.provisioner.pid)  # type: ignore[union-attr]  # a kernel leads its own group
+            if interrupted:
+                interrupt()
 
-    return Manager
+    raising = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) is signal.default_int_handler]
+    for each in raising:
+        signal.signal(each, interrupt)
+    try:
+        yield Manager
+    finally:
+        for each in raising:
+            signal.signal(each, signal.default_int_handler)
+        if interrupted:
+            raise KeyboardInterrupt from None
 
 
 def execute(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeout: float) -> tuple[Any, Failure | None]:
@@ -60,17 +90,18 @@ def execute(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeout
     log = logging.getLogger("papermill")
     log.setLevel(logging.CRITICAL)  # its failures reach us as exceptions
     try:
-        papermill.execute_notebook(
-            notebook.node,
-            str(output).replace("{", "{{").replace("}", "}}"),  # papermill formats its paths
-            dict(values),
-            kernel_name="python3",
-            language="python",
-            kernel_manager_class=_manager_class(output.with_suffix(".json")),
-            execution_timeout=max(1, round(timeout)),
-            shutdown_kernel="immediate",
-            progress_bar={"desc": notebook.name, "leave": False, "disable": None},
-        )
+        with _manager_class(output.with_suffix(".json")) as manager:
+            papermill.execute_notebook(
+                notebook.node,
+                str(output).replace("{", "{{").replace("}", "}}"),  # papermill formats its paths
+                dict(values),
+                kernel_name="python3",
+                language="python",
+                kernel_manager_class=manager,
+                execution_timeout=max(1, round(timeout)),
+                shutdown_kernel="immediate",
+                progress_bar={"desc": notebook.name, "leave": False, "disable": None},
+            )
     except CellTimeoutError:
         cause = f"it was still running after {format_seconds(timeout)}. Raise --timeout if it only needs longer."
     except DeadKernelError:
