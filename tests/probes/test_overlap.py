@@ -1,3 +1,4 @@
+import itertools
 import threading
 from contextlib import contextmanager
 
@@ -10,14 +11,14 @@ from kernelscope.probes.overlap import measure, steps
 from support import fake_machine, kinds
 
 
-def measured(monkeypatch, front, back, *, delay=0, **machine):
+def measured(monkeypatch, front, back, *, delay=lambda cap: 0, **machine):
     """`front` and `back` give the milliseconds of each for a cap, alone or together."""
     clock = fake_machine(monkeypatch, **machine)
 
     class Stepper(steps.Stepper):
         def step(self, cap, together):
             a, b = (part(cap, together) / 1000 * clock.rng.lognormvariate(0, 0.01) for part in (front, back))
-            start = delay * a if together else a
+            start = delay(cap) * a if together else a
             step = steps.Step((0, a), (start, start + b), together)
             clock.spend(step.seconds("step"))
             return step
@@ -28,6 +29,7 @@ def measured(monkeypatch, front, back, *, delay=0, **machine):
         lane.close()
 
     monkeypatch.setattr(measure, "stepper", stepper)
+    monkeypatch.setattr(measure, "perf_counter", clock)
     return ks.measure_overlap(lambda: None, lambda cap: None, [1, 2, 4])
 
 
@@ -61,8 +63,27 @@ def test_busy_cores_decide_nothing(monkeypatch):
 
 
 def test_work_that_never_overlapped_decides_nothing(monkeypatch):
-    result = measured(monkeypatch, lambda cap, both: 10, lambda cap, both: 5, delay=0.95)
+    result = measured(monkeypatch, lambda cap, both: 10, lambda cap, both: 5, delay=lambda cap: 0.95)
     assert (result.details["outcome"], result.ok) == ("no_overlap", False)
+
+
+def test_a_lane_that_often_wakes_late_at_first_is_given_more_rounds(monkeypatch):
+    delays = {cap: itertools.chain([0.95, 0.95, 0] * 12, itertools.repeat(0)) for cap in (1, 2, 4)}
+    result = measured(monkeypatch, lambda cap, both: 10, lambda cap, both: 5, delay=lambda cap: next(delays[cap]))
+    assert (result.details["interference"], result.untested) == (False, [])
+
+
+def test_a_slowdown_is_confirmed_in_the_time_that_the_first_measurement_left(monkeypatch):
+    usual, allowances, starts = measure.measure_rounds, [], []
+
+    def measure_rounds(stepper, caps, on_cpu, seconds, *rest):
+        allowances.append(seconds[0])
+        starts.append(measure.perf_counter())
+        return usual(stepper, caps, on_cpu, seconds, *rest)
+
+    monkeypatch.setattr(measure, "measure_rounds", measure_rounds)
+    measured(monkeypatch, lambda cap, both: 10 + 6 * both, lambda cap, both: 5)
+    assert allowances[1] == pytest.approx(10 - starts[1]) and allowances[1] > 5
 
 
 def test_together_means_at_the_same_time_and_in_the_callers_grad_mode():

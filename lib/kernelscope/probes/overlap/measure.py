@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from time import perf_counter
 
 import torch
 
@@ -19,7 +20,7 @@ from kernelscope.results.result import Result
 DEFAULT_SECONDS = 10
 STRETCH_SECONDS = 60
 
-# The share of the allowance that is kept for measuring a slowdown afresh.
+# Measuring a slowdown afresh gets what is left of the allowance, and at least this share.
 CONFIRM_SHARE = 0.25
 
 MAX_CAPS = 16
@@ -53,19 +54,18 @@ def measure_overlap(
     stretch = STRETCH_SECONDS if max_seconds is None else 0
     place = None if str(device).strip().lower() == "auto" else parse_device(device)
 
-    def share(part: float) -> tuple[float, float]:
-        return part * allowed, part * stretch
-
     with preserved_state(), progress_bar("measure_overlap") as progress:
         place = place or _device_in_use(foreground, background, chosen[0])
         with stepper(foreground, background, place) as steps:
-            on_cpu = place.type == "cpu"
-            rounds = measure_rounds(steps, chosen, on_cpu, share(1 - CONFIRM_SHARE), Rounds.settled, progress)
+            on_cpu, start = place.type == "cpu", perf_counter()
+            first = (1 - CONFIRM_SHARE) * allowed, (1 - CONFIRM_SHARE) * stretch
+            rounds = measure_rounds(steps, chosen, on_cpu, first, Rounds.settled, progress)
             again = None
             if (slowed := [cap for cap in rounds.overlapped() if rounds.slowed(cap)]) and rounds.cores_were_free:
                 worst = max(slowed, key=lambda cap: rounds.ratio(cap, "foreground").ratio)
+                left = max(allowed - (perf_counter() - start), CONFIRM_SHARE * allowed), CONFIRM_SHARE * stretch
                 again = measure_rounds(
-                    steps, [worst], on_cpu, share(CONFIRM_SHARE), lambda new: new.slowed(worst) is not None, progress
+                    steps, [worst], on_cpu, left, lambda new: new.slowed(worst) is not None, progress
                 )
     return verdict(rounds, again, name or f"{_name(background, 'background')} beside {_name(foreground)}", place)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
+from statistics import median, quantiles
 
 from kernelscope.measure import machine
 from kernelscope.measure.progress import Progress
@@ -72,6 +72,10 @@ class Rounds:
     def overlapped(self) -> list[int]:
         return [cap for cap in self.caps if self.overlap(cap) >= MIN_OVERLAP]
 
+    def may_yet_overlap(self, cap: int) -> bool:
+        """The median step did not, but a quarter of them did: on busy cores the lane often wakes late for a while."""
+        return self.overlap(cap) < MIN_OVERLAP <= quantiles(step.overlap for step in self.together[cap])[-1]
+
     def slowed(self, cap: int) -> bool | None:
         """Whether the background slows the foreground by more than noise and a handover. None if that is open."""
         ratio, alone = self.ratio(cap, "foreground"), median(self.baseline(cap, "foreground"))
@@ -94,7 +98,7 @@ class Rounds:
         return {cap: self.between(cap, best) for cap in self.overlapped() if cap != best}
 
     def settled(self) -> bool:
-        if any(self.slowed(cap) is None for cap in self.overlapped()):
+        if any(map(self.may_yet_overlap, self.caps)) or any(self.slowed(cap) is None for cap in self.overlapped()):
             return False
         if pays := self.pays():
             return all(ratio.verdict != "inconclusive" for ratio in self.rivals().values())
