@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import signal
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -66,6 +68,35 @@ def test_ctrl_c_leaves_no_process():
     with pytest.raises(KeyboardInterrupt):
         isolate(lambda: (os.kill(os.getppid(), signal.SIGINT), spin()), timeout=60)
     assert psutil.Process().children() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("moment", ["fork", "waitpid", "rmdir"])
+def test_ctrl_c_is_not_lost_while_a_probe_starts_or_ends(moment, monkeypatch):
+    usual, parent, before = getattr(os, moment), os.getpid(), psutil.Process().children()
+
+    def interrupted(*args, **kwargs):
+        value = usual(*args, **kwargs)
+        if os.getpid() == parent:
+            with contextlib.suppress(KeyboardInterrupt):  # as Python does in a fork hook or a finalizer
+                signal.raise_signal(signal.SIGINT)
+        return value
+
+    assert isolation.fork_is_safe()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, moment, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            isolate(lambda: 1, timeout=60)
+    assert psutil.Process().children() == before
+
+
+def test_a_probe_has_the_usual_ctrl_c_and_can_be_started_from_any_thread():
+    def probe():
+        return signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    assert isolate(probe, timeout=60).value
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(isolate, probe, timeout=60).result().value
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")

@@ -83,7 +83,8 @@ def test_a_slowdown_is_confirmed_in_the_time_that_the_first_measurement_left(mon
 
     monkeypatch.setattr(measure, "measure_rounds", measure_rounds)
     measured(monkeypatch, lambda cap, both: 10 + 6 * both, lambda cap, both: 5)
-    assert allowances[1] == pytest.approx(10 - starts[1]) and allowances[1] > 5
+    assert allowances[1] == pytest.approx(10 - starts[1])
+    assert allowances[1] > 5
 
 
 def test_together_means_at_the_same_time_and_in_the_callers_grad_mode():

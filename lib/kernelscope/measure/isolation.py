@@ -20,6 +20,7 @@ import torch
 
 from kernelscope.errors import KernelscopeError, shorten
 from kernelscope.measure import child
+from kernelscope.measure.interrupts import HeldInterrupt
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.threadpool import release_workers, wait_for_idle_workers
 from kernelscope.quantities import format_bytes, format_seconds
@@ -83,7 +84,11 @@ def _use_threads_and_autograd() -> None:
         torch.ones(100_000, requires_grad=True, device="cpu").sin().sum().backward()
 
 
-def _fork(probe: Callable[[], object], folder: Path, pipe: int) -> int:
+def _fork(probe: child.Probe, folder: Path, pipe: int, interrupt: HeldInterrupt) -> int:
+    def load() -> child.Probe:
+        interrupt.release()
+        return probe
+
     # libgomp would wait for ever on workers that the child lacks. Running the probe on a new thread avoids that too,
     # but libgomp then counts the lost workers against the cores and stops spinning: waking a thread takes several
     # times as long as in the user's process.
@@ -94,7 +99,7 @@ def _fork(probe: Callable[[], object], folder: Path, pipe: int) -> int:
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads, which the trial has judged
         pid = os.fork()
     if pid == 0:
-        child.serve(lambda: probe, folder, pipe, parent)
+        child.serve(load, folder, pipe, parent)
     return pid
 
 
@@ -107,15 +112,18 @@ def _spawn(probe: Callable[[], object], folder: Path, pipe: int) -> int:
 
 
 def _run(probe: Callable[[], T], limits: _Limits, *, fork: bool) -> Outcome[T]:
-    # A probe's own probes keep their files in its folder, which is removed even if it is killed.
-    with tempfile.TemporaryDirectory(prefix="kernelscope-", dir=child.link.folder, ignore_cleanup_errors=True) as name:
+    with (
+        HeldInterrupt() as interrupt,  # raised once the child and its folder are gone
+        # A probe's own probes keep their files in its folder, which is removed even if it is killed.
+        tempfile.TemporaryDirectory(prefix="kernelscope-", dir=child.link.folder, ignore_cleanup_errors=True) as name,
+    ):
         folder = Path(name)
         reader, writer = os.pipe()
         with open(reader, "rb", buffering=0), open(writer, "wb", buffering=0) as own_end:
-            pid = (_fork if fork else _spawn)(probe, folder, writer)
+            pid = _fork(probe, folder, writer, interrupt) if fork else _spawn(probe, folder, writer)
             try:
                 own_end.close()
-                stopped, seconds = _watch(pid, reader, limits)
+                stopped, seconds = _watch(pid, reader, limits, interrupt)
             finally:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)
@@ -142,15 +150,16 @@ def _private_bytes(process: psutil.Process) -> int:
     return int(info.rss - getattr(info, "shared", 0))
 
 
-def _watch(pid: int, pipe: int, limits: _Limits) -> tuple[Status | None, float]:
-    """Wait for the child's end. Returns the limit that it passed, if any, and how long its probe ran."""
-    process = psutil.Process(pid)
-    if not select.select([pipe], [], [], START_SECONDS)[0]:
-        raise KernelscopeError(f"A process for the probe did not start within {START_SECONDS} s.")
+def _watch(pid: int, pipe: int, limits: _Limits, interrupt: HeldInterrupt) -> tuple[Status | None, float]:
+    """Wait for the child's end, or Ctrl-C. Returns the limit that it passed, if any, and how long its probe ran."""
+    process, deadline = psutil.Process(pid), time.perf_counter() + START_SECONDS
+    while not (interrupt.arrived or select.select([pipe], [], [], POLL_SECONDS)[0]):
+        if time.perf_counter() > deadline:
+            raise KernelscopeError(f"A process for the probe did not start within {START_SECONDS} s.")
     start = deadline = time.perf_counter()
     with suppress(psutil.ZombieProcess):
         ceiling = _private_bytes(process) + (limits.max_memory or sys.maxsize)
-        while True:
+        while not interrupt.arrived:
             if select.select([pipe], [], [], POLL_SECONDS)[0]:
                 if not (message := os.read(pipe, child.MESSAGE.size)):
                     break

@@ -20,6 +20,7 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from kernelscope.errors import KernelscopeError, shorten
 from kernelscope.files import write_atomically
+from kernelscope.measure.interrupts import HeldInterrupt
 from kernelscope.measure.progress import QUIET_VARIABLE
 from kernelscope.quantities import format_seconds
 from kernelscope.reporting.notebooks import RESULT_VARIABLE, Notebook
@@ -46,11 +47,8 @@ def _manager_class(result_path: Path) -> Iterator[type[AsyncKernelManager]]:
     Raised at once, it would land in papermill's event loop, which may lose it or turn it into a failure of the cell.
     """
     groups: list[int] = []
-    interrupted = False
 
-    def interrupt(*_: object) -> None:
-        nonlocal interrupted
-        interrupted = True
+    def kill() -> None:
         with suppress(ProcessLookupError):
             while groups:
                 os.killpg(groups.pop(), signal.SIGKILL)
@@ -69,19 +67,11 @@ def _manager_class(result_path: Path) -> Iterator[type[AsyncKernelManager]]:
             # What the cells print is in the notebook already.
             await super().start_kernel(**options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             groups.append(self.provisioner.pid)  # type: ignore[union-attr]  # a kernel leads its own group
-            if interrupted:
-                interrupt()
+            if interrupt.arrived:
+                kill()
 
-    raising = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) is signal.default_int_handler]
-    for each in raising:
-        signal.signal(each, interrupt)
-    try:
+    with HeldInterrupt(kill) as interrupt:
         yield Manager
-    finally:
-        for each in raising:
-            signal.signal(each, signal.default_int_handler)
-        if interrupted:
-            raise KeyboardInterrupt from None
 
 
 def execute(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeout: float) -> tuple[Any, Failure | None]:
