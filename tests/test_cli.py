@@ -2,6 +2,7 @@ import contextlib
 import html
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -73,6 +74,9 @@ def test_failing_hanging_and_dying_notebooks_get_pages_and_the_others_still_run(
         assert all(words in html.unescape(page) for words in ("Cell 3, under “A step”", source, cause))
         assert cause in html.unescape(index)
         assert not ks.load(f"reports/latest/{name}.json").ok
+    overview = re.findall(r'href="#(.*?)".*?<b class="badge">(.*?)</b>', index.partition("<section")[0])
+    assert [target for target, _ in overview] == re.findall(r'<section id="(.*?)"', index)
+    assert [verdict == "did not finish" for _, verdict in overview] == [True, True, True, True, False]
     assert "all &lt;well&gt;" in Path("reports/latest/fine.html").read_text()
 
 
