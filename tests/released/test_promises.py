@@ -1,0 +1,102 @@
+"""What the first release gave, and every later one must: its keys, columns, exit statuses and notebooks."""
+
+import ast
+import json
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import kernelscope as ks
+import released_calls
+from support import command
+
+HERE = Path(__file__).parent
+NOTEBOOKS = sorted((HERE / "notebooks").glob("*.ipynb"))
+
+# These rest on timing, which a busy machine may leave undecided.
+TIMED = {"hidden_copy", "format_lost", "slow_layout", "threads_hurt"}
+
+every_call = pytest.mark.parametrize("name", released_calls.CALLS)
+
+
+@cache
+def both_runs(name):
+    return ks.load(HERE / "runs" / f"{name}.json"), released_calls.run(name)
+
+
+@every_call
+def test_findings_keep_their_keys_and_figures(name):
+    released, today = both_runs(name)
+    found = {finding.key: finding for finding in today.findings}
+    for finding in released.findings:
+        if finding.kind not in TIMED or finding.key in found:
+            assert found[finding.key].kind == finding.kind
+            assert found[finding.key].data.keys() >= finding.data.keys()
+    assert today.ok == released.ok
+
+
+@every_call
+def test_tables_keep_their_columns(name):
+    released, today = both_runs(name)
+    parts = {part.investigation: part for part in today.parts or [today]}
+    for part in released.parts or [released]:
+        if part.investigation.startswith(("check_", "trace_", "tune_")):
+            assert set(parts[part.investigation].table) >= set(part.table)
+
+
+@every_call
+def test_a_diff_against_the_release_shows_nothing_new_or_gone(name):
+    from kernelscope.probes.run_diff import diff
+
+    released, today = both_runs(name)
+    rows = [row for row in diff([released], [today]).rows if row["what"] == "finding" and row["kind"] not in TIMED]
+    assert {row["status"] for row in rows} <= {"unchanged"}
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "status"),
+    [
+        ("x.reshape(-1)", ["--max-seconds", "10"], 0),
+        ("x.view(-1)", ["--max-seconds", "10"], 1),
+        ("x", ["--max-seconds", "soon"], 2),
+        ("x.exp()", ["--max-seconds", "1e-6"], 3),
+    ],
+)
+def test_check_keeps_its_exit_statuses(body, options, status):
+    Path("ops.py").write_text(f"import torch\ndef case(): return lambda x: {body}, (torch.randn(3, 4),)")
+    assert command("kernelscope", "check", "ops.py:case", *options).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status"),
+    [("healthy", "raises", 1), ("raises", "healthy", 0), ("raises", "raises", 0), ("raises", "", 2)],
+)
+def test_diff_keeps_its_exit_statuses(a, b, status):
+    paths = [HERE / "runs" / f"layouts_{name}.json" for name in (a, b)]
+    assert command("kernelscope", "diff", *paths).returncode == status
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_every_name_that_a_released_notebook_uses_is_there(path):
+    cells = json.loads(path.read_text())["cells"]
+    nodes = list(ast.walk(ast.parse("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"))))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            exec(ast.unparse(node), imported)
+    assert imported["Session"] is import_module("kernelscope.reporting.session").Session
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in imported:
+            assert hasattr(imported[node.value.id], node.attr)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("investigate", ["-p", "max_seconds", "3"]), ("compare_runs", []), ("op_atlas", ["-p", "only", "exp"])],
+)
+def test_a_users_copy_runs_although_what_it_imports_has_moved(name, options):
+    done = command("kernelscope", "report", HERE / "notebooks" / f"{name}.ipynb", *options)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert ks.load(f"reports/latest/{name}.json").parts
