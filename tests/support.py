@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -13,7 +14,7 @@ import psutil
 import torch
 
 import kernelscope as ks
-from kernelscope.measure import threadpool, timing
+from kernelscope.measure import race, timing
 from kernelscope.results.finding import Untested
 
 ROOT = Path(__file__).parents[1]
@@ -51,27 +52,10 @@ def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
     def control():
         clock.spend(4e-4 * (1 if control_scales else torch.get_num_threads()))
 
-    def controls(counts, seconds):
-        return [replace(real, call=control) for real in threadpool.controls(counts, seconds)]
-
-    def run_rounds(*args, **kwargs):
-        return timing.run_rounds(*args, **kwargs, clock=clock)
-
     monkeypatch.setattr(timing, "_time_calls", time_calls)
     monkeypatch.setattr("kernelscope.measure.machine.usable_cores", lambda: cores)
-    for module in (
-        "probes.thread_readings",
-        "probes.size_steps",
-        "probes.layouts.speed",
-        "probes.model.rounds",
-        "probes.overlap.rounds",
-        "kernels.grain",
-        "subjects.benchmarks.races",
-        "subjects.grain_rules",
-    ):
-        monkeypatch.setattr(f"kernelscope.{module}.controls", controls)
-        monkeypatch.setattr(f"kernelscope.{module}.run_rounds", run_rounds)
-    monkeypatch.setattr("kernelscope.probes.model.trials.controls", controls)
+    monkeypatch.setattr(race, "_control_call", lambda threads: control)
+    monkeypatch.setattr(race, "run_rounds", partial(timing.run_rounds, clock=clock))
     return clock
 
 

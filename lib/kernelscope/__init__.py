@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kernelscope import kernels, tuner
     from kernelscope.errors import KernelscopeError
+    from kernelscope.investigations.check import check, check_empty, check_layouts
+    from kernelscope.investigations.investigate import investigate
     from kernelscope.measure.compare import compare
     from kernelscope.measure.strides import explain_strides, repair_strides
-    from kernelscope.probes.empty.check import check_empty
-    from kernelscope.probes.investigate import investigate
-    from kernelscope.probes.layouts.check import check_layouts
-    from kernelscope.probes.model.trace import trace_model
-    from kernelscope.probes.overlap import measure_overlap
-    from kernelscope.probes.sizes import scan_sizes
-    from kernelscope.probes.threads import scan_threads
     from kernelscope.reporting.page import write_report
+    from kernelscope.reporting.saved_runs import diff
     from kernelscope.results.finding import Finding
     from kernelscope.results.result import Result, load
+    from kernelscope.speed.overlap import measure_overlap
+    from kernelscope.speed.sizes import scan_sizes
+    from kernelscope.speed.threads import scan_threads
+    from kernelscope.speed.trace import trace_model
     from kernelscope.tuner.audit import audit_search
     from kernelscope.tuner.tune import tune_chunks
 
@@ -31,9 +31,11 @@ __all__ = [
     "KernelscopeError",
     "Result",
     "audit_search",
+    "check",
     "check_empty",
     "check_layouts",
     "compare",
+    "diff",
     "explain_strides",
     "investigate",
     "kernels",
@@ -55,17 +57,19 @@ _HOMES = {
     "KernelscopeError": "errors",
     "Result": "results.result",
     "audit_search": "tuner.audit",
-    "check_empty": "probes.empty.check",
-    "check_layouts": "probes.layouts.check",
+    "check": "investigations.check",
+    "check_empty": "investigations.check",
+    "check_layouts": "investigations.check",
     "compare": "measure.compare",
+    "diff": "reporting.saved_runs",
     "explain_strides": "measure.strides",
-    "investigate": "probes.investigate",
+    "investigate": "investigations.investigate",
     "load": "results.result",
-    "measure_overlap": "probes.overlap",
+    "measure_overlap": "speed.overlap",
     "repair_strides": "measure.strides",
-    "scan_sizes": "probes.sizes",
-    "scan_threads": "probes.threads",
-    "trace_model": "probes.model.trace",
+    "scan_sizes": "speed.sizes",
+    "scan_threads": "speed.threads",
+    "trace_model": "speed.trace",
     "tune_chunks": "tuner.tune",
     "write_report": "reporting.page",
 }

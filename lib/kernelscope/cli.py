@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from kernelscope.calls.targets import ROOT_VARIABLE, split_target
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.files import check_own
-from kernelscope.measure.targets import ROOT_VARIABLE, split_target
 from kernelscope.quantities import parse_seconds
 from kernelscope.reporting import notebooks, parameters
 
@@ -50,6 +50,13 @@ class _Commands(click.Group):
 def main() -> None:
     """Find where PyTorch code is wrong or slow for reasons that its source does not show."""
     os.environ.pop(ROOT_VARIABLE, None)  # a terminal inside `kernelscope lab` has its own working folder
+
+
+def _stop_as_on_ctrl_c() -> None:
+    """So that `kill` and a closed terminal too end the probes and tidy up. Under nohup a hang-up stays ignored."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def _announce(run: "NotebookRun") -> None:
@@ -104,7 +111,7 @@ def _report(names: Sequence[str], given: Mapping[str, object], out: Path | None,
 
     from kernelscope.reporting.report import run_report
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too ends the kernel and tidies up
+    _stop_as_on_ctrl_c()
     folder, runs = run_report(jobs, out, seconds, _announce)
     click.echo(f"Report: {folder / 'index.html'}")
     if any(run.failure for run in runs):
@@ -118,7 +125,7 @@ def _conclude(investigate: Callable[[], "Result"], json: Path | None = None) -> 
 
     if json:
         check_own(json, SIGNATURE)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_as_on_ctrl_c()
     result = investigate()
     for line in terminal.lines(result):
         click.echo(line)
@@ -139,12 +146,12 @@ def _exit_by(result: "Result") -> None:
 def check(target: str, json: Path | None, max_seconds: str | None, quick: bool) -> None:
     """Investigate a case in the terminal, without Jupyter.
 
-    TARGET is FILE.py:CASE or MODULE:CASE. The exit status is 1 if an error is found, and 3 if nothing is decided.
+    TARGET is FILE.py:CASE or MODULE:CASE. The exit status is 1 if an error is found, and 3 if it is undecided.
     """
     split_target(target)
     seconds = None if max_seconds is None else parse_seconds(max_seconds, "--max-seconds")
 
-    from kernelscope.probes.investigate import QUICK_SECONDS, investigate
+    from kernelscope.investigations.investigate import QUICK_SECONDS, investigate
 
     _exit_by(_conclude(partial(investigate, target, max_seconds=seconds or (QUICK_SECONDS if quick else None)), json))
 
@@ -156,15 +163,17 @@ def check(target: str, json: Path | None, max_seconds: str | None, quick: bool) 
 def diff(run_a: str, run_b: str, out: Path | None) -> None:
     """List the findings that are new, gone or changed from RUN_A to RUN_B.
 
-    Each is a run's folder or a saved result. The exit status is 1 if RUN_B has a new error or warning.
+    Each is a run's folder or a saved result. The exit status is 1 if RUN_B has a new error or warning, and 3 if the two
+    could not be compared.
     """
-    from kernelscope.probes import run_diff
-    from kernelscope.reporting.saved_runs import load_runs
+    from kernelscope.reporting import saved_runs
 
-    result = _conclude(partial(run_diff.diff, *load_runs(run_a, run_b)))
+    result = _conclude(partial(saved_runs.diff, run_a, run_b))
     if out:
         _report(["compare_runs"], {"run_a": run_a, "run_b": run_b}, out, None)
-    sys.exit(FAILED if any(finding.severity != "note" for finding in result.findings) else 0)
+    if any(finding.severity != "note" for finding in result.findings):
+        sys.exit(FAILED)
+    _exit_by(result)
 
 
 @main.command()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.probes.atlas.survey import survey
+from kernelscope.investigations.atlas.survey import survey
 from support import ROOT, command, python
 
 

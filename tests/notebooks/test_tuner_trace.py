@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 import kernelscope as ks
-from kernelscope.measure.cases import as_case
+from kernelscope.calls.cases import as_case
 from kernelscope.subjects import chunk_study, chunked_workloads
 from kernelscope.views.tuner_widgets import budget_explorer, search_stepper
 

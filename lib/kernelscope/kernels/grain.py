@@ -11,9 +11,8 @@ import torch
 
 from kernelscope.files import write_atomically
 from kernelscope.kernels import build
-from kernelscope.measure.statistics import paired_ratio
-from kernelscope.measure.threadpool import control_speedup, controls, scales
-from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds
+from kernelscope.measure.race import Control, Race, race
+from kernelscope.measure.timing import Alternative, Effort
 from kernelscope.quantities import MAX_COUNT
 
 SERIAL = MAX_COUNT  # a grain that no batch exceeds
@@ -59,7 +58,7 @@ class Costs:
         return self.fork / (self.item * (1 - 1 / self.threads))
 
 
-def time_batches(op: Operator, shape: Shape, dtype: torch.dtype, batches: Sequence[int]) -> Samples:
+def time_batches(op: Operator, shape: Shape, dtype: torch.dtype, batches: Sequence[int], attempts: int = 1) -> Race:
     """Each batch as `B serial` and as `B split`, beside a control."""
     m, k, n = shape
     alternatives = []
@@ -68,20 +67,21 @@ def time_batches(op: Operator, shape: Shape, dtype: torch.dtype, batches: Sequen
         for name, grain in (("serial", SERIAL), ("split", 1)):
             call = partial(op, *operands, 1.0, 1.0, grain)
             alternatives.append(Alternative(f"{batch} {name}", call, rewarm=True, sample_seconds=SAMPLE_SECONDS))
-    return run_rounds(alternatives + controls([torch.get_num_threads()], 0), EFFORT)
+    return race(alternatives, EFFORT, control=Control([torch.get_num_threads()]), attempts=attempts)
 
 
-def measure_costs(op: Operator, shape: Shape, dtype: torch.dtype) -> tuple[Costs, Samples]:
+def measure_costs(op: Operator, shape: Shape, dtype: torch.dtype, attempts: int = 1) -> tuple[Costs, Race]:
     threads = torch.get_num_threads()
     few, many = threads, threads + max(SLOPE_WORK // max(math.prod(shape), 16), 8)
-    samples = time_batches(op, shape, dtype, [few, many])
+    timed = time_batches(op, shape, dtype, [few, many], attempts)
+    samples = timed.samples
 
     def beyond_few(name: str) -> float:
         return median(a - b for a, b in zip(samples[name].seconds, samples[f"{few} serial"].seconds, strict=True))
 
     item = max(beyond_few(f"{many} serial") / (many - few), 1e-11)
     fork = max(beyond_few(f"{few} split") + item * (few - 1), 1e-8)
-    return Costs(samples[f"{few} serial"].typical_seconds - item * few, fork, item, threads), samples
+    return Costs(samples[f"{few} serial"].typical_seconds - item * few, fork, item, threads), timed
 
 
 def best_cut(split_over_serial: Mapping[int, float]) -> int:
@@ -96,15 +96,15 @@ def _calibrate(op: Operator, shape: Shape, dtype: torch.dtype, threads: int) -> 
     """A disturbance makes threads look worse, so this takes the smaller cut of the two least disturbed attempts."""
     cuts: list[tuple[float, int]] = []
     for _ in range(ATTEMPTS):
-        costs, samples = measure_costs(op, shape, dtype)
-        if not scales(control_speedup(samples, threads), threads):
+        costs, timed = measure_costs(op, shape, dtype)
+        if not timed.cores_were_free:
             continue
         batches = sorted({max(2, round(min(costs.crossover, MAX_PREDICTION) * factor)) for factor in LADDER})
-        samples = time_batches(op, shape, dtype, batches)
-        ratios = {b: paired_ratio(samples[f"{b} split"].seconds, samples[f"{b} serial"].seconds).ratio for b in batches}
-        speedup, grain = control_speedup(samples, threads), best_cut(ratios)
+        timed = time_batches(op, shape, dtype, batches)
+        ratios = {b: timed.ratio(f"{b} split", f"{b} serial").ratio for b in batches}
+        speedup, grain = timed.speedups[threads], best_cut(ratios)
         # A cut beyond the ladder means that the prediction itself was disturbed.
-        if scales(speedup, threads) and (batches[0] <= grain < batches[-1] or grain == 1):
+        if timed.cores_were_free and (batches[0] <= grain < batches[-1] or grain == 1):
             cuts.append((speedup, grain))
         if sum(speedup >= QUIET_EFFICIENCY * threads for speedup, _ in cuts) >= 2:
             break

@@ -19,6 +19,22 @@ from kernelscope.measure import machine
 CPU = torch.device("cpu")
 STDERR = 2
 
+# How allocators that have no exception type of their own report a failure.
+EXHAUSTED = (
+    "DefaultCPUAllocator",
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "HIP out of memory",
+    "MPS backend out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "std::bad_alloc",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    named = isinstance(error, RuntimeError) and any(words in str(error) for words in EXHAUSTED)
+    return named or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+
 
 @dataclass(frozen=True)
 class Allocation:

@@ -59,6 +59,19 @@ def _suggestion(shape: Sequence[int], strides: Sequence[int]) -> tuple[str, list
     return FORMATS[len(shape)], [*steps, "The strides rise from C to N."]
 
 
+def is_ambiguous(tensor: torch.Tensor) -> bool:
+    """The memory is channels-last only, and yet ops will treat it as contiguous."""
+    is_only_interleaved = is_interleaved(tensor) and not tensor.is_contiguous()
+    return is_only_interleaved and _suggestion(tensor.shape, tensor.stride())[0] == "contiguous_format"
+
+
+def loses_format(source: torch.Tensor, output: torch.Tensor) -> bool:
+    """Whether an op has made planar images out of interleaved ones. Indices do not count."""
+    alike = output.ndim == source.ndim and output.shape[:1] == source.shape[:1] and output.dtype != torch.int64
+    is_planar = output.is_contiguous() and not is_interleaved(output)
+    return alike and is_planar and is_interleaved(source) and not source.is_contiguous()
+
+
 def _check(tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         kind = "a sparse or nested tensor" if isinstance(tensor, torch.Tensor) else f"a {type(tensor).__name__}"

@@ -1,34 +1,21 @@
-"""torch's OpenMP workers: releasing them, seeing whether a call wakes them, and whether they have cores to run on."""
+"""torch's OpenMP workers: releasing them, and seeing whether a call wakes them."""
 
 import ctypes
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from statistics import median
 
 import psutil
 import torch
-
-from kernelscope.measure.timing import SAMPLE_SECONDS, Alternative, Samples
 
 OMP_PAUSE_SOFT = 1
 
 # A little over the default KMP_BLOCKTIME.
 SPIN_SECONDS = 0.25
 
-# The control gives each thread one grain of lgamma: pure arithmetic, in cache, and the same cost for any thread count.
+# torch's grain: the elements that it deems worth a thread.
 CONTROL_ELEMENTS = 32_768
-
-# The control's samples last as long as the subject's, up to several scheduler slices. Shorter ones would slip
-# between the turns of a competing process that the subject's calls cannot avoid.
-MAX_CONTROL_SECONDS = 0.012
-
-# Each added thread must add this share of one core's throughput. The second half of an SMT core adds about 0.3.
-MIN_EFFICIENCY = 0.2
-
-NO_SCALING = "a control that is known to scale did not, so the cores were not free. Rerun on a quieter machine."
 
 
 def release_workers() -> bool:
@@ -65,26 +52,3 @@ def wakes_workers(call: Callable[[], object]) -> bool | None:
         return True
     # Some runtimes only put their workers to sleep, and then no new thread would appear either way.
     return False if with_workers - after else None
-
-
-def controls(counts: Iterable[int], subject_seconds: float) -> list[Alternative]:
-    """Alternatives to time in the same rounds as a subject whose verdict is about threads."""
-    sample_seconds = min(max(subject_seconds, SAMPLE_SECONDS), MAX_CONTROL_SECONDS)
-    alternatives = []
-    for threads in sorted({1, *counts}):
-        values = torch.full((threads * CONTROL_ELEMENTS,), 0.7, dtype=torch.float32, device="cpu")
-        call = partial(torch.lgamma, values, out=torch.empty_like(values))
-        alternatives.append(
-            Alternative(f"control on {threads}", call, threads=threads, rewarm=True, sample_seconds=sample_seconds)
-        )
-    return alternatives
-
-
-def control_speedup(samples: Samples, threads: int) -> float:
-    """The control's throughput on `threads` threads over its throughput on one."""
-    pairs = zip(samples["control on 1"].seconds, samples[f"control on {threads}"].seconds, strict=True)
-    return threads * median(one / many for one, many in pairs)
-
-
-def scales(speedup: float, threads: int) -> bool:
-    return speedup >= 1 + MIN_EFFICIENCY * (threads - 1)

@@ -20,8 +20,8 @@ from nbclient.exceptions import CellTimeoutError, DeadKernelError
 
 from kernelscope.errors import KernelscopeError, shorten
 from kernelscope.files import write_atomically
-from kernelscope.measure.interrupts import HeldInterrupt
 from kernelscope.measure.progress import QUIET_VARIABLE
+from kernelscope.process.interrupts import HeldInterrupt
 from kernelscope.quantities import format_seconds
 from kernelscope.reporting.notebooks import RESULT_VARIABLE, Notebook
 

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from kernelscope.calls.targets import split_target
 from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
-from kernelscope.measure.targets import split_target
 from kernelscope.quantities import parse_bytes, parse_count, parse_counts, parse_seconds
 
 MAX_FILE_BYTES = 64 * 2**10

@@ -1,9 +1,37 @@
-"""The results of a saved run, from its folder or from one file."""
+"""The results of a saved run, from its folder or from one file, and the diff of two runs."""
 
-from kernelscope.errors import UsageError
-from kernelscope.measure.targets import user_path
+import os
+from collections.abc import Sequence
+
+from kernelscope.calls.targets import user_path
+from kernelscope.errors import UsageError, shorten
+from kernelscope.files import PathLike
+from kernelscope.investigations import diff as compared
 from kernelscope.reporting.folders import run_files
 from kernelscope.results.result import Result, load
+
+Run = Result | Sequence[Result] | PathLike
+
+
+def diff(run_a: Run, run_b: Run) -> Result:
+    """What is new, gone or changed from one run to another. Each is a result, a list of them, a file or a folder.
+
+    >>> import torch, kernelscope as ks
+    >>> faulty = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat")
+    >>> mended = ks.check(lambda x: x.reshape(-1), (torch.randn(3, 4),), name="flat")
+    >>> diff(faulty, mended).summary
+    'Findings in B against A: 0 new and 1 gone.'
+    """
+    return compared.diff(_results(run_a, "run_a"), _results(run_b, "run_b"))
+
+
+def _results(run: Run, name: str) -> Sequence[Result]:
+    if isinstance(run, str | os.PathLike):
+        return _load_run(os.fspath(run))
+    results = list(run) if isinstance(run, list | tuple) else [run]
+    if not results or not all(isinstance(result, Result) for result in results):
+        raise UsageError(f"{name} takes a Result, a list of them, or a saved run's path, not {shorten(repr(run))}.")
+    return [result for result in results if isinstance(result, Result)]
 
 
 def load_runs(run_a: str | None, run_b: str | None) -> tuple[list[Result], list[Result]]:

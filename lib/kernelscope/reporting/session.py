@@ -8,16 +8,16 @@ from typing import Any
 
 from IPython.display import display
 
+from kernelscope.calls.cases import as_case
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.files import check_own
 from kernelscope.measure import machine
-from kernelscope.measure.cases import as_case
-from kernelscope.probes.sweep import DEFAULT_MAX_SECONDS, planned_sizes
 from kernelscope.quantities import plural
 from kernelscope.reporting import parameters
 from kernelscope.reporting.notebooks import RESULT_VARIABLE
 from kernelscope.results.result import Result, combine
 from kernelscope.results.storage import SIGNATURE
+from kernelscope.speed.sweep import DEFAULT_MAX_SECONDS, planned_sizes
 
 # What --quick allows one sweep of a target, and one of the several sweeps of a built-in subject.
 QUICK_SECONDS = 8

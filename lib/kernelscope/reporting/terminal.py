@@ -34,7 +34,7 @@ def _differences(result: Result) -> Iterator[str]:
 
 def lines(result: Result) -> Iterator[str]:
     """The verdict and findings, then each investigation's outcome with what it left untested."""
-    yield f"{result.subject}: {result.summary}"
+    yield f"{result.subject}: {result.headline}"
     if result.investigation == "diff":
         yield from _differences(result)
         yield from (f"  untested: {item}" for item in result.untested)

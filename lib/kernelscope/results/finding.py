@@ -11,8 +11,9 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # worst first
 class Finding:
     """A fault with its evidence.
 
-    `key` is the same in every run that meets the same cause. `data` holds the figures. `repro`, where one applies,
-    is plain torch that shows the fault, given `fn`, `args` and `kwargs`.
+    `key` is the same in every run and release that meets this kind of fault in this subject. `cause` is finer: the
+    check, the kind, the op and the module. Where nothing finer is known it is the key. `data` holds the figures.
+    `repro`, where one applies, is plain torch that shows the fault, given `fn`, `args` and `kwargs`.
     """
 
     kind: str
@@ -22,6 +23,10 @@ class Finding:
     advice: str
     data: dict[str, Any] = field(default_factory=dict)
     repro: str | None = None
+    cause: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cause", self.cause or self.key)
 
     def __str__(self) -> str:
         return f"{self.severity} [{self.kind}] {self.summary}"
@@ -29,10 +34,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Untested:
-    """Something skipped or left undecided. It never counts as a pass."""
+    """Something skipped or left undecided. It never counts as a pass, and if it is `essential` there is no pass."""
 
     what: str
     reason: str
+    essential: bool = False
 
     def __str__(self) -> str:
         return f"{self.what}: {self.reason}"

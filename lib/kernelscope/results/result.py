@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kernelscope.files import PathLike
@@ -16,6 +16,11 @@ from kernelscope.results.probe import Probe
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+# These decide nothing about correctness, and their first line says so.
+TIMING_ONLY = ("compare", "measure_overlap", "scan_sizes", "scan_threads", "time_ops", "trace_model")
+
+MAX_GAPS_NAMED = 3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,11 +44,35 @@ class Result:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "findings", sorted(self.findings, key=lambda f: SEVERITIES.index(f.severity)))
+        if any(item.essential for item in self.untested) and not self._has_error:
+            object.__setattr__(self, "decided", False)
+
+    @property
+    def _has_error(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
 
     @property
     def ok(self) -> bool:
-        """Something was decided, and no finding is an error."""
-        return self.decided and all(finding.severity != "error" for finding in self.findings)
+        """Something was decided, nothing essential was left untested, and no finding is an error."""
+        return self.decided and not self._has_error
+
+    @property
+    def headline(self) -> str:
+        """The summary, then what was not checked, then what to do."""
+        gaps = sorted(self.untested, key=lambda item: not item.essential)
+        missing = list(dict.fromkeys(item.what for item in gaps))
+        if self.investigation in TIMING_ONLY:
+            missing.insert(0, "whether the answers are right")
+        if len(missing) > MAX_GAPS_NAMED:
+            missing[MAX_GAPS_NAMED:] = [f"{len(missing) - MAX_GAPS_NAMED} more"]
+        sentences = [self.summary, f"Not checked: {'; '.join(missing)}."] if missing else [self.summary]
+        if gaps and not self.decided:
+            sentences.append(f"Why: {gaps[0].reason}")
+        elif self.findings and self.findings[0].severity != "note":
+            sentences.append(f"To do: {self.findings[0].advice}")
+        elif self.decided:
+            sentences.append("Nothing to fix.")
+        return " ".join(sentences)
 
     @property
     def table(self) -> DataFrame:
@@ -86,7 +115,7 @@ class Result:
         ]
 
     def __repr__(self) -> str:
-        lines = [f"{self.investigation} of {self.subject}: {self.summary}"]
+        lines = [f"{self.investigation} of {self.subject}: {self.headline}"]
         lines += [f"  {finding}" for finding in self.findings]
         lines += [f"  untested: {item}" for item in self.untested]
         return "\n".join(lines)
@@ -107,22 +136,32 @@ def tally(findings: Sequence[Finding], *, decided: bool) -> str:
     counts = Counter(finding.severity for finding in findings)
     if not counts:
         return "No finding in what was tested" if decided else "Nothing could be decided"
-    return join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
+    counted = join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
+    return counted if decided or counts["error"] else f"Undecided, with {counted}"
 
 
 def combine(parts: Sequence[Result], *, investigation: str, subject: str, details: dict[str, Any]) -> Result:
-    """One result from at least one, with each cause listed once."""
-    findings = list({finding.key: finding for part in parts for finding in part.findings}.values())
-    untested = [Untested(f"{part.subject}, {item.what}", item.reason) for part in parts for item in part.untested]
-    decided = any(part.decided for part in parts)
-    return Result(
+    """One result from at least one. A cause that two investigations of one subject both meet is listed once."""
+    findings, first_met_in = [], dict[tuple[str, str, str], str]()
+    for part in parts:
+        for finding in part.findings:
+            identity = part.subject, finding.key, finding.cause
+            if first_met_in.setdefault(identity, part.investigation) == part.investigation:
+                findings.append(finding)
+    untested = [
+        item if part.subject == subject else replace(item, what=f"{part.subject}, {item.what}")
+        for part in parts
+        for item in part.untested
+    ]
+    whole = Result(
         investigation=investigation,
         subject=subject,
-        summary=tally(findings, decided=decided) + ".",
-        decided=decided,
+        summary="",
+        decided=any(part.decided for part in parts),
         machine=parts[0].machine,
         findings=findings,
         untested=list(dict.fromkeys(untested)),
         details=details,
         parts=list(parts),
     )
+    return replace(whole, summary=tally(findings, decided=whole.decided) + ".")

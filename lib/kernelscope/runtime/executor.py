@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from kernelscope.calls.call import name_of
 from kernelscope.errors import UsageError, unknown_name
-from kernelscope.measure.operands import name_of
 from kernelscope.runtime import nodes
 from kernelscope.runtime.aliases import Aliases
 from kernelscope.runtime.decisions import Decision

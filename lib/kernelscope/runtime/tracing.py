@@ -10,8 +10,8 @@ from typing import Any
 from torch import fx, nn
 from torch.fx.proxy import Attribute
 
+from kernelscope.calls.call import name_of
 from kernelscope.errors import UsageError, describe_exception
-from kernelscope.measure.operands import name_of
 from kernelscope.measure.state import preserved_state
 
 _AUGMENTED = (

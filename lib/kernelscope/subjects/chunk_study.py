@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from kernelscope.calls.call import Call, name_of
+from kernelscope.calls.cases import Case, as_case
+from kernelscope.calls.targets import user_path
 from kernelscope.measure import machine
-from kernelscope.measure.cases import Call, Case, as_case
 from kernelscope.measure.memory import peak_memory
-from kernelscope.measure.operands import name_of
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import paired_ratio, rounds_needed
-from kernelscope.measure.targets import user_path
 from kernelscope.measure.timing import Alternative, Effort, run_rounds
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Untested
@@ -22,8 +22,7 @@ from kernelscope.subjects.chunk_searches import fixed_search
 from kernelscope.subjects.chunked_workloads import triangle_attention
 from kernelscope.tuner.audit import audit_search
 from kernelscope.tuner.bisection import candidates
-from kernelscope.tuner.subject import takes_chunk_size
-from kernelscope.tuner.tune import NothingFitsError, tune_chunks
+from kernelscope.tuner.tune import NothingFitsError, takes_chunk_size, tune_chunks
 
 RESIDUES, QUICK_RESIDUES = 160, 64
 SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 15, 1.5

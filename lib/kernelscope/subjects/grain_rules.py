@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
+from kernelscope.calls.cases import Case
 from kernelscope.errors import UsageError
 from kernelscope.kernels import batched_matmul
 from kernelscope.kernels.grain import SAMPLE_SECONDS, SERIAL, TORCH_GRAIN, Shape, fixed_rule, measure_costs
 from kernelscope.measure import machine
-from kernelscope.measure.cases import Case
 from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.race import BUSY, Control, race
 from kernelscope.measure.state import thread_count
-from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
-from kernelscope.measure.threadpool import NO_SCALING, control_speedup, controls, scales
-from kernelscope.measure.timing import Alternative, Effort, run_rounds, sample
-from kernelscope.probes.thread_readings import MATERIAL
-from kernelscope.probes.threads import scan_threads
+from kernelscope.measure.statistics import Ratio, rounds_needed
+from kernelscope.measure.timing import Alternative, Effort, sample
 from kernelscope.quantities import format_bytes, format_seconds, format_sizes, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
+from kernelscope.speed.thread_readings import MATERIAL
+from kernelscope.speed.threads import scan_threads
 from kernelscope.subjects.baddbmm_check import label, operands
 
 # These measurements run in the notebook's own process, so their operands are kept small.
@@ -78,22 +78,19 @@ class GrainStudy:
         if self.threads == 1:
             return self._result("grain_model", "Nothing could be decided about threads.", [], [], [])
         with thread_count(self.threads):
-            for _ in range(ATTEMPTS):
-                costs, samples = measure_costs(op, self.shape, torch.float32)
-                if valid := scales(control_speedup(samples, self.threads), self.threads):
-                    break
+            costs, timed = measure_costs(op, self.shape, torch.float32, ATTEMPTS)
         scan = scan_threads(self._case(), self._batches, threads=[self.threads], **allowance)
         # Splitting every batch hurts on purpose here. The comparison of the rules reports that once.
         scan = replace(scan, findings=[finding for finding in scan.findings if finding.severity == "error"])
-        if not valid:
-            return replace(scan, untested=[*scan.untested, Untested("the cost model", NO_SCALING)])
+        if not timed.cores_were_free:
+            return replace(scan, untested=[*scan.untested, Untested("the cost model", BUSY)])
         return replace(
             scan,
             investigation="grain_model",
             summary=f"Waking the threads costs {format_seconds(costs.fork)} and one product "
             f"{format_seconds(costs.item)}, which predicts a crossover at batch={costs.crossover:,.0f}. {scan.summary}",
             details={**scan.details, "model": {**asdict(costs), "crossover": costs.crossover}},
-            samples=scan.samples + [{"purpose": "model", **asdict(series)} for series in samples.values()],
+            samples=scan.samples + timed.saved(purpose="model"),
         )
 
     def compare_rules(self) -> Result:
@@ -166,7 +163,7 @@ class GrainStudy:
                     suspects = suspects or hurting
                 rows += measured
                 busy += [] if valid else [batch]
-        return rows, samples, [Untested(f"batch {format_sizes(busy, batches)}", NO_SCALING)] if busy else []
+        return rows, samples, [Untested(f"batch {format_sizes(busy, batches)}", BUSY)] if busy else []
 
     def _time_batch(self, batch: int, grains: Mapping[str, int]) -> tuple[list[Row], list[Row], bool]:
         call = partial(batched_matmul.operators()[False], *operands(batch, self.shape), 1.0, 1.0)
@@ -179,14 +176,12 @@ class GrainStudy:
         effort = Effort(
             SECONDS_PER_BATCH, 0, rounds_needed(comparisons) * (2 if self.quick else 4), stretch_seconds=0.5
         )
-        samples = run_rounds(alternatives + controls([self.threads], sample(alternatives[0], 1)[0]), effort)
-        valid = scales(control_speedup(samples, self.threads), self.threads)
+        timed = race(alternatives, effort, control=Control([self.threads], sample(alternatives[0], 1)[0]))
+        samples, valid = timed.samples, timed.cores_were_free
         rows = []
         for name, grain in grains.items():
             baseline = name == "one thread"
-            ratio = (
-                UNITY if baseline else paired_ratio(samples[name].seconds, samples["one thread"].seconds, comparisons)
-            )
+            ratio = timed.ratio(name, "one thread", comparisons)
             verdict = "baseline" if baseline else ratio.verdict if valid else "inconclusive"
             measured = {"seconds": samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
             rows.append({"batch": batch, "name": name, "grain": grain, **measured})

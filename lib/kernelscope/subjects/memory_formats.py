@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernelscope.investigations.check import check_layouts
 from kernelscope.kernels import resize_bilinear
 from kernelscope.measure import machine
 from kernelscope.measure.compare import compare
 from kernelscope.measure.state import preserved_state, thread_count
 from kernelscope.measure.strides import explain_strides, repair_strides
-from kernelscope.probes.layouts.check import check_layouts
 from kernelscope.results.result import Result
 
 RESIZED = (224, 224)

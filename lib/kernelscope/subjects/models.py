@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelscope.investigations.check import check_layouts
 from kernelscope.measure.compare import compare
-from kernelscope.probes.layouts.check import check_layouts
 from kernelscope.results.result import Result
 
 

@@ -5,17 +5,17 @@ from importlib.util import find_spec
 
 import torch
 
+from kernelscope.calls.cases import Case
+from kernelscope.calls.targets import user_path
 from kernelscope.errors import UsageError
 from kernelscope.kernels.embedding_cache_stages import BLOCKS_PER_MULTIPROCESSOR
 from kernelscope.measure import machine
-from kernelscope.measure.cases import Case
 from kernelscope.measure.lane import parse_device
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.targets import user_path
-from kernelscope.probes.overlap import measure_overlap
-from kernelscope.probes.threads import thread_counts
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result, load
+from kernelscope.speed.overlap import measure_overlap
+from kernelscope.speed.threads import thread_counts
 from kernelscope.subjects.recommender import UPSTREAM_CAP, Recommender
 
 # For each measurement of the built-in model.

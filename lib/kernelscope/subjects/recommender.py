@@ -12,9 +12,9 @@ from kernelscope.kernels.embedding_cache_stages import WAYS
 from kernelscope.measure import machine
 from kernelscope.measure.lane import device_facts
 from kernelscope.measure.state import thread_count
-from kernelscope.probes.overlap import measure_overlap
 from kernelscope.quantities import plural
 from kernelscope.results.result import Result
+from kernelscope.speed.overlap import measure_overlap
 
 # FBGEMM's grid for a pipelined search. It counts CUDA blocks, so it says nothing of threads on a CPU.
 UPSTREAM_CAP = 8

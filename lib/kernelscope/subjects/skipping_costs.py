@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernelscope.investigations.check import check_empty
 from kernelscope.kernels import KVCache, index_select
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import UNITY, paired_ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds
-from kernelscope.probes.empty.check import check_empty
 from kernelscope.quantities import format_seconds
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result

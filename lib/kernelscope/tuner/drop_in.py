@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from kernelscope.measure.cases import Call
-from kernelscope.measure.operands import name_of
+from kernelscope.calls.call import Call, name_of
+from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.quantities import parse_bytes, parse_count
 from kernelscope.results.probe import Probe
 from kernelscope.tuner import keys
+from kernelscope.tuner.answers import VACUOUS
 from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.cache import Pick, Picks
-from kernelscope.tuner.prober import ran_out_of_memory, release_memory
-from kernelscope.tuner.subject import Subject, checked_call
-from kernelscope.tuner.tune import DEFAULT_MAX_CHUNK_SIZE, VACUOUS, parse_objective, tune
+from kernelscope.tuner.prober import release_memory
+from kernelscope.tuner.tune import DEFAULT_MAX_CHUNK_SIZE, checked_call, parse_objective, tune
 
 
 class ChunkSizeTuner:
@@ -62,7 +62,7 @@ class ChunkSizeTuner:
             try:
                 return fn(*args, **call.kwargs, chunk_size=pick.chunk_size)
             except Exception as error:
-                if not ran_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 size = pick.chunk_size
                 self.trace.append(Probe(size, "out_of_memory", "memory", high=size, reason="a real call at the pick"))
@@ -89,16 +89,16 @@ class ChunkSizeTuner:
         measure = self._budget is not None or self._objective == "fastest"
         try:
             with torch.set_grad_enabled(grad):
-                subject = Subject(checked_call(fn, args, kwargs))
-                result = tune(subject, self._budget, self._objective, maximum, time.perf_counter, measure=measure)
+                call = checked_call(fn, args, kwargs)
+                result = tune(call, self._budget, self._objective, maximum, time.perf_counter, measure=measure)
         except BaseException as error:
             self.trace = getattr(error, "trace", [])
             raise
         self.trace = result.trace
-        for doubt in [*result.findings, *(item for item in result.untested if item.reason == VACUOUS)]:
-            warnings.warn(f"Tuning {subject.name}: {doubt}", stacklevel=3)
+        for doubt in [*result.findings, *([VACUOUS] if result.details["is_vacuous"] else [])]:
+            warnings.warn(f"Tuning {result.subject}: {doubt}", stacklevel=3)
         pick = Pick(result.details["chunk_size"], result.details["writes_arguments"])
-        self._picks.put(key, pick, subject.name)
+        self._picks.put(key, pick, result.subject)
         return key, pick
 
 

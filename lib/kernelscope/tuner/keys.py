@@ -3,6 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -10,8 +11,6 @@ from typing import Any
 
 import numpy
 import torch
-
-from kernelscope.tuner.subject import captured
 
 # Objects can refer to each other in a circle, and what lies deeper than this seldom decides the memory.
 MAX_DEPTH = 12
@@ -64,10 +63,24 @@ def _once(value: Any, depth: int) -> str:
     return description
 
 
+def _captured(fn: FunctionType) -> list[Any]:
+    """What it closes over, and the global tensors, modules and optimizers that it names.
+
+    Saved picks are filed under these, so this must go on finding exactly what it does, and no more.
+    """
+    values = []
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not assigned yet
+            values.append(cell.cell_contents)
+    named = (fn.__globals__.get(name) for name in fn.__code__.co_names)
+    kinds = torch.Tensor | torch.nn.Module | torch.optim.Optimizer
+    return values + [value for value in named if isinstance(value, kinds)]
+
+
 def _by_content(value: Any, depth: int) -> Hashable:
     name = type(value).__qualname__
     if isinstance(value, FunctionType):
-        bound = (captured(value), value.__defaults__, value.__kwdefaults__)
+        bound = (_captured(value), value.__defaults__, value.__kwdefaults__)
         return value.__qualname__, _code(value.__code__), describe(bound, depth)
     if isinstance(value, torch.nn.Module):
         return tuple(_layer(module) for module in value.modules())

@@ -1,44 +1,31 @@
 """Making one probe: the call, its measurements, and its entry in the trace."""
 
 import gc
-import random
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy
 import torch
 
+from kernelscope.calls.call import name_of
+from kernelscope.calls.dispatch import random_state
+from kernelscope.calls.subject import Fresh, Subject
+from kernelscope.calls.tensors import same, twin
+from kernelscope.engine.observation import Observation
+from kernelscope.engine.observe import Options, jittered
 from kernelscope.errors import KernelscopeError
-from kernelscope.measure.child import is_out_of_memory
-from kernelscope.measure.memory import Usage, peak_memory
+from kernelscope.measure.memory import Usage, is_out_of_memory, peak_memory
 from kernelscope.measure.progress import Progress
 from kernelscope.measure.timing import Clock
 from kernelscope.results.probe import Outcome, Probe, Purpose
-from kernelscope.tuner import outputs
+from kernelscope.tuner.answers import sample_of
 from kernelscope.tuner.bisection import Bounds, candidates
 from kernelscope.tuner.forecast import Forecast
 from kernelscope.tuner.rehearsal import CutShort, Scout, Watcher
-from kernelscope.tuner.subject import Subject
-
-# How allocators that have no exception type of their own report a failure.
-EXHAUSTED = (
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "HIP out of memory",
-    "MPS backend out of memory",
-    "_STATUS_ALLOC_FAILED",
-    "std::bad_alloc",
-)
 
 # For the progress bar. Few searches take more.
 USUAL_PROBES = 13
-
-
-def ran_out_of_memory(error: BaseException) -> bool:
-    named = isinstance(error, RuntimeError) and any(words in str(error) for words in EXHAUSTED)
-    return named or is_out_of_memory(error)
 
 
 def release_memory() -> None:
@@ -48,14 +35,6 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _random_state(subject: Subject) -> tuple[Any, ...]:
-    states = [generator.get_state() for generator in (torch.default_generator, *subject.generators)]
-    if subject.device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(subject.device))
-    legacy: Any = numpy.random.get_state()
-    return [state.numpy().tobytes() for state in states], random.getstate(), legacy[1].tobytes(), legacy[2]
-
-
 @dataclass
 class _Attempt:
     usage: Usage | None = None
@@ -63,7 +42,7 @@ class _Attempt:
     outcome: Outcome = "fits"
     cut: bool = False
     error: BaseException | None = None
-    digest: outputs.Digest | None = None
+    seen: Observation | None = None
 
 
 class Prober:
@@ -78,13 +57,16 @@ class Prober:
         self.regular = True  # every use of chunk_layer so far could be rehearsed
         self.times: dict[int, list[float]] = {}  # of full calls
         self.estimates: dict[int, float] = {}  # from single chunks
-        self.digests: list[tuple[int, outputs.Digest]] = []
+        self.seen: dict[int, Observation] = {}  # a sample of the answer at each size that ran in full
+        self.allocations: dict[int, list[int]] = {}  # the sizes of those that each such call made
+        self.last_seen = Observation()
+        self.device, self.name = subject.device, name_of(subject.call.fn)
         self.output_bytes: int | None = None
         self.draws_random = self.writes = False
 
     def now(self) -> float:
-        if self.subject.device.type == "cuda":
-            torch.cuda.synchronize(self.subject.device)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
         return self._clock()
 
     @property
@@ -112,18 +94,18 @@ class Prober:
         *,
         race: Sequence[int] = (),
         scout: bool = False,
-        jitter: bool = False,
+        options: Options = Options(),
     ) -> Probe:
         """Call the function. With `race` or `scout` the call may be partial. A full call at an open size tests fit."""
         watcher, attempt = Watcher(size, race, self.now), _Attempt()
         predicted, is_open = self.forecast.at(size), bool(self.bounds.undecided([size]))
-        self._attempt(attempt, watcher, scout=scout, jitter=jitter)
+        self._attempt(attempt, watcher, scout=scout, options=options)
         full = not (watcher.skipped or attempt.cut)
         if attempt.outcome == "out_of_memory":
             release_memory()
         elif attempt.outcome == "fits" and attempt.usage and self.budget and attempt.usage.peak > self.budget:
             attempt.outcome = "over_budget"
-        self._learn(size, attempt, watcher, full=full, timed=not scout)
+        self._learn(size, attempt, watcher, full=full, timed=not scout and options == Options())
         probe = Probe(size, attempt.outcome, "fit" if full and is_open else purpose, full, attempt.seconds)
         peak = attempt.usage.peak if attempt.usage else None
         low, high = self.bounds.low, self.bounds.high
@@ -136,30 +118,49 @@ class Prober:
             self.regular = False  # the stand-in rows may be the cause. If not, a full call will raise it again
         return self.trace[-1]
 
-    def _attempt(self, attempt: _Attempt, watcher: Watcher, *, scout: bool, jitter: bool) -> None:
-        device, output = self.subject.device, None
+    def call_again(self, size: int, options: Options) -> Observation:
+        """For the judge, which wants to know what a difference between two sizes means."""
+        what = (
+            "watched, to look for ties"
+            if options.jitter is None
+            else "on jittered arguments, to see how far they move it"
+        )
+        self.last_seen = Observation(error="it did not run again")
+        self.probe(size, "time", f"again, {what}", options=options)
+        return self.last_seen
+
+    def _jittered(self, seed: int | None) -> dict[str, torch.Tensor]:
+        """Only what is copied anyway, which takes no more memory."""
+        copied = [] if seed is None else [self.subject.operands[path] for path in self.subject.habits.written]
+        moved = {each.path: jittered(each.values, seed or 0) for each in copied if 0 not in each.values.stride()}
+        return {path: twin(self.subject.operands[path].values).copy_(values) for path, values in moved.items()}
+
+    def _wrote(self, fresh: Fresh) -> bool:
+        return any(not same(fresh.tensors[each.path].detach(), each.values) for each in self.subject.arguments)
+
+    def _attempt(self, attempt: _Attempt, watcher: Watcher, *, scout: bool, options: Options) -> None:
+        device, output = self.device, None
         try:
-            with self.subject.fresh(jitter=jitter) as call:
-                state = _random_state(self.subject)
+            with self.subject.fresh(self._jittered(options.jitter)) as fresh:
+                state = random_state(self.subject.state.generators)
                 with peak_memory(device) if self.budget else nullcontext() as attempt.usage, watcher.watching():
                     start = self.now()
                     try:
                         # torch.compile would compile the scout along with the function.
-                        with Scout(watcher) if scout and not self.subject.compiled else nullcontext():
-                            output = call.fn(*call.args, **call.kwargs, chunk_size=watcher.size)
+                        with Scout(watcher) if scout and not self.subject.is_compiled else options.around():
+                            output = fresh.call.with_keywords(chunk_size=watcher.size)()
                     except CutShort:
                         attempt.cut = True
                     except BaseException as error:
-                        attempt.outcome = "out_of_memory" if ran_out_of_memory(error) else "error"
+                        attempt.outcome = "out_of_memory" if is_out_of_memory(error) else "error"
                         attempt.error = error if attempt.outcome == "error" else None
                     attempt.seconds = self.now() - start
                 if attempt.outcome == "fits" and not attempt.cut:
-                    self.draws_random |= _random_state(self.subject) != state
-                    self.writes = self.writes or (not self.times and self.subject.differs(call))
-                    written = call.tensors() if self.writes else []
-                    attempt.digest = outputs.digest(output, written) if self.budget else None
+                    self.draws_random |= random_state(self.subject.state.generators) != state
+                    self.writes = self.writes or (not self.times and self._wrote(fresh))
+                    attempt.seen = sample_of(self.subject, fresh, output) if self.budget else None
         except Exception as error:
-            if not ran_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             if attempt.seconds == 0:
                 raise KernelscopeError(
@@ -181,9 +182,13 @@ class Prober:
             self.bounds.add(size, attempt.outcome == "fits")
         if attempt.usage and finished and not attempt.cut and len(watcher.race) < 2:
             self.forecast.add(size, attempt.usage)
-        if attempt.digest:
-            self.output_bytes = attempt.digest.total_bytes
-            self.digests += [(size, attempt.digest)] * full
+        if attempt.seen:
+            outputs = (form for ref, form in attempt.seen.forms.items() if ref.kind == "output")
+            self.output_bytes = sum(math.prod(form.shape) * form.dtype.itemsize for form in outputs)
+        if attempt.seen and attempt.usage and full:
+            self.last_seen = attempt.seen
+            self.seen.setdefault(size, attempt.seen)
+            self.allocations.setdefault(size, [allocation.size for allocation in attempt.usage.allocations])
         if attempt.outcome == "fits" and watcher.skipped:
             self.estimates |= watcher.estimates
         elif attempt.outcome == "fits" and full and timed:

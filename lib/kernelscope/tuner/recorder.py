@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import update_wrapper
 from typing import Any
 
+from kernelscope.calls.call import name_of
 from kernelscope.errors import UsageError
-from kernelscope.measure.operands import name_of
+from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.quantities import parse_count
 from kernelscope.results.probe import Outcome, Probe
-from kernelscope.tuner.prober import ran_out_of_memory
 
 
 class Recorder:
@@ -50,7 +50,7 @@ class Recorder:
         try:
             return self._fn(*args, **kwargs)
         except BaseException as error:
-            outcome = "out_of_memory" if ran_out_of_memory(error) else "error"
+            outcome = "out_of_memory" if is_out_of_memory(error) else "error"
             raise
         finally:
             self.trace.append(Probe(size, outcome, seconds=time.perf_counter() - start))

@@ -97,7 +97,7 @@ def _climb_in_full(prober: Prober, done: Callable[[], bool]) -> None:
 
 def _second_size(prober: Prober, pick: int) -> None:
     smaller = [size for size in prober.sizes if size < pick and prober.allowed(size)]
-    if smaller and len({size for size, _ in prober.digests}) < 2:
+    if smaller and len(prober.seen) < 2:
         prober.probe(smaller[-1], "memory", "a second size, to compare the outputs")
 
 

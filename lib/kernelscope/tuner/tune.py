@@ -1,5 +1,6 @@
 """The fastest or the largest chunk size that fits a memory budget."""
 
+import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +9,8 @@ from typing import Any
 
 import torch
 
+from kernelscope.calls.call import Call, as_call, name_of, signature
+from kernelscope.calls.subject import Subject
 from kernelscope.errors import KernelscopeError, UsageError, unknown_name
 from kernelscope.measure import machine
 from kernelscope.measure.memory import free_bytes
@@ -17,9 +20,8 @@ from kernelscope.quantities import format_bytes, format_seconds, parse_bytes, pa
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.tuner import strategies
-from kernelscope.tuner.outputs import agreement
+from kernelscope.tuner.answers import WHAT, judge_sizes
 from kernelscope.tuner.prober import Prober
-from kernelscope.tuner.subject import Subject, checked_call
 
 OBJECTIVES = ("fastest", "largest")
 DEFAULT_MAX_CHUNK_SIZE = 1024
@@ -27,8 +29,10 @@ DEFAULT_MAX_CHUNK_SIZE = 1024
 # The share of free memory that the default budget leaves for fragmentation and for what torch does not count.
 HEADROOM = 0.2
 
-OUTPUT_CHECK = "whether the output depends on the chunk size"
-VACUOUS = "the output is all zero or holds no finite number, so agreement shows nothing. Use real weights and inputs."
+# Chunks this small are several for nearly any input, so the call would allocate otherwise than with large ones.
+SMALL_SIZE = 4
+
+NO_EFFECT = "every size made the same allocations."
 
 
 class NothingFitsError(KernelscopeError, RuntimeError):
@@ -46,6 +50,23 @@ def parse_objective(objective: object) -> str:
     if (name := str(objective).strip().lower()) not in OBJECTIVES:
         raise unknown_name("objective", name, OBJECTIVES)
     return name
+
+
+def takes_chunk_size(fn: Callable[..., Any]) -> bool:
+    """False only when the signature rules it out."""
+    if not (known := signature(fn)):
+        return not inspect.isbuiltin(fn)
+    parameters = known.parameters.values()
+    return any(p.kind is p.VAR_KEYWORD or (p.name == "chunk_size" and p.kind != p.POSITIONAL_ONLY) for p in parameters)
+
+
+def checked_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+    call = as_call(fn, args, kwargs)
+    if kwargs and "chunk_size" in kwargs:
+        raise UsageError("kwargs holds chunk_size, which the tuner sets. Remove it, or give it as max_chunk_size.")
+    if not takes_chunk_size(fn):
+        raise UsageError(f"{name_of(fn)} takes no chunk_size. The tuner calls it as fn(*args, chunk_size=c).")
+    return call
 
 
 def tune_chunks(
@@ -70,17 +91,20 @@ def tune_chunks(
     """
     limit = None if budget is None else parse_bytes(budget, "budget")
     objective, maximum = parse_objective(objective), parse_count(max_chunk_size, "max_chunk_size")
-    return tune(Subject(checked_call(fn, args, kwargs)), limit, objective, maximum, clock)
+    result = tune(checked_call(fn, args, kwargs), limit, objective, maximum, clock)
+    known = signature(fn)
+    if result.details["has_no_effect"] and known and "chunk_size" not in known.parameters:
+        raise UsageError(f"chunk_size has no effect on {name_of(fn)}: its ** parameter takes it, and {NO_EFFECT}")
+    return result
 
 
-def tune(
-    subject: Subject, budget: int | None, objective: str, maximum: int, clock: Clock, *, measure: bool = True
-) -> Result:
+def tune(call: Call, budget: int | None, objective: str, maximum: int, clock: Clock, *, measure: bool = True) -> Result:
     """Without `measure` there is no budget, not even the default one, and only a failed allocation limits the size."""
-    device = subject.device
+    subject, name = Subject.unwatched(call), name_of(call.fn)
+    device, copy_bytes = subject.device, sum(subject.operands[path].values.nbytes for path in subject.habits.written)
     if measure and device.type not in ("cpu", "cuda"):
-        raise UsageError(f"Peak memory is measured on CPU and CUDA, and {subject.name} runs on {device.type}.")
-    limit = budget or (max(1, int((1 - HEADROOM) * free_bytes(device)) - subject.copy_bytes) if measure else None)
+        raise UsageError(f"Peak memory is measured on CPU and CUDA, and {name} runs on {device.type}.")
+    limit = budget or (max(1, int((1 - HEADROOM) * free_bytes(device)) - copy_bytes) if measure else None)
     prober = Prober(subject, limit, maximum, clock)
     start = clock()
     try:
@@ -97,8 +121,8 @@ def tune(
         untested += _untimed(prober)
     result = Result(
         investigation="tune_chunks",
-        subject=subject.name,
-        summary=_summary(details, findings, untested) if pick else _nothing_fits(prober),
+        subject=name,
+        summary=_summary(details, findings) if pick else _nothing_fits(prober),
         decided=pick is not None,
         machine=machine.facts(),
         findings=findings,
@@ -126,13 +150,17 @@ def _details(prober: Prober, pick: int | None, objective: str, seconds: float) -
         "candidates": prober.sizes,
         "predicted_bytes": [prober.forecast.at(size) for size in prober.sizes],
         "row_count": prober.rows,
-        "device": str(prober.subject.device),
+        "device": str(prober.device),
         "writes_arguments": prober.writes,
+        "has_no_effect": _has_no_effect(prober),
+        "is_vacuous": any(
+            seen.is_vacuous and any(ref.kind == "output" for ref in seen.values) for seen in prober.seen.values()
+        ),
         "trace": [asdict(probe) for probe in prober.trace],
     }
 
 
-def _summary(details: dict[str, Any], findings: list[Finding], untested: list[Untested]) -> str:
+def _summary(details: dict[str, Any], findings: list[Finding]) -> str:
     within = f" in {format_bytes(details['budget_bytes'])}" if details["budget_bytes"] else ""
     quality = "the fastest found" if details["objective"] == "fastest" else "the largest"
     text = f"Size {details['chunk_size']:,} is {quality} that fits{within}"
@@ -149,8 +177,11 @@ def _summary(details: dict[str, Any], findings: list[Finding], untested: list[Un
         text += f" and {plural(details['partial_calls'], 'partial one')}"
     if any(finding.kind == "wrong" for finding in findings):
         return text + ". Warning: the output depends on the size, so do not rely on this pick."
-    vacuous = any(item.reason == VACUOUS for item in untested)
-    return text + (". Warning: the output is all zero, so the sizes could not be checked to agree." if vacuous else ".")
+    if details["is_vacuous"]:
+        return text + ". Warning: the output is all zero, so the sizes could not be checked to agree."
+    if details["has_no_effect"]:
+        return f"{text}. The chunk size seems to have no effect: {NO_EFFECT}"
+    return text + "."
 
 
 def _nothing_fits(prober: Prober) -> str:
@@ -173,43 +204,17 @@ def _untimed(prober: Prober) -> list[Untested]:
     return [Untested(f"the time at sizes from {left[0]:,}", reason)] if left else []
 
 
+def _has_no_effect(prober: Prober) -> bool:
+    if len(prober.allocations) < 2 or min(prober.allocations) > SMALL_SIZE or prober.rows is not None:
+        return False
+    first, *others = prober.allocations.values()
+    return bool(first) and all(other == first for other in others)
+
+
 def _check_outputs(prober: Prober, pick: int) -> tuple[list[Finding], list[Untested]]:
-    def undecided(reason: str) -> tuple[list[Finding], list[Untested]]:
-        return [], [Untested(OUTPUT_CHECK, reason)]
-
-    by_size = dict(prober.digests)
-    if len(by_size) < 2:
-        return undecided("only one size ran in full.")
-    if prober.draws_random:
-        return undecided("the function draws random numbers, which each size deals out differently.")
-    first, *others = sorted(by_size)
-    order = ["wrong", "imprecise", "ties", "vacuous", "same"]
-    verdicts = [(*agreement(by_size[first], by_size[size]), size) for size in others]
-    kind, how, size = min(verdicts, key=lambda verdict: (order.index(verdict[0]), verdict[2] != pick))
-    difference = f"outputs at sizes {first:,} and {size:,} differ {how}"
-    if kind == "same":
-        return [], []
-    if kind == "vacuous":
-        return undecided(VACUOUS if by_size[first].shapes else "the function returns no tensor or number.")
-    if kind == "ties":
-        return undecided(f"the {difference}, which ties could explain.")
-    if not _repeatable(prober):
-        return undecided(f"the {difference}, but so do two calls at one size, on arguments that differ by rounding.")
-    calls = [f"{name} = fn(*args, **kwargs, chunk_size={own})" for name, own in (("a", first), ("b", size))]
-    finding = Finding(
-        kind=kind,
-        severity="error" if kind == "wrong" else "warning",
-        key=f"{kind}:{prober.subject.name}:chunk_size",
-        summary=f"The {difference}.",
-        advice="Look for a step that mixes the rows of a chunk, such as a mean or a softmax, and at the last chunk.",
-        data={"sizes": [first, size]},
-        repro=None if prober.writes else "\n".join([*calls, "torch.testing.assert_close(a, b)"]),
-    )
-    return [finding], []
-
-
-def _repeatable(prober: Prober) -> bool:
-    """A sum that cancels, or a chaotic function, turns any rounding into a large difference."""
-    earlier, size, count = dict(prober.digests), prober.bounds.low or 1, len(prober.digests)
-    prober.probe(size, "time", "again on jittered arguments, to see whether the output repeats", jitter=True)
-    return any(agreement(earlier[size], again)[0] not in ("wrong", "imprecise") for _, again in prober.digests[count:])
+    if prober.draws_random and len(prober.seen) > 1:
+        return [], [Untested(WHAT, "the function draws random numbers, which each size deals out differently.")]
+    under_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    subject = prober.subject.knowing(eps=torch.finfo(torch.bfloat16).eps if under_autocast else 0)
+    doubt = judge_sizes(subject, prober.name, dict(prober.seen), pick, prober.call_again, writes=prober.writes)
+    return [doubt] if isinstance(doubt, Finding) else [], [doubt] if isinstance(doubt, Untested) else []

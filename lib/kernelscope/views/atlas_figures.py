@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import FigureBase
 from matplotlib.patches import Patch
 
-from kernelscope.probes.atlas.entries import INVESTIGATION, UNTESTED
+from kernelscope.investigations.atlas.entries import INVESTIGATION, UNTESTED
 from kernelscope.results.result import Result
 from kernelscope.views import style
 from kernelscope.views.layout_figures import BAD, COSTLY, FINE

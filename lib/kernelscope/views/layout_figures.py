@@ -10,9 +10,9 @@ from matplotlib.figure import FigureBase
 from matplotlib.image import imread
 from matplotlib.patches import Rectangle
 
-from kernelscope.probes.layouts.costs import SLOW
 from kernelscope.quantities import format_bytes
 from kernelscope.results.result import Result
+from kernelscope.speed.layout_costs import SLOW
 from kernelscope.views import style
 
 CHANNELS = (("R", style.VERMILION), ("G", style.GREEN), ("B", style.BLUE))

@@ -3,8 +3,8 @@
 import ipywidgets
 
 from kernelscope.measure import machine
-from kernelscope.probes.threads import thread_counts
 from kernelscope.results.result import Result
+from kernelscope.speed.threads import thread_counts
 from kernelscope.subjects.overlap_study import usual_caps
 from kernelscope.subjects.recommender import Recommender
 from kernelscope.views.widgets import Explorer

@@ -9,8 +9,8 @@ import ipywidgets
 from kernelscope.errors import KernelscopeError
 from kernelscope.kernels.grain import Shape
 from kernelscope.measure import machine
-from kernelscope.probes.threads import thread_counts
 from kernelscope.results.result import Result
+from kernelscope.speed.threads import thread_counts
 from kernelscope.subjects.grain_rules import GrainStudy
 from kernelscope.views.html import result_html
 

@@ -1,1 +1,1 @@
-"""The layout and empty checks over the operators of torch's own OpInfo database."""
+"""Kept for copies of the notebook `op_atlas`."""

@@ -9,9 +9,10 @@ import torch
 
 from kernelscope.measure import machine
 from kernelscope.measure.heap import settled_heap
-from kernelscope.measure.statistics import paired_ratio, rounds_needed
-from kernelscope.measure.threadpool import NO_SCALING, control_speedup, controls, release_workers, scales
-from kernelscope.measure.timing import Alternative, Effort, run_rounds
+from kernelscope.measure.race import BUSY, Control, race
+from kernelscope.measure.statistics import rounds_needed
+from kernelscope.measure.threadpool import release_workers
+from kernelscope.measure.timing import Alternative, Effort
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -69,21 +70,18 @@ class Races:
         """On torch's present threads. `ours` has our call in each of its forms."""
         threads, comparisons = torch.get_num_threads(), len(ours) * len(rivals)
         alternatives = [Alternative(f"ours {name}", call, rewarm=True) for name, call in ours.items()]
-        alternatives += [rival.alternative() for rival in rivals] + (controls([threads], 0) if threads > 1 else [])
+        alternatives += [rival.alternative() for rival in rivals]
         seconds, stretch = (QUICK_SECONDS, 0) if self.quick else (SECONDS, STRETCH_SECONDS)
-        for _ in range(ATTEMPTS):
-            with settled_heap():
-                effort = Effort(seconds, seconds, rounds_needed(comparisons), stretch)
-                samples = run_rounds(alternatives, effort, lambda samples: True)
-            if threads == 1 or scales(control_speedup(samples, threads), threads):
-                break
-        else:
-            self.untested.append(Untested(f"{case} on {threads} threads", NO_SCALING))
+        with settled_heap():
+            effort = Effort(seconds, seconds, rounds_needed(comparisons), stretch)
+            timed = race(alternatives, effort, control=Control([threads]), attempts=ATTEMPTS)
+        if not timed.cores_were_free:
+            self.untested.append(Untested(f"{case} on {threads} threads", BUSY))
             return
         for rival in rivals:
             for name in ours:
-                own, other = samples[f"ours {name}"], samples[rival.name]
-                ratio = paired_ratio(own.seconds, other.seconds, comparisons)
+                own, other = timed.samples[f"ours {name}"], timed.samples[rival.name]
+                ratio = timed.ratio(own.name, other.name, comparisons)
                 self.rows.append(
                     {"case": case, "threads": threads, "ours": name, "rival": rival.name, "floor": rival.floor}
                     | {"seconds": own.typical_seconds, "rival_seconds": other.typical_seconds}

@@ -1,0 +1,1 @@
+"""A call of the user's: how it is given, and every tensor that it touches."""

@@ -1,0 +1,179 @@
+"""Looking at every op below autograd: what a call touches, and giving it the same random numbers in any layout."""
+
+import pickle
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelscope.calls.state import generator_state
+from kernelscope.calls.tensors import dense_tensors, is_inexact, twin
+
+# Dispatching one op takes about as long as touching this many elements.
+ELEMENTS_PER_OP = 2000
+
+FLOAT64_EPS = torch.finfo(torch.float64).eps
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as it was written, since it would otherwise be compiled again around a watcher."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        yield
+
+
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import dynamo, which takes a second, to keep it out of a mode that runs eagerly
+
+
+def torch_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+
+def _states(generators: Iterable[torch.Generator]) -> list[bytes]:
+    return [generator.get_state().numpy().tobytes() for generator in generators]
+
+
+class RandomState(NamedTuple):
+    of_torch: list[bytes]
+    of_others: bytes
+
+
+def random_state(own_generators: Sequence[Any]) -> RandomState:
+    """It changes when a number is drawn from torch, Python, NumPy or one of these generators."""
+    of_torch = [*torch_generators(), *(each for each in own_generators if isinstance(each, torch.Generator))]
+    others = [generator_state(each) for each in own_generators if not isinstance(each, torch.Generator)]
+    return RandomState(_states(of_torch), pickle.dumps((others, random.getstate(), numpy.random.get_state())))
+
+
+def _generators_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Generator]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)] or torch_generators()
+
+
+def _may_draw(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _eps(tensor: Tensor) -> float:
+    return float(torch.finfo(tensor.dtype).eps) if is_inexact(tensor) else 0
+
+
+class Watch(Mode):
+    """Notes what the ops do. `on_stranger` gets each tensor that no op made and that is not among the `known`."""
+
+    def __init__(self, known: Iterable[Tensor] = (), on_stranger: Callable[[Tensor], None] | None = None) -> None:
+        super().__init__()
+        self._on_stranger = on_stranger
+        self._familiar = {_storage(tensor) for tensor in known}
+        self._read: set[int] = set()
+        self.ops = self.work = 0
+        self.eps = FLOAT64_EPS  # of the narrowest float that an op made
+        self.narrowed_eps = FLOAT64_EPS  # the same, among ops that were given something else
+        self.draws = self.draws_unseen = self.has_custom_ops = False
+
+    def has_read(self, tensor: Tensor) -> bool:
+        return _storage(tensor) in self._read
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = dense_tensors((args, kwargs))
+        for tensor in inputs:
+            if _storage(tensor) not in self._familiar and op is not torch.ops.aten.lift_fresh.default:
+                if self._on_stranger:
+                    self._on_stranger(tensor)
+                self._familiar.add(_storage(tensor))
+            self._read.add(_storage(tensor))
+        is_foreign = getattr(op, "namespace", "") not in ("aten", "profiler")
+        self.has_custom_ops |= is_foreign
+        generators = _generators_of(args, kwargs) if _may_draw(op) or is_foreign else []
+        before = _states(generators)
+        output = op(*args, **kwargs)
+        if _states(generators) != before:
+            self.draws = True
+            self.draws_unseen |= not _may_draw(op)
+        self._note(op, inputs, dense_tensors(output))
+        return output
+
+    def _note(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        self._familiar.update(map(_storage, outputs))
+        self.ops += 1
+        self.work += ELEMENTS_PER_OP
+        if not getattr(op, "is_view", False):
+            self.work += sum(tensor.numel() for tensor in (*inputs, *outputs))
+        made = max(map(_eps, outputs), default=0)
+        self.eps = max(self.eps, made)
+        if any(_eps(tensor) < made for tensor in inputs):
+            self.narrowed_eps = max(self.narrowed_eps, made)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    dtype = {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype, tensor.dtype)
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+class SameDraws(Mode):
+    """A generator fills memory in order, so one seed gives each layout and each precision other numbers.
+
+    Here a random op runs as it is, and then again on contiguous float32 tensors, whose numbers it keeps.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not _may_draw(op):
+            return op(*args, **kwargs)
+        generators = _generators_of(args, kwargs)
+        before = [generator.get_state() for generator in generators]
+        plain_args, plain_kwargs = pytree.tree_map_only(Tensor, _plain, (args, kwargs))
+        output = op(*args, **kwargs)
+        if all(generator.get_state().equal(state) for generator, state in zip(generators, before, strict=True)):
+            return output
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)
+        made = dense_tensors(output)
+        if made and made[0].dtype == torch.float64 and any(arg.name == "dtype" for arg in op._schema.arguments):
+            plain_kwargs["dtype"] = torch.float32
+        for tensor, plain in zip(made, dense_tensors(op(*plain_args, **plain_kwargs)), strict=True):
+            tensor.copy_(plain)
+        # RReLU keeps its slopes in an argument.
+        for argument, tensor, plain in zip(op._schema.arguments[1:], args[1:], plain_args[1:], strict=False):
+            if argument.alias_info and argument.alias_info.is_write:
+                tensor.copy_(plain)
+        return output
+
+
+class Strangers:
+    """Tensors that an op meets although no name leads to them. Each gets new memory before the op can write to it."""
+
+    def __init__(self, ignored: set[int]) -> None:
+        self._ignored = ignored
+        self._met: list[tuple[weakref.ref[Tensor], Tensor, Tensor | None]] = []
+
+    def meet(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._ignored and tensor.is_leaf and not (tensor._is_view() or tensor.is_inference()):
+            self._met.append((weakref.ref(tensor), tensor.data, tensor.grad))
+            tensor.data = twin(tensor)
+
+    def survivors(self) -> list[tuple[Tensor, Tensor]]:
+        """Those that outlive the call, given back their own memory, each with the memory that the call used."""
+        found = []
+        for reference, values, gradient in self._met:
+            if (tensor := reference()) is not None:
+                found.append((tensor, tensor.data))
+                tensor.data, tensor.grad = values, gradient
+        return found

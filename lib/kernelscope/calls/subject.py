@@ -1,0 +1,256 @@
+"""A call with every tensor that it reads or writes, and the way to run it so that nothing of the user's changes."""
+
+import gc
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.dispatch import Strangers, Watch, eagerly, random_state
+from kernelscope.calls.operands import Operand, lend, lend_copy, lend_gradient
+from kernelscope.calls.state import PythonState
+from kernelscope.calls.tensors import held_tensors, is_dense, same, twin
+from kernelscope.calls.walk import Reached, Role, walk
+from kernelscope.errors import describe_exception
+from kernelscope.measure.memory import CPU, is_out_of_memory
+from kernelscope.measure.state import preserved_state
+
+# Work is counted in elements touched, which unlike time is the same on a busy machine. A core does about 10⁹ a second.
+SMALL_WORK = 4_000_000
+LARGE_WORK = 50_000_000
+
+# A kernel may read a tensor through its address, where no op is seen. Up to this size such tensors are varied anyway.
+MAX_UNREAD_BYTES = 64 * 2**20
+
+
+class FailsAsGiven(Exception):
+    """The call raises on its own arguments, in their own layout and contiguous. The text describes that exception."""
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What one watched run has shown. Tensors are given by their paths."""
+
+    written: frozenset[str] = frozenset()
+    resized: frozenset[str] = frozenset()  # the call reshapes them, so their layout is its own affair
+    unread: frozenset[str] = frozenset()
+    accumulates: tuple[str, ...] = ()  # the call runs a backward pass of its own, into their `.grad`
+    differentiated: tuple[str, ...] = ()  # what a backward pass of ours asks for
+    keeps_state: bool = False  # one run changes what the next would find
+    returns_graph: bool = False
+    has_custom_ops: bool = False
+    draws: bool = False  # from torch's generators, which fill each layout differently
+    replays: bool = False  # its draws can be made the same in every layout
+    eps: float = 0  # of the narrowest float that it computes in
+    ops: int = 0
+    work: int = 0
+    seconds: float = 0
+    error: str = ""  # it raises this in the layout that it was given, though not when contiguous
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """One run's call. `tensors` has each operand as the call sees it, and `leaves` those that take its gradient."""
+
+    call: Call
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    leaves: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    call: Call
+    operands: dict[str, Operand]
+    reached: Reached
+    state: PythonState
+    habits: Habits
+    # Weights that may be written, but must not take their device's memory twice. They are put back from the CPU.
+    saved: dict[str, Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def of(call: Call) -> "Subject":
+        """Runs the call once, on copies. If it raises in the layout that it was given, it is tried contiguous too."""
+        walked = _walked(call)
+        if any(nn.parameter.is_lazy(node.value) for node in walked.reached.of_type(Tensor)):
+            with walked.fresh({path: twin(operand.values) for path, operand in walked.operands.items()}) as fresh:
+                fresh.call()
+            walked = _walked(call)
+        subject = _watched(walked, twin)
+        if not subject.habits.error:
+            return subject
+        # Some code refuses to run under a dispatch mode. Then the tensors that have names are all that is known.
+        unwatched = _watched(walked, twin, watching=False)
+        if not unwatched.habits.error:
+            return unwatched
+        contiguous = _watched(walked, lambda values: values.clone(memory_format=torch.contiguous_format))
+        if contiguous.habits.error:
+            raise FailsAsGiven(unwatched.habits.error)
+        return contiguous.knowing(error=unwatched.habits.error)
+
+    @staticmethod
+    def unwatched(call: Call) -> "Subject":
+        """Without a run, so that every tensor counts as written. Only training is expected to change weights."""
+        subject = _walked(call)
+        trains = torch.is_grad_enabled() or subject.reached.of_type(Optimizer)
+        saved, copied = {}, set()
+        for path, operand in subject.operands.items():
+            if operand.role not in ("parameter", "captured") or operand.is_shared:
+                copied.add(path)
+            elif trains or operand.role == "captured":
+                saved[path] = operand.values.to(CPU, copy=True)
+        return replace(subject, saved=saved).knowing(written=frozenset(copied))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A fresh process has its own copy of whatever the call imports, so there it is walked anew."""
+        return _rebuilt, (self.call, self.habits)
+
+    def knowing(self, **habits: Any) -> "Subject":
+        return replace(self, habits=replace(self.habits, **habits))
+
+    @property
+    def is_small(self) -> bool:
+        return self.habits.work <= SMALL_WORK
+
+    @property
+    def is_large(self) -> bool:
+        return self.habits.work > LARGE_WORK
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        return self.reached.has_compiled_code
+
+    @property
+    def device(self) -> torch.device:
+        devices = (node.value.device for node in self.reached.of_type(Tensor))
+        return next((device for device in devices if device != CPU), CPU)
+
+    @cached_property
+    def module_names(self) -> dict[int, str]:
+        return {id(node.value): node.name for node in self.reached.of_type(nn.Module)}
+
+    def with_role(self, *roles: str) -> list[Operand]:
+        return [operand for operand in self.operands.values() if operand.role in roles]
+
+    @property
+    def arguments(self) -> list[Operand]:
+        return self.with_role("argument", "out")
+
+    @contextmanager
+    def fresh(
+        self, memory: Mapping[str, Tensor] | None = None, differentiated: Collection[str] = ()
+    ) -> Iterator[Fresh]:
+        """The call, with its weights, buffers, gradients, optimizer state and generators as they were.
+
+        `memory` gives operands other values or layouts. Those that the call writes to get copies in any case.
+        """
+        memory, fresh = memory or {}, Fresh(self.call)
+        with ExitStack() as undo:
+            undo.enter_context(preserved_state())
+            undo.callback(self._restore)
+            with torch.inference_mode(False):
+                for path, operand in self.operands.items():
+                    own = memory.get(path)
+                    is_written = path in self.habits.written
+                    if own is None and (is_written or operand.is_shared or operand.values.is_inference()):
+                        own = twin(operand.values)
+                    lent = lend(operand, own, undo, differentiated=path in differentiated, written=is_written)
+                    fresh.tensors[path], fresh.leaves[path] = lent
+                for node in self.reached.of_type(Tensor):
+                    if node.value.layout == torch.sparse_coo:
+                        lend_copy(node.value, undo)
+                for path, leaf in fresh.leaves.items():
+                    lend_gradient(leaf, self.operands[path].gradient if not differentiated else None)
+            stand_ins = {id(self.operands[path].holder): tensor for path, tensor in fresh.tensors.items()}
+            if any(id(tensor) != key for key, tensor in stand_ins.items()):
+                fresh = replace(fresh, call=self.call.map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor)))
+            yield fresh
+
+    def _restore(self) -> None:
+        self.state.restore()
+        for path, before in self.saved.items():
+            values = self.operands[path].values
+            if values.shape == before.shape and not same(values.cpu(), before):  # an unchanged one may be read-only
+                with torch.inference_mode(values.is_inference()):
+                    values.data.copy_(before)
+
+
+def _walked(call: Call) -> Subject:
+    reached = walk(call)
+    private = reached.private_tensors()
+    nodes = [node for node in reached.of_type(Tensor) if is_dense(node.value) and id(node.value) not in private]
+    operands = {node.path: Operand.of(node.value, node.name, node.path, node.role) for node in nodes}
+    return Subject(call, operands, reached, PythonState(reached), Habits())
+
+
+def _rebuilt(call: Call, habits: Habits) -> Subject:
+    subject = _walked(call)
+    if not habits.written <= subject.operands.keys():  # it writes to tensors that only a run can find
+        subject = Subject.of(call)
+    return replace(subject, habits=habits)
+
+
+def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bool = True) -> Subject:
+    """Run the call on copies of all that has a name, and see what it does to them and what else it touches."""
+    operands, memory = dict(subject.operands), {path: copy(each.values) for path, each in subject.operands.items()}
+    strangers, accumulates, error = Strangers(subject.reached.private_tensors()), [], ""
+    returns_graph = False
+    watch = Watch(memory.values(), strangers.meet)
+    with subject.fresh(memory) as fresh, ExitStack() as hooks:
+        versions = {path: tensor._version for path, tensor in fresh.tensors.items()}
+        for path, leaf in fresh.leaves.items():
+            if leaf.requires_grad:
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(lambda _, p=path: accumulates.append(p)))
+        before, start = random_state(subject.state.generators), time.perf_counter()
+        try:
+            with eagerly(), watch if watching else nullcontext():
+                returns_graph = any(tensor.requires_grad for tensor in held_tensors(fresh.call()).values())
+        except Exception as raised:
+            if is_out_of_memory(raised):
+                raise
+            error = describe_exception(raised)
+        seconds, after = time.perf_counter() - start, random_state(subject.state.generators)
+        resized = {path for path, tensor in fresh.tensors.items() if tensor.shape != operands[path].values.shape}
+        written = {
+            path
+            for path, tensor in fresh.tensors.items()
+            if tensor._version != versions[path] or not same(tensor.detach(), operands[path].values)
+        }
+        stores = any(True for _ in subject.state.new_tensors())
+        unread = {path for path in operands if watching and not watch.has_read(memory[path])}
+    gc.collect(0)
+    for number, (tensor, used) in enumerate(strangers.survivors(), 1):
+        role: Role = "parameter" if isinstance(tensor, nn.Parameter) else "captured"
+        name = f"unnamed tensor {number} of shape {tuple(tensor.shape)}"
+        operands[name] = Operand.of(tensor, name, name, role, has_path=False)
+        written |= set() if same(used, tensor.detach()) else {name}
+    habits = Habits(
+        written=frozenset(written | {path for path, operand in operands.items() if operand.role == "out"}),
+        resized=frozenset(resized),
+        unread=frozenset(_left_alone(operands, unread - written)),
+        accumulates=tuple(path for path in operands if path in set(accumulates)),
+        draws=watch.draws or after.of_torch != before.of_torch,
+        replays=watch.draws and not (watch.draws_unseen or subject.is_compiled),
+        keeps_state=bool(written or accumulates or stores),
+        returns_graph=returns_graph,
+        has_custom_ops=watch.has_custom_ops,
+        eps=watch.eps,
+        ops=watch.ops,
+        work=watch.work,
+        seconds=seconds,
+        error=error,
+    )
+    return replace(subject, operands=operands, habits=habits)
+
+
+def _left_alone(operands: Mapping[str, Operand], unread: set[str]) -> set[str]:
+    """Of the tensors that no op read, those that are not worth varying."""
+    stale = {path for path in unread if operands[path].role == "gradient"}
+    others = {path for path in unread - stale if operands[path].role != "argument"}
+    return stale | others if sum(operands[path].values.nbytes for path in others) > MAX_UNREAD_BYTES else stale

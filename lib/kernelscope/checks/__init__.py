@@ -1,0 +1,1 @@
+"""The correctness checks. None imports another, and `registry` lists them all."""

@@ -1,0 +1,199 @@
+"""The check of layouts: the same values with other strides must give the same answer."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from kernelscope.calls.subject import Subject
+from kernelscope.calls.tensors import is_inexact
+from kernelscope.checks.layouts import findings, variants
+from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS
+from kernelscope.checks.layouts.variants import Laid
+from kernelscope.engine import cuts
+from kernelscope.engine.findings import some
+from kernelscope.engine.gradients import with_gradients
+from kernelscope.engine.host import Examination
+from kernelscope.engine.judge import Judge, Reference
+from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.search import MAX_HANGS, Search, Tried
+from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import FAULTS, Verdict
+from kernelscope.process.runner import OutOfTime
+from kernelscope.quantities import join_words, plural
+from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.result import Result
+
+INVESTIGATION = "check_layouts"
+
+OVERLAP = "refers to a single memory location"
+
+# For the estimate of what is needed, when time ran out before the variants were known.
+USUAL_RUNS = 100
+
+UNREPEATABLE = "two runs on the same input differ: it reads a clock, leaves memory unwritten, or keeps hidden state."
+VACUOUS = "it gives nothing but zeros and NaN, so agreement proves little. Use real weights and inputs."
+
+
+def why_not(subject: Subject) -> str:
+    has_elements = any(operand.values.numel() for operand in subject.operands.values())
+    return "" if has_elements else "no argument or weight is a dense tensor with elements."
+
+
+class _Check:
+    def __init__(self, examination: Examination) -> None:
+        self.examination, self.runner = examination, examination.runner
+        self.judge = Judge[Laid](examination.subject, self.runner)
+        self.search = Search(self.judge, self._verdict)
+        self.untested: list[Untested] = []
+        self.extras: list[Laid] = []  # a pass does not wait for these
+        self.seconds_needed = 0.0
+
+    @property
+    def subject(self) -> Subject:
+        return self.judge.subject
+
+    def _verdict(self, variant: Laid) -> Verdict:
+        self.judge.forget(keep=lambda reference: not reference.repeated or reference == variant.reference())
+        writes_to_overlap = any(ref.path in self.subject.habits.written for ref, _ in variant.repeated)
+        if writes_to_overlap and variant.layout != AS_GIVEN:
+            screened = self.judge.screen(variant)
+            # Such a write has no right answer, so only a failure says anything.
+            verdict = screened if isinstance(screened, Verdict) and screened.status != "ok" else Verdict("skipped")
+        else:
+            verdict = self.judge.verdict(variant)
+        if variant.repeated and verdict.status == "raises" and OVERLAP in verdict.detail:
+            return replace(verdict, status="refuses")
+        return verdict
+
+    def _runs(self, variant: Laid) -> bool:
+        seen = self.runner.run(partial(forms, self.subject, variant, Options(backward=False))).value
+        return seen is not None and not seen.error and not seen.stray_writes
+
+    def _usual(self) -> Laid:
+        """What the others are held against: all contiguous, unless the call needs the layout that it was given."""
+        usual, given = variants.all_contiguous(self.subject), variants.as_given(self.subject)
+        smaller = (replace(usual, cut=cut) for cut in cuts.to_less_work(self.subject))
+        usual = next(filter(self._runs, smaller), usual)
+        if given.geometries and not usual.cut.paths and not self._runs(usual):
+            return replace(usual, base=given.geometries)
+        return usual
+
+    def _first_that_runs(self, guesses: Iterable[Laid]) -> Reference[Laid] | None:
+        for guess in guesses:
+            reference = self.judge.reference(guess)
+            if isinstance(reference, Reference):
+                return reference
+            # Indices or lengths may point past the rows that are left, which is no input for this call.
+            may_index = guess.cut.paths and not all(is_inexact(each.values) for each in self.subject.arguments)
+            if reference.status in ("crash", "hang", "overrun") and not may_index:
+                self.search.add(Tried(guess, reference))
+        return None
+
+    def _plan(self) -> list[Laid]:
+        usual = self._usual()
+        self.judge.subject, self.untested = with_gradients(self.subject, self.runner, usual)
+        if not (main := self._first_that_runs([usual])):
+            failure = self.judge.reference(usual)
+            assert isinstance(failure, Verdict)
+            reason = f"the call does not run on copies of its tensors: {failure.detail or failure.status}"
+            self.untested.append(Untested("every layout", reason, essential=True))
+            return []
+        self.judge.find_unrepeatable(main)
+        self._note_unjudged(main)
+        planned = variants.plan(self.subject, usual, main.seen.incoming)
+        if not usual.base:
+            single = self._first_that_runs(replace(usual, cut=cut) for cut in cuts.to_batch_one(self.subject))
+            planned += variants.plan(self.subject, single.variant, single.seen.incoming) if single else []
+        given = variants.as_given(self.subject)
+        first = [given] if given.geometries and not usual.base else []
+        self.extras = variants.at_full_size(self.subject) if usual.cut.paths and not first else []
+        rest = (variant for variant in planned if replace(variant, layout=AS_GIVEN) != given)
+        return [*first, *variants.likeliest_first(rest), *self.extras]
+
+    def _note_unjudged(self, main: Reference[Laid]) -> None:
+        unrepeatable = [ref for ref in main.seen.values if ref in self.judge.unrepeatable]
+        if unrepeatable:
+            essential = self.judge.cannot_judge(main)
+            what = "values" if essential else some([ref.name(self.subject) for ref in unrepeatable], "value")
+            self.untested.append(Untested(what, UNREPEATABLE, essential))
+        elif main.seen.is_vacuous:
+            self.untested.append(Untested("values", VACUOUS, essential=True))
+        held = self.subject.with_role("parameter", "buffer", "captured")
+        if unread := [operand.name for operand in held if operand.path in self.subject.habits.unread]:
+            self.untested.append(Untested(f"layouts of {some(unread, 'tensor')}", "no op of torch's reads them."))
+
+    def _note_left_over(self) -> None:
+        left, tried = self.search.left, self.search.tried
+        reasons: dict[str, list[str]] = {}
+        for each in tried:
+            if each.verdict.status == "untested":
+                reasons.setdefault(each.verdict.detail, []).append(each.variant.name)
+        for reason, layouts in reasons.items():
+            essential = any(layout in COMMON for layout in layouts)
+            self.untested.append(Untested(f"values in {join_words(list(dict.fromkeys(layouts)))}", reason, essential))
+        if left:
+            has_hung = self.runner.hangs >= MAX_HANGS
+            self.seconds_needed = 0 if has_hung else self.search.seconds_needed
+            reason = "too many had hung." if has_hung else self.runner.allowance.shortfall(self.seconds_needed)
+            essential = any(variant.layout in COMMON and variant not in self.extras for variant in left)
+            self.untested.append(
+                Untested(f"{len(left)} of {len(left) + len(tried)} layout variants", reason, essential)
+            )
+
+    def _incoming(self) -> dict[cuts.Cut, dict[Ref, tuple[int, ...]]]:
+        """The shapes of the incoming gradients, for each size at which the call was run."""
+        return {run.variant.cut: run.seen.incoming for run in self.judge.references()}
+
+    def run(self) -> Result:
+        try:
+            self.search.run(self._plan())
+        except OutOfTime:
+            self.seconds_needed = USUAL_RUNS * (self.runner.run_seconds + 0.01)
+            self.untested.append(
+                Untested("layouts", self.runner.allowance.shortfall(self.seconds_needed), essential=True)
+            )
+        self._note_left_over()
+        tried = [each for each in self.search.tried if each.verdict.status != "skipped"]
+        found = findings.findings(self.search, self.examination.name, self._incoming())
+        passed = sum(each.verdict.status == "ok" for each in tried)
+        if not passed and not any(item.essential for item in self.untested):
+            self.untested.append(Untested("values", "no other layout could be judged.", essential=True))
+        return self.examination.result(
+            INVESTIGATION,
+            self._summary(tried, passed, found),
+            decided=True,
+            findings=found,
+            untested=self.untested,
+            details={"judged": passed, "seconds_needed": self.seconds_needed},
+            rows=[findings.row(self.search, each) for each in self.search.tried],
+        )
+
+    def _summary(self, tried: list[Tried[Laid]], passed: int, found: list[Finding]) -> str:
+        total = plural(len(tried), "layout variant")
+        if any(finding.severity == "error" for finding in found):
+            faulty = sum(each.verdict.status in FAULTS for each in tried)
+            if found[0].data["as_given"]:
+                return f"WRONG with your inputs as they are, and in {faulty} of {total}."
+            return f"WRONG in {faulty} of {total}."
+        if any(item.essential for item in self.untested):
+            return f"NOT CHECKED in full: no fault in {plural(passed, 'layout variant')}." if passed else "NOT CHECKED."
+        imprecise = sum(each.verdict.status == "imprecise" for each in tried)
+        if imprecise:
+            return f"Correct in {passed} of {total}, and imprecise in {imprecise}."
+        return f"Correct in {'all' if passed == len(tried) else f'{passed} of'} {total}."
+
+
+def run(examination: Examination) -> Result:
+    return _Check(examination).run()
+
+
+def retests(result: Result, finding: Finding) -> bool:
+    """Whether this result would have shown the finding, had its cause still been there."""
+    if finding.data.get("layout", AS_GIVEN) in (AS_GIVEN, CONTIGUOUS):
+        return result.decided and bool(result.rows)
+    return any(
+        row.get("status") not in (None, "untested", "skipped")
+        and all(row.get(column) == finding.data.get(column) for column in ("layout", "batch_one"))
+        and (row.get("differentiated") or not finding.data.get("backward"))
+        for row in result.rows
+    )

@@ -1,0 +1,178 @@
+"""From the faults that the search found to findings, and from its variants to the table."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from kernelscope.calls.subject import Subject
+from kernelscope.checks.layouts import variants
+from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS
+from kernelscope.checks.layouts.repro import Incoming, repro
+from kernelscope.checks.layouts.variants import Laid
+from kernelscope.engine.cuts import Cut
+from kernelscope.engine.findings import MAX_NAMED, cause, cause_sentence, place_data, sentence, some
+from kernelscope.engine.search import Fault, Search, Tried
+from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import OF_VALUES
+from kernelscope.process.runner import OutOfTime
+from kernelscope.quantities import join_words, plural
+from kernelscope.results.finding import Finding, Severity
+
+SEVERITIES: dict[str, Severity] = {"imprecise": "warning", "refuses": "note"}
+
+CLONE = "clone(memory_format=torch.contiguous_format)"
+
+
+def _names(subject: Subject, refs: tuple[Ref, ...]) -> str:
+    return some([ref.name(subject) for ref in refs], "tensor")
+
+
+def row(search: Search[Laid], tried: Tried[Laid]) -> dict[str, Any]:
+    subject, variant, verdict = search.judge.subject, tried.variant, tried.verdict
+    first = verdict.differences[0] if verdict.differences else None
+    labels = [ref.label(subject) for ref in variant.varied]
+    return {
+        "check": "values",
+        "layout": variant.layout,
+        "names": _names(subject, variant.varied) or "all",
+        "tensors": (join_words(labels) if len(labels) <= MAX_NAMED else plural(len(labels), "tensor")) or "all",
+        "batch_one": variant.cut.is_batch_one,
+        "cut_to": variant.cut.size or None,
+        "differentiated": bool(subject.habits.differentiated or subject.habits.accumulates),
+        "status": verdict.status,
+        "where": first and first.ref.label(subject),
+        "error": first.error if first and verdict.status in OF_VALUES else None,
+        "backward": verdict.backward or bool(first and first.ref.is_gradient),
+    }
+
+
+class _Report:
+    """The finding for one fault."""
+
+    def __init__(self, search: Search[Laid], fault: Fault[Laid], name: str, incoming: Mapping[Cut, Incoming]) -> None:
+        self.search, self.subject, self.fault, self.name = search, search.judge.subject, fault, name
+        given = [tried for tried in fault.showing if tried.variant.layout == AS_GIVEN]
+        # The user's own layout if it has the fault, or else the fewest tensors in the commonest layout.
+        self.shown = given[0] if given else min([fault.smallest, *fault.showing], key=lambda t: len(t.variant.varied))
+        self.variant, self.verdict = self.shown.variant, self.shown.verdict
+        self.incoming = incoming.get(self.variant.cut, {})
+        self.first = self.verdict.differences[0] if self.verdict.differences else None
+        self.blames_contiguous = bool(self.first and self.first.blames_the_reference)
+
+    @property
+    def is_as_given(self) -> bool:
+        if self.blames_contiguous or not self.variant.varied:
+            return not variants.as_given(self.subject).varied and not self.variant.cut.is_batch_one
+        return self.variant.layout == AS_GIVEN
+
+    def _layout(self) -> str:
+        variant = self.variant
+        if variant.layout == AS_GIVEN:
+            return "your inputs as they are"
+        strides = f" (strides {variant.geometries[0][1].strides})" if len(variant.varied) == 1 else ""
+        layout = f"in the layout “{variant.layout}”" if "size-1" in variant.layout else variant.layout
+        return f"{_names(self.subject, variant.varied)} {layout}{strides}"
+
+    def _condition(self) -> str:
+        batch = ", at batch 1" if self.variant.cut.is_batch_one else ""
+        if self.is_as_given:
+            return "with your inputs as they are"
+        if self.blames_contiguous or not self.variant.varied:
+            return f"on contiguous tensors{batch}"
+        return f"with {self._layout()}{batch}"
+
+    def _wrong_values(self) -> str:
+        assert self.first
+        what = "gradient" if self.first.ref.is_gradient else "update" if self.first.is_update else "result"
+        name = self.first.ref.name(self.subject)
+        text = f"{self.verdict.status.capitalize()} {what} {self._condition()}: {name} {self.first}"
+        if others := len(self.verdict.differences) - 1:
+            text += f", and {plural(others, 'other value')} {'differs' if others == 1 else 'differ'} too"
+        if self.first.reference_error is None:
+            return f"{text}."
+        agreeing = f"The run with {self._layout()}" if self.blames_contiguous else "The contiguous run"
+        return f"{text}. {agreeing} agrees with {self.verdict.arbiter}."
+
+    def _summary(self) -> str:
+        verdict, condition = self.verdict, self._condition()
+        phase = " in the backward pass" if verdict.backward else ""
+        if verdict.status in OF_VALUES:
+            return self._wrong_values()
+        if self.first:
+            count, where = plural(int(self.first.error), "element"), self.first.ref.name(self.subject)
+            return f"{self.name} writes {count} outside {where}{phase} {condition}."
+        if verdict.status in ("crash", "hang"):
+            return f"{self.name} {verdict.detail} {condition}."
+        verb = f"raises{phase}" if verdict.status == "raises" else "refuses to write"
+        return sentence(f"{self.name} {verb} {condition}: {verdict.detail}")
+
+    def _to_make_contiguous(self) -> tuple[Ref, ...]:
+        """With all of a variant's tensors contiguous it is the reference. Fewer are offered only once judged."""
+        fewest = self.fault.smallest.variant.varied
+        if self.variant.layout == AS_GIVEN and set(fewest) < set(self.variant.varied):
+            with suppress(OutOfTime):
+                remedied = self.variant.only([ref for ref in self.variant.varied if ref not in fewest])
+                if self.search.verdict_of(remedied).status == "ok":
+                    return fewest
+        return self.variant.varied
+
+    def _advice(self, refs: tuple[Ref, ...]) -> str:
+        if self.verdict.status == "refuses":
+            return "That is torch's safeguard. Clone an expanded tensor before you write to it."
+        if self.blames_contiguous:
+            return f"Until that op is fixed, call it with {self._layout()}."
+        if not refs or self.variant.layout == CONTIGUOUS:
+            return "Run the repro in a process that you can lose, and look for the op that assumes a shape or a layout."
+        names, kinds = _names(self.subject, refs), {ref.kind for ref in refs}
+        operands = [self.subject.operands[ref.path] for ref in refs if ref.kind == "tensor"]
+        if kinds == {"incoming"}:
+            return f"Give the output a hook: y.register_hook(lambda g: g.{CLONE})."
+        if kinds == {"accumulated"}:
+            return f"Keep the weights and their gradients contiguous. Before the step: p.grad = p.grad.{CLONE}."
+        if kinds == {"tensor"} and all(operand.role == "out" for operand in operands):
+            return f"Call it without out=, and copy_ the result into {names}."
+        if kinds == {"tensor"} and all(operand.is_argument for operand in operands):
+            is_written = any(operand.path in self.subject.habits.written for operand in operands)
+            advice = f"Pass {names} through .{CLONE}{', and copy_ the result back' if is_written else ''}."
+        else:
+            advice = f"Make {names} contiguous: t.data = t.data.{CLONE}{' for each' if len(refs) > 1 else ''}."
+        if "size-1" in self.variant.layout:
+            advice += " .contiguous() leaves these strides as they are."
+        return advice
+
+    def finding(self) -> Finding:
+        subject, fault, kind = self.subject, self.fault, self.verdict.status
+        keys = [":".join(filter(None, (kind, self.name, "layout", t.symptom[1]))) for t in (self.shown, *fault.showing)]
+        # A layout that spoils the output spoils the gradient too, though some variants show only the gradient.
+        keys = sorted(dict.fromkeys(keys), key=lambda key: key.endswith(":gradient"))
+        remedy = self._to_make_contiguous()
+        return Finding(
+            kind=kind,
+            severity=SEVERITIES.get(kind, "error"),
+            key=keys[0],
+            cause=cause("layouts", kind, fault.place, self.shown.symptom[1]),
+            summary=self._summary() + cause_sentence(fault.place),
+            advice=self._advice(remedy),
+            data={
+                **row(self.search, self.shown),
+                **place_data(fault.place),
+                "as_given": self.is_as_given,
+                "strides": {ref.label(subject): list(geometry.strides) for ref, geometry in self.variant.geometries},
+                "make_contiguous": [ref.name(subject) for ref in remedy],
+                "also": [difference.ref.label(subject) for difference in self.verdict.differences[1:]],
+                "scale": self.first.scale if self.first else 0,
+                "baseline_error": self.first and self.first.reference_error,
+                "layouts": list(dict.fromkeys(tried.variant.layout for tried in fault.showing)),
+                "variants": len(fault.showing),
+                "keys": keys,
+            },
+            repro=repro(subject, self.shown, self.incoming),
+        )
+
+
+def findings(search: Search[Laid], name: str, incoming: Mapping[Cut, Incoming]) -> list[Finding]:
+    """A fault in the call as given comes first."""
+    refusals = [tried for tried in search.tried if tried.verdict.status == "refuses"]
+    faults = [*search.faults, Fault(refusals, refusals[0])] if refusals else search.faults
+    found = [_Report(search, fault, name, incoming).finding() for fault in faults]
+    return sorted(found, key=lambda finding: (finding.severity != "error", not finding.data["as_given"]))

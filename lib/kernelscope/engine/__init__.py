@@ -1,0 +1,1 @@
+"""Running a call another way, judging what comes of it, and finding the cause."""

@@ -1,0 +1,126 @@
+"""How far one run's values lie from another's. Each value is measured on its own scale."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from kernelscope.calls.tensors import is_inexact
+from kernelscope.engine.observation import Observation, workable
+from kernelscope.engine.variant import Ref
+
+# Elements from 2¹⁰ up that stand 2⁷ times above all the rest, as a mask of -1e9 does, would hide any error in those.
+OUTSIZED_EXPONENT = 10
+OUTSIZED_GAP = 7
+
+# 8-bit data with more levels than this is a rounded quantity, such as an image. With fewer it is a mask or a label.
+MANY_LEVELS = 16
+
+Errors = dict[Ref, float]
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The largest finite element that is not outsized."""
+    if not tensor.numel():
+        return 0
+    sizes = workable(tensor).abs()
+    largest = float(sizes.max())
+    if largest < 2**OUTSIZED_EXPONENT:
+        return largest
+    sizes = sizes.nan_to_num(0, 0)
+    exponents = torch.frexp(sizes[sizes > 0]).exponent.unique().tolist()
+    for below, above in pairwise(exponents):
+        if above > OUTSIZED_EXPONENT and above - below > OUTSIZED_GAP:
+            return float(sizes[sizes <= 2.0**below].max())
+    return float(sizes.max())
+
+
+def distance(value: Tensor, expected: Tensor, size: float) -> float:
+    """The largest difference, or for whole numbers the share that differ. NaN equals NaN.
+
+    An element above `size` counts by its relative error, so that a mask neither hides an error nor makes one.
+    """
+    if value.shape != expected.shape or is_inexact(value) != is_inexact(expected):
+        return math.inf
+    value, expected = workable(value), workable(expected).to(value.device)
+    if value.dtype == expected.dtype and torch.equal(value, expected):
+        return 0
+    if not is_inexact(value):
+        is_rounded = expected.dtype in (torch.uint8, torch.int8) and expected.unique().numel() > MANY_LEVELS
+        unequal = (value.short() - expected.short()).abs() > 1 if is_rounded else value != expected
+        return int(unequal.count_nonzero()) / unequal.numel()
+    gaps = (value - expected).abs()
+    largest = float(gaps.max())
+    if math.isfinite(largest) and (not size or float(expected.abs().max()) <= size):
+        return largest
+    gaps.masked_fill_((value == expected) | value.isnan() & expected.isnan(), 0)
+    if size:
+        gaps /= (expected.abs().nan_to_num(0, 0) / size).clamp_(1, torch.finfo(gaps.dtype).max)
+    return float(gaps.nan_to_num(math.inf, math.inf).max())
+
+
+@dataclass(frozen=True)
+class Scale:
+    """`size` is that of the values. An error is a share of `unit`, which for an updated weight is its update."""
+
+    size: float
+    unit: float
+    eps: float  # 0 for whole numbers, whose errors are shares already
+
+    def limit(self, ulps: float, eps: float = 0) -> float:
+        """So many units in the last place, of this precision if that is the coarser. No update is finer than a few."""
+        if not self.eps:
+            return 0
+        return max(ulps * max(eps, self.eps) * self.unit, min(ulps, 4) * self.eps * self.size)
+
+
+WHOLE = Scale(1, 1, 0)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """An observation that others are held against."""
+
+    seen: Observation
+
+    @cached_property
+    def scales(self) -> dict[Ref, Scale]:
+        scales = {}
+        for ref, value in self.seen.values.items():
+            if is_inexact(value):
+                size = magnitude(value)
+                scales[ref] = Scale(size, min(size, self.seen.steps.get(ref) or size), torch.finfo(value.dtype).eps)
+        return scales
+
+    def scale(self, ref: Ref) -> Scale:
+        return self.scales.get(ref, WHOLE)
+
+    def errors(self, other: Observation, *, same_dtypes: bool = True) -> Errors:
+        """Of each value that differs at all."""
+        errors = {}
+        for ref in self.seen.values | other.values:
+            value, expected = other.values.get(ref), self.seen.values.get(ref)
+            if value is None or expected is None:
+                errors[ref] = self._missing(ref, other)
+            elif other.forms[ref].shape != self.seen.forms[ref].shape or (
+                same_dtypes and value.dtype != expected.dtype
+            ):
+                errors[ref] = math.inf
+            else:
+                errors[ref] = distance(value, expected, self.scale(ref).size)
+        return {ref: error for ref, error in errors.items() if error}
+
+    def _missing(self, ref: Ref, other: Observation) -> float:
+        """The error of a value that only one of the two runs has."""
+        if ref.kind == "stored":  # a cache of the user's may rightly be filled in one layout only
+            return 0
+        if not ref.is_gradient:
+            return math.inf
+        # Under no_grad, an op that returns its input in one layout and a copy in another has a gradient in one only.
+        one_sided = self.seen.incoming.keys() ^ other.incoming.keys()
+        if one_sided & (self.seen.passed_through | other.passed_through):
+            return 0
+        return magnitude((self.seen.values | other.values)[ref])

@@ -1,0 +1,322 @@
+"""The one rule for wrong against rounded. docs/verdicts.md gives it with examples."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Generic
+
+import torch
+
+from kernelscope.calls.dispatch import FLOAT64_EPS
+from kernelscope.calls.subject import Subject
+from kernelscope.engine.compare import Errors, Expected, Scale
+from kernelscope.engine.observation import Observation
+from kernelscope.engine.observe import FILLS, Options, observe
+from kernelscope.engine.ties import find_ties
+from kernelscope.engine.variant import Ref, V
+from kernelscope.engine.verdict import Difference, Status, Verdict, of_failed_run, of_lost_probe
+from kernelscope.process.runner import Runner
+
+FLOAT32_EPS = torch.finfo(torch.float32).eps
+
+# As shares of a value: the most that rounding explains in float64, and what two runs of the same code may differ by.
+FLOAT64_TOLERANCE = 1e-6
+SLIGHT = 1e-3
+
+# From this share an unexplained error is wrong and not merely imprecise. It is less where float64 cannot show that
+# both runs compute the same thing.
+GROSS = 0.1
+GROSS_WITHOUT_FLOAT64 = 0.01
+
+JITTER_RUNS = 12
+FEW_JITTER_RUNS = 2  # for a large call's first look, and for float64, where only a tie makes a value jump
+
+# A large call's error within this many times its jitter passes without a float64 run.
+LIKE_JITTER = 2
+
+RANDOM = "it draws random numbers where they cannot be replayed: in compiled code, a custom op or another thread."
+TIES = "the values have ties, which may be broken either way."
+UNSTABLE = "the values have ties, or are as unstable as ties are."
+TEXT = "text in the output differs, which rounding might explain. Return the numbers behind it too."
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """What a precision excuses, in units in the last place and in multiples of what jitter does."""
+
+    at_once: float
+    rounding: float  # also how many times less accurate one run may be than the other
+    sensitivity: float
+
+
+# 16-bit floats have so few digits that the factors of wider ones would excuse an error of half the value.
+WIDE, NARROW = Leeway(8, 100, 30), Leeway(0.5, 4, 4)
+
+
+def leeway(eps: float) -> Leeway:
+    return WIDE if eps <= FLOAT32_EPS else NARROW
+
+
+def slight(eps: float) -> float:
+    """The share of a value by which two ways of computing it may differ, in this precision, without a second look."""
+    return max(SLIGHT, leeway(eps).rounding * eps)
+
+
+@dataclass
+class Reference(Generic[V]):
+    """The run that variants are held against, with what jittering its inputs has shown so far."""
+
+    variant: V
+    options: Options
+    expected: Expected
+    moved: Errors = field(default_factory=dict)
+    jitter_runs: int = 0
+
+    @property
+    def seen(self) -> Observation:
+        return self.expected.seen
+
+
+@dataclass(frozen=True)
+class _Compared:
+    seen: Observation
+    errors: Errors
+
+
+def _compare(look: Callable[[], Observation], expected: Expected, same_dtypes: bool) -> _Compared:
+    """In the probe's own process, so that no value has to leave it."""
+    seen = look()
+    return _Compared(seen.without_values(), {} if seen.error else expected.errors(seen, same_dtypes=same_dtypes))
+
+
+@dataclass
+class Judge(Generic[V]):
+    """`unrepeatable` are the values that differ between two runs of one variant. They are left out of every verdict."""
+
+    subject: Subject
+    runner: Runner
+    observe: Callable[[Subject, V, Options], Observation] = observe
+    may_use_float64: bool = True
+    max_jitter_runs: int = JITTER_RUNS
+    unrepeatable: set[Ref] = field(default_factory=set)
+    output_errors: dict[V, float] = field(default_factory=dict)  # the largest of each variant, as a share of its value
+    _references: dict[tuple[V, Options], Reference[V] | Verdict] = field(default_factory=dict)
+    _settled: dict[tuple[V, tuple[tuple[Ref, float], ...]], Verdict] = field(default_factory=dict)
+    _convicted: set[Ref] = field(default_factory=set)
+
+    def reference(self, variant: V, options: Options = Options()) -> Reference[V] | Verdict:
+        """The run of this variant, made once, or the verdict on its failure."""
+        if (variant, options) not in self._references:
+            outcome = self.runner.run(partial(self.observe, self.subject, variant, options), runs=4)
+            failure = of_failed_run(outcome.value) if outcome.value else of_lost_probe(outcome)
+            reference = Reference(variant, options, Expected(outcome.value or Observation()))
+            reference.expected.scales  # noqa: B018  (here, once, and not in each probe)
+            self._references[variant, options] = failure or reference
+        return self._references[variant, options]
+
+    def references(self) -> list[Reference[V]]:
+        return [run for run in self._references.values() if isinstance(run, Reference)]
+
+    def forget(self, keep: Callable[[V], bool]) -> None:
+        """A reference holds as much memory as the call's outputs and gradients."""
+        self._references = {key: value for key, value in self._references.items() if keep(key[0])}
+
+    def _against(self, reference: Reference[V], variant: V, options: Options) -> _Compared | Verdict:
+        look = partial(self.observe, self.subject, variant, options)
+        same_dtypes = options.in_float64 == reference.options.in_float64
+        outcome = self.runner.run(partial(_compare, look, reference.expected, same_dtypes), runs=4)
+        if outcome.value is None:
+            return of_lost_probe(outcome)
+        errors = {ref: error for ref, error in outcome.value.errors.items() if ref not in self.unrepeatable}
+        return of_failed_run(outcome.value.seen) or replace(outcome.value, errors=errors)
+
+    def find_unrepeatable(self, reference: Reference[V]) -> None:
+        again = self._against(reference, reference.variant, Options(fill=FILLS[1]))
+        if isinstance(again, _Compared):
+            for ref, error in again.errors.items():
+                scale = reference.expected.scale(ref)
+                # A clock's reading hardly moves for its size, so a plain number that moves at all is left out.
+                if ref in reference.seen.numbers or error > (slight(scale.eps) * scale.unit if scale.eps else 0):
+                    self.unrepeatable.add(ref)
+
+    def cannot_judge(self, reference: Reference[V]) -> bool:
+        """Whether what does not repeat is the call's result, and not merely something beside it, such as its time."""
+        seen = reference.seen
+        of_the_result = any(ref.kind == "output" and ref not in seen.numbers for ref in self.unrepeatable)
+        return of_the_result or (bool(self.unrepeatable) and self.unrepeatable >= seen.values.keys())
+
+    def _eps(self, scale: Scale) -> float:
+        return max(scale.eps, self.subject.habits.eps) if self.subject.habits.eps < 0.1 else scale.eps
+
+    def screen(self, variant: V) -> Verdict | Errors:
+        """One run. It gives the errors that need a closer look, or the verdict if none does."""
+        reference = self.reference(variant.reference())
+        if isinstance(reference, Verdict):
+            return replace(reference, status="untested" if reference.status == "untested" else "skipped")
+        compared = self._against(reference, variant, Options())
+        if isinstance(compared, Verdict):
+            return compared
+        outputs = [d.share for d in _differences(compared.errors, reference) if d.ref.kind == "output"]
+        self.output_errors[variant] = max(outputs, default=0)
+        errors = {}
+        for ref, error in compared.errors.items():
+            scale = reference.expected.scale(ref)
+            tolerated = variant.tolerance * scale.unit if scale.eps else 0
+            if error > max(tolerated, scale.limit(leeway(scale.eps).at_once)):
+                errors[ref] = error
+        if not errors and compared.seen.texts != reference.seen.texts:
+            return Verdict("untested", TEXT)
+        return errors or Verdict("ok")
+
+    def verdict(self, variant: V) -> Verdict:
+        errors = self.screen(variant)
+        if isinstance(errors, Verdict):
+            return errors
+        # Many variants reach the same kernels and give the same bits.
+        key = variant.reference(), tuple(errors.items())
+        if key not in self._settled or self._settled[key].status != "ok":
+            self._settled[key] = self._closer_look(variant, errors)
+        return self._settled[key]
+
+    def _closer_look(self, variant: V, errors: Errors) -> Verdict:
+        reference, habits = self.reference(variant.reference()), self.subject.habits
+        assert isinstance(reference, Reference)
+        if habits.draws and not habits.replays:
+            return Verdict("untested", RANDOM)
+        if self.subject.is_large:
+            errors = self._beyond_jitter(self._beyond_rounding(errors, reference), reference, like_jitter=True)
+            if not errors:
+                return Verdict("ok")
+            known = _differences({ref: errors[ref] for ref in self._convicted & errors.keys()}, reference)
+            if any(difference.share > GROSS for difference in known):
+                return Verdict("wrong", differences=known, shows_in_float64=True)
+        exact = self._arbiter(variant)
+        verdict = exact and not self.subject.is_compiled and self._in_float64(variant, errors, reference, exact)
+        if not verdict or verdict.status == "ok":
+            verdict = self._as_it_runs(variant, errors, reference, exact, agrees_in_float64=bool(verdict))
+        return self._unless_tied(variant, verdict) if verdict.differences else verdict
+
+    def _arbiter(self, variant: V) -> Reference[V] | None:
+        """The reference in float64. If the call rejects that and is compiled, the reference in eager torch."""
+        tries = [Options(in_float64=True, eager=True)] if self.may_use_float64 else []
+        if self.may_use_float64 and self.subject.is_compiled:
+            tries.append(Options(eager=True))
+        runs = (self.reference(variant.reference(), options) for options in tries)
+        return next((run for run in runs if isinstance(run, Reference)), None)
+
+    def _beyond_rounding(self, errors: Errors, reference: Reference[V]) -> Errors:
+        beyond = {}
+        for ref, error in errors.items():
+            scale = reference.expected.scale(ref)
+            eps = self._eps(scale)
+            # Where a value is exactly 0 it has no scale of its own, and only what is tiny beside 1 passes.
+            scale = scale if scale.size else replace(scale, unit=1)
+            if error > scale.limit(leeway(eps).rounding, eps):
+                beyond[ref] = error
+        return beyond
+
+    def _beyond_jitter(self, errors: Errors, reference: Reference[V], *, like_jitter: bool = False) -> Errors:
+        """Those errors that jittering the reference's inputs does not come near. Each run is made once."""
+        is_wide = reference.options.in_float64
+        runs = FEW_JITTER_RUNS if like_jitter or (is_wide and not self.subject.is_small) else self.max_jitter_runs
+
+        def explained(ref: Ref) -> float:
+            scale, moved = reference.expected.scale(ref), reference.moved.get(ref, 0)
+            if like_jitter:
+                # Whole numbers that jump, and values that jitter turns to NaN, are left to float64.
+                return LIKE_JITTER * moved if scale.eps and math.isfinite(moved) else 0
+            return moved * leeway(reference.seen.eps if is_wide else self._eps(scale)).sensitivity
+
+        while (errors := {ref: e for ref, e in errors.items() if e > explained(ref)}) and reference.jitter_runs < runs:
+            options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=reference.seen.eps)
+            jittered = self._against(reference, reference.variant, options)
+            reference.jitter_runs += 1
+            for ref, moved in jittered.errors.items() if isinstance(jittered, _Compared) else ():
+                reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
+        return errors
+
+    def _in_float64(self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V]) -> Verdict | None:
+        """Rounding shrinks with the precision, and a fault does not. None if the variant cannot run in float64."""
+        wide = self._against(exact, variant, Options(in_float64=True))
+        if isinstance(wide, Verdict):
+            return None
+        remaining = {}
+        for ref, error in wide.errors.items():
+            scale = reference.expected.scale(ref)
+            eps = max(exact.seen.eps, exact.expected.scale(ref).eps)
+            share = FLOAT64_TOLERANCE if eps == FLOAT64_EPS else slight(eps)
+            if ref in errors and error > (share * (scale.unit or 1) if scale.eps else 0):
+                remaining[ref] = error
+        if wrong := self._beyond_jitter(remaining, exact):
+            self._convicted |= wrong.keys()
+            differences = _differences({ref: errors[ref] for ref in wrong}, reference)
+            return Verdict("wrong", differences=differences, shows_in_float64=True)
+        # In a call that narrows inside, a gradient that should be zero stays noise. Nothing else may jump like that.
+        is_pure = exact.seen.eps == FLOAT64_EPS and self.subject.habits.eps > FLOAT64_EPS
+        if any(is_pure or not reference.expected.scale(ref).eps for ref in remaining):
+            return Verdict("untested", UNSTABLE)
+        return Verdict("ok")
+
+    def _as_it_runs(
+        self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V] | None, agrees_in_float64: bool
+    ) -> Verdict:
+        """In the call's own precision, where a kernel may be wrong although its float64 twin is right."""
+        beyond_rounding = self._beyond_rounding(errors, reference)
+        differences = _differences(self._beyond_jitter(beyond_rounding, reference), reference)
+        if differences and exact:
+            differences = self._arbitrated(variant, differences, reference, exact)
+        if not differences:
+            large = [d for d in _differences(beyond_rounding, reference) if d.is_whole or d.share > SLIGHT]
+            if not agrees_in_float64 and any(difference.is_whole for difference in large):
+                return Verdict("untested", UNSTABLE)
+            return Verdict("ok", sensitive=() if agrees_in_float64 else tuple(difference.ref for difference in large))
+
+        def is_gross(difference: Difference) -> bool:
+            is_narrow = leeway(self._eps(reference.expected.scale(difference.ref))) is NARROW
+            limit = GROSS if agrees_in_float64 or is_narrow else GROSS_WITHOUT_FLOAT64
+            return difference.is_whole or difference.share > limit
+
+        gross = tuple(filter(is_gross, differences))
+        status: Status = "wrong" if gross else "imprecise"
+        arbiter = ("float64" if exact.options.in_float64 else "eager torch") if exact else ""
+        return Verdict(status, differences=gross or differences, arbiter=arbiter)
+
+    def _arbitrated(
+        self, variant: V, differences: tuple[Difference, ...], reference: Reference[V], exact: Reference[V]
+    ) -> tuple[Difference, ...]:
+        """Those in which one run is far less accurate than the other, whichever of the two that is."""
+        compared = self._against(exact, variant, Options())
+        if isinstance(compared, Verdict):
+            return differences
+        of_reference, lopsided = exact.expected.errors(reference.seen, same_dtypes=False), []
+        for difference in differences:
+            own, other = of_reference.get(difference.ref, 0), compared.errors.get(difference.ref, 0)
+            factor = leeway(self._eps(reference.expected.scale(difference.ref))).rounding
+            if difference.error > factor * min(own, other):
+                lopsided.append(replace(difference, reference_error=own, variant_error=other))
+            elif difference.share > GROSS:  # the arbiter is far from both, so it has nothing to say
+                lopsided.append(difference)
+        return tuple(lopsided)
+
+    def _unless_tied(self, variant: V, verdict: Verdict) -> Verdict:
+        only_positions = all(difference.is_whole for difference in verdict.differences)
+        if not (only_positions or variant.repeats_indices):
+            return verdict
+        ties = self.runner.run(
+            partial(find_ties, partial(self.observe, self.subject, variant.reference())), runs=4
+        ).value
+        if ties and ((only_positions and ties.picks_among_equals) or (variant.repeats_indices and ties.scatters)):
+            return Verdict("untested", TIES)
+        return verdict
+
+
+def _differences(errors: Errors, reference: Reference[V]) -> tuple[Difference, ...]:
+    """Outputs, then gradients, then what was written, and within each the order in which they were observed."""
+    order = {ref: index for index, ref in enumerate(reference.seen.values)}
+    differences = []
+    for ref in sorted(errors, key=lambda ref: (ref.kind != "output", not ref.is_gradient, order.get(ref, -1))):
+        scale = reference.expected.scale(ref)
+        is_whole = not scale.eps and ref in order
+        differences.append(Difference(ref, errors[ref], scale.unit, is_whole, is_update=scale.unit < scale.size))
+    return tuple(differences)

@@ -1,0 +1,258 @@
+"""One run of a call in one variant, forward and backward. Only for a probe's own process."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from kernelscope.calls.dispatch import SameDraws, Watch, eagerly, torch_generators
+from kernelscope.calls.operands import Operand
+from kernelscope.calls.sites import from_the_top, site_of_exception
+from kernelscope.calls.subject import Fresh, Subject
+from kernelscope.calls.tensors import held_tensors, is_inexact, twin, widened
+from kernelscope.engine.compare import magnitude
+from kernelscope.engine.observation import Observation, Recorder
+from kernelscope.engine.placement import Geometry, Guarded
+from kernelscope.engine.variant import Ref, Variant
+from kernelscope.errors import describe_exception
+from kernelscope.measure.heap import fill_new_memory
+from kernelscope.measure.memory import is_out_of_memory
+
+# What new memory holds in two runs. As floats these are about 3e38 and 0.75, so no sum hides the difference.
+FILLS = (0x7F, 0x3F)
+
+# Rounding inside an op moves its intermediate values about as much as this moves its inputs. For 16-bit floats
+# that would be half of the value.
+JITTER_ULPS = 64
+NARROW_JITTER_ULPS = 2
+
+Around = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a run departs from its variant, to find out what a difference means."""
+
+    in_float64: bool = False
+    eager: bool = False  # compiled code runs as it was written, and the observation has its `eps`
+    jitter: int | None = None  # a seed. An odd one moves each value the opposite way from the even one before it
+    jitter_eps: float = 0  # the precision to jitter by, where that is less than the tensors' own
+    fill: int = FILLS[0]
+    forward: bool = True  # as the user calls it
+    backward: bool = True  # again with gradients asked for, and then a backward pass of ours
+    around: Around = nullcontext  # entered around the user's code
+    on_guarded: Callable[[Ref, Guarded], None] | None = None  # told of each tensor that is laid out
+
+
+def jittered(values: Tensor, seed: int, eps: float = 0) -> Tensor:
+    """Moved as rounding might have moved them. Whole numbers stay, since they may be masks, labels or counts."""
+    if values.is_complex():
+        return torch.complex(jittered(values.real, seed, eps), jittered(values.imag, seed + 1, eps))
+    if not values.is_floating_point() or values.element_size() == 1:
+        return values
+    eps = max(eps, torch.finfo(values.dtype).eps)
+    step = eps * (JITTER_ULPS if eps <= torch.finfo(torch.float32).eps else NARROW_JITTER_ULPS)
+    generator = torch.Generator().manual_seed(values.numel() + seed // 2)
+    noise = torch.empty(values.shape, dtype=torch.float32, device="cpu").uniform_(-step, step, generator=generator)
+    noise = noise.to(values.device).masked_fill_(values == values.round(), 0)
+    moved = torch.addcmul(values, values.nan_to_num(0, 0, 0), noise, value=-1 if seed % 2 else 1)
+    return moved.to(values.dtype)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _seed() -> None:
+    for generator in torch_generators():
+        generator.manual_seed(0)
+    random.seed(0)
+    numpy.random.seed(0)
+
+
+class _Run:
+    def __init__(self, subject: Subject, variant: Variant, options: Options) -> None:
+        self.subject, self.variant, self.options = subject, variant, options
+        self.recorder = Recorder(subject, self._keep)
+        self.seen = self.recorder.seen
+        self.guards: list[tuple[Ref, Guarded]] = []
+        self.before: dict[str, Tensor] = {}
+        self.jitter_of: dict[Ref, Tensor] = {}
+
+    def _keep(self, ref: Ref, value: Tensor) -> Tensor:
+        moved = self.jitter_of.get(ref)
+        # An update is judged by its own size, so the jitter of the weight that it was added to is taken out again.
+        if moved is not None and moved.shape == value.shape:
+            is_update = magnitude(value - self.before[ref.path]) < magnitude(value) / 2
+            value = value - moved if is_update else value
+        return self.variant.comparable(ref, value).clone()
+
+    def _lay_out(self, ref: Ref, values: Tensor, geometry: Geometry | None) -> Tensor:
+        if geometry is None or not values.numel():
+            return twin(values)
+        guarded = Guarded(values, geometry)
+        self.guards.append((ref, guarded))
+        if self.options.on_guarded:
+            self.options.on_guarded(ref, guarded)
+        return guarded.tensor
+
+    def _memory(self, operand: Operand) -> Tensor | None:
+        """None if its own memory will do."""
+        ref, habits, options = Ref("tensor", operand.path), self.subject.habits, self.options
+        values = self.variant.values(ref, operand.values)
+        is_step_count = operand.role == "state" and not values.ndim
+        if options.in_float64 and is_inexact(values) and not is_step_count:
+            values = widened(values)
+        if options.jitter is not None:
+            exact, values = values, jittered(values, options.jitter, options.jitter_eps)
+            if operand.path in habits.written and values is not exact and values.element_size() > 1:
+                self.jitter_of[ref] = values - exact
+        # A kernel may write where no op is seen. Looking for that in all of a large model's weights takes too long.
+        is_watched = self.subject.is_small or operand.is_argument or operand.path in habits.written
+        if is_watched and operand.role != "gradient":
+            self.before[operand.path] = values
+        is_left_alone = operand.path in habits.resized or operand.path in habits.unread
+        geometry = None if is_left_alone else self.variant.place(ref, values.shape)
+        if values is operand.values and not is_watched and geometry in (None, Geometry(values.stride())):
+            return None
+        return self._lay_out(ref, values, geometry)
+
+    @contextmanager
+    def _fresh(self, differentiated: tuple[str, ...] = ()) -> Iterator[Fresh]:
+        memory = {path: self._memory(operand) for path, operand in self.subject.operands.items()}
+        with self.subject.fresh({p: own for p, own in memory.items() if own is not None}, differentiated) as fresh:
+            try:
+                yield fresh
+            finally:
+                self._check_guards(fresh)
+
+    def _check_guards(self, fresh: Fresh) -> None:
+        while self.guards:
+            ref, guarded = self.guards.pop()
+            # An op may resize its out= within the storage, and then owns that memory.
+            was_resized = ref.kind == "tensor" and fresh.tensors[ref.path].shape != guarded.shape
+            if not was_resized and (count := guarded.stray_writes()):
+                self.seen.stray_writes[ref] = count
+
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
+        with ExitStack() as modes:
+            if self.options.eager:
+                modes.enter_context(eagerly())
+                watch = modes.enter_context(Watch())
+                modes.callback(lambda: setattr(self.seen, "eps", max(self.seen.eps, watch.narrowed_eps)))
+            if self.subject.habits.replays:
+                modes.enter_context(SameDraws())
+            modes.enter_context(self.options.around())
+            yield
+
+    def _call(self, fresh: Fresh) -> Any:
+        run = self.variant.run(self.subject, fresh.call)
+        _seed()
+        with self._users_code():
+            output = from_the_top(run)
+            for tensor in held_tensors(output).values():
+                tensor.detach()  # one last op, in which whatever watches the ops meets the outputs
+        return output
+
+    def _on_gradient(self, ref: Ref, leaf: Tensor) -> None:
+        """An optimizer then meets the gradient in the variant's layout, and it is seen even if the call clears it."""
+        if leaf.grad is not None and leaf.grad.layout == torch.strided and not leaf.grad.requires_grad:
+            self.recorder.add(ref, leaf.grad)
+            if ref in self.variant.varied:
+                leaf.grad = self._lay_out(ref, leaf.grad, self.variant.place(ref, leaf.shape))
+
+    def _record(self, fresh: Fresh, output: Any) -> None:
+        self.recorder.add_output(output)
+        self.recorder.add_writes(fresh, self.before)
+        self.recorder.add_stored()
+
+    def forward(self) -> None:
+        with self._fresh() as fresh, ExitStack() as hooks:
+            for path in self.subject.habits.accumulates:
+                hook = partial(self._on_gradient, Ref("accumulated", path))
+                hooks.enter_context(fresh.leaves[path].register_post_accumulate_grad_hook(hook))
+            self._record(fresh, self._call(fresh))
+            if self.subject.habits.accumulates:
+                self.recorder.add_gradients(fresh)
+
+    def backward(self, *, records_forward: bool) -> None:
+        differentiated = self.subject.habits.differentiated
+        with self._fresh(differentiated) as fresh, torch.enable_grad():
+            self.seen.backward = not records_forward
+            output = self._call(fresh)
+            if records_forward:
+                self._record(fresh, output)
+            self.seen.backward = True
+            sources, incoming = [], []
+            for path, tensor in held_tensors(output).items():
+                if tensor.requires_grad:
+                    sources.append(tensor.to_dense())
+                    incoming.append(self._incoming(Ref("incoming", path), sources[-1]))
+                    if tensor.grad_fn is None or any(tensor is operand for operand in fresh.tensors.values()):
+                        self.seen.passed_through.add(Ref("incoming", path))
+            if sources:
+                with self._users_code():
+                    from_the_top(partial(_run_backward, sources, incoming))
+            for path in differentiated:
+                if (gradient := fresh.leaves[path].grad) is not None:
+                    self.recorder.add(Ref("gradient", path), gradient)
+
+    def _incoming(self, ref: Ref, output: Tensor) -> Tensor:
+        self.seen.incoming[ref] = tuple(output.shape)
+        noise = torch.randn(output.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(1), device="cpu")
+        values = self.variant.values(ref, noise).to(output.device, output.dtype)
+        if self.options.jitter is not None:
+            values = jittered(values, self.options.jitter, self.options.jitter_eps)
+        return self._lay_out(ref, values, self.variant.place(ref, output.shape))
+
+    def run(self) -> Observation:
+        habits, options = self.subject.habits, self.options
+        backward = options.backward and bool(habits.differentiated)
+        # A model that builds a graph as it is runs the same kernels in both passes, so one will do.
+        forward = options.forward and not (backward and habits.returns_graph and not self.subject.is_small)
+        try:
+            if forward:
+                self.forward()
+            if backward and not self.seen.stray_writes:
+                self.backward(records_forward=not forward)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.seen.error = describe_exception(error)
+            self.seen.error_site = site_of_exception(error, self.subject.module_names)
+        return self.seen
+
+
+def _run_backward(outputs: list[Tensor], incoming: list[Tensor]) -> None:
+    """What `torch.autograd.backward` calls. That would first import sympy, for a second, to check the shapes."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(incoming), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def observe(subject: Subject, variant: Variant, options: Options = Options()) -> Observation:
+    # Memory that the call leaves unwritten would otherwise often hold the right answer, from the run before.
+    fill_new_memory(options.fill)
+    try:
+        with _default_dtype(torch.float64 if options.in_float64 else torch.get_default_dtype()):
+            return _Run(subject, variant, options).run()
+    finally:
+        fill_new_memory(None)
+
+
+def forms(subject: Subject, variant: Variant, options: Options = Options()) -> Observation:
+    """All but the values, which stay in the probe's process."""
+    return observe(subject, variant, options).without_values()

@@ -1,0 +1,103 @@
+"""One other way of running a call, as data."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+
+from torch import Tensor
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.subject import Subject
+from kernelscope.engine.placement import Geometry
+
+Kind = Literal[
+    "output",
+    "tensor",  # an operand: before the call if it is placed, and after it if it is observed
+    "stored",  # a new tensor that the call keeps somewhere
+    "accumulated",  # an operand's `.grad`, from a backward pass that the call runs itself
+    "gradient",  # an operand's gradient, from a backward pass of ours
+    "incoming",  # the gradient that ours feeds into an output
+]
+
+
+class Ref(NamedTuple):
+    """One tensor of a run. `path` is that of an operand or of an output."""
+
+    kind: Kind
+    path: str
+    stored_name: str = ""
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.kind in ("accumulated", "gradient")
+
+    def name(self, subject: Subject) -> str:
+        """In the user's own words."""
+        if self.kind == "incoming":
+            return f"the gradient into {self.path}"
+        if self.kind in ("output", "stored"):
+            return self.stored_name or self.path
+        name = subject.operands[self.path].name
+        return f"{name}.grad" if self.is_gradient else name
+
+    def label(self, subject: Subject) -> str:
+        """As the columns `where` and `tensors` of a table have it."""
+        if self.kind in ("incoming", "output", "stored"):
+            return self.name(subject)
+        label = subject.operands[self.path].label
+        return {"accumulated": f"{label}.grad", "gradient": f"the gradient of {label}"}.get(self.kind, label)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """By itself this is the call as it was given. A subclass overrides what it does another way."""
+
+    # A difference within this share of a value passes at once. With 0, only a few units in the last place do.
+    tolerance: ClassVar[float] = 0
+
+    def values(self, ref: Ref, values: Tensor) -> Tensor:
+        """What an operand or an incoming gradient holds."""
+        return values
+
+    def place(self, ref: Ref, shape: Sequence[int]) -> Geometry | None:
+        """How it lies in memory. None leaves it as it is."""
+        return None
+
+    def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
+        """The call to make. Whatever this does before it returns is not timed, and is undone after the run."""
+        return call
+
+    def comparable(self, ref: Ref, value: Tensor) -> Tensor:
+        """What must agree about a value that was observed."""
+        return value
+
+    def reference(self) -> Self:
+        """The way of running that must give the same answer."""
+        return type(self)()
+
+    @property
+    def name(self) -> str:
+        """Variants of one name differ only in which tensors they vary."""
+        return "as given"
+
+    @property
+    def varied(self) -> tuple[Ref, ...]:
+        return ()
+
+    @property
+    def repeats_indices(self) -> bool:
+        """Whether it makes the user's indices collide, so that a scatter has no one answer."""
+        return False
+
+    def only(self, refs: Collection[Ref]) -> Self:
+        """The same, with the other tensors as in the reference."""
+        return self
+
+    def simpler(self) -> Iterator[Self]:
+        middle = len(self.varied) // 2
+        if middle:
+            yield self.only(self.varied[:middle])
+            yield self.only(self.varied[middle:])
+
+
+V = TypeVar("V", bound=Variant)

@@ -1,0 +1,88 @@
+"""What came of running a call one other way."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kernelscope.calls.sites import Site
+from kernelscope.engine.observation import Observation
+from kernelscope.engine.variant import Ref
+from kernelscope.process.isolation import Outcome
+
+# A variant is `skipped` when its values are no input for the call, or it has no right answer.
+Status = Literal["ok", "wrong", "imprecise", "overrun", "raises", "refuses", "crash", "hang", "untested", "skipped"]
+
+OF_VALUES: tuple[Status, ...] = ("wrong", "imprecise")
+ENDINGS: tuple[Status, ...] = ("raises", "crash", "hang")
+FAULTS: tuple[Status, ...] = (*OF_VALUES, *ENDINGS, "overrun")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In whole numbers, `error` is the share that differ. In an overrun it is the count of elements written."""
+
+    ref: Ref
+    error: float
+    scale: float = 1
+    is_whole: bool = False
+    is_update: bool = False  # the scale is that of the step that the call made
+    # Each run's error against the arbiter, if that could tell them apart.
+    reference_error: float | None = None
+    variant_error: float | None = None
+
+    @property
+    def share(self) -> float:
+        return self.error / self.scale if self.scale else math.inf
+
+    @property
+    def blames_the_reference(self) -> bool:
+        return (self.reference_error or 0) > (self.variant_error or 0)
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.error):
+            return "has another shape or dtype, or NaN or infinity in other places"
+        if self.is_whole:
+            return f"differs in {percent(self.error)} of its elements"
+        if not self.scale:
+            return f"is off by {self.error:.2g} where it should be 0"
+        return f"is off by {percent(self.share)} of {'its update' if self.is_update else 'its largest value'}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    detail: str = ""
+    differences: tuple[Difference, ...] = ()  # outputs, then gradients, then what was written
+    backward: bool = False  # it failed in a backward pass of ours
+    site: Site | None = None  # of an exception
+    shows_in_float64: bool = False
+    arbiter: str = ""  # what the two runs were held against: float64, or eager torch
+    sensitive: tuple[Ref, ...] = ()  # values that differ widely, but no more than jitter moves them
+
+
+def percent(share: float) -> str:
+    return f"{float(f'{100 * share:.3g}' if share >= 0.1 else f'{100 * share:.2g}'):,g}%"
+
+
+def wording(error: str) -> str:
+    """An exception's first words without its numbers and shapes, which is what one cause has at every size."""
+    return " ".join(re.sub(r"[^A-Za-z]+", " ", re.sub(r"[(\[].*?[)\]]", "", error)).split()[:8])
+
+
+def of_lost_probe(outcome: Outcome[Any]) -> Verdict:
+    if outcome.status in ("crashed", "timeout"):
+        return Verdict("crash" if outcome.status == "crashed" else "hang", outcome.message)
+    if outcome.status == "raised":
+        return Verdict("untested", f"the probe failed: {outcome.message}")
+    return Verdict(
+        "untested", f"the probe {'ran out of memory: ' if outcome.status == 'memory' else ''}{outcome.message}."
+    )
+
+
+def of_failed_run(seen: Observation) -> Verdict | None:
+    for ref, count in seen.stray_writes.items():
+        return Verdict("overrun", differences=(Difference(ref, count),), backward=seen.backward)
+    if seen.error:
+        return Verdict("raises", seen.error, backward=seen.backward, site=seen.error_site)
+    return None

@@ -1,0 +1,1 @@
+"""Investigations that are made of others: `check`, `investigate`, the atlas and `diff`."""

@@ -1,0 +1,1 @@
+"""The layout and empty checks over the operators of torch's own OpInfo database."""

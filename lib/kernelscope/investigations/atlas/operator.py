@@ -1,0 +1,125 @@
+"""Both checks on one operator.
+
+A process for each probe would take hours. So all of an operator's probes first share one process, and only a sample
+that shows something there is checked again with the usual isolation. No finding is reported from the shared process.
+"""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from kernelscope.calls.subject import FailsAsGiven
+from kernelscope.checks.registry import CHECKS
+from kernelscope.engine.host import begin
+from kernelscope.errors import shorten
+from kernelscope.investigations.atlas import samples
+from kernelscope.investigations.atlas.entries import UNTESTED, Entry
+from kernelscope.investigations.atlas.samples import Sample
+from kernelscope.process.isolation import Outcome, in_this_process, isolate
+from kernelscope.process.runner import Allowance, Runner
+from kernelscope.results.finding import SEVERITIES, Finding, Untested
+
+CHECK_SECONDS = 60
+SILENCE_SECONDS = 10
+
+# The operators that a check leaves out. Some are documented to act on strides and storage, so another layout is
+# rightly another answer or an exception. Some are documented to leave new memory unwritten.
+EXEMPT = {
+    "layouts": re.compile(r"as_strided.*|resize_(as_)?|view(_as(_complex)?)?"),
+    "empty": re.compile(r"resize_(as_)?"),
+}
+
+BackEnd = Callable[..., Outcome[Any]]
+Job = tuple[str, int]  # a check, and a position among the chosen samples
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """One check of one sample. `judged` counts the inputs that got a verdict, values included."""
+
+    judged: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
+
+
+def _standalone(finding: Finding, name: str, check: str, sample: Sample) -> Finding:
+    data = {"operator": name, "check": check, "sample": sample.index, "call": shorten(str(sample))}
+    return replace(finding, data=data | finding.data, repro=f"{sample.setup}\n{finding.repro}")
+
+
+def _check(name: str, check: str, sample: Sample, back_end: BackEnd) -> _Checked:
+    try:
+        result = CHECKS[check].result(begin(sample.call, name, Runner(Allowance(CHECK_SECONDS), back_end=back_end)))
+    except FailsAsGiven as failure:
+        return _Checked(untested=[Untested(f"sample {sample.index}", f"it fails as given. {failure}")])
+    findings = [_standalone(finding, name, check, sample) for finding in result.findings if finding.severity != "note"]
+    judged = sum(row["status"] not in ("untested", "skipped") for row in result.rows) if result.decided else 0
+    return _Checked(judged, findings, result.untested)
+
+
+def _is_exempt(name: str, check: str) -> bool:
+    return check in EXEMPT and bool(EXEMPT[check].fullmatch(name))
+
+
+def _jobs(name: str, chosen: Sequence[Sample]) -> list[Job]:
+    """Emptying needs an input with a dimension, and an `out=` is no input."""
+    checks = [check for check in CHECKS if not _is_exempt(name, check)]
+    return [
+        (check, at) for check in checks for at, sample in enumerate(chosen) if check != "empty" or sample.has_dimensions
+    ]
+
+
+def _outline(name: str) -> tuple[list[Job], list[bool]]:
+    chosen = samples.choose(name)
+    return _jobs(name, chosen), [sample.has_out for sample in chosen]
+
+
+def _screen(name: str) -> tuple[dict[Job, _Checked], list[bool]]:
+    chosen = samples.choose(name)
+    results = {(check, at): _check(name, check, chosen[at], in_this_process) for check, at in _jobs(name, chosen)}
+    return results, [sample.has_out for sample in chosen]
+
+
+def _one(name: str, job: Job, back_end: BackEnd) -> Outcome[_Checked]:
+    return isolate(lambda: _check(name, job[0], samples.choose(name)[job[1]], back_end), timeout=SILENCE_SECONDS)
+
+
+def _screened(name: str) -> tuple[dict[Job, _Checked | None], list[bool], str]:
+    """Each job's outcome, or None if it ended its process; which samples have `out=`; and why there are none."""
+    if whole := isolate(partial(_screen, name), timeout=SILENCE_SECONDS).value:
+        return dict(whole[0]), whole[1], ""
+    outline = isolate(partial(_outline, name), timeout=SILENCE_SECONDS)
+    jobs, outs = outline.value or ([], [])
+    return {job: _one(name, job, in_this_process).value for job in jobs}, outs, outline.message
+
+
+def _why_not_run(name: str, check: str, failure: str) -> str:
+    if failure:
+        return f"making its samples failed: {failure}"
+    if _is_exempt(name, check):
+        return "it is documented to depend on the strides or the storage."
+    return "torch has no CPU sample for it with an input tensor to vary."
+
+
+def examine(name: str) -> Entry:
+    start, (screened, outs, failure) = time.perf_counter(), _screened(name)
+    findings, judged, untested = dict[str, Finding](), dict.fromkeys(CHECKS, 0), dict[tuple[str, str], Untested]()
+    for job, checked in screened.items():
+        if checked is None or any(finding.key not in findings for finding in checked.findings):
+            outcome = _one(name, job, isolate)
+            checked = outcome.value or _Checked(untested=[Untested("a sample", f"as given, it {outcome.message}.")])
+            findings = {finding.key: finding for finding in checked.findings} | findings
+        judged[job[0]] += checked.judged
+        for item in checked.untested:
+            untested.setdefault((job[0], item.reason), Untested(f"{name}, {job[0]}, {item.what}", item.reason))
+    row: dict[str, Any] = {"operator": name, "samples": outs.count(False), "out_forms": outs.count(True)}
+    for check in CHECKS:
+        if all(job[0] != check for job in screened):
+            untested[check, ""] = Untested(f"{name}, {check}", _why_not_run(name, check, failure))
+        found = {finding.severity for finding in findings.values() if finding.data["check"] == check}
+        row[check] = min(found, key=SEVERITIES.index, default="ok" if judged[check] else UNTESTED)
+    row |= {"inputs": sum(judged.values()), "seconds": time.perf_counter() - start}
+    return Entry(row, sorted(findings.values(), key=lambda finding: finding.key), [*untested.values()])

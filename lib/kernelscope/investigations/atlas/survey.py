@@ -1,0 +1,106 @@
+"""`survey`: every chosen operator in turn, in a host process that saves its progress as it goes."""
+
+import importlib.util
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelscope.checks.empty import fakes
+from kernelscope.errors import KernelscopeError, UsageError
+from kernelscope.files import PathLike
+from kernelscope.investigations.atlas import progress_file, samples
+from kernelscope.investigations.atlas.entries import result_of
+from kernelscope.investigations.atlas.operator import examine
+from kernelscope.measure import machine
+from kernelscope.measure.progress import progress_bar
+from kernelscope.process import child
+from kernelscope.process.isolation import isolate
+from kernelscope.quantities import format_seconds, parse_seconds
+from kernelscope.results.result import Result, load
+
+# What a quick run looks at when no operator is named.
+QUICK_SLICE = ("add", "kron", "F.pdist", "F.pixel_unshuffle", "F.softplus")
+
+# The host is silent while it imports the database, and while one operator is checked.
+SILENCE_SECONDS = 1800
+
+# A save of the whole atlas costs a fifth of an operator, so one without findings may wait this long.
+SAVE_SECONDS = 3
+
+GO_ON = "Run the atlas again to go on from there."
+INTERRUPTED = f"the run was interrupted. {GO_ON}"
+
+
+@dataclass(frozen=True)
+class _Host:
+    patterns: Sequence[str]
+    path: PathLike
+    max_seconds: float
+    facts: dict[str, Any]
+
+    def __call__(self) -> list[str] | UsageError:
+        try:
+            return self._run()
+        except UsageError as error:
+            return error
+
+    def _run(self) -> list[str]:
+        names, entries = samples.select(self.patterns), progress_file.read(self.path, self.facts)
+        fakes.load()
+        torch.set_num_threads(1)  # the samples are too small to share out, and each fork would start a new pool
+
+        def save() -> float:
+            kept = list(dict.fromkeys([*names, *entries]))
+            result = result_of(entries, kept, self.facts, stop=INTERRUPTED)
+            replace(result, details={"chosen": names}).save(self.path)
+            return time.perf_counter()
+
+        start = saved = save()
+        for done, name in enumerate(names):
+            child.report_progress(done / len(names))
+            if name in entries:
+                continue
+            entries[name] = examine(name)
+            if entries[name].findings or time.perf_counter() - saved > SAVE_SECONDS:
+                saved = save()
+            if time.perf_counter() - start > self.max_seconds:
+                break
+        save()
+        return names
+
+
+def survey(only: Sequence[str] | None = None, path: PathLike | None = None, max_seconds: float | None = None) -> Result:
+    """Check the layouts and the empty inputs of the operators that match `only`, or of them all.
+
+    Operators that the file at `path` holds are not checked again. Without a path, progress is kept in the cache until
+    a run gets to its end. No operator is begun after `max_seconds`. Ctrl-C returns what was found so far.
+    """
+    if not importlib.util.find_spec("expecttest"):
+        raise KernelscopeError(
+            "The atlas reads torch's OpInfo database, which needs expecttest: pip install expecttest"
+        )
+    seconds = math.inf if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
+    patterns, facts = list(only or ()), machine.facts()
+    file = path or progress_file.default_path(patterns, facts)
+    earlier = progress_file.read(file, facts)
+    try:
+        with progress_bar("atlas") as progress:
+            outcome = isolate(_Host(patterns, file, seconds, facts), timeout=SILENCE_SECONDS, progress=progress)
+    except KeyboardInterrupt:
+        if (entries := progress_file.read(file, facts)).keys() == earlier.keys():
+            raise
+        return result_of(entries, load(file).details["chosen"], facts, stop=INTERRUPTED)
+    if isinstance(names := outcome.value, UsageError):
+        raise names
+    if names is None:
+        raise KernelscopeError(f"The atlas stopped: {outcome.message}. {GO_ON}")
+    entries = progress_file.read(file, facts)
+    if not path and entries.keys() >= set(names):
+        Path(file).unlink()
+    stop = f"beyond max_seconds, {format_seconds(seconds)}. {GO_ON}"
+    return result_of(entries, names, facts, earlier=len(earlier.keys() & names), stop=stop)

@@ -1,0 +1,177 @@
+"""`check`, and each correctness check by its own name."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelscope.calls.call import Call, as_call, name_of
+from kernelscope.calls.cases import Case, as_case
+from kernelscope.calls.subject import FailsAsGiven
+from kernelscope.checks.registry import CHECKS, EMPTY, LAYOUTS, Check
+from kernelscope.engine.host import Examination, allowance_of, examine
+from kernelscope.errors import UsageError, unknown_name
+from kernelscope.process.runner import Allowance
+from kernelscope.quantities import join_words, plural
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result, combine, tally
+from kernelscope.speed.layout_costs import with_costs
+
+# The timing of layouts comes on top of the allowance, and gets at least this long.
+MIN_TIMING_SECONDS = 10
+
+Names = str | Iterable[str] | None
+
+
+def case_of(fn: Callable[..., Any] | Case | str, kwargs: Mapping[str, Any] | None, function: str) -> Case:
+    """For a function that was given no `args`."""
+    if kwargs is not None or isinstance(fn, torch.nn.Module):
+        raise UsageError(f"Give the arguments too, as in {function}(model, (x,)). Without them it takes a case.")
+    return as_case(fn)
+
+
+def _named(names: Names) -> list[str]:
+    words = re.findall(r"[^\s,;]+", names) if isinstance(names, str) else list(map(str, names or ()))
+    words = [word.strip().lower().removeprefix("check_") for word in words]
+    for word in words:
+        if word not in CHECKS:
+            raise unknown_name("check", word, CHECKS)
+    return words
+
+
+def _chosen(only: Names, skip: Names) -> list[Check]:
+    wanted, unwanted = CHECKS if only is None else _named(only), _named(skip)
+    chosen = [check for name, check in CHECKS.items() if name in wanted and name not in unwanted]
+    if not chosen:
+        raise UsageError(f"only and skip leave no check to run. The checks are {join_words(list(CHECKS))}.")
+    return chosen
+
+
+def run_checks(checks: Sequence[Check], examination: Examination) -> list[Result]:
+    """The lightest first, so that the heavier get what it leaves. One that was cut short then gets what they leave."""
+    results: dict[Check, Result] = {}
+    had: dict[Check, float] = {}
+    waiting = sorted(checks, key=lambda check: check.weight)
+    while waiting:
+        share = examination.share(waiting[0].weight / sum(check.weight for check in waiting))
+        had[waiting[0]] = share.runner.allowance.left
+        results[waiting[0]] = waiting[0].result(share)
+        del waiting[0]
+    for check in checks:
+        if results[check].details.get("seconds_needed") and examination.runner.allowance.left > max(had[check], 0):
+            results[check] = check.result(examination)
+    return [results[check] for check in checks]
+
+
+def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowance: Allowance) -> Result:
+    """One result from the parts, whose summary is the verdict. Only a correctness check can make that a pass."""
+    whole = combine(parts, investigation=investigation, subject=name, details={"max_seconds": allowance.seconds})
+    titles = {check.investigation: check.title for check in CHECKS.values()}
+    judging = [part for part in parts if part.investigation in titles and part.decided and part.details.get("judged")]
+    counted = tally(whole.findings, decided=True)
+    if whole.findings and whole.findings[0].severity == "error":
+        as_given = " with your inputs as they are" if whole.findings[0].data.get("as_given") else ""
+        return replace(whole, summary=f"WRONG{as_given}: {counted}.")
+    if not judging and not any(item.essential for item in whole.untested):
+        nothing = Untested("whether the answers are right", "no correctness check applies to this call.", True)
+        whole = replace(whole, untested=[nothing, *whole.untested])
+    variants = plural(sum(part.details["judged"] for part in judging), "variant")
+    ways = join_words([titles[part.investigation] for part in judging])
+    if whole.decided:
+        summary = f"Correct in {variants}: {ways}."
+    else:
+        summary = f"NOT CHECKED in full. No error in {ways}." if judging else "NOT CHECKED."
+    return replace(whole, summary=f"{summary} {counted}." if whole.findings else summary)
+
+
+def check(
+    fn: Callable[..., Any] | Case | str,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    only: Names = None,
+    skip: Names = None,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Run every correctness check on a call, and time nothing. `only` and `skip` take names: layouts, empty.
+
+    Without `args`, `fn` is a case or a target. Each check's own result is in `parts`.
+
+    >>> result = check(lambda x: x.exp().view(-1), (torch.randn(3, 4),))
+    >>> result.ok, result.findings[0].cause
+    (False, 'layouts:raises:view')
+    """
+    checks = _chosen(only, skip)
+    seconds = allowance_of(max_seconds).seconds
+    if args is None:
+        case = case_of(fn, kwargs, "check")
+        call, name = case.check(), name or case.name
+        assert isinstance(call, Call)
+    else:
+        call = as_call(fn, args, kwargs)  # type: ignore[arg-type]
+        name = name or name_of(call.fn)
+    allowance = Allowance(seconds)
+    parts = examine(call, name, allowance, partial(run_checks, checks), investigation=checks[0].investigation)
+    return concluded(parts, investigation="check", name=name, allowance=allowance)
+
+
+def _layouts(timing: bool, examination: Examination) -> list[Result]:
+    result = LAYOUTS.result(examination)
+    if not timing:
+        return [result]
+    on_top = Allowance(max(MIN_TIMING_SECONDS, examination.runner.allowance.seconds))
+    return [with_costs(replace(examination, runner=replace(examination.runner, allowance=on_top)), result)]
+
+
+def check_layouts(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    timing: bool = True,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Give the same values to a function or module in other memory layouts, and report what changes.
+
+    Outputs, everything written and gradients are compared, at batch 1 too. A finding's `repro` is plain torch to run
+    with `fn`, `args` and `kwargs` defined. Variants left after `max_seconds`, by default 120, are untested.
+
+    >>> result = check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False)
+    >>> [finding.kind for finding in result.findings]
+    ['raises']
+    """
+    call, name, work = as_call(fn, args, kwargs), name or name_of(fn), partial(_layouts, timing)
+    return examine(call, name, allowance_of(max_seconds), work, investigation=LAYOUTS.investigation, by_name=True)[0]
+
+
+def _empty(examination: Examination) -> list[Result]:
+    if error := examination.subject.habits.error:
+        raise FailsAsGiven(error)
+    return [EMPTY.result(examination)]
+
+
+def check_empty(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Set each dimension of the arguments to 0 in turn, forward and backward, and report what goes wrong.
+
+    Arguments that share a dimension are emptied together, and a module's parameters are left alone. Code that works on
+    one item, and raises or gives NaN on none, gets a warning. Dimensions left after `max_seconds`, by default 120, are
+    untested.
+
+    >>> result = check_empty(lambda x: x.amax(0), (torch.randn(4, 5),))
+    >>> [(finding.kind, finding.severity) for finding in result.findings], result.ok
+    ([('refuses', 'warning')], True)
+    """
+    call, name = as_call(fn, args, kwargs), name or name_of(fn)
+    return examine(call, name, allowance_of(max_seconds), _empty, investigation=EMPTY.investigation, by_name=True)[0]

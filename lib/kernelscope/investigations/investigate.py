@@ -1,0 +1,196 @@
+"""`investigate`: every investigation that applies to a call or a case, within one allowance of time."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from kernelscope.calls.call import Call, as_call, name_of, signature
+from kernelscope.calls.cases import Case
+from kernelscope.checks.registry import CHECKS, LAYOUTS
+from kernelscope.engine.host import Examination, allowance_of, examine
+from kernelscope.investigations.check import case_of, concluded, run_checks
+from kernelscope.measure import machine
+from kernelscope.measure.state import preserved_state
+from kernelscope.process.runner import Allowance, OutOfTime, Runner
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result, combine
+from kernelscope.speed.layout_costs import with_costs
+from kernelscope.speed.op_timing import time_ops
+from kernelscope.speed.overlap import measure_overlap
+from kernelscope.speed.ranking import try_changes
+from kernelscope.speed.sizes import scan_sizes
+from kernelscope.speed.threads import scan_threads
+from kernelscope.speed.trace import Recording, traced
+from kernelscope.tuner.tune import tune_chunks
+
+QUICK_SECONDS = 20
+
+CAPS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One that follows the correctness checks, and shares what they leave with the others by `weight`."""
+
+    title: str
+    weight: float
+    fewest_calls: float  # with time for fewer than this it is of no use
+
+
+STEPS = {
+    "layout_costs": Step("timing of the layouts", 13, 30),
+    "time_ops": Step("each op in other layouts", 13, 4),
+    "tune_chunks": Step("chunk sizes", 25, 10),
+    "try_changes": Step("changes, end to end", 55, 30),
+    "scan_threads": Step("threads at other sizes", 15, 60),
+    "scan_sizes": Step("cliffs between sizes", 15, 60),
+}
+SWEEPS = {"scan_threads": scan_threads, "scan_sizes": scan_sizes}
+
+# The order of the parts: what is wrong, then what to change.
+ORDER = (*(check.investigation for check in CHECKS.values()), "try_changes", "trace_model", *STEPS)
+
+
+def investigate(
+    fn: Callable[..., Any] | Case | str,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Run the correctness checks, and with the time that is left try changes and rank them by their end-to-end gain.
+
+    Without `args`, `fn` is a case or a target, and its sizes are swept too. What does not fit in `max_seconds`, by
+    default 120, is untested. Each investigation's own result is in `parts`.
+
+    >>> import torch
+    >>> result = investigate(lambda x: x.exp().view(-1), (torch.randn(3, 4),), max_seconds=10)
+    >>> result.findings[0].kind, result.findings[0].data["op"]
+    ('raises', 'view')
+    """
+    seconds = allowance_of(max_seconds).seconds
+    case = case_of(fn, kwargs, "investigate") if args is None else None
+    made = case.check(pair=None) if case else as_call(fn, args, kwargs)  # type: ignore[arg-type]
+    name = name or (case.name if case else name_of(fn))  # type: ignore[arg-type]
+    allowance = Allowance(seconds)
+    with preserved_state():
+        if isinstance(made, Call):
+            parts = _Investigation(made, name, case and replace(case, name=name), allowance).run()
+            return concluded(parts, investigation="investigate", name=name, allowance=allowance)
+        overlap = measure_overlap(*made, CAPS, max_seconds=min(seconds, QUICK_SECONDS), name=name)
+    return combine([overlap], investigation="investigate", subject=name, details={"max_seconds": seconds})
+
+
+def _without_chunk_size(call: Call) -> tuple[Call, object] | None:
+    """The call with its chunk size taken out, and that size or its default. None if the function names none."""
+    known = signature(call.fn)
+    if not known or "chunk_size" not in known.parameters:
+        return None
+    parameter, names = known.parameters["chunk_size"], list(known.parameters)
+    first = names.index("chunk_size") if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else len(call.args)
+    kwargs = dict(zip(names[first:], call.args[first:], strict=False)) | call.kwargs
+    size = kwargs.pop("chunk_size", parameter.default)
+    return Call(call.fn, call.args[:first], kwargs), size
+
+
+def _chunked_case(case: Case, chunk_size: object, *size: int) -> tuple[Any, ...]:
+    call = case.build(*size)
+    call = (_without_chunk_size(call) or [call])[0].with_keywords(chunk_size=chunk_size)
+    return call.fn, call.args, call.kwargs
+
+
+class _Investigation:
+    def __init__(self, call: Call, name: str, case: Case | None, allowance: Allowance) -> None:
+        self.call, self.name, self.case, self.allowance = call, name, case, allowance
+        self.parts: dict[str, Result] = {}
+        self.unchunked: Call | None
+        self.chunk_size: object
+        self.unchunked, self.chunk_size = _without_chunk_size(call) or (None, None)
+        self.sweeps = list(SWEEPS) if case and case.size_name else []
+
+    def run(self) -> list[Result]:
+        if self.unchunked:
+            if self.chunk_size is inspect.Parameter.empty:  # nothing else can run until there is a size
+                self.parts["tune_chunks"] = tuned = self._tune_chunks(Runner(self.allowance.share(1 / 3)))
+                self.chunk_size = tuned.details.get("chunk_size")
+                if not self.chunk_size:
+                    untested = [replace(item, essential=True) for item in tuned.untested]
+                    return [replace(tuned, untested=untested)]
+            self.call = self.unchunked.with_keywords(chunk_size=self.chunk_size)
+        hosted = examine(self.call, self.name, self.allowance, self._in_the_host, investigation=LAYOUTS.investigation)
+        self.parts |= {part.investigation: part for part in hosted}
+        # The sweeps build the case anew at each size, so the host's call is of no use to them.
+        if "try_changes" in self.parts:
+            for done, step in enumerate(self.sweeps):
+                self.parts[step] = self._sweep(step, self.allowance.share(1 / (len(self.sweeps) - done)))
+        return sorted(self.parts.values(), key=lambda part: ORDER.index(part.investigation))
+
+    def _in_the_host(self, examination: Examination) -> list[Result]:
+        self.parts |= {part.investigation: part for part in run_checks(list(CHECKS.values()), examination)}
+        if examination.subject.habits.error:
+            return list(self.parts.values())
+        recording = self._trace(examination)
+        steps: dict[str, Callable[[Examination], Result]] = {}
+        if recording.is_one_op:
+            steps["layout_costs"] = lambda share: with_costs(share, self.parts[LAYOUTS.investigation])
+        elif recording.ops:
+            steps["time_ops"] = partial(time_ops, recording)
+        if self.unchunked and "tune_chunks" not in self.parts:
+            steps["tune_chunks"] = lambda share: self._tune_chunks(share.runner)
+        steps["try_changes"] = partial(self._changes, recording)
+        waiting = [*steps, *self.sweeps]
+        for step, run in steps.items():
+            share = examination.share(STEPS[step].weight / sum(STEPS[other].weight for other in waiting))
+            has_time = share.runner.allowance.left > STEPS[step].fewest_calls * recording.call_seconds
+            part = run(share) if has_time else self._skipped(step, self.allowance.shortfall())
+            self.parts[part.investigation] = part
+            waiting.remove(step)
+        return list(self.parts.values())
+
+    def _trace(self, examination: Examination) -> Recording:
+        trace, recording = traced(examination)
+        if not recording.is_one_op:  # or else the timing of the layouts says the same, for every layout
+            self.parts["trace_model"] = trace
+        return recording
+
+    def _skipped(self, step: str, reason: str) -> Result:
+        title = STEPS[step].title
+        return Result(
+            investigation=step,
+            subject=self.name,
+            summary=f"Not tested: {title}.",
+            decided=False,
+            machine=machine.facts(),
+            untested=[Untested(title, reason)],
+        )
+
+    def _tune_chunks(self, runner: Runner) -> Result:
+        assert self.unchunked
+        call = self.unchunked
+        with suppress(OutOfTime):
+            probe = partial(tune_chunks, call.fn, call.args, call.kwargs)
+            outcome = runner.run(probe, seconds=self.allowance.seconds, confirm=False)
+            if outcome.value:
+                return replace(outcome.value, subject=self.name)
+            return self._skipped("tune_chunks", f"the search failed: {outcome.message}")
+        return self._skipped("tune_chunks", self.allowance.shortfall())
+
+    def _changes(self, recording: Recording, examination: Examination) -> Result:
+        pick = self.parts["tune_chunks"].details.get("chunk_size") if self.unchunked else None
+        known = self.parts[LAYOUTS.investigation].findings
+        result = try_changes(examination, recording, chunk_size=None if pick == self.chunk_size else pick, faults=known)
+        reported = {finding.kind for finding in known if finding.severity == "warning"}
+        return replace(result, findings=[finding for finding in result.findings if finding.kind not in reported])
+
+    def _sweep(self, step: str, share: Allowance) -> Result:
+        assert self.case
+        case, call_seconds = self.case, self.parts["try_changes"].details.get("seconds") or 0
+        if (seconds := share.left) <= STEPS[step].fewest_calls * call_seconds:
+            return self._skipped(step, self.allowance.shortfall())
+        if self.unchunked and self.chunk_size is not None:
+            case = replace(case, function=partial(_chunked_case, case, self.chunk_size))
+        return SWEEPS[step](case, max_seconds=seconds)

@@ -1,0 +1,155 @@
+"""A race: alternatives timed in the same rounds, beside a control that shows whether the cores were free."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+
+from kernelscope.measure.progress import Progress, no_progress
+from kernelscope.measure.state import thread_count
+from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
+from kernelscope.measure.threadpool import CONTROL_ELEMENTS
+from kernelscope.measure.timing import SAMPLE_SECONDS, Alternative, Effort, Samples, run_rounds
+from kernelscope.results.finding import Untested
+
+# The control's samples last as long as the subject's, up to several scheduler slices. Shorter ones would slip
+# between the turns of a competing process that the subject's calls cannot avoid.
+MAX_CONTROL_SECONDS = 0.012
+CONTROL_EFFORT = Effort(max_seconds=0.2, min_seconds=0.1, min_rounds=5)
+
+# Each added thread must add this share of one core's throughput. The second half of an SMT core adds about 0.3.
+MIN_EFFICIENCY = 0.2
+
+# Cores are often taken for a moment only, so a spoiled race may be run this many times in all.
+ATTEMPTS = 3
+
+BUSY = "the other cores were busy, so threads could not be timed. Run again on a quiet machine."
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Control:
+    """The thread counts that must be shown to scale, and how long one sample of the subject takes.
+
+    `wrap` is for a subject that must know when the control runs.
+    """
+
+    counts: Sequence[int]
+    subject_seconds: float = 0
+    wrap: Callable[[Alternative], Alternative] = lambda alternative: alternative
+
+
+@dataclass(frozen=True)
+class Race:
+    """`speedups` has the control's throughput on each thread count, over its throughput on one thread."""
+
+    samples: Samples
+    speedups: dict[int, float]
+    threads: int
+
+    def was_free(self, threads: int) -> bool:
+        return threads not in self.speedups or self.speedups[threads] >= 1 + MIN_EFFICIENCY * (threads - 1)
+
+    @property
+    def cores_were_free(self) -> bool:
+        return all(map(self.was_free, self.speedups))
+
+    def ratio(self, name: str, baseline: str, comparisons: int = 1) -> Ratio:
+        if name == baseline:
+            return UNITY
+        return paired_ratio(self.samples[name].seconds, self.samples[baseline].seconds, comparisons)
+
+    def saved(self, **labels: Any) -> list[dict[str, Any]]:
+        """The samples as a result keeps them."""
+        return [{**labels, **asdict(series)} for series in self.samples.values()]
+
+
+def _control_call(threads: int) -> Callable[[], object]:
+    """One grain of lgamma for each thread: pure arithmetic, in cache, and the same cost for any thread count."""
+    values = torch.full((threads * CONTROL_ELEMENTS,), 0.7, dtype=torch.float32, device="cpu")
+    return partial(torch.lgamma, values, out=torch.empty_like(values))
+
+
+def _controls(counts: Iterable[int], subject_seconds: float) -> list[Alternative]:
+    seconds = min(max(subject_seconds, SAMPLE_SECONDS), MAX_CONTROL_SECONDS)
+    return [
+        Alternative(f"control on {count}", _control_call(count), threads=count, rewarm=True, sample_seconds=seconds)
+        for count in (1, *counts)
+    ]
+
+
+def _speedups(samples: Samples, counts: Iterable[int]) -> dict[int, float]:
+    speedups = {}
+    for count in counts:
+        pairs = zip(samples["control on 1"].seconds, samples[f"control on {count}"].seconds, strict=True)
+        speedups[count] = count * median(one / many for one, many in pairs)
+    return speedups
+
+
+def race(
+    alternatives: Sequence[Alternative],
+    effort: Effort,
+    settled: Callable[[Race], bool] = lambda race: True,
+    *,
+    control: Control | None = None,
+    attempts: int = 1,
+    progress: Progress = no_progress,
+) -> Race:
+    """Rounds until `settled` or out of time. A race on busy cores is run again, up to `attempts` in all."""
+    counts = sorted(set(control.counts) - {1}) if control else []
+    beside = list(map(control.wrap, _controls(counts, control.subject_seconds))) if control and counts else []
+    threads = torch.get_num_threads()
+
+    def so_far(samples: Samples) -> Race:
+        return Race(samples, _speedups(samples, counts), threads)
+
+    for _ in range(attempts):
+        outcome = so_far(run_rounds([*alternatives, *beside], effort, lambda s: settled(so_far(s)), progress=progress))
+        if outcome.cores_were_free:
+            break
+    return outcome
+
+
+def against_first(
+    alternatives: Sequence[Alternative], seconds: float, *, control: Control | None = None, attempts: int = 1
+) -> Race:
+    """Rounds until each of the others has a verdict against the first, or the time is over."""
+    first, *others = (alternative.name for alternative in alternatives)
+
+    def settled(so_far: Race) -> bool:
+        return all(so_far.ratio(name, first, len(others)).verdict != "inconclusive" for name in others)
+
+    effort = Effort(seconds, seconds / 20, rounds_needed(len(others)))
+    return race(alternatives, effort, settled, control=control, attempts=attempts)
+
+
+def cores_are_free(threads: int) -> bool:
+    if threads == 1 or torch.cuda.is_initialized():
+        return True
+    return race([], CONTROL_EFFORT, control=Control([threads], MAX_CONTROL_SECONDS)).cores_were_free
+
+
+def on_free_cores(measure: Callable[[], T], threads: int, attempts: int = 1) -> T:
+    """Measure on that many threads while the cores are free, and otherwise on one, where busy cores favour nothing.
+
+    The control runs before and after. Within a model's rounds, its change of thread count would empty oneDNN's cache.
+    """
+    for _ in range(attempts):
+        with thread_count(threads):
+            if cores_are_free(threads):
+                measured = measure()
+                if cores_are_free(threads):
+                    return measured
+    with thread_count(1):
+        return measure()
+
+
+def on_one_thread(threads: int) -> Untested:
+    return Untested(
+        f"timing on {threads} threads",
+        "the other cores were busy, so one thread was used. Run again on a quiet machine.",
+    )

@@ -1,1 +1,0 @@
-"""A whole model: its ops as it runs, and the changes that might speed it up."""

@@ -1,0 +1,1 @@
+"""Running probes in processes of their own, within an allowance of time."""

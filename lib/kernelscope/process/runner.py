@@ -1,0 +1,112 @@
+"""One allowance of time, and the runner that spends it on probes."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from kernelscope.process import child
+from kernelscope.process.isolation import PREPARE_SECONDS, Outcome, isolate
+from kernelscope.quantities import format_seconds
+
+# A probe is stopped after this long, plus this many times what it should take. A second try gets several times more.
+PATIENCE_SECONDS = 2
+SLOWDOWN = 50
+RETRY_FACTOR = 4
+
+# What is left out is said to need this much more than its estimate, so that one more run is enough.
+MARGIN = 1.5
+
+T = TypeVar("T")
+
+
+class OutOfTime(Exception):
+    """The allowance is spent."""
+
+
+@dataclass
+class Allowance:
+    """`seconds` is what the user allowed for everything. A share of it ends sooner, and speaks of the same whole."""
+
+    seconds: float
+    start: float = field(default_factory=time.perf_counter)
+    end: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.end = min(self.end, self.start + self.seconds)
+
+    @property
+    def left(self) -> float:
+        return self.end - time.perf_counter()
+
+    @property
+    def spent(self) -> float:
+        return time.perf_counter() - self.start
+
+    def share(self, fraction: float) -> "Allowance":
+        """That fraction of what is left."""
+        return replace(self, end=self.end - (1 - fraction) * max(self.left, 0))
+
+    def refund(self, seconds: float) -> None:
+        """For time that bought nothing, as a hang's, and that must not be taken from the other probes."""
+        self.start += seconds
+        self.end += seconds
+
+    def shortfall(self, needed: float | None = None) -> str:
+        """The reason for leaving something out, with the seconds that it would take if they are known."""
+        reason = f"beyond the time allowance of {format_seconds(self.seconds)}"
+        if needed is None:
+            return f"{reason}. Raise max_seconds."
+        enough = math.ceil(max(self.seconds, self.spent) + MARGIN * needed)
+        return f"{reason}, and needs about {format_seconds(float(f'{needed:.2g}'))}. Raise max_seconds to {enough}."
+
+
+@dataclass
+class Runner:
+    """Runs probes within an allowance. `run_seconds` is how long one run of the user's call takes.
+
+    With a `patience` of its own, each probe gets that long whatever is left. The caller then decides when to stop.
+    """
+
+    allowance: Allowance
+    run_seconds: float = 0
+    back_end: Callable[..., Outcome[Any]] = isolate
+    patience: float | None = None
+    max_memory: int | None = None
+    hangs: int = 0
+
+    def share(self, fraction: float) -> "Runner":
+        return replace(self, allowance=self.allowance.share(fraction))
+
+    def run(self, probe: Callable[[], T], *, runs: float = 1, seconds: float = 0, confirm: bool = True) -> Outcome[T]:
+        """A probe that makes the call `runs` times, and may take `seconds` more. Raises OutOfTime rather than overrun.
+
+        With `confirm`, a crash or a hang counts only if it happens again.
+        """
+        patience = seconds + (self.patience or PATIENCE_SECONDS + (SLOWDOWN + 10 * runs) * self.run_seconds)
+        outcome = self._once(probe, patience)
+        if not confirm:
+            return outcome
+        if self.patience and outcome.status in ("crashed", "timeout"):
+            return self._once(probe, patience)
+        if outcome.status == "crashed" or (outcome.status == "timeout" and not self.hangs):
+            outcome = self._once(probe, RETRY_FACTOR * patience)
+        self.hangs += outcome.status == "timeout"
+        return outcome
+
+    def _once(self, probe: Callable[[], T], patience: float) -> Outcome[T]:
+        left, start = PREPARE_SECONDS + patience if self.patience else self.allowance.left, time.perf_counter()
+        if left <= 0:
+            raise OutOfTime
+        child.report_progress(self.allowance.spent / self.allowance.seconds)
+        child.heartbeat(left + patience)
+        limits = {"timeout": min(patience, left), "prepare_seconds": left, "max_memory": self.max_memory}
+        outcome: Outcome[T] = self.back_end(probe, **limits)
+        if self.patience:
+            # Neither a hang nor the start of a process may use up the time of the sizes that work.
+            useful = 0 if outcome.status == "timeout" else outcome.seconds
+            self.allowance.refund(time.perf_counter() - start - useful)
+        elif outcome.status in ("timeout", "stalled") and self.allowance.left <= 0:
+            raise OutOfTime
+        return outcome

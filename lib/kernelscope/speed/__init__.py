@@ -1,0 +1,1 @@
+"""Investigations of time: threads, sizes, overlap, layouts, traces and changes."""

@@ -1,0 +1,129 @@
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import kernelscope as ks
+from kernelscope.calls.targets import load_target
+from kernelscope.process import isolation
+from kernelscope.process.isolation import isolate
+from support import eventually, is_gone, pid_in
+
+
+def spin():
+    while True:
+        pass
+
+
+def test_a_lambda_runs_with_threads_and_autograd_after_the_parent_used_both():
+    def work():
+        x = torch.ones(200_000, requires_grad=True)
+        (x * 3).sum().backward()
+        return x.grad.sum().item()
+
+    work()
+    assert isolate(lambda: work(), timeout=60).value == 600_000
+    assert isolation.fork_is_safe() == (sys.platform == "linux")
+
+
+@pytest.mark.parametrize(
+    ("probe", "status", "words"),
+    [
+        (lambda: ctypes.string_at(0), "crashed", "SIGSEGV"),
+        (lambda: (print("bad heap"), os.abort()), "crashed", "SIGABRT (last output: bad heap)"),
+        (lambda: os._exit(3), "crashed", "exit status 3"),
+        (lambda: 1 / 0, "raised", "ZeroDivisionError: division by zero (test_isolation.py, line"),
+        (sys.exit, "raised", "SystemExit"),
+        (lambda: torch.empty(2**60, dtype=torch.uint8), "memory", "DefaultCPUAllocator"),
+        (lambda: (torch.ones(2**26), time.sleep(60)), "memory", "needs more than 64 MiB"),
+    ],
+)
+def test_a_probes_end_becomes_an_outcome(probe, status, words):
+    outcome = isolate(probe, timeout=30, max_memory=2**26)
+    assert outcome.status == status
+    assert words in outcome.message
+
+
+def test_a_hang_is_ended_along_with_what_it_started():
+    def probe():
+        Path("pid").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
+        spin()
+
+    assert isolate(probe, timeout=1).status == "timeout"
+    assert eventually(lambda: is_gone(pid_in("pid")))
+
+
+def test_ctrl_c_leaves_no_process():
+    before = psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt):
+        isolate(lambda: (os.kill(os.getppid(), signal.SIGINT), spin()), timeout=60)
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("moment", ["fork", "waitpid", "rmdir"])
+def test_ctrl_c_is_not_lost_while_a_probe_starts_or_ends(moment, monkeypatch):
+    usual, parent, before = getattr(os, moment), os.getpid(), psutil.Process().children()
+
+    def interrupted(*args, **kwargs):
+        value = usual(*args, **kwargs)
+        if os.getpid() == parent:
+            with contextlib.suppress(KeyboardInterrupt):  # as Python does in a fork hook or a finalizer
+                signal.raise_signal(signal.SIGINT)
+        return value
+
+    assert isolation.fork_is_safe()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, moment, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            isolate(lambda: 1, timeout=60)
+    assert psutil.Process().children() == before
+
+
+def test_a_probe_has_the_usual_ctrl_c_and_can_be_started_from_any_thread():
+    def probe():
+        return signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    assert isolate(probe, timeout=60).value
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(isolate, probe, timeout=60).result().value
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_a_probe_dies_with_its_parent():
+    def probe():
+        Path("pid").write_text(str(os.getpid()))
+        os.kill(os.getppid(), signal.SIGKILL)
+        spin()
+
+    isolate(lambda: isolate(probe, timeout=60), timeout=60)
+    assert eventually(lambda: is_gone(pid_in("pid")))
+
+
+@pytest.mark.parametrize("fork", [True, False])
+def test_modes_and_a_target_file_carry_over(monkeypatch, fork):
+    monkeypatch.setattr(isolation, "fork_is_safe", lambda: fork)
+    Path("ops é.py").write_text(
+        "import torch\ndef modes():\n"
+        "    return torch.is_grad_enabled(), (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, torch.get_num_threads()"
+    )
+    torch.set_num_threads(1)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert isolate(load_target("ops é.py:modes"), timeout=60).value == (False, torch.bfloat16, 1)
+
+
+def test_a_case_that_cannot_reach_a_fresh_process_is_explained(monkeypatch):
+    monkeypatch.setattr(isolation, "fork_is_safe", lambda: False)
+    lock = threading.Lock()
+    with pytest.raises(ks.KernelscopeError, match="give it as a target"):
+        isolate(lambda: lock.locked(), timeout=60)
