@@ -1,6 +1,7 @@
 """Reading and writing files: with a size limit, atomically, and never over something of the user's."""
 
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def check_own(path: PathLike, signature: str, *, overwrite: bool = False) -> Path:
-    """Refuse a file that is not empty and lacks `signature`, unless `overwrite` is set."""
+    """Refuse a file that is not empty and does not begin as the pattern `signature` says, unless `overwrite` is set."""
     destination = Path(path).expanduser().resolve()
     if not os.path.exists(destination):
         return destination
@@ -47,7 +48,7 @@ def check_own(path: PathLike, signature: str, *, overwrite: bool = False) -> Pat
             start = file.read(SIGNATURE_BYTES)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    if start and signature.encode() not in start and not overwrite:
+    if start and not re.match(signature, start.decode("utf-8-sig", errors="replace")) and not overwrite:
         raise UsageError(f"{path} exists and holds something else. Give another name, or overwrite=True.")
     return destination
 

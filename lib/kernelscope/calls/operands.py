@@ -1,7 +1,7 @@
 """One tensor of a call, and lending it other memory for a run.
 
-The user's own object is what the call must see, wherever it is held. So a weight gets other `.data`. An argument, a
-view or an activation is tied to a graph of the user's, and for the run its object is given a whole new tensor.
+The user's own object is what the call must see, wherever it is held, so it gets other `.data`. A view or an
+activation is also tied to a graph of the user's, which no run may reach. Such a tensor gets a stand-in as well.
 """
 
 import re
@@ -16,6 +16,8 @@ from kernelscope.calls.walk import Role
 
 _OF_THE_MODULE = re.compile(r"(?:fn(?:\.__self__)?\.)?get_(?:parameter|buffer)\('(.*)'\)")
 
+_MAY_JOIN_A_GRAPH = ("argument", "out", "captured")
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -29,7 +31,7 @@ class Operand:
     gradient: Tensor | None
     requires_grad: bool
     is_leaf: bool
-    needs_stand_in: bool
+    is_tied: bool
     has_path: bool  # false if only an op led to it, so that no repro can
 
     @staticmethod
@@ -37,8 +39,7 @@ class Operand:
         with torch._C.DisableTorchFunctionSubclass():
             values, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
         is_tied = not tensor.is_leaf or tensor._is_view() or tensor.is_inference()
-        stand_in = is_tied or (role in ("argument", "out") and not isinstance(tensor, torch.nn.Parameter))
-        facts = tensor.requires_grad, tensor.is_leaf, stand_in, has_path
+        facts = tensor.requires_grad, tensor.is_leaf, is_tied, has_path
         return Operand(name, path, role, tensor, values, gradient, *facts)
 
     @property
@@ -69,52 +70,53 @@ class _Writable(torch.autograd.Function):
         return gradient, None
 
 
-def _give_back(operand: Operand, had_other_memory: bool) -> None:
+def _give_back(operand: Operand) -> None:
     holder = operand.holder
-    if had_other_memory:
+    if operand.is_leaf:
         holder.grad = None
-        holder.data = operand.values
-    if holder.requires_grad != operand.requires_grad and holder.is_leaf:
+    holder.data = operand.values
+    if operand.is_leaf and holder.is_leaf:
         holder.requires_grad_(operand.requires_grad)
-    if holder.is_leaf:
-        holder.grad = None
         lend_gradient(holder, operand.gradient)
 
 
-def _swap(holder: Tensor, other: Tensor) -> None:
-    torch.clear_autocast_cache()  # its weak references would forbid the swap
-    torch._C._swap_tensor_impl(holder, other)
+def _lend_memory(operand: Operand, memory: Tensor | None, undo: ExitStack) -> None:
+    holder = operand.holder
+    undo.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(holder))
+    undo.callback(_give_back, operand)
+    if operand.is_leaf:
+        holder.grad = None
+    if memory is not None:
+        if memory.shape != holder.shape and operand.requires_grad:
+            # A graph of the user's may keep the old shape in mind. Only a change of dtype makes autograd forget it.
+            holder.data = memory.new_empty(0, dtype=torch.float16 if holder.dtype != torch.float16 else torch.float32)
+        holder.data = memory
 
 
 def lend(
     operand: Operand, memory: Tensor | None, undo: ExitStack, *, differentiated: bool, written: bool
 ) -> tuple[Tensor, Tensor]:
-    """Until `undo` closes. Returns the tensor that the call will see, and the leaf that takes its gradient."""
-    holder = operand.holder
-    if not operand.needs_stand_in:
-        undo.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(holder))
-        undo.callback(_give_back, operand, memory is not None)
-        holder.grad = None
-        if memory is not None:
-            holder.data = memory
-        return holder, holder
-    leaf = (operand.values if memory is None else memory).data.requires_grad_(operand.requires_grad or differentiated)
+    """Until `undo` closes. Returns the tensor that the call must see, and the leaf that takes its gradient."""
+    holder, requires_grad = operand.holder, operand.requires_grad or differentiated
+    if not operand.values.is_inference():
+        _lend_memory(operand, memory, undo)
+    # A write can make a plain tensor part of the run's graph for good, and autograd refuses one to a leaf of ours.
+    if not operand.is_tied and not (written and not operand.requires_grad and operand.role in _MAY_JOIN_A_GRAPH):
+        return holder.requires_grad_(requires_grad), holder
+    leaf = (operand.values if memory is None else memory).data
+    if type(holder) is not Tensor:
+        leaf = Tensor._make_subclass(type(holder), leaf)
+    leaf.requires_grad_(requires_grad)
     with torch.enable_grad():
         stand_in = _Writable.apply(leaf, [leaf]) if not operand.is_leaf or (differentiated and written) else leaf
-    try:
-        _swap(holder, stand_in)
-    except RuntimeError:  # it retains its gradient, so it can be replaced only where it is passed
-        vars(stand_in).update(vars(holder))
-        return stand_in, leaf
-    undo.callback(_swap, holder, stand_in)
-    return holder, holder if stand_in is leaf else leaf
+    vars(stand_in).update(vars(holder))
+    return stand_in, leaf
 
 
 def lend_copy(holder: Tensor, undo: ExitStack) -> None:
     """For a sparse tensor, which has no layout to vary, and may be written all the same."""
-    copy = holder.detach().clone().requires_grad_(holder.requires_grad)
-    _swap(holder, copy)
-    undo.callback(_swap, holder, copy)
+    undo.callback(setattr, holder, "data", holder.data)
+    holder.data = holder.data.clone()
 
 
 def lend_gradient(leaf: Tensor, gradient: Tensor | None) -> None:

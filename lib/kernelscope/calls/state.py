@@ -3,15 +3,17 @@
 import operator
 import random
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from types import CellType
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.tensors import attributes, held_tensors
 from kernelscope.calls.walk import GENERATORS, Node, Reached, Variable
 
@@ -85,12 +87,12 @@ class PythonState:
     """Remembers it now, and puts it back on request.
 
     That covers whatever is an argument, has a `state_dict`, or holds tensors before or after the call. A counter or a
-    log that has nothing to do with tensors is how users watch their code, and is left as the call leaves it.
+    log that has nothing to do with tensors is how users watch their code, and is put back only on request.
     """
 
     def __init__(self, reached: Reached) -> None:
         self._reached = reached
-        with_tensors = reached.leading_to_tensors()
+        with_tensors = reached.leading_to(id(node.value) for node in reached.of_type(Tensor))
         self._holders: list[tuple[Node, dict[Any, Any], bool]] = []
         for key, node in reached.nodes.items():
             if key in reached.opened and _is_mutable(node.value):
@@ -130,8 +132,12 @@ class PythonState:
         step = f"[{key!r}]" if isinstance(holder.value, list | deque | dict) else f".{key}"
         return holder.path + step, holder.name + step
 
-    def new_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
+    def new_tensors(self, known: Iterable[Tensor]) -> list[tuple[str, str, Tensor]]:
         """The path, name and value of each tensor that the call has stored, such as an optimizer's first moments."""
+        ids = set(map(id, known))
+        return [stored for stored in self._stored() if id(stored[2]) not in ids]
+
+    def _stored(self) -> Iterator[tuple[str, str, Tensor]]:
         for node, _, new, _ in self._changed():
             for key, item in new.items():
                 if place := self._place(node, key):
@@ -142,12 +148,40 @@ class PythonState:
                 for rest, tensor in held_tensors(_read(variable), "").items():
                     yield variable.path + rest, variable.name + rest, tensor
 
-    def restore(self) -> None:
+    def substitute(self, call: Call, stand_ins: dict[int, Tensor], undo: ExitStack) -> Call:
+        """Put each stand-in wherever the tensor of that id is held, until `undo` closes."""
+        reached = self._reached
+        holding = reached.leading_to(stand_ins)
+
+        def swapped(value: Any) -> Any:
+            """What cannot be changed is made anew."""
+            if id(value) in holding and isinstance(value, partial):
+                keywords = {name: swapped(item) for name, item in value.keywords.items()}
+                return partial(swapped(value.func), *map(swapped, value.args), **keywords)
+            if id(value) in holding and isinstance(value, tuple):
+                return getattr(value, "_make", type(value))(list(map(swapped, value)))
+            return stand_ins.get(id(value), value)
+
+        for node, entries, _ in self._holders:
+            if id(node.value) in holding:
+                _put_back(node.value, {key: swapped(item) for key, item in entries.items()})
+                undo.callback(_put_back, node.value, entries)
+        for variable, value in self._variables:
+            if swapped(value) is not value:
+                _write(variable, swapped(value))
+                undo.callback(_write, variable, value)
+        for function in (node.value for node in reached.of_type(FunctionType)):
+            if id(function) in holding and function.__defaults__:
+                undo.callback(setattr, function, "__defaults__", function.__defaults__)
+                function.__defaults__ = tuple(map(swapped, function.__defaults__))
+        return Call(swapped(call.fn), tuple(map(swapped, call.args)), {k: swapped(v) for k, v in call.kwargs.items()})
+
+    def restore(self, *, everything: bool) -> None:
         for node, before, new, always in list(self._changed()):
-            if always or held_tensors(new):
+            if everything or always or held_tensors(new):
                 _put_back(node.value, before)
         for variable, before in self._variables:
-            if _read(variable) is not before and held_tensors([before, _read(variable)]):
+            if _read(variable) is not before and (everything or held_tensors([before, _read(variable)])):
                 _write(variable, before)
         for array, values in self._arrays:
             array[...] = values

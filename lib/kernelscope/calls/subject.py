@@ -73,6 +73,7 @@ class Subject:
     habits: Habits
     # Weights that may be written, but must not take their device's memory twice. They are put back from the CPU.
     saved: dict[str, Tensor] = field(default_factory=dict)
+    original: "Subject | None" = None  # the same, before more was known of it
 
     @staticmethod
     def of(call: Call) -> "Subject":
@@ -109,10 +110,12 @@ class Subject:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A fresh process has its own copy of whatever the call imports, so there it is walked anew."""
+        if self.original:
+            return _with_habits, (self.original, self.habits)
         return _rebuilt, (self.call, self.habits)
 
     def knowing(self, **habits: Any) -> "Subject":
-        return replace(self, habits=replace(self.habits, **habits))
+        return _with_habits(self.original or self, replace(self.habits, **habits))
 
     @property
     def is_small(self) -> bool:
@@ -144,16 +147,17 @@ class Subject:
 
     @contextmanager
     def fresh(
-        self, memory: Mapping[str, Tensor] | None = None, differentiated: Collection[str] = ()
+        self, memory: Mapping[str, Tensor] | None = None, differentiated: Collection[str] = (), *, exactly: bool = False
     ) -> Iterator[Fresh]:
         """The call, with its weights, buffers, gradients, optimizer state and generators as they were.
 
         `memory` gives operands other values or layouts. Those that the call writes to get copies in any case.
+        With `exactly`, even counters and logs are put back, which only a probe's own process may do.
         """
         memory, fresh = memory or {}, Fresh(self.call)
         with ExitStack() as undo:
             undo.enter_context(preserved_state())
-            undo.callback(self._restore)
+            undo.callback(self._restore, exactly)
             with torch.inference_mode(False):
                 for path, operand in self.operands.items():
                     own = memory.get(path)
@@ -167,13 +171,12 @@ class Subject:
                         lend_copy(node.value, undo)
                 for path, leaf in fresh.leaves.items():
                     lend_gradient(leaf, self.operands[path].gradient if not differentiated else None)
-            stand_ins = {id(self.operands[path].holder): tensor for path, tensor in fresh.tensors.items()}
-            if any(id(tensor) != key for key, tensor in stand_ins.items()):
-                fresh = replace(fresh, call=self.call.map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor)))
-            yield fresh
+            pairs = ((self.operands[path].holder, tensor) for path, tensor in fresh.tensors.items())
+            stand_ins = {id(holder): tensor for holder, tensor in pairs if tensor is not holder}
+            yield replace(fresh, call=self.state.substitute(self.call, stand_ins, undo)) if stand_ins else fresh
 
-    def _restore(self) -> None:
-        self.state.restore()
+    def _restore(self, exactly: bool) -> None:
+        self.state.restore(everything=exactly)
         for path, before in self.saved.items():
             values = self.operands[path].values
             if values.shape == before.shape and not same(values.cpu(), before):  # an unchanged one may be read-only
@@ -189,6 +192,10 @@ def _walked(call: Call) -> Subject:
     return Subject(call, operands, reached, PythonState(reached), Habits())
 
 
+def _with_habits(subject: Subject, habits: Habits) -> Subject:
+    return replace(subject, habits=habits, original=subject)
+
+
 def _rebuilt(call: Call, habits: Habits) -> Subject:
     subject = _walked(call)
     if not habits.written <= subject.operands.keys():  # it writes to tensors that only a run can find
@@ -202,7 +209,7 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
     strangers, accumulates, error = Strangers(subject.reached.private_tensors()), [], ""
     returns_graph = False
     watch = Watch(memory.values(), strangers.meet)
-    with subject.fresh(memory) as fresh, ExitStack() as hooks:
+    with subject.fresh(memory, exactly=True) as fresh, ExitStack() as hooks:
         versions = {path: tensor._version for path, tensor in fresh.tensors.items()}
         for path, leaf in fresh.leaves.items():
             if leaf.requires_grad:
@@ -222,7 +229,7 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
             for path, tensor in fresh.tensors.items()
             if tensor._version != versions[path] or not same(tensor.detach(), operands[path].values)
         }
-        stores = any(True for _ in subject.state.new_tensors())
+        stores = any(True for _ in subject.state.new_tensors(fresh.tensors.values()))
         unread = {path for path in operands if watching and not watch.has_read(memory[path])}
     gc.collect(0)
     for number, (tensor, used) in enumerate(strangers.survivors(), 1):

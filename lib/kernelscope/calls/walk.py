@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -79,8 +79,9 @@ class Reached:
     def of_type(self, kind: Any) -> list[Node]:
         return [node for node in self.nodes.values() if isinstance(node.value, kind)]
 
-    def leading_to_tensors(self) -> set[int]:
-        found, waiting = set[int](), [id(node.value) for node in self.of_type(Tensor)]
+    def leading_to(self, ids: Iterable[int]) -> set[int]:
+        """The ids of all that hold one of these, at any depth."""
+        found, waiting = set[int](), list(ids)
         while waiting:
             new = set(self.holders.get(waiting.pop(), ())) - found
             found |= new

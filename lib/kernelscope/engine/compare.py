@@ -1,8 +1,7 @@
 """How far one run's values lie from another's. Each value is measured on its own scale."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -80,20 +79,29 @@ class Scale:
 WHOLE = Scale(1, 1, 0)
 
 
+def _scales(seen: Observation) -> dict[Ref, Scale]:
+    scales = {}
+    for ref, value in seen.values.items():
+        if is_inexact(value):
+            size = magnitude(value)
+            scales[ref] = Scale(size, min(size, seen.steps.get(ref) or size), torch.finfo(value.dtype).eps)
+    return scales
+
+
 @dataclass(frozen=True)
 class Expected:
-    """An observation that others are held against."""
+    """An observation that others are held against. Without its values it still has all that is known of them."""
 
     seen: Observation
+    scales: dict[Ref, Scale]
+    is_vacuous: bool
 
-    @cached_property
-    def scales(self) -> dict[Ref, Scale]:
-        scales = {}
-        for ref, value in self.seen.values.items():
-            if is_inexact(value):
-                size = magnitude(value)
-                scales[ref] = Scale(size, min(size, self.seen.steps.get(ref) or size), torch.finfo(value.dtype).eps)
-        return scales
+    @staticmethod
+    def of(seen: Observation) -> "Expected":
+        return Expected(seen, _scales(seen), seen.is_vacuous)
+
+    def without_values(self) -> "Expected":
+        return replace(self, seen=self.seen.without_values())
 
     def scale(self, ref: Ref) -> Scale:
         return self.scales.get(ref, WHOLE)

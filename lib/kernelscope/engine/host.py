@@ -1,11 +1,12 @@
 """The process that hosts a call's investigations.
 
-It makes the user's call once. Each probe is forked from it, and so starts with the call's imports and compiling done
-and with the reference's results at hand. The user's own process runs none of their code.
+It makes the user's call once. Workers and probes are forked from it, and so start with the call's imports and
+compiling done. The user's own process runs none of their code.
 """
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,8 @@ from kernelscope.measure.progress import progress_bar
 from kernelscope.process import child
 from kernelscope.process.isolation import Outcome, isolate
 from kernelscope.process.runner import Allowance, Runner
+from kernelscope.process.surroundings import allow_recompiling
+from kernelscope.process.worker import Worker
 from kernelscope.quantities import parse_seconds
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -49,6 +52,9 @@ class Examination:
     def share(self, fraction: float) -> "Examination":
         return replace(self, runner=self.runner.share(fraction))
 
+    def for_timing(self) -> "Examination":
+        return replace(self, runner=self.runner.apart())
+
     def result(self, investigation: str, summary: str, **fields: Any) -> Result:
         return Result(
             investigation=investigation, subject=self.name, summary=summary, machine=machine.facts(), **fields
@@ -66,7 +72,9 @@ def begin(call: Call, name: str, runner: Runner, *, by_name: bool = False) -> Ex
     """Make the call in this process, which must be one that may be lost."""
     subject = Subject.of(call)
     seconds = subject.habits.seconds
-    if seconds < RETIME_BELOW_SECONDS or subject.is_compiled:
+    if subject.is_compiled:
+        allow_recompiling()
+    if subject.is_compiled or (seconds < RETIME_BELOW_SECONDS and not subject.is_large):
         for _ in range(2 if subject.is_compiled else 1):
             child.heartbeat(0)
             start = time.perf_counter()
@@ -81,7 +89,9 @@ def _host(call: Call, name: str, allowance: Allowance, by_name: bool, work: Work
         try:
             examination = begin(call, name, Runner(allowance), by_name=by_name)
             child.leave_note(CALLED)
-            return work(examination)
+            worker = Worker(examination.subject.original or examination.subject)
+            with closing(worker):
+                return work(replace(examination, runner=replace(examination.runner, back_end=worker)))
         except FailsAsGiven as failure:
             if "forked subprocess" in str(failure):  # `isolate` then starts a fresh process
                 raise

@@ -1,22 +1,19 @@
 """The one rule for wrong against rounded. docs/verdicts.md gives it with examples."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic
 
 import torch
 
 from kernelscope.calls.dispatch import FLOAT64_EPS
-from kernelscope.calls.subject import Subject
-from kernelscope.engine.compare import Errors, Expected, Scale
-from kernelscope.engine.observation import Observation
-from kernelscope.engine.observe import FILLS, Options, observe
+from kernelscope.engine.compare import Errors, Scale
+from kernelscope.engine.observe import FILLS, Options
+from kernelscope.engine.references import Compared, Reference, References
 from kernelscope.engine.ties import find_ties
 from kernelscope.engine.variant import Ref, V
-from kernelscope.engine.verdict import Difference, Status, Verdict, of_failed_run, of_lost_probe
-from kernelscope.process.runner import Runner
+from kernelscope.engine.verdict import Difference, Status, Verdict
+from kernelscope.process.isolation import can_fork
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
 
@@ -64,87 +61,52 @@ def slight(eps: float) -> float:
 
 
 @dataclass
-class Reference(Generic[V]):
-    """The run that variants are held against, with what jittering its inputs has shown so far."""
-
-    variant: V
-    options: Options
-    expected: Expected
-    moved: Errors = field(default_factory=dict)
-    jitter_runs: int = 0
-
-    @property
-    def seen(self) -> Observation:
-        return self.expected.seen
-
-
-@dataclass(frozen=True)
-class _Compared:
-    seen: Observation
-    errors: Errors
-
-
-def _compare(look: Callable[[], Observation], expected: Expected, same_dtypes: bool) -> _Compared:
-    """In the probe's own process, so that no value has to leave it."""
-    seen = look()
-    return _Compared(seen.without_values(), {} if seen.error else expected.errors(seen, same_dtypes=same_dtypes))
-
-
-@dataclass
-class Judge(Generic[V]):
+class Judge(References[V]):
     """`unrepeatable` are the values that differ between two runs of one variant. They are left out of every verdict."""
 
-    subject: Subject
-    runner: Runner
-    observe: Callable[[Subject, V, Options], Observation] = observe
     may_use_float64: bool = True
     max_jitter_runs: int = JITTER_RUNS
     unrepeatable: set[Ref] = field(default_factory=set)
     output_errors: dict[V, float] = field(default_factory=dict)  # the largest of each variant, as a share of its value
-    _references: dict[tuple[V, Options], Reference[V] | Verdict] = field(default_factory=dict)
     _settled: dict[tuple[V, tuple[tuple[Ref, float], ...]], Verdict] = field(default_factory=dict)
     _convicted: set[Ref] = field(default_factory=set)
 
-    def reference(self, variant: V, options: Options = Options()) -> Reference[V] | Verdict:
-        """The run of this variant, made once, or the verdict on its failure."""
-        if (variant, options) not in self._references:
-            outcome = self.runner.run(partial(self.observe, self.subject, variant, options), runs=4)
-            failure = of_failed_run(outcome.value) if outcome.value else of_lost_probe(outcome)
-            reference = Reference(variant, options, Expected(outcome.value or Observation()))
-            reference.expected.scales  # noqa: B018  (here, once, and not in each probe)
-            self._references[variant, options] = failure or reference
-        return self._references[variant, options]
+    def _against(self, reference: Reference[V], variant: V, options: Options) -> Compared | Verdict:
+        compared = self.against(reference, variant, options)
+        if isinstance(compared, Verdict):
+            return compared
+        return replace(compared, errors={ref: e for ref, e in compared.errors.items() if ref not in self.unrepeatable})
 
-    def references(self) -> list[Reference[V]]:
-        return [run for run in self._references.values() if isinstance(run, Reference)]
+    def _not_repeating(self, reference: Reference[V]) -> set[Ref]:
+        again = self.against(reference, reference.variant, Options(fill=FILLS[1]))
+        if isinstance(again, Verdict):
+            return set(reference.seen.forms)
+        differing = set()
+        for ref, error in again.errors.items():
+            scale = reference.expected.scale(ref)
+            # A clock's reading hardly moves for its size, so a plain number that moves at all is left out.
+            if ref in reference.seen.numbers or error > (slight(scale.eps) * scale.unit if scale.eps else 0):
+                differing.add(ref)
+        return differing
 
-    def forget(self, keep: Callable[[V], bool]) -> None:
-        """A reference holds as much memory as the call's outputs and gradients."""
-        self._references = {key: value for key, value in self._references.items() if keep(key[0])}
-
-    def _against(self, reference: Reference[V], variant: V, options: Options) -> _Compared | Verdict:
-        look = partial(self.observe, self.subject, variant, options)
-        same_dtypes = options.in_float64 == reference.options.in_float64
-        outcome = self.runner.run(partial(_compare, look, reference.expected, same_dtypes), runs=4)
-        if outcome.value is None:
-            return of_lost_probe(outcome)
-        errors = {ref: error for ref, error in outcome.value.errors.items() if ref not in self.unrepeatable}
-        return of_failed_run(outcome.value.seen) or replace(outcome.value, errors=errors)
-
-    def find_unrepeatable(self, reference: Reference[V]) -> None:
-        again = self._against(reference, reference.variant, Options(fill=FILLS[1]))
-        if isinstance(again, _Compared):
-            for ref, error in again.errors.items():
-                scale = reference.expected.scale(ref)
-                # A clock's reading hardly moves for its size, so a plain number that moves at all is left out.
-                if ref in reference.seen.numbers or error > (slight(scale.eps) * scale.unit if scale.eps else 0):
-                    self.unrepeatable.add(ref)
+    def first_reference(self, variant: V) -> Reference[V] | Verdict:
+        """It is run twice, to find what does not repeat."""
+        reference = self.reference(variant)
+        if isinstance(reference, Verdict):
+            return reference
+        self.unrepeatable = self._not_repeating(reference)
+        if self.cannot_judge(reference) and self.runner.has_worker and can_fork():
+            # State that cannot be put back, such as an iterator's, is the same in every new fork.
+            self.runner = self.runner.apart()
+            self.made.clear()
+            return self.first_reference(variant)
+        return reference
 
     def cannot_judge(self, reference: Reference[V]) -> bool:
         """Whether what does not repeat is the call's result, and not merely something beside it, such as its time."""
         seen = reference.seen
         of_the_result = any(ref.kind == "output" and ref not in seen.numbers for ref in self.unrepeatable)
-        return of_the_result or (bool(self.unrepeatable) and self.unrepeatable >= seen.values.keys())
+        return of_the_result or (bool(self.unrepeatable) and self.unrepeatable >= seen.forms.keys())
 
     def _eps(self, scale: Scale) -> float:
         return max(scale.eps, self.subject.habits.eps) if self.subject.habits.eps < 0.1 else scale.eps
@@ -232,7 +194,7 @@ class Judge(Generic[V]):
             options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=reference.seen.eps)
             jittered = self._against(reference, reference.variant, options)
             reference.jitter_runs += 1
-            for ref, moved in jittered.errors.items() if isinstance(jittered, _Compared) else ():
+            for ref, moved in jittered.errors.items() if isinstance(jittered, Compared) else ():
                 reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
         return errors
 
@@ -286,12 +248,12 @@ class Judge(Generic[V]):
         self, variant: V, differences: tuple[Difference, ...], reference: Reference[V], exact: Reference[V]
     ) -> tuple[Difference, ...]:
         """Those in which one run is far less accurate than the other, whichever of the two that is."""
-        compared = self._against(exact, variant, Options())
-        if isinstance(compared, Verdict):
+        of_variant, of_reference = (self._against(exact, each, Options()) for each in (variant, reference.variant))
+        if isinstance(of_variant, Verdict) or isinstance(of_reference, Verdict):
             return differences
-        of_reference, lopsided = exact.expected.errors(reference.seen, same_dtypes=False), []
+        lopsided = []
         for difference in differences:
-            own, other = of_reference.get(difference.ref, 0), compared.errors.get(difference.ref, 0)
+            own, other = of_reference.errors.get(difference.ref, 0), of_variant.errors.get(difference.ref, 0)
             factor = leeway(self._eps(reference.expected.scale(difference.ref))).rounding
             if difference.error > factor * min(own, other):
                 lopsided.append(replace(difference, reference_error=own, variant_error=other))
@@ -313,7 +275,7 @@ class Judge(Generic[V]):
 
 def _differences(errors: Errors, reference: Reference[V]) -> tuple[Difference, ...]:
     """Outputs, then gradients, then what was written, and within each the order in which they were observed."""
-    order = {ref: index for index, ref in enumerate(reference.seen.values)}
+    order = {ref: index for index, ref in enumerate(reference.seen.forms)}
     differences = []
     for ref in sorted(errors, key=lambda ref: (ref.kind != "output", not ref.is_gradient, order.get(ref, -1))):
         scale = reference.expected.scale(ref)

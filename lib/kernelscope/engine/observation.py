@@ -111,8 +111,8 @@ class Recorder:
                 self.add(ref, after)
                 self.seen.steps[ref] = step
 
-    def add_stored(self) -> None:
-        for path, name, tensor in self.subject.state.new_tensors():
+    def add_stored(self, fresh: Fresh) -> None:
+        for path, name, tensor in self.subject.state.new_tensors(fresh.tensors.values()):
             self.add(Ref("stored", path, name), tensor)
 
     def add_gradients(self, fresh: Fresh) -> None:

@@ -32,6 +32,9 @@ FILLS = (0x7F, 0x3F)
 JITTER_ULPS = 64
 NARROW_JITTER_ULPS = 2
 
+# Filling triples the time of a large model. With this many ops its blocks change hands within each run anyway.
+MANY_OPS = 100
+
 Around = Callable[[], AbstractContextManager[Any]]
 
 
@@ -132,7 +135,9 @@ class _Run:
     @contextmanager
     def _fresh(self, differentiated: tuple[str, ...] = ()) -> Iterator[Fresh]:
         memory = {path: self._memory(operand) for path, operand in self.subject.operands.items()}
-        with self.subject.fresh({p: own for p, own in memory.items() if own is not None}, differentiated) as fresh:
+        with self.subject.fresh(
+            {p: own for p, own in memory.items() if own is not None}, differentiated, exactly=True
+        ) as fresh:
             try:
                 yield fresh
             finally:
@@ -177,7 +182,7 @@ class _Run:
     def _record(self, fresh: Fresh, output: Any) -> None:
         self.recorder.add_output(output)
         self.recorder.add_writes(fresh, self.before)
-        self.recorder.add_stored()
+        self.recorder.add_stored(fresh)
 
     def forward(self) -> None:
         with self._fresh() as fresh, ExitStack() as hooks:
@@ -245,7 +250,8 @@ def _run_backward(outputs: list[Tensor], incoming: list[Tensor]) -> None:
 
 def observe(subject: Subject, variant: Variant, options: Options = Options()) -> Observation:
     # Memory that the call leaves unwritten would otherwise often hold the right answer, from the run before.
-    fill_new_memory(options.fill)
+    is_deep = subject.is_large and subject.habits.ops > MANY_OPS
+    fill_new_memory(None if is_deep and options.fill == FILLS[0] else options.fill)
     try:
         with _default_dtype(torch.float64 if options.in_float64 else torch.get_default_dtype()):
             return _Run(subject, variant, options).run()

@@ -78,12 +78,21 @@ class Search(Generic[V]):
         try:
             while self.left and self.judge.runner.hangs < MAX_HANGS:
                 start = time.perf_counter()
-                tried = Tried(self.left[0], self.verdict_of(self.left[0]))
+                tried = self._confirmed(Tried(self.left[0], self.verdict_of(self.left[0])))
                 self.seconds.append(time.perf_counter() - start)
                 self.left.popleft()
                 self.add(tried)
         except OutOfTime:
             pass
+
+    def _confirmed(self, tried: Tried[V]) -> Tried[V]:
+        """A new fault counts only if a new worker shows it too. The runner has seen to that for crashes and hangs."""
+        runner, status = self.judge.runner, tried.verdict.status
+        is_new = all(tried.symptom != other.symptom for other in self.tried)
+        if not (runner.has_worker and is_new and status in FAULTS) or status in ("crash", "hang"):
+            return tried
+        runner.renew()
+        return tried if self._shows(tried.variant, tried) else Tried(tried.variant, self.verdict_of(tried.variant))
 
     @property
     def seconds_needed(self) -> float:

@@ -140,7 +140,7 @@ class _Investigation:
         elif recording.ops:
             steps["time_ops"] = partial(time_ops, recording)
         if self.unchunked and "tune_chunks" not in self.parts:
-            steps["tune_chunks"] = lambda share: self._tune_chunks(share.runner)
+            steps["tune_chunks"] = lambda share: self._tune_chunks(share.runner.apart())
         steps["try_changes"] = partial(self._changes, recording)
         waiting = [*steps, *self.sweeps]
         for step, run in steps.items():

@@ -16,7 +16,7 @@ from functools import cache
 LARGE_BYTES = 32 * 2**20
 MANY_FAULTS = LARGE_BYTES // mmap.PAGESIZE // 2
 HEADER_BYTES = 8
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_PERTURB = -1, -3, -6
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_PERTURB = -1, -3, -4, -6
 
 NEVER = -1
 MAX_HOLES = 256
@@ -65,6 +65,13 @@ def settled_heap() -> Iterator[None]:
         libc.mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
     with holes_filled():
         yield
+
+
+def keep_freed_memory() -> None:
+    """Serve every block from the heap and never shrink it, so that only the first of many runs pays for its pages."""
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, NEVER)
 
 
 def fill_new_memory(byte: int | None) -> None:

@@ -3,6 +3,7 @@
 import faulthandler
 import fcntl
 import gc
+import io
 import os
 import pickle
 import resource
@@ -19,6 +20,7 @@ import cloudpickle
 import torch
 
 from kernelscope.calls import targets
+from kernelscope.calls.tensors import is_dense
 from kernelscope.errors import KernelscopeError, describe_exception
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.progress import QUIET_VARIABLE
@@ -29,7 +31,7 @@ LOG, PROBE, STACK = "log", "probe", "stack"
 # On this signal the child writes where each of its threads is, even from inside a C++ loop.
 DUMP_STACK = signal.SIGUSR1
 
-# A message is its length, then a pickled pair of its kind and its content.
+# A message is its length, then a pickle. From the child that is a pair of its kind and its content.
 LENGTH = struct.Struct("Q")
 MessageKind = Literal["heartbeat", "progress", "note", "answer"]
 
@@ -65,15 +67,50 @@ class _Link:
 link = _Link()
 
 
-def _send(message: bytes) -> None:
+def send(pipe: int, message: bytes | memoryview) -> None:
+    with open(pipe, "wb", closefd=False) as file:
+        file.write(LENGTH.pack(len(message)))
+        file.write(message)
+
+
+def _read(pipe: io.FileIO, size: int) -> bytearray:
+    content = bytearray(size)
+    unfilled = memoryview(content)
+    while unfilled:
+        if not (count := pipe.readinto(unfilled)):
+            raise EOFError
+        unfilled = unfilled[count:]
+    return content
+
+
+def receive(pipe: io.FileIO) -> bytearray:
+    return _read(pipe, *LENGTH.unpack(_read(pipe, LENGTH.size)))
+
+
+def _send(message: memoryview) -> None:
     if link.pipe is not None:
-        with open(link.pipe, "wb", closefd=False) as pipe:
-            pipe.write(LENGTH.pack(len(message)))
-            pipe.write(message)
+        send(link.pipe, message)
 
 
-def _message(kind: MessageKind, content: object) -> bytes:
-    return pickle.dumps((kind, content))
+def _tensor_from(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(raw).view(dtype).view(shape)
+
+
+class _Pickler(pickle.Pickler):
+    """torch's own way copies a tensor twice more, and cannot read its newer dtypes back."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not (is_dense(value) and value.is_cpu and value.numel()):
+            return NotImplemented
+        flat = value.detach().resolve_conj().resolve_neg().reshape(-1)
+        flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+        return _tensor_from, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+
+
+def _message(kind: MessageKind, content: object) -> memoryview:
+    message = io.BytesIO()
+    _Pickler(message, protocol=5).dump((kind, content))
+    return message.getbuffer()
 
 
 def heartbeat(seconds: float) -> None:
@@ -97,11 +134,15 @@ def serve(load: Callable[[], Probe], ties: Ties) -> NoReturn:
         if link.pipe is None:
             surroundings.compile_apart(ties.folder)
         link.pipe, link.folder, link.exiting = ties.pipe, ties.folder, None
-        answer = _answer(load)
-        link.reap()
-        _send(answer)
+        answer(load)
     finally:
         os._exit(0)  # a forked child must not run its parent's exit handlers, nor return into its code
+
+
+def answer(load: Callable[[], Probe]) -> None:
+    message = _answer(load)
+    link.reap()
+    _send(message)
 
 
 def _detach(ties: Ties) -> None:
@@ -126,7 +167,7 @@ def _detach(ties: Ties) -> None:
     surroundings.restart_thread_pools()
 
 
-def _answer(load: Callable[[], Probe]) -> bytes:
+def _answer(load: Callable[[], Probe]) -> memoryview:
     try:
         probe = load()
     except BaseException as error:

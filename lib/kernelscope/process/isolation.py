@@ -11,7 +11,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -57,7 +57,7 @@ class Outcome(Generic[T]):
 
 
 @dataclass(frozen=True)
-class _Limits:
+class Limits:
     timeout: float
     max_memory: int | None = None
     progress: Progress = no_progress
@@ -77,8 +77,8 @@ def isolate(
     The timeout starts again at each message from the probe, and whenever it finds the probe importing or compiling.
     That may go on for `prepare_seconds`.
     """
-    limits = _Limits(timeout, max_memory, progress, prepare_seconds)
-    if torch.cuda.is_initialized() or not fork_is_safe():
+    limits = Limits(timeout, max_memory, progress, prepare_seconds)
+    if not can_fork():
         return _run(probe, limits, fork=False)
     outcome = _run(probe, limits, fork=True)
     # The probe itself may be the first to touch CUDA.
@@ -98,11 +98,15 @@ def in_this_process(probe: Callable[[], T], **limits: Any) -> Outcome[T]:
     return Outcome("done", time.perf_counter() - start, value)
 
 
+def can_fork() -> bool:
+    return not torch.cuda.is_initialized() and fork_is_safe()
+
+
 @cache
 def fork_is_safe() -> bool:
     if sys.platform != "linux" or not release_workers():
         return False
-    return _run(_use_threads_and_autograd, _Limits(TRIAL_SECONDS), fork=True).status == "done"
+    return _run(_use_threads_and_autograd, Limits(TRIAL_SECONDS), fork=True).status == "done"
 
 
 def _use_threads_and_autograd() -> None:
@@ -140,7 +144,7 @@ def _spawn(probe: child.Probe, ties: child.Ties) -> int:
 
 
 @contextmanager
-def _pipe() -> Iterator[tuple[io.FileIO, io.FileIO]]:
+def pipe() -> Iterator[tuple[io.FileIO, io.FileIO]]:
     reader, writer = os.pipe()
     with io.FileIO(reader, "r") as read_end, io.FileIO(writer, "w") as write_end:
         yield read_end, write_end
@@ -154,26 +158,44 @@ def _own_folder() -> tempfile.TemporaryDirectory[str]:
         raise KernelscopeError(f"No temporary folder: {error.strerror}. Free some space, or set TMPDIR.") from None
 
 
-def _run(probe: Callable[[], T], limits: _Limits, *, fork: bool) -> Outcome[T]:
-    with (
-        HeldInterrupt() as interrupt,  # raised once the child and its folder are gone
-        _own_folder() as name,
-        _pipe() as (messages, childs_end),
-        _pipe() as (lifeline, parents_end),
-    ):
-        ties = child.Ties(Path(name), childs_end.fileno(), lifeline.fileno(), os.getpid())
-        pid = _fork(probe, ties, parents_end.fileno(), interrupt) if fork else _spawn(probe, ties)
-        outcome: Outcome[T] | None = None
-        try:
-            childs_end.close()
-            watch = _Watch(pid, messages, ties.folder, limits)
-            outcome = watch.until_the_end(interrupt)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)
-            os.kill(pid, signal.SIGKILL)  # it may not have made its own group yet
-            exit_code = _wait(pid, answered=outcome is not None and outcome.status == "done")
-        return outcome or watch.ended_with(exit_code)
+class Child(ExitStack):
+    """A process that has been started on a probe. On closing it is ended, with all that it has started."""
+
+    def __init__(self, probe: child.Probe, interrupt: HeldInterrupt, *, fork: bool) -> None:
+        super().__init__()
+        self._interrupt, self._answered, self._exit_code = interrupt, False, 0
+        with ExitStack() as starting:
+            self._folder = Path(starting.enter_context(_own_folder()))
+            self._messages, childs_end = starting.enter_context(pipe())
+            lifeline, parents_end = starting.enter_context(pipe())
+            ties = child.Ties(self._folder, childs_end.fileno(), lifeline.fileno(), os.getpid())
+            self._pid = _fork(probe, ties, parents_end.fileno(), interrupt) if fork else _spawn(probe, ties)
+            self.push(starting.pop_all())
+        self._ending = self.enter_context(ExitStack())
+        self._ending.callback(self._end)
+        childs_end.close()
+
+    def _end(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
+        os.kill(self._pid, signal.SIGKILL)  # it may not have made its own group yet
+        self._exit_code = _wait(self._pid, answered=self._answered)
+
+    def outcome(self, limits: Limits) -> Outcome[Any]:
+        """Wait for its next answer, or for its end."""
+        self._answered = False
+        watch = _Watch(self._pid, self._messages, self._folder, limits)
+        if outcome := watch.until_the_end(self._interrupt):
+            self._answered = outcome.status == "done"
+            return outcome
+        self._ending.close()
+        return watch.ended_with(self._exit_code)
+
+
+def _run(probe: Callable[[], T], limits: Limits, *, fork: bool) -> Outcome[T]:
+    # Ctrl-C is raised once the child and its folder are gone.
+    with HeldInterrupt() as interrupt, Child(probe, interrupt, fork=fork) as running:
+        return running.outcome(limits)
 
 
 def _wait(pid: int, *, answered: bool) -> int:
@@ -188,7 +210,7 @@ def _wait(pid: int, *, answered: bool) -> int:
 class _Watch:
     """The parent's side, while the child runs."""
 
-    def __init__(self, pid: int, messages: io.FileIO, folder: Path, limits: _Limits) -> None:
+    def __init__(self, pid: int, messages: io.FileIO, folder: Path, limits: Limits) -> None:
         self.process, self.messages, self.folder, self.limits = psutil.Process(pid), messages, folder, limits
         self.start = time.perf_counter()
         self.note: Any = None
@@ -198,15 +220,6 @@ class _Watch:
 
     def _has_message(self) -> bool:
         return bool(select.select([self.messages], [], [], POLL_SECONDS)[0])
-
-    def _read(self, size: int) -> bytearray:
-        content = bytearray(size)
-        unfilled = memoryview(content)
-        while unfilled:
-            if not (count := self.messages.readinto(unfilled)):
-                raise EOFError
-            unfilled = unfilled[count:]
-        return content
 
     def _private_bytes(self) -> int:
         info = self.process.memory_info()
@@ -228,7 +241,7 @@ class _Watch:
         while not interrupt.arrived:
             silent = time.perf_counter() - heard
             if self._has_message():
-                kind, content = pickle.loads(self._read(*child.LENGTH.unpack(self._read(child.LENGTH.size))))
+                kind, content = pickle.loads(child.receive(self.messages))
                 if kind == "answer":
                     return self._answered(*content)
                 heard, may_be_silent = time.perf_counter(), content if kind == "heartbeat" else 0

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from kernelscope.process import child
 from kernelscope.process.isolation import PREPARE_SECONDS, Outcome, isolate
+from kernelscope.process.worker import Worker
 from kernelscope.quantities import format_seconds
 
 # A probe is stopped after this long, plus this many times what it should take. A second try gets several times more.
@@ -78,6 +79,20 @@ class Runner:
 
     def share(self, fraction: float) -> "Runner":
         return replace(self, allowance=self.allowance.share(fraction))
+
+    @property
+    def has_worker(self) -> bool:
+        return isinstance(self.back_end, Worker)
+
+    def renew(self) -> None:
+        """Let nothing that earlier probes have done reach the next."""
+        if isinstance(self.back_end, Worker):
+            self.back_end.close()
+
+    def apart(self) -> "Runner":
+        """One that gives each probe a process of its own, as timing needs."""
+        self.renew()
+        return replace(self, back_end=isolate) if self.has_worker else self
 
     def run(self, probe: Callable[[], T], *, runs: float = 1, seconds: float = 0, confirm: bool = True) -> Outcome[T]:
         """A probe that makes the call `runs` times, and may take `seconds` more. Raises OutOfTime rather than overrun.

@@ -10,7 +10,7 @@ from kernelscope.quantities import plural
 from kernelscope.results.result import Result, combine
 from kernelscope.views.html import render
 
-SIGNATURE = '<meta name="generator" content="kernelscope">'
+SIGNATURE = r'(?is)\s*<!doctype html>.*<meta name="generator" content="kernelscope">'
 
 
 def _machines(result: Result) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from kernelscope.files import PathLike, read_limited, write_own
 from kernelscope.quantities import format_bytes
 
 FORMAT = "kernelscope.result"
-SIGNATURE = f'"{FORMAT}"'
+SIGNATURE = rf'\s*{{\s*"format"\s*:\s*"{FORMAT}"\s*,\s*"format_version"'
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -36,8 +36,19 @@ def _decode(value: dict[str, Any]) -> Any:
     return float(value[FLOAT_TAG]) if value.keys() == {FLOAT_TAG} else value
 
 
+def _without_defaults(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The first release had neither of these fields, and its files are written back as they were."""
+    values = dict(fields)
+    defaults = {"cause": values.get("key"), "essential": False}
+    return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
+
+
 def write(result: Any, path: PathLike, *, overwrite: bool) -> None:
-    document = {"format": FORMAT, "format_version": FORMAT_VERSION, **_encode(asdict(result))}
+    document = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **_encode(asdict(result, dict_factory=_without_defaults)),
+    }
     text = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
     if len(text) > MAX_FILE_BYTES:
         raise UsageError(f"This result is over the limit of {format_bytes(MAX_FILE_BYTES)}. Save its parts one by one.")

@@ -280,7 +280,7 @@ def with_costs(examination: Examination, checked: Result) -> Result:
         return checked
     if not (main := _main_inputs(examination.subject)):
         return replace(checked, untested=[*checked.untested, Untested("timing", "no argument has a layout to vary.")])
-    costs = _Costs(examination, main, checked.findings)
+    costs = _Costs(examination.for_timing(), main, checked.findings)
     try:
         costs.measure()
     except OutOfTime:

@@ -103,7 +103,7 @@ def _probe(subject: Subject, chosen: dict[str, float], allowance: Allowance) -> 
 
 
 def time_ops(recording: Recording, examination: Examination) -> Result:
-    runner, name = examination.runner, examination.name
+    runner, name = examination.runner.apart(), examination.name
     groups: dict[str, list[Op]] = {}
     for op in recording.ops:
         if op.computes and op.has_layout:

@@ -116,6 +116,7 @@ def _raises_in(examination: Examination, changed: Changed) -> Finding | None:
 
 
 def traced(examination: Examination) -> tuple[Result, Recording]:
+    examination = examination.for_timing()
     subject, runner = examination.subject, examination.runner
     run = partial(runner.run, runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False)
     given, reason = Recording(call_seconds=runner.run_seconds), runner.allowance.shortfall()

@@ -12,7 +12,8 @@ from torch import nn
 
 from kernelscope.calls.subject import Subject
 from kernelscope.engine.gradients import with_gradients
-from kernelscope.engine.judge import Judge, Reference
+from kernelscope.engine.judge import Judge
+from kernelscope.engine.references import Reference
 from kernelscope.engine.verdict import Verdict
 from kernelscope.measure import machine
 from kernelscope.measure.heap import settled_heap
@@ -122,10 +123,9 @@ class Trials:
     def _judge_as_given(self) -> None:
         if self.subject.habits.returns_graph:
             self.judge.subject, _ = with_gradients(self.subject, self.runner, AS_GIVEN)
-        reference = self.judge.reference(AS_GIVEN)
+        reference = self.judge.first_reference(AS_GIVEN)
         if isinstance(reference, Reference):
-            self.judge.find_unrepeatable(reference)
-            self.can_judge = not (reference.seen.is_vacuous or self.judge.cannot_judge(reference))
+            self.can_judge = not (reference.expected.is_vacuous or self.judge.cannot_judge(reference))
         outcome = self.runner.run(partial(_cost, self.subject, AS_GIVEN), runs=3)
         self.given.cost = outcome.value
         if not outcome.value:
@@ -200,7 +200,9 @@ class Trials:
         attempts = max(1, min(ATTEMPTS, int(self.runner.allowance.left / seconds) - 1))
         probe = partial(_race, self.subject, sets, self.threads, seconds, each, attempts)
         try:
-            outcome = self.runner.run(probe, runs=20 * len(sets), seconds=2 * (attempts + 1) * seconds, confirm=False)
+            outcome = self.runner.apart().run(
+                probe, runs=20 * len(sets), seconds=2 * (attempts + 1) * seconds, confirm=False
+            )
         except OutOfTime:
             return self.runner.allowance.shortfall()
         if not (race := outcome.value):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelscope.calls.call import name_of
 from kernelscope.calls.dispatch import random_state
 from kernelscope.calls.subject import Fresh, Subject
 from kernelscope.calls.tensors import same, twin
@@ -60,7 +59,7 @@ class Prober:
         self.seen: dict[int, Observation] = {}  # a sample of the answer at each size that ran in full
         self.allocations: dict[int, list[int]] = {}  # the sizes of those that each such call made
         self.last_seen = Observation()
-        self.device, self.name = subject.device, name_of(subject.call.fn)
+        self.device = subject.device
         self.output_bytes: int | None = None
         self.draws_random = self.writes = False
 

@@ -216,5 +216,7 @@ def _check_outputs(prober: Prober, pick: int) -> tuple[list[Finding], list[Untes
         return [], [Untested(WHAT, "the function draws random numbers, which each size deals out differently.")]
     under_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     subject = prober.subject.knowing(eps=torch.finfo(torch.bfloat16).eps if under_autocast else 0)
-    doubt = judge_sizes(subject, prober.name, dict(prober.seen), pick, prober.call_again, writes=prober.writes)
+    doubt = judge_sizes(
+        subject, name_of(subject.call.fn), dict(prober.seen), pick, prober.call_again, writes=prober.writes
+    )
     return [doubt] if isinstance(doubt, Finding) else [], [doubt] if isinstance(doubt, Untested) else []

@@ -1,5 +1,6 @@
 """The check of layouts: the same values with other strides must give the same answer."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,13 @@ from kernelscope.engine import cuts
 from kernelscope.engine.findings import some
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.host import Examination
-from kernelscope.engine.judge import Judge, Reference
+from kernelscope.engine.judge import Judge
 from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.references import Reference
 from kernelscope.engine.search import MAX_HANGS, Search, Tried
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import FAULTS, Verdict
-from kernelscope.process.runner import OutOfTime
+from kernelscope.process.runner import OutOfTime, Runner
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -29,6 +31,9 @@ OVERLAP = "refers to a single memory location"
 
 # For the estimate of what is needed, when time ran out before the variants were known.
 USUAL_RUNS = 100
+
+# The reference, a variant and two jittered runs, each with its backward pass.
+FULL_SIZE_RUNS = 12
 
 UNREPEATABLE = "two runs on the same input differ: it reads a clock, leaves memory unwritten, or keeps hidden state."
 VACUOUS = "it gives nothing but zeros and NaN, so agreement proves little. Use real weights and inputs."
@@ -41,19 +46,22 @@ def why_not(subject: Subject) -> str:
 
 class _Check:
     def __init__(self, examination: Examination) -> None:
-        self.examination, self.runner = examination, examination.runner
-        self.judge = Judge[Laid](examination.subject, self.runner)
+        self.examination = examination
+        self.judge = Judge[Laid](examination.subject, examination.runner)
         self.search = Search(self.judge, self._verdict)
         self.untested: list[Untested] = []
-        self.extras: list[Laid] = []  # a pass does not wait for these
+        self.at_full_size: list[Laid] = []
         self.seconds_needed = 0.0
 
     @property
     def subject(self) -> Subject:
         return self.judge.subject
 
+    @property
+    def runner(self) -> Runner:
+        return self.judge.runner
+
     def _verdict(self, variant: Laid) -> Verdict:
-        self.judge.forget(keep=lambda reference: not reference.repeated or reference == variant.reference())
         writes_to_overlap = any(ref.path in self.subject.habits.written for ref, _ in variant.repeated)
         if writes_to_overlap and variant.layout != AS_GIVEN:
             screened = self.judge.screen(variant)
@@ -92,13 +100,12 @@ class _Check:
     def _plan(self) -> list[Laid]:
         usual = self._usual()
         self.judge.subject, self.untested = with_gradients(self.subject, self.runner, usual)
-        if not (main := self._first_that_runs([usual])):
-            failure = self.judge.reference(usual)
-            assert isinstance(failure, Verdict)
-            reason = f"the call does not run on copies of its tensors: {failure.detail or failure.status}"
+        main = self.judge.first_reference(usual)
+        if isinstance(main, Verdict):
+            self._first_that_runs([usual])
+            reason = f"the call does not run on copies of its tensors: {main.detail or main.status}"
             self.untested.append(Untested("every layout", reason, essential=True))
             return []
-        self.judge.find_unrepeatable(main)
         self._note_unjudged(main)
         planned = variants.plan(self.subject, usual, main.seen.incoming)
         if not usual.base:
@@ -106,17 +113,17 @@ class _Check:
             planned += variants.plan(self.subject, single.variant, single.seen.incoming) if single else []
         given = variants.as_given(self.subject)
         first = [given] if given.geometries and not usual.base else []
-        self.extras = variants.at_full_size(self.subject) if usual.cut.paths and not first else []
+        self.at_full_size = variants.at_full_size(self.subject) if usual.cut.paths and not first else []
         rest = (variant for variant in planned if replace(variant, layout=AS_GIVEN) != given)
-        return [*first, *variants.likeliest_first(rest), *self.extras]
+        return [*first, *variants.likeliest_first(rest)]
 
     def _note_unjudged(self, main: Reference[Laid]) -> None:
-        unrepeatable = [ref for ref in main.seen.values if ref in self.judge.unrepeatable]
+        unrepeatable = [ref for ref in main.seen.forms if ref in self.judge.unrepeatable]
         if unrepeatable:
             essential = self.judge.cannot_judge(main)
             what = "values" if essential else some([ref.name(self.subject) for ref in unrepeatable], "value")
             self.untested.append(Untested(what, UNREPEATABLE, essential))
-        elif main.seen.is_vacuous:
+        elif main.expected.is_vacuous:
             self.untested.append(Untested("values", VACUOUS, essential=True))
         held = self.subject.with_role("parameter", "buffer", "captured")
         if unread := [operand.name for operand in held if operand.path in self.subject.habits.unread]:
@@ -135,18 +142,33 @@ class _Check:
             has_hung = self.runner.hangs >= MAX_HANGS
             self.seconds_needed = 0 if has_hung else self.search.seconds_needed
             reason = "too many had hung." if has_hung else self.runner.allowance.shortfall(self.seconds_needed)
-            essential = any(variant.layout in COMMON and variant not in self.extras for variant in left)
+            essential = any(variant.layout in COMMON for variant in left)
             self.untested.append(
                 Untested(f"{len(left)} of {len(left) + len(tried)} layout variants", reason, essential)
             )
 
+    def _at_full_size(self) -> None:
+        """No pass waits for this, so it is begun only if it will end within the first half of the allowance."""
+        allowance, needed = self.runner.allowance, FULL_SIZE_RUNS * self.runner.run_seconds
+        if not self.at_full_size or self.search.left:
+            return
+        if allowance.spent + needed < allowance.seconds / 2:
+            self.search.run(self.at_full_size)
+        else:
+            enough = math.ceil(2.5 * (allowance.spent + needed))
+            reason = (
+                f"the inputs were cut down to save time. For one layout at full size, raise max_seconds to {enough}."
+            )
+            self.untested.append(Untested("layouts at full size", reason))
+
     def _incoming(self) -> dict[cuts.Cut, dict[Ref, tuple[int, ...]]]:
         """The shapes of the incoming gradients, for each size at which the call was run."""
-        return {run.variant.cut: run.seen.incoming for run in self.judge.references()}
+        return {run.variant.cut: run.seen.incoming for run in self.judge.made.values() if isinstance(run, Reference)}
 
     def run(self) -> Result:
         try:
             self.search.run(self._plan())
+            self._at_full_size()
         except OutOfTime:
             self.seconds_needed = USUAL_RUNS * (self.runner.run_seconds + 0.01)
             self.untested.append(
