@@ -63,7 +63,7 @@ def confirm(finding: dict[str, Any]) -> tuple[bool, str]:
         return False, f"the sample itself fails. {control}"
     if (
         finding["data"]["check"] == "layouts"
-        and (control := outcome(repro.replace("run(True,", "run(False,"))) != "ran"
+        and (control := outcome(repro.replace("attempt(True)", "attempt(False)"))) != "ran"
     ):
         return False, f"it fails in the usual layout too. {control}"
     seen = outcome(repro)

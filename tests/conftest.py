@@ -24,3 +24,4 @@ def _same_start(tmp_path, monkeypatch):
     torch.manual_seed(0)
     torch.set_num_threads(2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup makes them deaf to this

@@ -59,6 +59,15 @@ def fake_machine(monkeypatch, *, cores=2, control_scales=True, seed=0):
     return clock
 
 
+def scrambles(x):
+    """What a kernel reads when it takes a dense tensor for a contiguous one."""
+    return x.permute(sorted(range(x.ndim), key=lambda dim: -x.stride(dim))).reshape(x.shape)
+
+
+def errors(result):
+    return [finding for finding in result.findings if finding.severity == "error"]
+
+
 def kinds(result):
     return [finding.kind for finding in result.findings]
 

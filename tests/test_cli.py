@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import html
 import json
 import os
@@ -18,11 +19,12 @@ from support import HOSTILE, eventually, is_gone, pid_in, write_notebook
 
 
 def kernelscope(*arguments):
-    before = signal.getsignal(signal.SIGTERM)
+    before = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGHUP)}
     try:
         return CliRunner().invoke(main, arguments, catch_exceptions=False)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for each, handler in before.items():
+            signal.signal(each, handler)
 
 
 def contents(folder):
@@ -110,7 +112,7 @@ def test_a_run_never_damages_an_earlier_one():
     assert "notes.html" in kernelscope("report", second, "--out", str(folder)).stderr
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_leaves_no_kernel_and_no_folder(ending):
     notebook = write_notebook("n.ipynb", "import os, time; open('pid', 'w').write(str(os.getpid()))", "time.sleep(99)")
     with subprocess.Popen([Path(sys.executable).with_name("kernelscope"), "report", notebook]) as command:
@@ -148,3 +150,14 @@ def test_lab_copies_the_notebooks_but_never_over_a_file(monkeypatch, tmp_path):
     command, environment = started[0]
     assert {"jupyterlab", "--no-browser", f"--ServerApp.root_dir={tmp_path / 'my dir'}"} <= set(command)
     assert environment["KERNELSCOPE_ROOT"] == str(tmp_path)
+
+
+def test_a_full_disk_gets_one_line_and_leaves_nothing(monkeypatch):
+    def no_space(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    notebook = write_notebook("n.ipynb", "1")
+    monkeypatch.setattr("kernelscope.reporting.report.write_atomically", no_space)
+    done = kernelscope("report", notebook)
+    assert (done.exit_code, done.stderr.count("\n"), "No space left" in done.stderr) == (1, 1, True)
+    assert not Path("reports").exists()

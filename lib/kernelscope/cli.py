@@ -1,5 +1,6 @@
 """The `kernelscope` command. Heavy imports wait until the call is known to be right."""
 
+import errno
 import os
 import signal
 import sys
@@ -36,6 +37,13 @@ class _Commands(click.Group):
         except KernelscopeError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(WRONG_CALL if isinstance(error, UsageError) else FAILED)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            click.echo(
+                f"Error: Cannot write the results: {error.strerror}. Free some space, and run it again.", err=True
+            )
+            ctx.exit(FAILED)
         except click.NoSuchOption as error:
             if (name := parameters.spelling(error.option_name.lstrip("-"))) in parameters.PARSERS:
                 raise click.UsageError(f"{name} is a notebook parameter. Write -p {name} VALUE.") from None

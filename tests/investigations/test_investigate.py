@@ -1,4 +1,5 @@
 import ctypes
+import time
 
 import pytest
 import torch
@@ -44,11 +45,22 @@ def test_an_error_in_a_model_is_narrowed_to_its_op(op, kind, name):
     assert name in finding.data["op"]
 
 
-def test_what_does_not_fit_in_the_allowance_is_untested():
-    result = ks.investigate(lambda size=4: (nn.Linear(size, 2), (randn(3, size),)), max_seconds=1e-4)
+def test_what_does_not_fit_in_the_allowance_is_untested_and_no_pass():
+    def case(size=4):
+        return nn.Sequential(nn.Linear(size, 2), nn.Tanh()), (randn(3, size),)
+
+    result = ks.investigate(case, max_seconds=1e-4)
     assert {part.investigation for part in result.parts} >= {"check_layouts", "scan_threads", "scan_sizes"}
-    assert not result.ok
+    assert (result.ok, result.summary, len(result.untested) >= len(result.parts)) == (False, "NOT CHECKED.", True)
     assert all("Raise max_seconds" in item.reason for item in result.untested)
+
+
+def test_the_allowance_goes_to_correctness_first():
+    def slow(x):
+        time.sleep(0.3)
+        return x.exp().view(-1).sum()
+
+    assert kinds(ks.investigate(slow, (randn(3, 4),), max_seconds=10))[0] == "raises"
 
 
 @pytest.mark.usefixtures("_checks_only")

@@ -55,3 +55,13 @@ if [ -e pid ]; then cp "{built}" "$2"; else echo half > "$2"; echo $$ > pid; sle
             os.killpg(stuck.pid, signal.SIGKILL)
     next((tmp_path / "cache/kernels").glob("*.so")).unlink()
     assert start().communicate(timeout=90)[0] == b"12.0\n"
+
+
+def test_a_library_that_was_cut_short_is_built_again(tmp_path):
+    batched_matmul.operators()
+    (built,) = (build.cache_folder() / "kernels").glob(f"*{build.build_key(batched_matmul.SOURCE)}.so")
+    script = f'while [ "$1" != -o ]; do shift; done; cp "{built}" "$2"'
+    environment = {**os.environ, "CXX": compiler(script), "KERNELSCOPE_CACHE": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, "-c", USE], env=environment) == b"12.0\n"
+    os.truncate(next((tmp_path / "cache/kernels").glob("*.so")), built.stat().st_size // 2)
+    assert subprocess.check_output([sys.executable, "-c", USE], env=environment) == b"12.0\n"

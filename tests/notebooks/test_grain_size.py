@@ -39,9 +39,10 @@ def test_the_built_in_report():
     assert parts["check_kernel"].table["error_share"].between(0, 1).all()
     assert {(row["name"], row["grain"]) for row in parts["grain_rules"].rows} >= {("old rule", 1), ("fixed rule", 546)}
     # Whether threads hurt is the machine's to say. Whatever was found must follow from the saved samples' rows.
-    for finding in result.findings:
-        assert finding.kind in ("threads_hurt", "stays_serial", "cliff")
-        assert finding.kind == "stays_serial" or finding.data["low"] > 1.04
+    hurting = {row["name"] for row in parts["grain_rules"].rows if row["hurts"]}
+    assert bool(parts["grain_rules"].findings) == bool(hurting)
+    assert all(row["low"] > 1.04 for row in parts["grain_rules"].rows if row["hurts"])
+    assert {finding.kind for finding in result.findings} <= {"threads_hurt", "stays_serial", "cliff"}
 
     page = Path("reports/latest/grain_size.html").read_text()
     assert re.findall("<h2[^>]*>(.*?)</h2>", page) == [

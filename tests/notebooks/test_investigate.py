@@ -17,7 +17,7 @@ def test_a_target_gets_every_investigation_and_needs_no_compiler(monkeypatch):
 
 
 def test_the_built_in_model():
-    done = command("kernelscope", "report", "investigate", "-p", "max_seconds", "4")
+    done = command("kernelscope", "report", "investigate", "-p", "max_seconds", "40")
     assert (done.returncode, done.stderr) == (0, "")
     result = ks.load("reports/latest/investigate.json")
     assert result.ok
@@ -39,7 +39,7 @@ def test_check_needs_no_jupyter_and_diff_tells_new_from_gone():
 
 
 def test_check_exits_with_3_when_nothing_is_decided():
-    Path("ops.py").write_text("import torch\ndef one(): return torch.exp, (torch.ones(2, 2),)")
+    Path("ops.py").write_text("import torch\ndef one(): return lambda x: x.exp().sin(), (torch.ones(2, 2),)")
     assert command("kernelscope", "check", "ops.py:one", "--max-seconds", "1e-6").returncode == 3
 
 

@@ -1,12 +1,14 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ import kernelscope as ks
 from kernelscope.calls.targets import load_target
 from kernelscope.process import isolation
 from kernelscope.process.isolation import isolate
+from kernelscope.process.worker import Worker
 from support import eventually, is_gone, pid_in
 
 
@@ -127,3 +130,57 @@ def test_a_case_that_cannot_reach_a_fresh_process_is_explained(monkeypatch):
     lock = threading.Lock()
     with pytest.raises(ks.KernelscopeError, match="give it as a target"):
         isolate(lambda: lock.locked(), timeout=60)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs F_SETSIG")
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGKILL])
+def test_what_a_probe_started_ends_however_its_parent_does(ending):
+    def probe():
+        Path("pid").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
+        os.kill(os.getppid(), ending)
+        spin()
+
+    isolate(lambda: isolate(probe, timeout=60), timeout=60)
+    assert eventually(lambda: is_gone(pid_in("pid")))
+
+
+def test_a_pool_whose_threads_the_fork_left_behind_still_works():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert isolate(lambda: pool.submit(abs, -2).result(), timeout=20).value == 2
+
+
+def test_waiting_for_a_thread_that_the_fork_left_behind_is_no_hang():
+    assert isolate(threading.Event().wait, timeout=0.2).status == "stalled"
+
+
+def test_a_large_answer_needs_no_room_on_disk():
+    def probe():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**10, 2**10))
+        return torch.ones(2**20)
+
+    assert isolate(probe, timeout=60).value.sum() == 2**20
+
+
+def test_a_probe_compiles_into_a_folder_that_goes_with_it(monkeypatch, tmp_path):
+    def folders():
+        from torch._inductor import codecache
+
+        return codecache.cache_dir(), codecache._HEADER_DIR
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "mine"))
+    used = isolate(folders, timeout=60).value
+    assert ["kernelscope-" in folder and not Path(folder).exists() for folder in used] == [True, True]
+    assert not (tmp_path / "mine").exists()
+
+
+@pytest.mark.parametrize("fork", [True, False])
+def test_a_worker_keeps_its_process_until_a_probe_ends_it(monkeypatch, fork):
+    monkeypatch.setattr(isolation, "fork_is_safe", lambda: fork)
+    with contextlib.closing(Worker(resident := [1, 2])) as worker:
+        first, second = (worker(os.getpid, timeout=60).value for _ in range(2))
+        assert worker(partial(sum, resident), timeout=60).value == 3
+        assert worker(os.abort, timeout=60).status == "crashed"
+        third = worker(os.getpid, timeout=60).value
+    assert first == second != third
+    assert eventually(lambda: is_gone(third))

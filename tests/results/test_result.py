@@ -7,6 +7,7 @@ import pytest
 
 import kernelscope as ks
 from kernelscope.results import storage
+from kernelscope.results.finding import Untested
 from kernelscope.results.result import combine
 from kernelscope.views.figures import DRAWINGS
 from support import fake_comparison
@@ -44,7 +45,7 @@ def test_a_saved_result_is_strict_json_and_opens_whole(result):
 
 
 def test_parts_that_share_a_cause_report_it_once(result):
-    parts = [replace(result, findings=[finding("note", key)]) for key in "aab"]
+    parts = [replace(result, investigation=name, findings=[finding("note", key)]) for name, key in ("xa", "ya", "yb")]
     whole = combine(parts, investigation="n", subject="s", details={})
     assert [f.key for f in whole.findings] == ["a", "b"]
     assert len(whole.table) == 6
@@ -119,3 +120,25 @@ def test_every_type_of_result_has_a_saved_file():
         return {result.investigation}.union(*map(types, result.parts))
 
     assert set(DRAWINGS) <= set().union(*(types(ks.load(path)) for path in SAVED.glob("*.json")))
+
+
+@pytest.mark.parametrize(
+    "text", ['assert load("r.json")["format"] == "kernelscope.result"', '{"format": "kernelscope.result", "mine": 1}']
+)
+def test_a_file_that_only_names_the_format_is_kept(result, text):
+    Path("mine").write_text(text)
+    with pytest.raises(ks.KernelscopeError, match="holds something else"):
+        result.save("mine")
+    assert Path("mine").read_text() == text
+
+
+def test_two_results_with_one_key_are_two_findings(result):
+    twins = [replace(result, findings=[finding("error")])] * 2
+    assert len(combine(twins, investigation="n", subject="s", details={}).findings) == 2
+
+
+def test_a_cause_and_what_bars_a_pass_are_saved(result):
+    untested = [Untested("values", "why", essential=True)]
+    replace(result, findings=[replace(finding("note"), cause="c")], untested=untested).save("r.json")
+    loaded = ks.load("r.json")
+    assert (loaded.findings[0].cause, loaded.untested, loaded.ok) == ("c", untested, False)

@@ -1,5 +1,7 @@
 """Models whose time on a fake clock depends on what the changes change."""
 
+import time
+
 import pytest
 import torch
 from torch import nn, randn
@@ -8,6 +10,7 @@ import kernelscope as ks
 from kernelscope.calls.call import Call
 from kernelscope.engine.host import allowance_of, examine
 from kernelscope.measure import race
+from kernelscope.speed.op_timing import time_ops
 from kernelscope.speed.ranking import try_changes
 from kernelscope.speed.trace import traced
 from support import fake_machine, kinds
@@ -96,3 +99,42 @@ def test_fewer_threads_are_recommended_only_when_the_cores_were_free(monkeypatch
     result, rows = tried(lambda x: (clock.spend(1e-3 * torch.get_num_threads()), x.exp())[1], randn(8))
     assert kinds(result) == ["threads_hurt"] * control_scales
     assert rows["1 thread"]["recommended"] == control_scales
+
+
+def test_a_faster_change_that_keeps_the_loss_and_spoils_the_gradients_is_not_recommended(monkeypatch):
+    model = Convolution(fake_machine(monkeypatch))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        output = model(x)
+        output.register_hook(lambda gradient: gradient if output.is_contiguous() else gradient.flip(1))
+        output.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    result, _ = tried(step, randn(2, 4, 8, 8))
+    assert result.rows[0]["outcome"].startswith("faster, but the result differs: model.")
+    assert not result.table["recommended"].any()
+
+
+def test_the_op_that_is_slow_in_its_layout_is_named(monkeypatch):
+    clock = fake_machine(monkeypatch)
+
+    @torch.library.custom_op("planted::picky", mutates_args=())
+    def picky(x: torch.Tensor) -> torch.Tensor:
+        clock.spend(3e-3 if x.is_contiguous() else 1e-3)
+        time.sleep(1e-4)  # its share of the trace is by the real clock
+        return x.clone()
+
+    def work(examination):
+        return [time_ops(traced(examination)[1], examination)]
+
+    call = Call(lambda x: picky(x).view(-1), (randn(2, 4, 8, 8),), {})
+    (result,) = examine(call, "m", allowance_of(300), work, investigation="time_ops")
+    (finding,) = result.findings
+    assert (finding.kind, finding.data["layout"], "picky" in finding.data["op"]) == (
+        "slow_layout",
+        "channels_last",
+        True,
+    )
+    assert finding.data["ratio"] == pytest.approx(1 / 3, rel=0.1)

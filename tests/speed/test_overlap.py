@@ -59,7 +59,7 @@ def test_overlap_does_not_pay_when_the_two_only_share_the_cores(monkeypatch):
 def test_busy_cores_decide_nothing(monkeypatch):
     result = measured(monkeypatch, lambda cap, both: 10 + 6 * both, lambda cap, both: 5, control_scales=False)
     assert (result.ok, kinds(result)) == (False, [])
-    assert "cores were not free" in result.untested[0].reason
+    assert "cores were busy" in result.untested[0].reason
 
 
 def test_work_that_never_overlapped_decides_nothing(monkeypatch):

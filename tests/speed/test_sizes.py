@@ -95,7 +95,7 @@ class TestUnderGlibc:
     def test_going_parallel_on_busy_cores_is_untested(self, monkeypatch):
         result = scan(monkeypatch, step_at_70, [64, 80], work=self.parallel_above_70, control_scales=False)
         assert result.findings == []
-        assert "control" in result.untested[0].reason
+        assert "cores were busy" in result.untested[0].reason
 
     def test_page_faults_are_named(self, monkeypatch):
         def touch(n):

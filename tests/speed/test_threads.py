@@ -51,7 +51,7 @@ def test_nothing_is_decided_while_the_control_does_not_scale(monkeypatch):
     result = ks.scan_threads(modelled(fake_machine(monkeypatch, control_scales=False), fork=1e-3, item=1e-7), [8])
     assert (result.findings, result.ok) == ([], False)
     assert set(result.table["verdict"]) == {"inconclusive"}
-    assert "control" in result.untested[0].reason
+    assert "cores were busy" in result.untested[0].reason
 
 
 def test_a_slowdown_that_does_not_repeat_is_not_reported(monkeypatch, tmp_path):

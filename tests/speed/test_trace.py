@@ -36,11 +36,11 @@ def test_it_names_where_strides_turn_ambiguous_and_where_the_format_is_lost():
 
 
 def test_weights_in_another_format_than_the_input_are_copied_in_each_call():
-    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Conv2d(16, 16, 1), nn.Conv2d(16, 32, 3))
-    x = randn(2, 16, 32, 32).to(memory_format=torch.channels_last)
+    model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.Conv2d(128, 128, 1), nn.Conv2d(128, 256, 3))
+    x = randn(2, 128, 6, 6).to(memory_format=torch.channels_last)
     (finding,) = ks.trace_model(model, (x,)).findings
     assert (finding.kind, finding.data["weights"]) == ("hidden_copy", ["model.0.weight", "model.2.weight"])
-    assert finding.data["bytes"] == (16 + 32) * 16 * 9 * 4
+    assert finding.data["bytes"] == (128 + 256) * 128 * 9 * 4
     assert kinds(ks.trace_model(model.to(memory_format=torch.channels_last), (x,))) == []
 
 
@@ -60,3 +60,23 @@ def test_the_model_and_its_arguments_are_left_alone():
 def test_a_model_that_fails_as_given_says_so():
     with pytest.raises(ks.KernelscopeError, match="fails on its own arguments"):
         ks.trace_model(nn.Linear(3, 3), (randn(4),))
+
+
+def test_an_exception_in_another_layout_is_an_error():
+    conv = nn.Conv2d(16, 16, 3)
+    result = ks.trace_model(
+        lambda x: conv(x).transpose(0, 1).reshape(-1) + conv.weight.view(-1)[0], (randn(2, 16, 8, 8),)
+    )
+    assert [(finding.kind, finding.cause) for finding in result.findings] == [("raises", "layouts:raises:view")]
+
+
+def test_a_copy_that_takes_under_a_hundredth_of_the_time_is_no_finding():
+    conv, large = nn.Conv2d(16, 16, 3), randn(1200, 1200)
+    x = randn(1, 16, 8, 8).to(memory_format=torch.channels_last)
+    result = ks.trace_model(lambda x: (conv(x), large @ large @ large), (x,))
+    assert ([row["avoidable"] for row in rows(result, "hidden_copy")], result.findings) == ([True], [])
+
+
+def test_ops_under_vmap_are_traced():
+    result = ks.trace_model(torch.vmap(lambda row: (row * 2).sin().sum()), (randn(4, 5),))
+    assert {"mul", "sin", "sum"} <= {row["op"] for row in rows(result, "op")}

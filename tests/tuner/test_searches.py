@@ -38,7 +38,7 @@ class PaperProber(Prober):
     """Answers without calling anything, so that every case can be searched."""
 
     def __init__(self, budget, maximum, limit):
-        super().__init__(SimpleNamespace(), budget, maximum, None)
+        super().__init__(SimpleNamespace(device=None), budget, maximum, None)
         self.limit, self.bounds, self.forecast = limit, Bounds(), Forecast()
 
     def probe(self, size, purpose, reason):

@@ -212,7 +212,7 @@ def test_outputs_of_two_sizes_are_compared(fn, found, reason):
     assert ("Warning" in result.summary) == (reason == "all zero" or "wrong" in found)
     for finding in result.findings:
         with pytest.raises(AssertionError):
-            exec(finding.repro, {"fn": fn, "args": (torch.randn(50, 3),), "kwargs": {}, "torch": torch})
+            exec(finding.repro, {"fn": fn, "args": (torch.randn(50, 3),), "kwargs": {}})
 
 
 @pytest.mark.parametrize(
@@ -255,6 +255,37 @@ def test_a_result_saves_loads_and_draws():
 def test_a_search_saved_by_the_first_release_opens(name):
     result = ks.load(Path(ROOT, "tests/results/saved", f"{name}.json"))
     assert any(probe.size == result.chunk_size and probe.fitted for probe in result.trace)
+
+
+def test_a_gradient_that_depends_on_the_chunk_size_is_an_error():
+    def step(weigh):
+        def chunked(x, weight, chunk_size):
+            for part in x.split(chunk_size):
+                ((part @ weight).square().mean() * weigh(len(part) / len(x))).backward()
+
+        return ks.tune_chunks(chunked, (torch.randn(64, 4), torch.randn(4, 2, requires_grad=True)), budget="1MiB")
+
+    assert "weight.grad is off" in step(lambda share: 1).findings[0].summary
+    assert step(lambda share: share).findings == []
+
+
+def test_indices_that_forget_their_chunk_are_wrong_and_ties_are_not():
+    def best_rows(x, chunk_size):
+        return torch.cat([part.argmax(1) + torch.arange(len(part)) for part in x.split(chunk_size)])
+
+    def any_maximum(x, chunk_size):
+        return x.argmax(1) if chunk_size > 2 else x.shape[1] - 1 - x.flip(1).argmax(1)
+
+    assert kinds(ks.tune_chunks(best_rows, (torch.randn(64, 8),), max_chunk_size=16)) == ["wrong"]
+    assert kinds(ks.tune_chunks(any_maximum, (torch.randint(2, (64, 8)),), max_chunk_size=16)) == []
+
+
+def test_a_chunk_size_without_effect_is_said_to_be_so():
+    x, options = torch.randn(64, 8), {"budget": "1MiB", "objective": "largest"}
+    with pytest.raises(ks.KernelscopeError, match="no effect"):
+        ks.tune_chunks(lambda x, **options: x @ x.T, (x,), **options)
+    assert "no effect" in ks.tune_chunks(lambda x, chunk_size: x @ x.T, (x,), **options).summary
+    assert "no effect" not in ks.tune_chunks(lambda x, **k: in_chunks(torch.exp)(x, **k), (x,), **options).summary
 
 
 def test_a_pick_whose_output_is_wrong_is_not_offered_without_a_warning():

@@ -25,6 +25,7 @@ from kernelscope.measure.state import preserved_state
 # Work is counted in elements touched, which unlike time is the same on a busy machine. A core does about 10⁹ a second.
 SMALL_WORK = 4_000_000
 LARGE_WORK = 50_000_000
+ELEMENTS_PER_OPERAND = 10_000  # what it costs to lay one out
 
 # A kernel may read a tensor through its address, where no op is seen. Up to this size such tensors are varied anyway.
 MAX_UNREAD_BYTES = 64 * 2**20
@@ -249,7 +250,7 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
         has_custom_ops=watch.has_custom_ops,
         eps=watch.eps,
         ops=watch.ops,
-        work=watch.work,
+        work=watch.work + ELEMENTS_PER_OPERAND * len(operands),
         seconds=seconds,
         error=error,
     )

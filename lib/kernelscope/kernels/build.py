@@ -82,7 +82,15 @@ def _compile(source: str, portable: bool, library: Path) -> None:
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
             raise KernelError(f"{command[0]} could not build {source} (status {done.returncode}). {shorten(errors[0])}")
+        content = output.read_bytes()
+        output.write_bytes(content + hashlib.sha256(content).digest())  # the loader ignores what follows its tables
         output.replace(library)
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short would end Python with SIGBUS."""
+    content, size = library.read_bytes() if library.exists() else b"", hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-size]).digest() == content[-size:]
 
 
 @cache
@@ -94,7 +102,7 @@ def load(source: str, portable: bool = False) -> Any:
         )
     library = cache_folder() / "kernels" / f"{Path(source).stem}-{build_key(source, portable)}.so"
     try:
-        if not library.exists():
+        if not _is_whole(library):
             _compile(source, portable, library)
         torch.ops.load_library(library)
     except (OSError, subprocess.TimeoutExpired) as error:

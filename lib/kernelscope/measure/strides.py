@@ -50,7 +50,7 @@ def _suggestion(shape: Sequence[int], strides: Sequence[int]) -> tuple[str, list
         if shape[dim] == 0:
             return "contiguous_format", [*steps, f"{name} has size 0."]
         if stride < least:
-            excuse = " Its size is 1, so is_contiguous ignores it, but this rule does not." * (shape[dim] == 1)
+            excuse = " Its size is 1, so is_contiguous ignores it, but this rule does not." if shape[dim] == 1 else ""
             return "contiguous_format", [*steps, f"{name} has stride {stride}, below the {least} needed.{excuse}"]
         if dim == 0 and least == strides[1]:
             return "contiguous_format", [*steps, "Every dimension but N has size 1 and C's stride, which fits both."]

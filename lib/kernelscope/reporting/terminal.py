@@ -16,7 +16,7 @@ def _changes(result: Result) -> Iterator[str]:
         if row["difference"] is not None:
             figures.append(f"difference {row['difference']:.2g}")
         if row["memory_bytes"] is not None:
-            figures.append(f"memory {'+' * (row['memory_bytes'] >= 0)}{format_bytes(row['memory_bytes'])}")
+            figures.append(f"memory {'+' if row['memory_bytes'] >= 0 else ''}{format_bytes(row['memory_bytes'])}")
         yield f"  {row['change']}: {row['outcome']}. {', '.join(figures)}"
         if row["recommended"]:
             yield textwrap.indent(row["line"], " " * 6)
@@ -26,7 +26,7 @@ def _differences(result: Result) -> Iterator[str]:
     for row in result.rows:
         if row["status"] != "unchanged":
             what = f"{row['severity']} [{row['kind']}] {row['summary']}" if row["what"] == "finding" else row["name"]
-            yield f"  {row['status']}: {what}" + f" ({row['how']})" * bool(row["how"])
+            yield f"  {row['status']}: {what} ({row['how']})" if row["how"] else f"  {row['status']}: {what}"
     for name, (before, after) in result.details["machines"].items():
         yield f"  {name} differs: {before} in A, {after} in B"
     yield result.details["caution"]

@@ -29,7 +29,7 @@ def _cell(row: style.Row) -> Cell:
 
 
 def _label(row: style.Row) -> str:
-    lines = (row["shapes"], row["dimension"])
+    lines = (row["shapes"], row.get("names", row["dimension"]))
     return "\n".join(textwrap.shorten(line, MAX_LABEL_WIDTH, placeholder=" …") for line in lines)
 
 

@@ -32,7 +32,7 @@ def draw_strides(result: Result, figure: FigureBase) -> None:
             letter, colour = ("", style.PALE) if channel is None else CHANNELS[channel]
             axes.add_patch(Rectangle((address, 0), 0.92, 1, color=colour))
             axes.text(address + 0.46, 0.48, letter, color="white", ha="center", va="center", weight="bold")
-        verdict = f"suggests {row['suggested']}" + ": AMBIGUOUS" * row["ambiguous"]
+        verdict = f"suggests {row['suggested']}" + (": AMBIGUOUS" if row["ambiguous"] else "")
         axes.set_title(
             f"{row['view']}\nshape {tuple(row['shape'])}, strides {tuple(row['strides'])}, {verdict}", size=9.5
         )

@@ -23,7 +23,9 @@ def _draw_trace(result: Result, figure: FigureBase) -> None:
     losing = {row["op"] for row in result.rows if row["event"] == "format_lost"}
     bars = axes.barh(range(len(shares)), list(shares.values()), color=style.SKY, label="the op")
     axes.barh(range(len(shares)), copying, color=style.VERMILION, hatch="//", label="copies inside it")
-    axes.bar_label(bars, [f" {share:.0%}" + ", loses the format" * (op in losing) for op, share in shares.items()])
+    axes.bar_label(
+        bars, [f" {share:.0%}{', loses the format' if op in losing else ''}" for op, share in shares.items()]
+    )
     axes.set_yticks(range(len(shares)), [style.tick_label(op) for op in shares])
     axes.set(xlabel="share of the time", xlim=(0, 1.45 * max(shares.values())), ylim=(len(shares) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -147,7 +147,7 @@ def test_a_parameter_that_an_empty_batch_turns_to_nan():
 
 def test_an_exception_that_fake_tensors_do_not_share():
     finding = only_error(custom("launch", internal_error, column_sums), randn(3, 4))
-    assert (finding.kind, finding.data["op"]) == ("raises", "empty_tests.launch.default")
+    assert (finding.kind, finding.data["op"]) == ("raises", "launch.default")
 
 
 def test_an_exception_after_an_op_that_needs_values():
@@ -155,10 +155,9 @@ def test_an_exception_after_an_op_that_needs_values():
     assert only_error(lambda x: op(x * x.sum().item()), randn(3, 4)).kind == "raises"
 
 
-def test_an_exception_from_a_kernel_that_has_no_fake_is_undecided():
+def test_an_exception_from_a_kernel_that_has_no_fake_contradicts_nothing():
     result = ks.check_empty(custom("opaque", internal_error), (randn(3, 4),))
-    assert kinds(result) == []
-    assert [item.what for item in result.untested] == ["dim 0 of args[0] empty", "gradients"]
+    assert [(finding.kind, finding.severity) for finding in result.findings] == [("refuses", "warning")]
 
 
 def test_a_crash_only_when_nested_arguments_that_share_a_dimension_are_all_empty():

@@ -54,7 +54,7 @@ def deliberate(x):
 @pytest.mark.parametrize(
     "fn", [lambda x: x.amax(0), torch.max, deliberate, lambda x: deliberate(x[x > 0]), lambda x: x.reshape(len(x), -1)]
 )
-def test_a_refusal_is_a_note(fn):
+def test_a_refusal_is_no_error(fn):
     result = ks.check_empty(fn, (randn(4).abs(),))
     assert (kinds(result), result.ok, result.untested) == (["refuses"], True, [])
 
@@ -107,7 +107,7 @@ def test_the_figure_has_a_cell_for_each_direction():
     assert [text.get_text() for text in figure.axes[0].texts] == ["refuses", "–", "right", "right"]
 
 
-def test_the_mean_of_nothing_is_neither_a_fault_nor_counted_as_right():
+def test_the_mean_of_nothing_is_neither_an_error_nor_counted_as_right():
     result = ks.check_empty(lambda x: x.mean(0), (randn(3, 4),))
-    assert result.findings == []
+    assert (kinds(result), result.ok) == (["undefined"], True)
     assert "1 right and 1 with NaN" in result.summary

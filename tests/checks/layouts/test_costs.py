@@ -29,9 +29,15 @@ def test_a_slow_layout_is_a_warning_only_if_it_was_passed(monkeypatch, passed_sl
 
 def test_a_copy_and_a_lost_format_are_named_and_a_copy_in_every_layout_is_not(monkeypatch):
     clock = fake_machine(monkeypatch)
-    image = torch.arange(3 * 20 * 20).view(1, 3, 20, 20)
-    found = findings(lambda x: clock.spend(5e-3) or x.flatten().view(x.shape).clone(), image)
-    assert found["hidden_copy", "warning"].data["bytes"] == 8 * image.numel()
+    image = torch.arange(3 * 200 * 200, dtype=torch.int32).view(1, 3, 200, 200)
+
+    def flattening(x):
+        clock.spend(5e-3 if x.is_contiguous() else 6e-3)
+        return x.flatten().view(x.shape).clone()
+
+    assert set(findings(flattening, image)) == {("hidden_copy", "note"), ("format_lost", "note")}
+    found = findings(flattening, image.contiguous(memory_format=torch.channels_last))
+    assert found["hidden_copy", "warning"].data["bytes"] == 4 * image.numel()
     assert list(found["hidden_copy", "warning"].data["ops"]) == ["aten::flatten"]
     assert found["format_lost", "warning"].data["layouts"] == ["channels_last", "unsqueezed"]
     assert findings(lambda x: clock.spend(5e-3) or x.clone(), image) == {}

@@ -1,7 +1,11 @@
 """What looks like a fault and is none."""
 
 import ctypes
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from torch import nn, randn
@@ -58,12 +62,33 @@ def seeded_noise(x):
 
 
 @pytest.mark.parametrize(
+    "fn",
+    [
+        seeded_noise,
+        lambda x: torch.empty_like(x).normal_(generator=torch.Generator()),
+        lambda x, g=torch.Generator(): torch.empty_like(x).normal_(generator=g),  # noqa: B008
+        nn.Dropout(),
+        nn.RReLU(),
+        lambda x: functional.gumbel_softmax(x) + x.sigmoid().bernoulli() + x.softmax(1).multinomial(1),
+        lambda x: x * random.random() + numpy.random.rand(),
+        lambda x, steps=itertools.count(1): x * next(steps),  # noqa: B008
+    ],
+)
+def test_random_numbers_and_iterators_are_the_same_in_every_layout(fn):
+    result = check(fn, randn(3, 4))
+    assert (result.findings, result.untested, result.ok) == ([], [], True)
+
+
+@torch.library.custom_op("healthy::noise_like", mutates_args=())
+def noise_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+@pytest.mark.parametrize(
     ("fn", "x", "reason"),
     [
-        (seeded_noise, randn(3, 4), "random numbers"),
-        (lambda x: torch.empty_like(x).normal_(generator=torch.Generator()), randn(3, 4), "random numbers"),
-        (nn.Dropout(), randn(9), "random numbers"),
-        (lambda x, g=torch.Generator(): torch.empty_like(x).normal_(generator=g), randn(3, 4), "two runs"),  # noqa: B008
+        (lambda x: noise_like(x.detach()), randn(3, 4), "random numbers"),
+        (lambda x: ThreadPoolExecutor(1).submit(torch.rand_like, x).result(), randn(3, 4), "random numbers"),
         (torch.empty_like, randn(3, 4), "two runs"),
         (lambda x: x.argmax() if x.is_contiguous() else 3 - x.flip(0).argmax(), torch.tensor([1, 5, 5, 2]), "ties"),
         (lambda x: x.detach() * 0, randn(5), "zeros"),

@@ -29,7 +29,6 @@ def judge_exception(sizes: Sizes, dimension: Dimension, error: str, backward: bo
     if INTERNAL.search(error):
         return EmptyVerdict("raises", error)
     if sizes.subject.habits.has_custom_ops and not dimension.is_of_an_image(sizes.subject):
-        fakes.load()
         empty, options = sizes.usual.at(dimension.axes, 0), BACKWARD if backward else FORWARD
         if sizes.runner.run(partial(fakes.contradicts_its_fake, sizes.subject, empty, options), confirm=False).value:
             return EmptyVerdict("raises", error)

@@ -57,7 +57,6 @@ class _Shapes:
         return tuple(_at_zero({size: shape[dim] for size, shape in shapes.items()}) for dim in range(ranks.pop()))
 
     def _fake(self, variant: Resized) -> Observation:
-        fakes.load()
         probe = partial(fakes.fake_run, self.sizes.subject, variant)
         return self.sizes.runner.run(probe, runs=FAKE_RUNS, seconds=10, confirm=False).value or Observation()
 

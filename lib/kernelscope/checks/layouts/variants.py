@@ -123,6 +123,8 @@ class _Planner:
             return [self.arguments + self.incoming] if is_worth_it else []
         if self.reference.cut.is_batch_one:
             return [everything if layout.name == "channels_last" else self.arguments + self.incoming]
+        if self.subject.is_large and layout.name in ("cropped", "offset"):  # stepped and unaligned do for the weights
+            return [self.arguments + self.incoming]
         if not is_common:
             return [everything]
         apart = [self.arguments, self.parameters + self.others, self.gradients, self.state]

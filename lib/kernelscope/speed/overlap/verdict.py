@@ -17,7 +17,7 @@ from kernelscope.speed.overlap.rounds import PARTS, Rounds
 
 
 def _caps(caps: list[int]) -> str:
-    return f"cap{'s' * (len(caps) > 1)} {join_words([str(cap) for cap in caps])}"
+    return f"cap{'s' if len(caps) > 1 else ''} {join_words([str(cap) for cap in caps])}"
 
 
 def _unsettled(rounds: Rounds) -> str:

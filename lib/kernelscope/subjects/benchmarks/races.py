@@ -89,7 +89,8 @@ class Races:
                 )
 
     def skip(self, what: str, reason: str) -> None:
-        self.untested += [Untested(what, reason)] * (Untested(what, reason) not in self.untested)
+        if Untested(what, reason) not in self.untested:
+            self.untested.append(Untested(what, reason))
 
     def _summary(self) -> str:
         peers = [row for row in self.rows if not row["floor"]]

@@ -1,0 +1,131 @@
+"""A training step is judged whole: its loss, gradients, weights, buffers and optimizer state."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, randn
+
+import kernelscope as ks
+from kernelscope.process.isolation import isolate
+from support import errors, scrambles
+
+
+class Careless(torch.autograd.Function):
+    """Its gradient is wrong when its input was transposed."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * scrambles(ctx.saved_tensors[0]).cos()
+
+
+class Wave(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return Careless.apply(x * self.scale)
+
+
+class Momentum(torch.optim.Optimizer):
+    """`read` and `keep` stand for what its kernel makes of the gradient's strides and of its state's."""
+
+    def __init__(self, parameters, lr, read=torch.clone, keep=torch.clone):
+        super().__init__(parameters, {"lr": lr})
+        self.read, self.keep = read, keep
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            velocity = self.state[weight].setdefault("velocity", torch.zeros(weight.shape))
+            velocity.copy_(0.9 * self.keep(velocity) + self.read(weight.grad))
+            weight.sub_(velocity, alpha=self.param_groups[0]["lr"])
+
+
+def training(model, optimizer):
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        return loss
+
+    return step
+
+
+def only_error(step, x):
+    (finding,) = errors(ks.check(step, (x,), only="layouts"))
+    shown = isolate(lambda: exec(finding.repro, {"fn": step, "args": (x,), "kwargs": {}}), timeout=60)
+    assert shown.message.startswith("AssertionError"), shown.message
+    return finding
+
+
+def test_a_wrong_gradient_behind_dropout_that_the_step_clears_and_does_not_yet_use():
+    model = nn.Sequential(Wave(), nn.Dropout(0.3), nn.Linear(4, 2))
+    finding = only_error(training(model, torch.optim.Adam(model.parameters(), lr=0)), randn(4, 6).T)
+    assert finding.summary.startswith("Wrong gradient with your inputs as they are: model.0.scale.grad")
+    assert finding.cause == "layouts:wrong:Careless:model.0"
+
+
+@pytest.mark.parametrize(
+    ("careless", "varied"), [("read", "model.weight.grad"), ("keep", "optimizer.state[model.weight]['velocity']")]
+)
+def test_a_gradient_or_a_state_whose_layout_is_not_the_weights(careless, varied):
+    model = nn.Linear(4, 3, bias=False)
+    step = training(model, Momentum(model.parameters(), 1e-4, **{careless: scrambles}))
+    step(randn(5, 4))
+    result = ks.check_layouts(step, (randn(5, 4),), timing=False)
+    assert varied in [row["names"] for row in result.rows if row["status"] == "wrong"]
+    assert only_error(step, randn(5, 4)).summary.startswith("Wrong")
+
+
+def test_a_wrong_running_statistic():
+    class Tracker(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            self.mean = self.mean.lerp(scrambles(x).mean(0), 0.1)
+            return super().forward(x)
+
+    model = Tracker()
+    assert "model.mean is off" in only_error(training(model, torch.optim.SGD(model.parameters())), randn(5, 4)).summary
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda weights: torch.optim.SGD(weights, 0.1, 0.9, foreach=True)])
+def test_a_healthy_step_passes_and_nothing_of_it_changes(make):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 2)).share_memory()
+    optimizer = make(model.parameters())
+    step = training(model, optimizer)
+    step(randn(6, 4))
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]))
+    result = ks.check(step, (randn(6, 4),))
+    assert (result.ok, result.untested) == (True, []), result
+    after = model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_step_that_updates_only_every_other_call_is_the_same_in_every_run():
+    model, calls = nn.Linear(4, 2), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        nonlocal calls
+        calls += 1
+        model(x).sum().backward()
+        if calls % 2 == 0:
+            optimizer.step()
+
+    step(randn(3, 4))
+    result = ks.check(step, (randn(3, 4),), only="layouts")
+    assert (result.ok, result.untested) == (True, []), result

@@ -1,0 +1,172 @@
+"""The rules of docs/verdicts.md, each with a fault that a laxer rule would pass or a healthy call that it would blame."""
+
+import functools
+import time
+
+import pytest
+import torch
+from torch import nn, randn
+
+import kernelscope as ks
+from support import errors, kinds, scrambles
+
+
+def layouts(fn, *args, **options):
+    return ks.check_layouts(fn, args, timing=False, **options)
+
+
+@pytest.mark.parametrize("beside", [lambda x: 1e6, lambda x: time.time(), lambda x: (x * 1e3).square().sum()])
+def test_one_value_does_not_hide_an_error_in_another(beside):
+    assert errors(layouts(lambda x: (scrambles(x).softmax(-1), beside(x)), randn(4, 6)))
+    assert layouts(lambda x: (x.softmax(-1), beside(x)), randn(4, 6)).ok
+
+
+def test_large_elements_do_not_hide_an_error_in_the_small_ones_of_one_tensor():
+    assert errors(layouts(lambda x: torch.cat([scrambles(x).flatten() * 1e-3, x.exp().flatten() * 1e7]), randn(4, 6)))
+
+
+def test_a_gradient_that_should_be_zero_is_no_error_and_hides_none():
+    def network(op):
+        layers = nn.Linear(32, 32), nn.BatchNorm1d(32)  # the norm takes the bias out again
+        return lambda x: layers[1](layers[0](op(x)))
+
+    assert layouts(network(torch.clone), randn(16, 32)).findings == []
+    assert errors(layouts(network(scrambles), randn(16, 32)))
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.bfloat16, 1.5), (torch.float16, 1.2), (torch.float32, 1.2)])
+def test_a_kernel_that_is_wrong_in_one_precision_only(dtype, factor):
+    def scaled(x):
+        return x * (factor if x.dtype == dtype and not x.is_contiguous() else 1)
+
+    assert errors(layouts(scaled, randn(4, 6).to(dtype)))
+
+
+def test_an_error_of_a_few_percent_where_float64_is_rejected():
+    def row_sums(x):
+        if x.dtype != torch.float32:
+            raise TypeError("float32 only")
+        return scrambles(x).sum(1)
+
+    assert errors(layouts(row_sums, torch.rand(16, 4096)))
+
+
+def test_an_error_of_one_part_in_ten_thousand():
+    assert errors(
+        layouts(lambda x: nn.functional.layer_norm(x, (6,), eps=1e-5 if x.is_contiguous() else 2e-4), randn(4, 6))
+    )
+
+
+def test_only_bytes_with_many_levels_may_be_one_off():
+    def brighter(x):
+        return x + (not x.is_contiguous())
+
+    assert layouts(brighter, torch.randint(255, (16, 16), dtype=torch.uint8)).ok
+    assert errors(layouts(brighter, torch.randint(3, (16, 16), dtype=torch.uint8)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.complex64, torch.bool])
+def test_outputs_of_every_dtype_are_judged(dtype):
+    assert layouts(lambda x: (x * 9).abs().floor().to(dtype), randn(4, 6)).ok
+    assert errors(layouts(lambda x: (scrambles(x).relu() * 9).floor().to(dtype), randn(4, 6)))
+
+
+def test_it_says_when_the_contiguous_run_is_the_wrong_one():
+    def fast_path(x):
+        return x * (3 if x.is_contiguous() and x.dtype == torch.float32 else 2)
+
+    (finding,) = errors(layouts(fast_path, randn(4, 6)))
+    assert finding.summary.startswith("Wrong result with your inputs as they are")
+    assert "x transposed (strides (1, 4)) agrees with float64" in finding.summary
+    assert "contiguous_format" not in finding.advice
+
+
+def test_a_gradient_that_one_layout_loses():
+    (finding,) = errors(layouts(lambda x: (x if x.is_contiguous() else x.detach()) * 2, randn(4, 6)))
+    assert "x.grad" in finding.summary
+
+
+class Careless(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: scrambles(gradient) * 2)
+
+
+def test_a_wrong_gradient_is_not_dropped_for_a_wrong_output_beside_it():
+    found = errors(layouts(lambda a, b: (scrambles(a).detach(), Careless.apply(b)), randn(3, 4), randn(3, 4)))
+    assert sorted(finding.cause for finding in found) == ["layouts:wrong:Careless", "layouts:wrong:permute"]
+
+
+def test_a_cause_does_not_depend_on_the_name_or_the_line():
+    first = layouts(lambda x: Careless.apply(x), randn(3, 4), name="first")
+    second = layouts(lambda y: Careless.apply(y.sin()), randn(5, 2), name="second")
+    assert [finding.cause for finding in first.findings] == [finding.cause for finding in second.findings]
+
+
+def test_an_exception_on_one_tensor_does_not_hide_a_wrong_value_in_another():
+    weights = nn.ParameterList(randn(3, 4) for _ in range(12))
+    found = errors(layouts(lambda: weights[2].view(-1) + scrambles(weights[9]).flatten() + sum(weights).flatten()))
+    assert sorted(finding.data["names"] for finding in found) == ["weights.2", "weights.9"]
+
+
+def test_a_fault_as_given_comes_first_and_its_remedy_names_the_tensor_that_matters():
+    def two_faults(flat, careless, innocent):
+        return flat.view(-1) + scrambles(careless).flatten() + innocent.flatten()
+
+    result = layouts(two_faults, randn(3, 4), randn(4, 3).T, randn(4, 3).T)
+    assert [(f.kind, f.data["as_given"]) for f in result.findings] == [("wrong", True), ("raises", False)]
+    assert result.findings[0].data["make_contiguous"] == ["careless"]
+    assert result.summary.startswith("WRONG with your inputs as they are")
+
+
+def test_a_remedy_that_would_leave_the_fault_is_not_offered():
+    result = layouts(lambda a, b: scrambles(a + b), randn(4, 3).T, randn(4, 3).T)
+    shown = result.findings[0].data["make_contiguous"]
+    a, b = (randn(3, 4) if name in shown else randn(4, 3).T for name in "ab")
+    assert torch.equal(scrambles(a + b), a + b)
+
+
+def test_a_large_call_is_cut_down_and_its_fault_is_still_found():
+    model = nn.Sequential(nn.Linear(512, 512), nn.Tanh())
+    result = layouts(lambda x: model(scrambles(x)).square().sum(-1), randn(20_000, 512))
+    assert errors(result)[0].data["cut_to"] < 2000
+
+
+def test_a_reference_that_runs_out_of_memory_is_no_pass():
+    def hungry(x):
+        return torch.empty(2**60 if x.requires_grad else 1).zero_() + x
+
+    result = layouts(hungry, randn(3, 4))
+    assert (result.ok, result.findings) == (False, [])
+    assert "memory" in result.headline
+
+
+def test_a_backward_pass_that_fails_where_the_user_needs_it_is_no_pass():
+    class Broken(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    assert not layouts(Broken.apply, randn(3, 4, requires_grad=True)).ok
+    assert layouts(Broken.apply, randn(3, 4)).ok
+
+
+def test_a_slow_import_is_no_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelscope.process.runner.PATIENCE_SECONDS", 0.1)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "slow_to_import.py").write_text("import time; time.sleep(3)")
+
+    def lazy(x):
+        if not x.is_contiguous():
+            import slow_to_import  # noqa: F401
+        return x + 1
+
+    result = layouts(lazy, torch.arange(5))
+    assert (result.ok, result.untested) == (True, [])
+
+
+def test_a_compiled_function_is_judged_against_eager_in_every_layout():
+    def careless_back_end(graph, inputs):
+        return lambda *args: graph(*(scrambles(arg) if torch.is_tensor(arg) else arg for arg in args))
+
+    assert layouts(torch.compile(lambda x: x.sin(), backend="eager"), randn(3, 4)).ok
+    result = layouts(torch.compile(functools.partial(torch.mul, other=2), backend=careless_back_end), randn(3, 4))
+    assert kinds(result) == ["wrong"]
+    assert "The contiguous run agrees with float64" in result.findings[0].summary
