@@ -22,7 +22,7 @@ def healthy(x):
 
 def loses_a_dimension(x):
     """An early return that forgets the shape."""
-    return x if len(x) else x.new_empty(0, 1, 1)
+    return x if len(x) else x[:, :1, None]
 
 
 def centres_each_chunk(x):

@@ -1,4 +1,4 @@
-"""The rules of docs/verdicts.md, each with a fault that a laxer rule would pass or a healthy call that it would blame."""
+"""The rules of docs/verdicts.md, each with a fault that a laxer rule would pass or a call that it would blame."""
 
 import functools
 import time

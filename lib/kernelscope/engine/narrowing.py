@@ -23,6 +23,7 @@ from kernelscope.engine.observe import FILLS, Options, observe
 from kernelscope.engine.placement import Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.engine.verdict import Verdict
+from kernelscope.errors import shorten
 from kernelscope.process import child
 from kernelscope.process.runner import Runner
 
@@ -83,6 +84,7 @@ class _Trail:
     digests: bool
     events: dict[object, _Event] = field(default_factory=dict)
     under_way: Place | None = None
+    raised: tuple[Place, str] | None = None  # the last op that raised, which other ops may follow in a `finally`
     counts: Counter[object] = field(default_factory=Counter)
     makers: dict[int, tuple[Site, object]] = field(default_factory=dict)
     of_weights: dict[tuple[int, int], _Digest] = field(default_factory=dict)
@@ -120,7 +122,11 @@ class _Trail:
         is_question = not writes and site.op in _QUESTIONS
         before = [] if is_question else self._digests(inputs)
         self._note(Place(site))
-        output = op()
+        try:
+            output = op()
+        except Exception as error:
+            self.raised = Place(site), shorten(str(error))
+            raise
         self._note(None)
         if not is_question:
             made, key = memory_of(output) + (inputs if writes else []), self._key(site)
@@ -149,7 +155,9 @@ class _Trail:
         self.events[key] = _Event(place, inputs, outputs, forward=forward)
 
     def run(self, variant: Variant, options: Options) -> "_Trail":
-        observe(self.subject, variant, replace(options, around=partial(intercepted, self)))
+        seen = observe(self.subject, variant, replace(options, around=partial(intercepted, self)))
+        if not self.under_way and self.raised and self.raised[1] in seen.error:
+            self.under_way = self.raised[0]
         return self
 
 

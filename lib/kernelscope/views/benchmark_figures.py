@@ -19,7 +19,8 @@ def _draw_races(result: Result, figure: FigureBase) -> None:
             )
             axes.plot(1 / row["ratio"], y, marker, color=colour, alpha=0.7)
         axes.plot(mean_speed(rows), y, "|", color=style.INK, markersize=15, markeredgewidth=2)
-        names.append(f"{rival}{' (floor)' * rows[0]['floor']}\n{plural(threads, 'thread')}{f', {ours}' * bool(ours)}")
+        condition = ", ".join(filter(None, (plural(threads, "thread"), ours)))
+        names.append(f"{rival} (floor)\n{condition}" if rows[0]["floor"] else f"{rival}\n{condition}")
     style.finish_ratio_rows(axes, [1 / row["ratio"] for row in result.rows], names, "our speed ÷ the rival's speed")
     axes.tick_params(axis="y", labelsize=8.5)
     means = [style.format_ratio(mean_speed(rows)) for rows in grouped.values()]
