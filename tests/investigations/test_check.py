@@ -102,3 +102,24 @@ def test_a_function_without_arguments_is_checked_by_what_it_refers_to():
     model, x = nn.Linear(4, 2), randn(3, 4)
     assert ks.check(lambda: model(x), ()).parts[1].ok
     assert errors(ks.check(lambda: model(scrambles(x)), ()))
+
+
+def test_a_fault_that_needs_weights_with_gaps_is_an_error_only_by_name():
+    scale = nn.Parameter(randn(4))
+
+    def dense_kernel(x):
+        return x * scale.as_strided((4,), (1,))
+
+    assert errors(ks.check_layouts(dense_kernel, (randn(3, 4),), timing=False))
+    result = ks.check(dense_kernel, (randn(3, 4),), only="layouts")
+    assert (result.ok, {finding.severity for finding in result.findings}) == (True, {"note"})
+
+
+def test_a_wrong_answer_on_an_image_of_no_height_is_an_error_only_by_name():
+    def doubled(image):
+        return image.repeat(1, 2, 1, 1) if image.shape[2] else image
+
+    assert errors(ks.check_empty(doubled, (randn(2, 3, 4, 5),)))
+    assert [finding.severity for finding in ks.check(doubled, (randn(2, 3, 4, 5),), only="empty").findings] == [
+        "warning"
+    ]

@@ -73,10 +73,11 @@ def _summary(sizes: Sizes, tried: Emptied, name: str) -> str:
     return sentence(text) + (" It works on one item." if verdict.works_on_one else "") + cause_sentence(verdict.place)
 
 
-def _severity(tried: Emptied, by_name: bool) -> Severity:
+def _severity(showing: Sequence[Emptied], tried: Emptied, examination: Examination) -> Severity:
     if tried.verdict.status in ERRORS:
-        return "error"
-    return "warning" if by_name and tried.verdict.works_on_one else "note"
+        nobody_passes_it = all(each.dimension.is_of_an_image(examination.subject) for each in showing)
+        return "warning" if nobody_passes_it and not examination.by_name else "error"
+    return "warning" if examination.by_name and tried.verdict.works_on_one else "note"
 
 
 def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination) -> Finding:
@@ -88,7 +89,7 @@ def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination)
     is_ambiguous = "unspecified dimension size -1" in verdict.detail
     return Finding(
         kind=verdict.status,
-        severity=_severity(shown, examination.by_name),
+        severity=_severity(showing, shown, examination),
         key=keys[0],
         cause=_cause(shown),
         summary=_summary(sizes, shown, name),

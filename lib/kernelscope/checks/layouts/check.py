@@ -18,7 +18,6 @@ from kernelscope.engine.judge import Judge
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.references import Reference
 from kernelscope.engine.search import MAX_HANGS, Search, Tried
-from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import FAULTS, Verdict
 from kernelscope.process.runner import OutOfTime, Runner
 from kernelscope.quantities import join_words, plural
@@ -161,10 +160,6 @@ class _Check:
             )
             self.untested.append(Untested("layouts at full size", reason))
 
-    def _incoming(self) -> dict[cuts.Cut, dict[Ref, tuple[int, ...]]]:
-        """The shapes of the incoming gradients, for each size at which the call was run."""
-        return {run.variant.cut: run.seen.incoming for run in self.judge.made.values() if isinstance(run, Reference)}
-
     def run(self) -> Result:
         try:
             self.search.run(self._plan())
@@ -176,7 +171,7 @@ class _Check:
             )
         self._note_left_over()
         tried = [each for each in self.search.tried if each.verdict.status != "skipped"]
-        found = findings.findings(self.search, self.examination.name, self._incoming())
+        found = findings.findings(self.search, self.examination)
         passed = sum(each.verdict.status == "ok" for each in tried)
         if not passed and not any(item.essential for item in self.untested):
             self.untested.append(Untested("values", "no other layout could be judged.", essential=True))

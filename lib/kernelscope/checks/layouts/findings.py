@@ -1,16 +1,17 @@
 """From the faults that the search found to findings, and from its variants to the table."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts import variants
-from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS
-from kernelscope.checks.layouts.repro import Incoming, repro
+from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
+from kernelscope.checks.layouts.repro import repro
 from kernelscope.checks.layouts.variants import Laid
-from kernelscope.engine.cuts import Cut
 from kernelscope.engine.findings import MAX_NAMED, cause, cause_sentence, place_data, sentence, some
+from kernelscope.engine.host import Examination
+from kernelscope.engine.observe import Options
+from kernelscope.engine.references import Reference
 from kernelscope.engine.search import Fault, Search, Tried
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES
@@ -19,6 +20,8 @@ from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Finding, Severity
 
 SEVERITIES: dict[str, Severity] = {"imprecise": "warning", "refuses": "note"}
+
+FAR_FETCHED = "Your tensors are not laid out so. It matters only if you make them slices of a larger tensor."
 
 CLONE = "clone(memory_format=torch.contiguous_format)"
 
@@ -49,13 +52,15 @@ def row(search: Search[Laid], tried: Tried[Laid]) -> dict[str, Any]:
 class _Report:
     """The finding for one fault."""
 
-    def __init__(self, search: Search[Laid], fault: Fault[Laid], name: str, incoming: Mapping[Cut, Incoming]) -> None:
-        self.search, self.subject, self.fault, self.name = search, search.judge.subject, fault, name
+    def __init__(self, search: Search[Laid], fault: Fault[Laid], examination: Examination) -> None:
+        self.search, self.subject, self.fault = search, search.judge.subject, fault
+        self.name, self.by_name = examination.name, examination.by_name
         given = [tried for tried in fault.showing if tried.variant.layout == AS_GIVEN]
         # The user's own layout if it has the fault, or else the fewest tensors in the commonest layout.
         self.shown = given[0] if given else min([fault.smallest, *fault.showing], key=lambda t: len(t.variant.varied))
         self.variant, self.verdict = self.shown.variant, self.shown.verdict
-        self.incoming = incoming.get(self.variant.cut, {})
+        reference = search.judge.made.get((self.variant.reference(), Options()))
+        self.incoming = reference.seen.incoming if isinstance(reference, Reference) else {}
         self.first = self.verdict.differences[0] if self.verdict.differences else None
         self.blames_contiguous = bool(self.first and self.first.blames_the_reference)
 
@@ -64,6 +69,16 @@ class _Report:
         if self.blames_contiguous or not self.variant.varied:
             return not variants.as_given(self.subject).varied and not self.variant.cut.is_batch_one
         return self.variant.layout == AS_GIVEN
+
+    @property
+    def is_far_fetched(self) -> bool:
+        """Whether it needs a model's own tensors to have gaps or an offset, which only the model can give them."""
+        with_gaps = {layout.name for layout in LAYOUTS if not layout.dense}
+        operands = [self.subject.operands.get(ref.path) for ref in self.variant.varied]
+        are_its_own = all(each and each.role not in ("argument", "out", "captured") for each in operands)
+        return (
+            not self.by_name and are_its_own and all(tried.variant.layout in with_gaps for tried in self.fault.showing)
+        )
 
     def _layout(self) -> str:
         variant = self.variant
@@ -148,11 +163,11 @@ class _Report:
         remedy = self._to_make_contiguous()
         return Finding(
             kind=kind,
-            severity=SEVERITIES.get(kind, "error"),
+            severity="note" if self.is_far_fetched else SEVERITIES.get(kind, "error"),
             key=keys[0],
             cause=cause("layouts", kind, fault.place, self.shown.symptom[1]),
             summary=self._summary() + cause_sentence(fault.place),
-            advice=self._advice(remedy),
+            advice=FAR_FETCHED if self.is_far_fetched else self._advice(remedy),
             data={
                 **row(self.search, self.shown),
                 **place_data(fault.place),
@@ -170,9 +185,9 @@ class _Report:
         )
 
 
-def findings(search: Search[Laid], name: str, incoming: Mapping[Cut, Incoming]) -> list[Finding]:
+def findings(search: Search[Laid], examination: Examination) -> list[Finding]:
     """A fault in the call as given comes first."""
     refusals = [tried for tried in search.tried if tried.verdict.status == "refuses"]
     faults = [*search.faults, Fault(refusals, refusals[0])] if refusals else search.faults
-    found = [_Report(search, fault, name, incoming).finding() for fault in faults]
+    found = [_Report(search, fault, examination).finding() for fault in faults]
     return sorted(found, key=lambda finding: (finding.severity != "error", not finding.data["as_given"]))

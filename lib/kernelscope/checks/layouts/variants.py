@@ -124,9 +124,7 @@ class _Planner:
         if self.reference.cut.is_batch_one:
             return [everything if layout.name == "channels_last" else self.arguments + self.incoming]
         if self.subject.is_large and layout.name in ("stepped", "cropped", "offset"):
-            # A kernel that ignores a matrix's strides shows that when it is transposed, which a vector cannot be.
-            vectors = [ref for ref in everything if len(self.shapes[ref]) == 1 and layout.name == "stepped"]
-            return [list(dict.fromkeys(self.arguments + self.incoming + vectors))]
+            return [self.arguments + self.incoming]  # for the weights, gaps would double the memory and the time
         if not is_common:
             return [everything]
         apart = [self.arguments, self.parameters + self.others, self.gradients, self.state]

@@ -32,6 +32,9 @@ EXEMPT = {
     "empty": re.compile(r"resize_(as_)?"),
 }
 
+# An operator that refuses an input, or gives NaN for an undefined answer, does so on purpose.
+DELIBERATE = ("refuses", "undefined")
+
 BackEnd = Callable[..., Outcome[Any]]
 Job = tuple[str, int]  # a check, and a position among the chosen samples
 
@@ -52,10 +55,12 @@ def _standalone(finding: Finding, name: str, check: str, sample: Sample) -> Find
 
 def _check(name: str, check: str, sample: Sample, back_end: BackEnd) -> _Checked:
     try:
-        result = CHECKS[check].result(begin(sample.call, name, Runner(Allowance(CHECK_SECONDS), back_end=back_end)))
+        runner = Runner(Allowance(CHECK_SECONDS), back_end=back_end)
+        result = CHECKS[check].result(begin(sample.call, name, runner, by_name=True))
     except FailsAsGiven as failure:
         return _Checked(untested=[Untested(f"sample {sample.index}", f"it fails as given. {failure}")])
-    findings = [_standalone(finding, name, check, sample) for finding in result.findings if finding.severity != "note"]
+    faults = (finding for finding in result.findings if finding.kind not in DELIBERATE)
+    findings = [_standalone(finding, name, check, sample) for finding in faults]
     judged = sum(row["status"] not in ("untested", "skipped") for row in result.rows) if result.decided else 0
     return _Checked(judged, findings, result.untested)
 
