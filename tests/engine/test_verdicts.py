@@ -170,3 +170,10 @@ def test_a_compiled_function_is_judged_against_eager_in_every_layout():
     result = layouts(torch.compile(functools.partial(torch.mul, other=2), backend=careless_back_end), randn(3, 4))
     assert kinds(result) == ["wrong"]
     assert "The contiguous run agrees with float64" in result.findings[0].summary
+
+
+def test_nan_in_the_output_as_given_is_named_with_its_op():
+    mask = torch.tensor([[1.0, 1, 0], [0, 0, 0]])
+    result = layouts(lambda hidden: (hidden * mask).sum(1) / mask.sum(1), randn(2, 3))
+    assert "Not checked: the NaN in output" in result.headline
+    assert "Cause: div" in result.untested[0].reason

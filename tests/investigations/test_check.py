@@ -42,7 +42,9 @@ def test_the_first_line_says_whether_it_is_right_what_was_not_checked_and_what_t
         return str(ks.check(fn, (randn(3, 4),), name="f", **options)).splitlines()[0]
 
     assert first_line(torch.exp).endswith("variants: other layouts and empty inputs. Nothing to fix.")
-    assert first_line(lambda image: scrambles(image)).startswith("check of f: WRONG: 1 error. To do: Pass image ")
+    assert first_line(lambda image: scrambles(image)).startswith(
+        "check of f: WRONG with other layouts: 1 error. To do: Pass image "
+    )
     undecided = first_line(torch.exp, max_seconds=1e-6)
     assert undecided.startswith("check of f: NOT CHECKED. Not checked: layouts")
     assert "Raise max_seconds to " in undecided

@@ -58,6 +58,11 @@ class Operand:
         return self.name if short.startswith("fn") else short
 
 
+def as_code(name: str) -> str:
+    """`model[0].weight` for `model.0.weight`."""
+    return re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", name)
+
+
 class _Writable(torch.autograd.Function):
     """Stands for a leaf where the call had an activation, or writes to it, which autograd would refuse."""
 

@@ -95,10 +95,13 @@ class Expected:
     seen: Observation
     scales: dict[Ref, Scale]
     is_vacuous: bool
+    with_nan: tuple[Ref, ...]  # outputs
 
     @staticmethod
     def of(seen: Observation) -> "Expected":
-        return Expected(seen, _scales(seen), seen.is_vacuous)
+        outputs = {ref: value for ref, value in seen.values.items() if ref.kind == "output" and is_inexact(value)}
+        with_nan = tuple(ref for ref, value in outputs.items() if workable(value).isnan().any())
+        return Expected(seen, _scales(seen), seen.is_vacuous, with_nan)
 
     def without_values(self) -> "Expected":
         return replace(self, seen=self.seen.without_values())

@@ -23,6 +23,9 @@ from kernelscope.speed.layout_costs import with_costs
 # The timing of layouts comes on top of the allowance, and gets at least this long.
 MIN_TIMING_SECONDS = 10
 
+# What was varied when an investigation that is no check met an error. The sweeps vary the size.
+ELSEWHERE = {"trace_model": LAYOUTS.title, "tune_chunks": "other chunk sizes"}
+
 Names = str | Iterable[str] | None
 
 
@@ -73,8 +76,14 @@ def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowan
     judging = [part for part in parts if part.investigation in titles and part.decided and part.details.get("judged")]
     counted = tally(whole.findings, decided=True)
     if whole.findings and whole.findings[0].severity == "error":
-        as_given = " with your inputs as they are" if whole.findings[0].data.get("as_given") else ""
-        return replace(whole, summary=f"WRONG{as_given}: {counted}.")
+        ways_of = ELSEWHERE | titles
+        failed = [ways_of.get(part.investigation, "other sizes") for part in parts if part.decided and not part.ok]
+        way = (
+            "your inputs as they are"
+            if whole.findings[0].data.get("as_given")
+            else join_words(list(dict.fromkeys(failed)))
+        )
+        return replace(whole, summary=f"WRONG with {way}: {counted}.")
     if not judging and not any(item.essential for item in whole.untested):
         nothing = Untested("whether the answers are right", "no correctness check applies to this call.", True)
         whole = replace(whole, untested=[nothing, *whole.untested])

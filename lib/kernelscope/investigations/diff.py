@@ -246,7 +246,7 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
     )
     counts = Counter(row["status"] for row in findings)
     tally = join_words([f"{counts[status]} {status}" for status in ORDER if counts[status] or status in (NEW, GONE)])
-    summary = f"Findings in B against A: {tally}."
+    summary = f"Findings: {tally}."
     if ratios:
         moved = sum(row["status"] == CHANGED for row in ratios)
         summary += f" Of {len(ratios):,} ratios that both measured, {moved or 'none'} clearly changed."

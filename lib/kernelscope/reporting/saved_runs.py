@@ -20,7 +20,7 @@ def diff(run_a: Run, run_b: Run) -> Result:
     >>> faulty = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat")
     >>> mended = ks.check(lambda x: x.reshape(-1), (torch.randn(3, 4),), name="flat")
     >>> diff(faulty, mended).summary
-    'Findings in B against A: 0 new and 1 gone.'
+    'Findings: 0 new and 1 gone.'
     """
     return compared.diff(_results(run_a, "run_a"), _results(run_b, "run_b"))
 

@@ -14,7 +14,7 @@ def _changes(result: Result) -> Iterator[str]:
         if row["ratio"] is not None:
             figures.append(f"{Ratio(row['ratio'], row['low'], row['high']).inverse()} as fast")
         if row["difference"] is not None:
-            figures.append(f"difference {row['difference']:.2g}")
+            figures.append(f"outputs differ by {row['difference']:.2g}")
         if row["memory_bytes"] is not None:
             figures.append(f"memory {'+' if row['memory_bytes'] >= 0 else ''}{format_bytes(row['memory_bytes'])}")
         yield f"  {row['change']}: {row['outcome']}. {', '.join(figures)}"

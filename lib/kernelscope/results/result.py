@@ -140,6 +140,13 @@ def tally(findings: Sequence[Finding], *, decided: bool) -> str:
     return counted if decided or counts["error"] else f"Undecided, with {counted}"
 
 
+def _in_context(what: str, part: Result, subject: str) -> str:
+    """By itself, `size 16` would read as if its answer had not been checked."""
+    if part.subject != subject:
+        return f"{part.subject}, {what}"
+    return f"{what} in {part.investigation}" if part.investigation in TIMING_ONLY else what
+
+
 def combine(parts: Sequence[Result], *, investigation: str, subject: str, details: dict[str, Any]) -> Result:
     """One result from at least one. A cause that two investigations of one subject both meet is listed once."""
     findings, first_met_in = [], dict[tuple[str, str, str], str]()
@@ -148,11 +155,7 @@ def combine(parts: Sequence[Result], *, investigation: str, subject: str, detail
             identity = part.subject, finding.key, finding.cause
             if first_met_in.setdefault(identity, part.investigation) == part.investigation:
                 findings.append(finding)
-    untested = [
-        item if part.subject == subject else replace(item, what=f"{part.subject}, {item.what}")
-        for part in parts
-        for item in part.untested
-    ]
+    untested = [replace(item, what=_in_context(item.what, part, subject)) for part in parts for item in part.untested]
     whole = Result(
         investigation=investigation,
         subject=subject,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from kernelscope.calls.operands import Operand
+from kernelscope.calls.operands import Operand, as_code
 from kernelscope.calls.subject import Subject
 from kernelscope.engine.placement import Geometry
 from kernelscope.measure.strides import FORMATS, is_ambiguous, is_interleaved
@@ -38,7 +38,7 @@ class Weight:
 
     @property
     def expression(self) -> str:
-        return re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", self.name)
+        return as_code(self.name)
 
 
 def weights(subject: Subject) -> list[Weight]:

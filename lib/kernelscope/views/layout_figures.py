@@ -109,8 +109,8 @@ DRAWINGS = {
     "scramble": style.Drawing(draw_scramble, "The fault is re-created here. It is not what torch does today.", 3.6),
     "check_layouts": style.Drawing(
         draw_matrix,
-        "The worst outcome over the tensors varied. Time is against the fastest layout, and copies are beyond the "
-        "fewest. A dash was not checked or does not apply.",
+        "The worst outcome over the tensors varied. Where layouts were timed, time is against the fastest, and "
+        "copies are beyond the fewest. A dash was not checked or does not apply.",
         4.2,
     ),
 }

@@ -19,7 +19,7 @@ OUTCOMES = {
     "ok": "right",
     "undefined": "with NaN or infinity for an answer that is undefined",
     "refuses": "refused with an exception",
-    "fixed": "fixed in size",
+    "fixed": "of a size that the call dictates",
     "untested": "undecided",
 }
 

@@ -16,8 +16,8 @@ from kernelscope.results.finding import Finding, Severity
 
 GUARD = "Return the empty result yourself before the call when that size is 0."
 ADVICE = {
-    "refuses": "If this input can occur, handle it before that line.",
-    "undefined": "If this input can occur, decide what the answer should be, and return that before that line.",
+    "refuses": "If this input can occur, handle it before it gets there.",
+    "undefined": "If this input can occur, decide what the answer should be, and return that early.",
     "raises": f"The op fails inside, on an input that it has accepted. {GUARD}",
     "crash": f"Run the repro only in a process that you can lose. {GUARD}",
     "hang": f"Look for a loop that only a non-zero size ends. {GUARD}",
@@ -70,7 +70,11 @@ def _summary(sizes: Sizes, tried: Emptied, name: str) -> str:
         text = f"{condition} {name} {verdict.detail}{phase}"
     else:
         text = f"{condition} {name} raises{phase}: {verdict.detail}"
-    return sentence(text) + (" It works on one item." if verdict.works_on_one else "") + cause_sentence(verdict.place)
+    return (
+        sentence(text)
+        + (" With a size of 1 there, it works." if verdict.works_on_one else "")
+        + cause_sentence(verdict.place)
+    )
 
 
 def _severity(showing: Sequence[Emptied], tried: Emptied, examination: Examination) -> Severity:
@@ -86,7 +90,8 @@ def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination)
     # The first release called some of these exceptions by the other kind.
     kinds = [verdict.status, *{"refuses": ["raises"], "raises": ["refuses"]}.get(verdict.status, [])]
     keys = [":".join(filter(None, (kind, name, "empty", _symptom(shown)))) for kind in kinds]
-    is_ambiguous = "unspecified dimension size -1" in verdict.detail
+    is_in_a_library = verdict.place and verdict.place.site.library
+    is_ambiguous = "unspecified dimension size -1" in verdict.detail and not is_in_a_library
     return Finding(
         kind=verdict.status,
         severity=_severity(showing, shown, examination),

@@ -11,10 +11,11 @@ from kernelscope.checks.layouts import findings, variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine import cuts
-from kernelscope.engine.findings import some
+from kernelscope.engine.findings import cause_sentence, some
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.host import Examination
 from kernelscope.engine.judge import Judge
+from kernelscope.engine.narrowing import first_nan
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.references import Reference
 from kernelscope.engine.search import MAX_HANGS, Search, Tried
@@ -35,7 +36,7 @@ USUAL_RUNS = 100
 FULL_SIZE_RUNS = 12
 
 UNREPEATABLE = "two runs on the same input differ: it reads a clock, leaves memory unwritten, or keeps hidden state."
-VACUOUS = "it gives nothing but zeros and NaN, so agreement proves little. Use real weights and inputs."
+VACUOUS = "it gives nothing but zeros, so agreement proves little. Use real weights and inputs."
 
 
 def why_not(subject: Subject) -> str:
@@ -122,6 +123,11 @@ class _Check:
             essential = self.judge.cannot_judge(main)
             what = "values" if essential else some([ref.name(self.subject) for ref in unrepeatable], "value")
             self.untested.append(Untested(what, UNREPEATABLE, essential))
+        elif main.expected.with_nan:
+            place = first_nan(self.subject, self.runner, main.variant, Options(backward=False))
+            what = f"the NaN in {some([ref.name(self.subject) for ref in main.expected.with_nan], 'output')}"
+            reason = f"your inputs give NaN, which agrees with NaN and so proves nothing.{cause_sentence(place)}"
+            self.untested.append(Untested(what, reason, essential=main.expected.is_vacuous))
         elif main.expected.is_vacuous:
             self.untested.append(Untested("values", VACUOUS, essential=True))
         held = self.subject.with_role("parameter", "buffer", "captured")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from kernelscope.calls.operands import as_code
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
@@ -102,7 +103,7 @@ class _Report:
         name = self.first.ref.name(self.subject)
         text = f"{self.verdict.status.capitalize()} {what} {self._condition()}: {name} {self.first}"
         if others := len(self.verdict.differences) - 1:
-            text += f", and {plural(others, 'other value')} {'differs' if others == 1 else 'differ'} too"
+            text += f", and {plural(others, 'other tensor')} {'differs' if others == 1 else 'differ'} too"
         if self.first.reference_error is None:
             return f"{text}."
         agreeing = f"The run with {self._layout()}" if self.blames_contiguous else "The contiguous run"
@@ -149,8 +150,10 @@ class _Report:
         if kinds == {"tensor"} and all(operand.is_argument for operand in operands):
             is_written = any(operand.path in self.subject.habits.written for operand in operands)
             advice = f"Pass {names} through .{CLONE}{', and copy_ the result back' if is_written else ''}."
+        elif len(refs) == 1 and operands and operands[0].has_path:
+            advice = f"Make {names} contiguous: {as_code(names)}.data = {as_code(names)}.data.{CLONE}."
         else:
-            advice = f"Make {names} contiguous: t.data = t.data.{CLONE}{' for each' if len(refs) > 1 else ''}."
+            advice = f"Make {names} contiguous. For each such tensor t: t.data = t.data.{CLONE}."
         if "size-1" in self.variant.layout:
             advice += " .contiguous() leaves these strides as they are."
         return advice
