@@ -3,6 +3,7 @@
 import functools
 import time
 
+import numpy
 import pytest
 import torch
 from torch import nn, randn
@@ -177,3 +178,42 @@ def test_nan_in_the_output_as_given_is_named_with_its_op():
     result = layouts(lambda hidden: (hidden * mask).sum(1) / mask.sum(1), randn(2, 3))
     assert "Not checked: the NaN in output" in result.headline
     assert "Cause: div" in result.untested[0].reason
+
+
+@pytest.mark.parametrize(("large", "small"), [(1e3, 0.1), (1e4, 1e-3)])
+def test_small_elements_are_judged_although_the_large_ones_reach_down_to_them(large, small):
+    assert errors(layouts(lambda x: torch.cat([x * large, (scrambles(x) * small).float()], 1), randn(16, 24)))
+
+
+class Meter:
+    def __init__(self, keep):
+        self.keep, self.scale, self.total, self.history, self.array = keep, torch.ones(()), 0.0, [], numpy.zeros(4)
+
+    def update(self, x):
+        row = scrambles(x)[0].detach()
+        if self.keep == "total":
+            self.total += row.sum().item()
+        elif self.keep == "history":
+            self.history.append(row + 0)
+        else:
+            self.array[:] = row.numpy()
+        return x * 2
+
+
+@pytest.mark.parametrize("keep", ["total", "history", "array"])
+def test_what_a_call_keeps_in_python_is_judged(keep):
+    meter, x = Meter(keep), randn(3, 4)
+    (finding,) = errors(layouts(meter.update, x))
+    assert f"self.{keep}" in finding.summary
+    with pytest.raises(AssertionError):
+        exec(finding.repro, {"fn": meter.update, "args": (x,), "kwargs": {}})
+    assert (meter.total, meter.history) == (0, [])
+
+
+def test_a_fault_without_a_known_op_does_not_borrow_another_faults():
+    def step(average, x):
+        average.reshape(-1).mul_(0.5)  # on a copy, unless it is contiguous
+        return scrambles(x)
+
+    found = errors(layouts(torch.no_grad()(step), randn(3, 4), randn(3, 4)))
+    assert sorted((f.data["names"], f.data.get("op")) for f in found) == [("average", None), ("x", "permute")]

@@ -97,10 +97,14 @@ class PythonState:
         for key, node in reached.nodes.items():
             if key in reached.opened and _is_mutable(node.value):
                 always = key in with_tensors or node.role == "argument" or hasattr(type(node.value), "state_dict")
+                if isinstance(node.value, list | deque | dict):  # a trainer's history is part of the trainer
+                    always |= any(
+                        owner in with_tensors and owner in reached.opened for owner in reached.holders.get(key, ())
+                    )
                 self._holders.append((node, _entries(node.value), always))
         self._variables = [(variable, _read(variable)) for variable in reached.variables]
-        arrays = [node.value for node in reached.of_type(numpy.ndarray) if node.value.flags.writeable]
-        self._arrays = [(array, array.copy()) for array in arrays if not isinstance(array, numpy.memmap)]
+        arrays = [node for node in reached.of_type(numpy.ndarray) if node.value.flags.writeable]
+        self._arrays = [(node, node.value.copy()) for node in arrays if not isinstance(node.value, numpy.memmap)]
         self._generators: dict[int, tuple[Any, Any]] = {}
         for node in reached.of_type(GENERATORS):
             self.add_generator(node.value)
@@ -148,6 +152,24 @@ class PythonState:
                 for rest, tensor in held_tensors(_read(variable), "").items():
                     yield variable.path + rest, variable.name + rest, tensor
 
+    def written_numbers(self) -> Iterator[tuple[str, str, Any]]:
+        """The same for arrays that the call has written to, and floats that it has set beside its tensors."""
+        for node, before in self._arrays:
+            if before.dtype.kind in "biufc" and not numpy.array_equal(node.value, before, equal_nan=True):
+                yield node.path, node.name, node.value
+        for node, _, new, always in self._changed():
+            for key, item in new.items() if always else ():
+                if isinstance(item, float) and (place := self._place(node, key)):
+                    yield *place, item
+
+    def changed_containers(self) -> list[str]:
+        """An expression for each list or dict that the call has changed, an object's attributes included."""
+        nodes = (node for node, *_ in self._changed())
+        containers = [(node, isinstance(node.value, list | deque | dict)) for node in nodes]
+        return [
+            n.path if plain else f"vars({n.path})" for n, plain in containers if plain or hasattr(n.value, "__dict__")
+        ]
+
     def substitute(self, call: Call, stand_ins: dict[int, Tensor], undo: ExitStack) -> Call:
         """Put each stand-in wherever the tensor of that id is held, until `undo` closes."""
         reached = self._reached
@@ -183,7 +205,7 @@ class PythonState:
         for variable, before in self._variables:
             if _read(variable) is not before and (everything or held_tensors([before, _read(variable)])):
                 _write(variable, before)
-        for array, values in self._arrays:
-            array[...] = values
+        for node, values in self._arrays:
+            node.value[...] = values
         for generator, state in self._generators.values():
             set_generator_state(generator, state)

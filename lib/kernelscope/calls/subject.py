@@ -44,6 +44,7 @@ class Habits:
     unread: frozenset[str] = frozenset()
     accumulates: tuple[str, ...] = ()  # the call runs a backward pass of its own, into their `.grad`
     differentiated: tuple[str, ...] = ()  # what a backward pass of ours asks for
+    changed_containers: tuple[str, ...] = ()  # as expressions
     keeps_state: bool = False  # one run changes what the next would find
     returns_graph: bool = False
     has_custom_ops: bool = False
@@ -231,6 +232,7 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
             if tensor._version != versions[path] or not same(tensor.detach(), operands[path].values)
         }
         stores = any(True for _ in subject.state.new_tensors(fresh.tensors.values()))
+        changed = subject.state.changed_containers()
         unread = {path for path in operands if watching and not watch.has_read(memory[path])}
     gc.collect(0)
     for number, (tensor, used) in enumerate(strangers.survivors(), 1):
@@ -245,6 +247,7 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
         accumulates=tuple(path for path in operands if path in set(accumulates)),
         draws=watch.draws or after.of_torch != before.of_torch,
         replays=watch.draws and not (watch.draws_unseen or subject.is_compiled),
+        changed_containers=tuple(changed),
         keeps_state=bool(written or accumulates or stores),
         returns_graph=returns_graph,
         has_custom_ops=watch.has_custom_ops,

@@ -11,7 +11,8 @@ from kernelscope.calls.tensors import is_inexact
 from kernelscope.engine.observation import Observation, workable
 from kernelscope.engine.variant import Ref
 
-# Elements from 2¹⁰ up that stand 2⁷ times above all the rest, as a mask of -1e9 does, would hide any error in those.
+# Elements from 2¹⁰ up that stand 2⁷ times above the rest, as a mask of -1e9 does, would hide any error in those. So
+# would those that stand as far above the smallest tenth. What is below 1 beside such elements may be their rounding.
 OUTSIZED_EXPONENT = 10
 OUTSIZED_GAP = 7
 
@@ -30,11 +31,15 @@ def magnitude(tensor: Tensor) -> float:
     if largest < 2**OUTSIZED_EXPONENT:
         return largest
     sizes = sizes.nan_to_num(0, 0)
-    exponents = torch.frexp(sizes[sizes > 0]).exponent.unique().tolist()
-    for below, above in pairwise(exponents):
+    sizes = sizes[sizes > 0]
+    if not sizes.numel() or (largest := float(sizes.max())) < 2**OUTSIZED_EXPONENT:
+        return largest if sizes.numel() else 0
+    for below, above in pairwise(torch.frexp(sizes).exponent.unique().tolist()):
         if above > OUTSIZED_EXPONENT and above - below > OUTSIZED_GAP:
-            return float(sizes[sizes <= 2.0**below].max())
-    return float(sizes.max())
+            sizes = sizes[sizes <= 2.0**below]
+            break
+    lowest_tenth = float(sizes.kthvalue(1 + len(sizes) // 10).values)
+    return max(1, min(float(sizes.max()), 2**OUTSIZED_GAP * lowest_tenth))
 
 
 def distance(value: Tensor, expected: Tensor, size: float) -> float:

@@ -25,7 +25,7 @@ class Observation:
     forms: dict[Ref, Form] = field(default_factory=dict)
     texts: dict[str, str | bytes] = field(default_factory=dict)
     lists: list[str] = field(default_factory=list)  # outputs whose length is their own affair
-    numbers: set[Ref] = field(default_factory=set)  # outputs that are Python's numbers
+    numbers: set[Ref] = field(default_factory=set)  # values that are Python's numbers
     steps: dict[Ref, float] = field(default_factory=dict)  # the largest change in each tensor that was written
     incoming: dict[Ref, tuple[int, ...]] = field(default_factory=dict)  # the shapes of the gradients fed in
     passed_through: set[Ref] = field(default_factory=set)  # those that were fed into an operand itself
@@ -38,10 +38,13 @@ class Observation:
     def without_values(self) -> "Observation":
         return replace(self, values={})
 
+    def _is_aside(self, ref: Ref) -> bool:
+        return ref.kind == "stored" and ref in self.numbers
+
     @property
     def is_vacuous(self) -> bool:
         """Whether it has nothing but zeros and NaN, so that agreement would prove little."""
-        results = (value for ref, value in self.values.items() if self.steps.get(ref) != 0)
+        results = (value for ref, value in self.values.items() if self.steps.get(ref) != 0 and not self._is_aside(ref))
         return not self.texts and not any(map(_holds_a_number, results))
 
 
@@ -96,9 +99,7 @@ class Recorder:
                 if not leaf.is_meta:
                     self.add(Ref("output", path), leaf)
             elif (array := numpy.array(leaf)).dtype.kind in "biufc":
-                self.add(Ref("output", path), torch.from_numpy(array))
-                if not array.ndim:
-                    self.seen.numbers.add(Ref("output", path))
+                self._add_numbers(Ref("output", path), array)
             elif array.dtype.kind in "SU":
                 self.seen.texts[path] = array.tobytes()
 
@@ -114,6 +115,13 @@ class Recorder:
     def add_stored(self, fresh: Fresh) -> None:
         for path, name, tensor in self.subject.state.new_tensors(fresh.tensors.values()):
             self.add(Ref("stored", path, name), tensor)
+        for path, name, numbers in self.subject.state.written_numbers():
+            self._add_numbers(Ref("stored", path, name), numpy.array(numbers))
+
+    def _add_numbers(self, ref: Ref, array: Any) -> None:
+        self.add(ref, torch.from_numpy(array))
+        if not array.ndim:
+            self.seen.numbers.add(ref)
 
     def add_gradients(self, fresh: Fresh) -> None:
         """Those that the call has left in `.grad`. One that it has zeroed keeps what a hook saw before that."""

@@ -36,6 +36,7 @@ modules = [{modules}]
 stateful = [{stateful}]
 tensors = [{tensors}]
 tensors += [t for m in modules for t in (*m.parameters(), *m.buffers())]
+containers = [{containers}]
 hooks = []
 
 def attempt(*options):
@@ -43,6 +44,7 @@ def attempt(*options):
     passed = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t) and not t.is_leaf]
     kept |= {{id(t): copy.deepcopy(t.detach()).requires_grad_() for t in passed}}
     memory, states = [(t, t.data, t.grad if t.is_leaf else None) for t in tensors], [dict(vars(x)) for x in stateful]
+    contents = [c.copy() for c in containers]
     try:
         for t, values, gradient in memory:
             t.data, t.grad = values.clone(), None if gradient is None else gradient.clone()
@@ -57,7 +59,10 @@ def attempt(*options):
             t.grad, t.data = None, values
             t.grad = gradient
         for x, state in zip(stateful, states):
-            vars(x).update(state)"""
+            vars(x).update(state)
+        for c, content in zip(containers, contents):
+            c.clear()
+            c.update(content) if isinstance(c, dict) else c.extend(content)"""
 
 SAME_DRAWS = """\
 class SameDraws(torch.utils._python_dispatch.TorchDispatchMode):  # one seed fills each layout differently
@@ -89,6 +94,7 @@ def _borrowing(subject: Subject) -> str:
         modules=", ".join(node.path for node in in_modules),
         stateful=", ".join(node.path for node in subject.reached.of_type(kinds)),
         tensors=", ".join(loose),
+        containers=", ".join(subject.habits.changed_containers),
     )
 
 
@@ -100,7 +106,10 @@ def can_reach(subject: Subject, refs: Iterable[Ref]) -> bool:
 def script(subject: Subject, parameters: str, body: Sequence[str], ending: str, helpers: Sequence[str] = ()) -> str:
     """`ending` calls `attempt` with values for the `parameters`, and `run` gets those with a fresh call."""
     reads_gradients = any(operand.path not in subject.habits.unread for operand in subject.with_role("gradient"))
-    is_copied = all(map(_is_copied, subject.operands)) and not (subject.habits.accumulates or reads_gradients)
+    changed = (expression.removeprefix("vars(") for expression in subject.habits.changed_containers)
+    is_copied = all(map(_is_copied, (*subject.operands, *changed))) and not (
+        subject.habits.accumulates or reads_gradients
+    )
     parts = [COPYING if is_copied else _borrowing(subject), *helpers]
     if subject.habits.replays:
         parts.append(SAME_DRAWS)

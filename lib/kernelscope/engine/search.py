@@ -61,6 +61,14 @@ def _sides(tried: Tried[V]) -> list[Tried[V]]:
     return [Tried(tried.variant, replace(verdict, differences=tuple(side))) for side in (forward, backward) if side]
 
 
+def _overlap(fault: Fault[V], tried: Tried[V]) -> bool:
+    """Wrong values may have one cause only if they are the same values, or come from the same tensors."""
+    if tried.verdict.status not in OF_VALUES:
+        return True
+    same_value = any(other.verdict.differences[0].ref == tried.verdict.differences[0].ref for other in fault.showing)
+    return same_value or not set(fault.smallest.variant.varied).isdisjoint(tried.variant.varied)
+
+
 @dataclass
 class Search(Generic[V]):
     """`left` holds the variants that were not reached."""
@@ -152,7 +160,7 @@ class Search(Generic[V]):
             if new.place and fault.place:
                 is_same = fault.is_at(new.place) and (same_symptom or tried.verdict.status in OF_VALUES)
             else:
-                is_same = same_symptom
+                is_same = same_symptom and _overlap(fault, tried)
             if is_same:
                 self.faults.pop()
                 fault.showing.append(tried)

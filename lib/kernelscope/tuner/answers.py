@@ -102,6 +102,8 @@ def judge_sizes(
     """The sizes that ran in full, each against the pick."""
     if len(seen) < 2:
         return Untested(WHAT, "only one size ran in full.")
+    if len({sum(ref.kind == "output" for ref in run.values) for run in seen.values()}) > 1:
+        return Untested(WHAT, "the number of its outputs does, as in a list of chunks. Join them with torch.cat.")
     usual = pick if pick in seen else min(seen)
 
     def observe(_: Subject, variant: Chunked, options: Options) -> Observation:

@@ -10,9 +10,7 @@ from kernelscope.checks.empty.verdict import EmptyVerdict
 from kernelscope.engine.verdict import wording
 
 # The input got past every check of torch's, and broke something below them.
-INTERNAL = re.compile(
-    r"INTERNAL ASSERT FAILED|MKL FFT error|oneMKL|could not create a primitive|CU\w+ error|CU\w+_STATUS_"
-)
+INTERNAL = re.compile(r"INTERNAL ASSERT FAILED|MKL FFT error|oneMKL|CU\w+ error|CU\w+_STATUS_")
 BAD_GRADIENT = "returned an invalid gradient"
 
 

@@ -36,6 +36,7 @@ USUAL_RUNS = 100
 FULL_SIZE_RUNS = 12
 
 UNREPEATABLE = "two runs on the same input differ: it reads a clock, leaves memory unwritten, or keeps hidden state."
+NO_VALUES = "it returns no tensor or number, and writes none. If it returns a generator, wrap that in list()."
 VACUOUS = "it gives nothing but zeros, so agreement proves little. Use real weights and inputs."
 
 
@@ -129,7 +130,7 @@ class _Check:
             reason = f"your inputs give NaN, which agrees with NaN and so proves nothing.{cause_sentence(place)}"
             self.untested.append(Untested(what, reason, essential=main.expected.is_vacuous))
         elif main.expected.is_vacuous:
-            self.untested.append(Untested("values", VACUOUS, essential=True))
+            self.untested.append(Untested("values", VACUOUS if main.seen.forms else NO_VALUES, essential=True))
         held = self.subject.with_role("parameter", "buffer", "captured")
         if unread := [operand.name for operand in held if operand.path in self.subject.habits.unread]:
             self.untested.append(Untested(f"layouts of {some(unread, 'tensor')}", "no op of torch's reads them."))
@@ -188,7 +189,7 @@ class _Check:
             findings=found,
             untested=self.untested,
             details={"judged": passed, "seconds_needed": self.seconds_needed},
-            rows=[findings.row(self.search, each) for each in self.search.tried],
+            rows=[{"check": "values", **findings.row(self.search, each)} for each in self.search.tried],
         )
 
     def _summary(self, tried: list[Tried[Laid]], passed: int, found: list[Finding]) -> str:

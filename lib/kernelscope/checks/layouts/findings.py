@@ -36,7 +36,6 @@ def row(search: Search[Laid], tried: Tried[Laid]) -> dict[str, Any]:
     first = verdict.differences[0] if verdict.differences else None
     labels = [ref.label(subject) for ref in variant.varied]
     return {
-        "check": "values",
         "layout": variant.layout,
         "names": _names(subject, variant.varied) or "all",
         "tensors": (join_words(labels) if len(labels) <= MAX_NAMED else plural(len(labels), "tensor")) or "all",
@@ -75,11 +74,20 @@ class _Report:
     def is_far_fetched(self) -> bool:
         """Whether it needs a model's own tensors to have gaps or an offset, which only the model can give them."""
         with_gaps = {layout.name for layout in LAYOUTS if not layout.dense}
-        operands = [self.subject.operands.get(ref.path) for ref in self.variant.varied]
-        are_its_own = all(each and each.role not in ("argument", "out", "captured") for each in operands)
-        return (
-            not self.by_name and are_its_own and all(tried.variant.layout in with_gaps for tried in self.fault.showing)
-        )
+
+        def is_its_own(ref: Ref) -> bool:
+            return ref.kind != "incoming" and self.subject.operands[ref.path].role not in (
+                "argument",
+                "out",
+                "captured",
+            )
+
+        smallest = set(self.fault.smallest.variant.varied)
+        for variant in (tried.variant for tried in self.fault.showing):
+            needed = smallest if smallest <= set(variant.varied) else variant.varied
+            if variant.layout not in with_gaps or not all(map(is_its_own, needed)):
+                return False
+        return not self.by_name
 
     def _layout(self) -> str:
         variant = self.variant
