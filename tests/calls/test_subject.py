@@ -98,7 +98,7 @@ def test_tensors_are_named_as_the_code_names_them():
     "case",
     [
         lambda: (nn.LazyLinear(2), randn(3, 4)),
-        lambda: (torch.jit.script(nn.BatchNorm1d(4)), randn(3, 4)),
+        lambda: (torch.jit.script(nn.Linear(4, 2)), randn(3, 4)),
         lambda: (nn.utils.weight_norm(nn.Linear(4, 2)), randn(3, 4)),
         lambda: (torch.mm, torch.eye(3).to_sparse(), randn(3, 4)),
         lambda: (lambda x: torch.autograd.grad(x.sin().sum(), x)[0], randn(4, 6, requires_grad=True) * 2),

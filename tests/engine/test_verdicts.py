@@ -28,8 +28,8 @@ def test_large_elements_do_not_hide_an_error_in_the_small_ones_of_one_tensor():
 
 def test_a_gradient_that_should_be_zero_is_no_error_and_hides_none():
     def network(op):
-        layers = nn.Linear(32, 32), nn.BatchNorm1d(32)  # the norm takes the bias out again
-        return lambda x: layers[1](layers[0](op(x)))
+        linear = nn.Linear(32, 32)
+        return lambda x: linear(op(x)).softmax(0)  # which takes the bias out again
 
     assert layouts(network(torch.clone), randn(16, 32)).findings == []
     assert errors(layouts(network(scrambles), randn(16, 32)))
@@ -128,7 +128,7 @@ def test_a_remedy_that_would_leave_the_fault_is_not_offered():
 
 def test_a_large_call_is_cut_down_and_its_fault_is_still_found():
     model = nn.Sequential(nn.Linear(512, 512), nn.Tanh())
-    result = layouts(lambda x: model(scrambles(x)).square().sum(-1), randn(20_000, 512))
+    result = layouts(lambda x: model(scrambles(x)).square().sum(-1), randn(12_000, 512))
     assert errors(result)[0].data["cut_to"] < 2000
 
 

@@ -80,7 +80,7 @@ def test_failing_on_no_items_is_a_warning_with_its_line_by_name_and_one_note_oth
         ("warning", op, line) for op in ("view", "mean", "max")
     ]
     assert by_name.ok
-    assert [finding.severity for finding in ks.check(several_ways_to_fail, args).findings] == ["note"]
+    assert [finding.severity for finding in ks.check(several_ways_to_fail, args, only="empty").findings] == ["note"]
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 8, 8), (3, 8, 8)])

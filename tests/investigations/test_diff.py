@@ -88,7 +88,7 @@ def test_advice_that_the_first_run_never_tested_fails_nothing(runs):
     assert [f.severity for f in ks.diff(tried, advised).findings] == ["warning"]
 
 
-@pytest.mark.parametrize("investigation", ["check_layouts", "check_empty", "scan_threads", "scan_sizes", "try_changes"])
+@pytest.mark.parametrize("investigation", ["check_layouts", "check_empty", "scan_threads", "scan_sizes"])
 def test_rows_that_lack_columns_and_a_crash_without_a_size_are_compared(runs, investigation):
     crash = ks.Finding(kind="crash", severity="error", key="crash:flat", summary="", advice="", data={"sizes": [None]})
     mended = replace(

@@ -76,8 +76,6 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 def _is_mutable(value: Any) -> bool:
-    if isinstance(value, nn.modules.lazy.LazyModuleMixin):  # it changes its own class, which cannot be undone
-        return False
     if isinstance(value, list | deque | dict | nn.Module):
         return True
     return not isinstance(value, Tensor | tuple | type | numpy.ndarray) and not hasattr(value, "__code__")

@@ -192,6 +192,8 @@ class _Walk:
             yield from self._function(node)
         elif isinstance(value, Optimizer):
             yield from self._optimizer(node)
+        elif isinstance(value, nn.modules.lazy.LazyModuleMixin):
+            return  # its first call changes its class, so its attributes must never be put back
         elif isinstance(value, list | tuple | deque):
             self.reached.opened.add(id(value))
             fields = getattr(value, "_fields", None)

@@ -16,7 +16,7 @@ from kernelscope.engine.variant import Ref
 OUTSIZED_EXPONENT = 10
 OUTSIZED_GAP = 7
 
-# 8-bit data with more levels than this is a rounded quantity, such as an image. With fewer it is a mask or a label.
+# 8-bit data that goes above this level is a rounded quantity, such as an image. Otherwise it is a mask or a label.
 MANY_LEVELS = 16
 
 Errors = dict[Ref, float]
@@ -53,7 +53,7 @@ def distance(value: Tensor, expected: Tensor, size: float) -> float:
     if value.dtype == expected.dtype and torch.equal(value, expected):
         return 0
     if not is_inexact(value):
-        is_rounded = expected.dtype in (torch.uint8, torch.int8) and expected.unique().numel() > MANY_LEVELS
+        is_rounded = expected.dtype in (torch.uint8, torch.int8) and int(expected.short().abs().max()) > MANY_LEVELS
         unequal = (value.short() - expected.short()).abs() > 1 if is_rounded else value != expected
         return int(unequal.count_nonzero()) / unequal.numel()
     gaps = (value - expected).abs()

@@ -115,6 +115,8 @@ class _Trail:
         if torch._C._current_graph_task_id() != -1:  # inside a backward pass, whose nodes are followed by hooks
             return op()
         site = site_of(op, self.subject.module_names)
+        if site.op.startswith("is_"):
+            return op()
         for tensor in inputs:  # a custom Function makes its node outside any op
             maker, key = self.makers.get(id(tensor), (site, None))
             self._follow(tensor, maker, key, by_node_name=True)

@@ -169,7 +169,7 @@ class _Run:
         with self._users_code():
             output = from_the_top(run)
             for tensor in held_tensors(output).values():
-                tensor.detach()  # one last op, in which whatever watches the ops meets the outputs
+                from_the_top(tensor.detach)  # one last op, in which whatever watches the ops meets the outputs
         return output
 
     def _on_gradient(self, ref: Ref, leaf: Tensor) -> None:

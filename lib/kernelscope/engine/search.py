@@ -61,12 +61,11 @@ def _sides(tried: Tried[V]) -> list[Tried[V]]:
     return [Tried(tried.variant, replace(verdict, differences=tuple(side))) for side in (forward, backward) if side]
 
 
-def _overlap(fault: Fault[V], tried: Tried[V]) -> bool:
-    """Wrong values may have one cause only if they are the same values, or come from the same tensors."""
+def _is_like(fault: Fault[V], tried: Tried[V]) -> bool:
+    """With no op to go by, wrong values have one cause only if they are the same values."""
     if tried.verdict.status not in OF_VALUES:
         return True
-    same_value = any(other.verdict.differences[0].ref == tried.verdict.differences[0].ref for other in fault.showing)
-    return same_value or not set(fault.smallest.variant.varied).isdisjoint(tried.variant.varied)
+    return any(other.verdict.differences[0].ref == tried.verdict.differences[0].ref for other in fault.showing)
 
 
 @dataclass
@@ -134,10 +133,15 @@ class Search(Generic[V]):
     def _known(self, tried: Tried[V]) -> Fault[V] | None:
         """An earlier fault that explains this one, so that it need not be narrowed."""
         alike = [fault for fault in self.faults if any(tried.symptom == other.symptom for other in fault.showing)]
+        is_large = self.judge.subject.is_large
         for fault in alike:
             same_tensors = set(fault.smallest.variant.varied) <= set(tried.variant.varied)
             same_layout = any(other.variant.name == tried.variant.name for other in fault.showing)
-            if same_tensors and (same_layout or not self.judge.subject.is_small):
+            if (
+                same_tensors
+                and (is_large or _is_like(fault, tried))
+                and (same_layout or not self.judge.subject.is_small)
+            ):
                 return fault
         is_costly = self.narrowed >= MAX_NARROWED or tried.verdict.status == "hang"
         return alike[0] if alike and is_costly else None
@@ -152,21 +156,17 @@ class Search(Generic[V]):
 
     def _merged(self, new: Fault[V]) -> Fault[V]:
         """With an earlier fault of the same cause, if there is one. Without a place, the symptom must do."""
-        tried = new.showing[0]
-        for fault in self.faults[:-1]:
-            if fault.smallest.verdict.status != tried.verdict.status:
-                continue
-            same_symptom = any(other.symptom == tried.symptom for other in fault.showing)
-            if new.place and fault.place:
-                is_same = fault.is_at(new.place) and (same_symptom or tried.verdict.status in OF_VALUES)
-            else:
-                is_same = same_symptom and _overlap(fault, tried)
-            if is_same:
-                self.faults.pop()
-                fault.showing.append(tried)
-                fault.place = fault.place or new.place
-                return fault
-        return new
+        tried, place = new.showing[0], new.place
+        others = [fault for fault in self.faults[:-1] if fault.smallest.verdict.status == tried.verdict.status]
+        alike = [fault for fault in others if any(other.symptom == tried.symptom for other in fault.showing)]
+        at_that_op = [f for f in (others if tried.verdict.status in OF_VALUES else alike) if place and f.is_at(place)]
+        unplaced = [fault for fault in alike if not (place and fault.place) and _is_like(fault, tried)]
+        if not (fault := next(iter(at_that_op + unplaced), None)):
+            return new
+        self.faults.pop()
+        fault.showing.append(tried)
+        fault.place = fault.place or place
+        return fault
 
     def _shows(self, variant: V, tried: Tried[V]) -> bool:
         screened = self.judge.screen(variant)

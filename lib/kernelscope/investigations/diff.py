@@ -116,10 +116,12 @@ class _Found:
         return bool(op) and self.finding.cause != self.finding.key and f":{op}" in self.finding.cause
 
     def matches(self, other: "_Found") -> bool:
-        if self.names_its_op and other.names_its_op:
-            return (self.home.subject, self.finding.cause) == (other.home.subject, other.finding.cause)
         own, others = ({found.finding.key, *found.finding.data.get("keys", ())} for found in (self, other))
-        return not own.isdisjoint(others)
+        if not (self.names_its_op and other.names_its_op):
+            return not own.isdisjoint(others)
+        # One op can raise for several reasons, and the key has the exception's words.
+        is_same_symptom = self.finding.kind not in ("raises", "refuses") or not own.isdisjoint(others)
+        return is_same_symptom and (self.home.subject, self.finding.cause) == (other.home.subject, other.finding.cause)
 
     def is_graded_like(self, other: "_Found") -> bool:
         """The first release gave some findings another severity for the same behaviour."""
