@@ -5,8 +5,8 @@ compiling done. The user's own process runs none of their code.
 """
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -52,6 +52,11 @@ class Examination:
     def share(self, fraction: float) -> "Examination":
         return replace(self, runner=self.runner.share(fraction))
 
+    @contextmanager
+    def on_a_worker(self) -> Iterator["Examination"]:
+        with closing(Worker(self.subject.original or self.subject)) as worker:
+            yield replace(self, runner=replace(self.runner, back_end=worker))
+
     def for_timing(self) -> "Examination":
         return replace(self, runner=self.runner.apart())
 
@@ -89,9 +94,8 @@ def _host(call: Call, name: str, allowance: Allowance, by_name: bool, work: Work
         try:
             examination = begin(call, name, Runner(allowance), by_name=by_name)
             child.leave_note(CALLED)
-            worker = Worker(examination.subject.original or examination.subject)
-            with closing(worker):
-                return work(replace(examination, runner=replace(examination.runner, back_end=worker)))
+            with examination.on_a_worker() as working:
+                return work(working)
         except FailsAsGiven as failure:
             if "forked subprocess" in str(failure):  # `isolate` then starts a fresh process
                 raise

@@ -50,7 +50,6 @@ class _Digest(NamedTuple):
     shape: tuple[int, ...]
     sums: Tensor
     eps: float
-    has_nan: bool
 
 
 def _digest(tensor: Tensor) -> _Digest:
@@ -58,11 +57,10 @@ def _digest(tensor: Tensor) -> _Digest:
         values = workable(tensor.detach())
         values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
         flat = (values if values.is_floating_point() else values.double()).reshape(-1)
-        has_nan = bool(flat.isnan().any())
         flat = flat.nan_to_num(MAX_ELEMENT).clamp_(-MAX_ELEMENT, MAX_ELEMENT)
         flat *= WEIGHTS.to(flat.device).repeat(-(-len(flat) // len(WEIGHTS)))[: len(flat)]
         sums = torch.nn.functional.pad(flat, (0, -len(flat) % SUMS)).view(-1, SUMS).sum(0, dtype=torch.float64)
-    return _Digest(tuple(tensor.shape), sums, torch.finfo(tensor.dtype).eps if is_inexact(tensor) else 0, has_nan)
+    return _Digest(tuple(tensor.shape), sums, torch.finfo(tensor.dtype).eps if is_inexact(tensor) else 0)
 
 
 @dataclass
@@ -105,6 +103,9 @@ class _Trail:
                 digests.append(_digest(tensor))
         return digests
 
+    def _made(self, place: Place, tensors: list[Tensor]) -> list[_Digest]:
+        return self._digests(tensors)
+
     def _key(self, what: object) -> object:
         """The same in two runs, as long as they take the same path."""
         self.counts[what] += 1
@@ -133,7 +134,7 @@ class _Trail:
         if not is_question:
             made, key = memory_of(output) + (inputs if writes else []), self._key(site)
             makers = [self.makers.get(id(tensor), (None,))[0] for tensor in inputs]
-            self.events[key] = _Event(Place(site), before, self._digests(made), makers)
+            self.events[key] = _Event(Place(site), before, self._made(Place(site), made), makers)
             for tensor in made:
                 self.makers[id(tensor)] = site, key
                 self._follow(tensor, site, key)
@@ -153,7 +154,7 @@ class _Trail:
 
     def _after_node(self, place: Place, key: object, forward: object, made: Any, incoming: Any) -> None:
         self._note(None)
-        inputs, outputs = self._digests(memory_of(incoming)), self._digests(memory_of(made))
+        inputs, outputs = self._digests(memory_of(incoming)), self._made(place, memory_of(made))
         self.events[key] = _Event(place, inputs, outputs, forward=forward)
 
     def run(self, variant: Variant, options: Options) -> "_Trail":
@@ -259,11 +260,24 @@ def where_it_overruns(subject: Subject, runner: Runner, variant: Variant, verdic
     return runner.run(probe, runs=WATCHED_RUNS, confirm=False).value
 
 
+class _NanWatch(_Trail):
+    """Stops the run at the first op or backward node that makes a NaN."""
+
+    culprit: Place | None = None
+
+    def _made(self, place: Place, tensors: list[Tensor]) -> list[_Digest]:
+        with torch._C._DisableFuncTorch():
+            is_nan = "empty" not in place.site.op and any(workable(t).isnan().any() for t in tensors if is_inexact(t))
+        if is_nan and not self.culprit:
+            self.culprit = place
+            raise FloatingPointError
+        return []
+
+
 def _first_nan(subject: Subject, variant: Variant, options: Options) -> Place | None:
-    for event in _Trail(subject, digests=True).run(variant, options).events.values():
-        if any(digest.has_nan for digest in event.outputs) and "empty" not in event.place.site.op:
-            return event.place
-    return None
+    watch = _NanWatch(subject, digests=False)
+    watch.run(variant, options)
+    return watch.culprit
 
 
 def first_nan(subject: Subject, runner: Runner, variant: Variant, options: Options) -> Place | None:

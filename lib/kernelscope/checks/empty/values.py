@@ -76,8 +76,12 @@ class _Values:
         self._runs: dict[Resized, Observation] = {}
 
     def run(self, variant: Resized) -> Observation:
+        """Of a model's weights and state, only what is not finite is kept."""
         if variant not in self._runs:
-            self._runs[variant] = observe(self.subject, variant, self.options)
+            seen = observe(self.subject, variant, self.options)
+            returned = results(self.subject, seen)
+            kept = {ref: value for ref, value in seen.values.items() if ref in returned or not _finite(value)}
+            self._runs[variant] = replace(seen, values=kept)
         return self._runs[variant]
 
     @cached_property
@@ -175,9 +179,9 @@ class _Values:
         """NaN that no rule forbids is still worth a word, if one item gives a number."""
         nan = [ref for ref in refs if _has_nan(seen.values[ref])]
         if nan and self.dimension.other:
-            on_one = self.run(self.usual.at(self.dimension.axes, 1)).values
+            on_one = self.run(self.usual.at(self.dimension.axes, 1))
             for ref in nan:
-                if ref in on_one and not _has_nan(on_one[ref]):
+                if ref in on_one.forms and not (ref in on_one.values and _has_nan(on_one.values[ref])):
                     return EmptyVerdict("undefined", "is NaN", where=ref, works_on_one=True)
         return EmptyVerdict("ok" if all(_finite(seen.values[ref]) for ref in refs) else "undefined")
 

@@ -154,14 +154,14 @@ class _Check:
             )
 
     def _at_full_size(self) -> None:
-        """No pass waits for this, so it is begun only if it will end within the first half of the allowance."""
+        """No pass waits for this, so it is begun only if it will end within the first third of the allowance."""
         allowance, needed = self.runner.allowance, FULL_SIZE_RUNS * self.runner.run_seconds
         if not self.at_full_size or self.search.left:
             return
-        if allowance.spent + needed < allowance.seconds / 2:
+        if allowance.spent + needed < allowance.seconds / 3:
             self.search.run(self.at_full_size)
         else:
-            enough = math.ceil(2.5 * (allowance.spent + needed))
+            enough = math.ceil(4 * (allowance.spent + needed))
             reason = (
                 f"the inputs were cut down to save time. For one layout at full size, raise max_seconds to {enough}."
             )

@@ -1,12 +1,13 @@
 """Both checks on one operator.
 
-A process for each probe would take hours. So all of an operator's probes first share one process, and only a sample
+Starting a worker for each sample would take long. So all of an operator's probes first share one process, and only a sample
 that shows something there is checked again with the usual isolation. No finding is reported from the shared process.
 """
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -35,7 +36,6 @@ EXEMPT = {
 # An operator that refuses an input, or gives NaN for an undefined answer, does so on purpose.
 DELIBERATE = ("refuses", "undefined")
 
-BackEnd = Callable[..., Outcome[Any]]
 Job = tuple[str, int]  # a check, and a position among the chosen samples
 
 
@@ -53,10 +53,12 @@ def _standalone(finding: Finding, name: str, check: str, sample: Sample) -> Find
     return replace(finding, data=data | finding.data, repro=f"{sample.setup}\n{finding.repro}")
 
 
-def _check(name: str, check: str, sample: Sample, back_end: BackEnd) -> _Checked:
+def _check(name: str, check: str, sample: Sample, *, isolated: bool) -> _Checked:
     try:
-        runner = Runner(Allowance(CHECK_SECONDS), back_end=back_end)
-        result = CHECKS[check].result(begin(sample.call, name, runner, by_name=True))
+        runner = Runner(Allowance(CHECK_SECONDS), back_end=in_this_process)
+        examination = begin(sample.call, name, runner, by_name=True)
+        with examination.on_a_worker() if isolated else nullcontext(examination) as working:
+            result = CHECKS[check].result(working)
     except FailsAsGiven as failure:
         return _Checked(untested=[Untested(f"sample {sample.index}", f"it fails as given. {failure}")])
     faults = (finding for finding in result.findings if finding.kind not in DELIBERATE)
@@ -84,12 +86,14 @@ def _outline(name: str) -> tuple[list[Job], list[bool]]:
 
 def _screen(name: str) -> tuple[dict[Job, _Checked], list[bool]]:
     chosen = samples.choose(name)
-    results = {(check, at): _check(name, check, chosen[at], in_this_process) for check, at in _jobs(name, chosen)}
+    results = {(check, at): _check(name, check, chosen[at], isolated=False) for check, at in _jobs(name, chosen)}
     return results, [sample.has_out for sample in chosen]
 
 
-def _one(name: str, job: Job, back_end: BackEnd) -> Outcome[_Checked]:
-    return isolate(lambda: _check(name, job[0], samples.choose(name)[job[1]], back_end), timeout=SILENCE_SECONDS)
+def _one(name: str, job: Job, *, isolated: bool) -> Outcome[_Checked]:
+    return isolate(
+        lambda: _check(name, job[0], samples.choose(name)[job[1]], isolated=isolated), timeout=SILENCE_SECONDS
+    )
 
 
 def _screened(name: str) -> tuple[dict[Job, _Checked | None], list[bool], str]:
@@ -98,7 +102,7 @@ def _screened(name: str) -> tuple[dict[Job, _Checked | None], list[bool], str]:
         return dict(whole[0]), whole[1], ""
     outline = isolate(partial(_outline, name), timeout=SILENCE_SECONDS)
     jobs, outs = outline.value or ([], [])
-    return {job: _one(name, job, in_this_process).value for job in jobs}, outs, outline.message
+    return {job: _one(name, job, isolated=False).value for job in jobs}, outs, outline.message
 
 
 def _why_not_run(name: str, check: str, failure: str) -> str:
@@ -114,7 +118,7 @@ def examine(name: str) -> Entry:
     findings, judged, untested = dict[str, Finding](), dict.fromkeys(CHECKS, 0), dict[tuple[str, str], Untested]()
     for job, checked in screened.items():
         if checked is None or any(finding.key not in findings for finding in checked.findings):
-            outcome = _one(name, job, isolate)
+            outcome = _one(name, job, isolated=True)
             checked = outcome.value or _Checked(untested=[Untested("a sample", f"as given, it {outcome.message}.")])
             findings = {finding.key: finding for finding in checked.findings} | findings
         judged[job[0]] += checked.judged
