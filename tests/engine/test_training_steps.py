@@ -1,6 +1,7 @@
 """A training step is judged whole: its loss, gradients, weights, buffers and optimizer state."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -129,3 +130,28 @@ def test_a_step_that_updates_only_every_other_call_is_the_same_in_every_run():
     step(randn(3, 4))
     result = ks.check(step, (randn(3, 4),), only="layouts")
     assert (result.ok, result.untested) == (True, []), result
+
+
+def test_a_step_that_takes_its_batch_from_an_iterator_is_judged():
+    model, batches = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), iter(randn(999, 3, 4))
+    step = training(model, torch.optim.Adam(model.parameters()))
+    result = ks.check(lambda shift: step(next(batches) + shift).item(), (randn(3, 4),), only="layouts")
+    assert (result.ok, result.untested) == (True, []), result
+
+
+def test_a_step_whose_data_no_run_can_repeat_is_no_pass():
+    model = nn.Linear(4, 4)
+    step = training(model, torch.optim.Adam(model.parameters()))
+    result = ks.check(lambda x: step(x * random.SystemRandom().random()).item(), (randn(3, 4),), only="layouts")
+    assert (result.ok, result.findings) == (False, [])
+
+
+def test_a_worker_that_cannot_be_forked_gives_the_same_verdicts(monkeypatch):
+    monkeypatch.setattr("kernelscope.process.worker.can_fork", lambda: False)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+
+    def step(x):
+        model(x.as_strided(x.shape, (4, 1)) if x.T.is_contiguous() else x).square().sum().backward()
+
+    result = ks.check_layouts(step, (randn(3, 4),), timing=False)
+    assert ([finding.cause for finding in result.findings], result.untested) == (["layouts:wrong:as_strided"], [])

@@ -201,7 +201,7 @@ def in_chunks(layer):
         (lambda x, chunk_size: x[: len(x) // chunk_size * chunk_size], ["wrong"], None),
         (lambda x, chunk_size: x * (1 + 0.005 * (chunk_size > 8)), ["imprecise"], None),
         (in_chunks(torch.zeros_like), [], "all zero"),
-        (in_chunks(lambda x: x * random.SystemRandom().random()), [], "two calls at one size"),
+        (in_chunks(lambda x: x * random.SystemRandom().random()), [], "two runs on inputs"),
         (lambda x, chunk_size: None, [], "no tensor"),
     ],
 )

@@ -21,7 +21,7 @@ from kernelscope.errors import KernelscopeError
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
 from kernelscope.process import child
-from kernelscope.process.isolation import Outcome, isolate
+from kernelscope.process.isolation import Outcome, isolate, try_forking_again
 from kernelscope.process.runner import Allowance, Runner
 from kernelscope.process.surroundings import allow_recompiling
 from kernelscope.process.worker import Worker
@@ -94,6 +94,7 @@ def _host(call: Call, name: str, allowance: Allowance, by_name: bool, work: Work
         try:
             examination = begin(call, name, Runner(allowance), by_name=by_name)
             child.leave_note(CALLED)
+            try_forking_again()
             with examination.on_a_worker() as working:
                 return work(working)
         except FailsAsGiven as failure:
@@ -107,6 +108,7 @@ def examine(
 ) -> list[Result]:
     """Do the work in a host. If that is lost, the one result says why, under the name of `investigation`."""
     probe = partial(_host, call, name, allowance, by_name, work)
+    try_forking_again()
     with progress_bar(f"{investigation} of {name}") as progress:
         for _ in range(2):
             outcome = isolate(probe, timeout=max(MIN_FIRST_CALL_SECONDS, allowance.seconds), progress=progress)

@@ -33,6 +33,7 @@ FEW_JITTER_RUNS = 2  # for a large call's first look, and for float64, where onl
 LIKE_JITTER = 2
 
 RANDOM = "it draws random numbers where they cannot be replayed: in compiled code, a custom op or another thread."
+SENSITIVE = "the results differ widely, but so do two runs on inputs that differ by rounding."
 TIES = "the values have ties, which may be broken either way."
 UNSTABLE = "the values have ties, or are as unstable as ties are."
 TEXT = "text in the output differs, which rounding might explain. Return the numbers behind it too."
@@ -68,7 +69,8 @@ class Judge(References[V]):
     max_jitter_runs: int = JITTER_RUNS
     unrepeatable: set[Ref] = field(default_factory=set)
     output_errors: dict[V, float] = field(default_factory=dict)  # the largest of each variant, as a share of its value
-    _settled: dict[tuple[V, tuple[tuple[Ref, float], ...]], Verdict] = field(default_factory=dict)
+    _cleared: set[tuple[V, tuple[tuple[Ref, float], ...]]] = field(default_factory=set)
+    _with_other_text: set[V] = field(default_factory=set)
     _convicted: set[Ref] = field(default_factory=set)
 
     def _against(self, reference: Reference[V], variant: V, options: Options) -> Compared | Verdict:
@@ -95,7 +97,8 @@ class Judge(References[V]):
         if isinstance(reference, Verdict):
             return reference
         self.unrepeatable = self._not_repeating(reference)
-        if self.cannot_judge(reference) and self.runner.has_worker and can_fork():
+        is_lost = self.cannot_judge(reference) or self.unrepeatable - reference.seen.numbers
+        if is_lost and self.runner.has_worker and can_fork():
             # State that cannot be put back, such as an iterator's, is the same in every new fork.
             self.runner = self.runner.apart()
             self.made.clear()
@@ -104,9 +107,10 @@ class Judge(References[V]):
 
     def cannot_judge(self, reference: Reference[V]) -> bool:
         """Whether what does not repeat is the call's result, and not merely something beside it, such as its time."""
-        seen = reference.seen
-        of_the_result = any(ref.kind == "output" and ref not in seen.numbers for ref in self.unrepeatable)
-        return of_the_result or (bool(self.unrepeatable) and self.unrepeatable >= seen.forms.keys())
+        tensors = reference.seen.forms.keys() - reference.seen.numbers
+        lost = self.unrepeatable & tensors
+        is_much = 2 * len(lost) >= len(tensors)
+        return bool(self.unrepeatable) and (is_much or any(ref.kind == "output" for ref in lost))
 
     def _eps(self, scale: Scale) -> float:
         return max(scale.eps, self.subject.habits.eps) if self.subject.habits.eps < 0.1 else scale.eps
@@ -127,19 +131,21 @@ class Judge(References[V]):
             tolerated = variant.tolerance * scale.unit if scale.eps else 0
             if error > max(tolerated, scale.limit(leeway(scale.eps).at_once)):
                 errors[ref] = error
-        if not errors and compared.seen.texts != reference.seen.texts:
-            return Verdict("untested", TEXT)
+        if compared.seen.texts != reference.seen.texts:
+            self._with_other_text.add(variant)
         return errors or Verdict("ok")
 
     def verdict(self, variant: V) -> Verdict:
         errors = self.screen(variant)
         if isinstance(errors, Verdict):
-            return errors
-        # Many variants reach the same kernels and give the same bits.
-        key = variant.reference(), tuple(errors.items())
-        if key not in self._settled or self._settled[key].status != "ok":
-            self._settled[key] = self._closer_look(variant, errors)
-        return self._settled[key]
+            verdict = errors
+        else:
+            # Many variants reach the same kernels and give the same bits.
+            key = variant.reference(), tuple(errors.items())
+            verdict = Verdict("ok") if key in self._cleared else self._closer_look(variant, errors)
+            if verdict.status == "ok":
+                self._cleared.add(key)
+        return Verdict("untested", TEXT) if verdict.status == "ok" and variant in self._with_other_text else verdict
 
     def _closer_look(self, variant: V, errors: Errors) -> Verdict:
         reference, habits = self.reference(variant.reference()), self.subject.habits
@@ -229,10 +235,9 @@ class Judge(References[V]):
         if differences and exact:
             differences = self._arbitrated(variant, differences, reference, exact)
         if not differences:
-            large = [d for d in _differences(beyond_rounding, reference) if d.is_whole or d.share > SLIGHT]
-            if not agrees_in_float64 and any(difference.is_whole for difference in large):
-                return Verdict("untested", UNSTABLE)
-            return Verdict("ok", sensitive=() if agrees_in_float64 else tuple(difference.ref for difference in large))
+            excused = _differences(beyond_rounding, reference)
+            is_wide_open = any(d.is_whole or (d.ref.kind == "output" and d.share > GROSS) for d in excused)
+            return Verdict("untested", SENSITIVE) if is_wide_open and not agrees_in_float64 else Verdict("ok")
 
         def is_gross(difference: Difference) -> bool:
             is_narrow = leeway(self._eps(reference.expected.scale(difference.ref))) is NARROW

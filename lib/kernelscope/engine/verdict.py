@@ -58,7 +58,6 @@ class Verdict:
     site: Site | None = None  # of an exception
     shows_in_float64: bool = False
     arbiter: str = ""  # what the two runs were held against: float64, or eager torch
-    sensitive: tuple[Ref, ...] = ()  # values that differ widely, but no more than jitter moves them
 
 
 def percent(share: float) -> str:

@@ -102,11 +102,23 @@ def can_fork() -> bool:
     return not torch.cuda.is_initialized() and fork_is_safe()
 
 
-@cache
 def fork_is_safe() -> bool:
-    if sys.platform != "linux" or not release_workers():
-        return False
+    return _can_release_threads() and _survives_a_fork()
+
+
+@cache
+def _can_release_threads() -> bool:
+    return sys.platform == "linux" and release_workers()
+
+
+@cache
+def _survives_a_fork() -> bool:
     return _run(_use_threads_and_autograd, Limits(TRIAL_SECONDS), fork=True).status == "done"
+
+
+def try_forking_again() -> None:
+    """On a CUDA build of torch, autograd refuses to run in a fork once the parent has made a backward pass."""
+    _survives_a_fork.cache_clear()
 
 
 def _use_threads_and_autograd() -> None:

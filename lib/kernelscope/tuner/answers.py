@@ -118,10 +118,6 @@ def judge_sizes(
                 return Untested(WHAT, verdict.detail)
             if verdict.status == status:
                 return _finding(subject, name, sorted((size, usual)), verdict, has_repro=not writes)
-    if any(ref.kind == "output" for verdict in verdicts.values() for ref in verdict.sensitive):
-        return Untested(
-            WHAT, "the outputs differ, but so do two calls at one size, on arguments that differ by rounding."
-        )
     if seen[usual].is_vacuous:
         has_results = any(ref.kind == "output" or seen[usual].steps.get(ref) for ref in seen[usual].values)
         return Untested(WHAT, VACUOUS if has_results else "the function returns no tensor or number.")

@@ -1,6 +1,6 @@
 """Both checks on one operator.
 
-Starting a worker for each sample would take long. So all of an operator's probes first share one process, and only a sample
+A worker for each sample would take long. So all of an operator's probes first share one process, and only a sample
 that shows something there is checked again with the usual isolation. No finding is reported from the shared process.
 """
 
