@@ -128,7 +128,7 @@ def test_a_remedy_that_would_leave_the_fault_is_not_offered():
 
 def test_a_large_call_is_cut_down_and_its_fault_is_still_found():
     model = nn.Sequential(nn.Linear(512, 512), nn.Tanh())
-    result = layouts(lambda x: model(scrambles(x)).square().sum(-1), randn(12_000, 512))
+    result = layouts(lambda x: model(scrambles(x)).square().sum(-1), randn(16_000, 512))
     assert errors(result)[0].data["cut_to"] < 2000
 
 

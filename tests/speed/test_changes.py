@@ -123,7 +123,7 @@ def test_the_op_that_is_slow_in_its_layout_is_named(monkeypatch):
     @torch.library.custom_op("planted::picky", mutates_args=())
     def picky(x: torch.Tensor) -> torch.Tensor:
         clock.spend(3e-3 if x.is_contiguous() else 1e-3)
-        time.sleep(1e-4)  # its share of the trace is by the real clock
+        time.sleep(3e-3)  # the trace, which sets how long it is raced, goes by the real clock
         return x.clone()
 
     def work(examination):

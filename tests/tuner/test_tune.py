@@ -178,7 +178,9 @@ def test_tuning_a_training_step_trains_nothing():
 
 def test_a_sum_that_cancels_is_not_called_wrong():
     x = torch.randn(700, 64, generator=torch.Generator().manual_seed(0))
-    result = ks.tune_chunks(lambda x, chunk_size: sum(part.sum() for part in x.split(chunk_size)), (x - x.mean(),))
+    result = ks.tune_chunks(
+        lambda x, chunk_size: sum(part.sum() for part in x.split(chunk_size)), (torch.cat([x, -x.flip(0)]),)
+    )
     assert result.findings == []
     assert "differ by rounding" in result.untested[0].reason
 

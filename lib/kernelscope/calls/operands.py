@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelscope.calls.tensors import is_inexact
 from kernelscope.calls.walk import Role
 
 _OF_THE_MODULE = re.compile(r"(?:fn(?:\.__self__)?\.)?get_(?:parameter|buffer)\('(.*)'\)")
@@ -75,11 +76,18 @@ class _Writable(torch.autograd.Function):
         return gradient, None
 
 
+def _set_memory(holder: Tensor, memory: Tensor) -> None:
+    if memory.shape != holder.shape and is_inexact(memory):
+        # A graph that is still alive keeps the old shape in mind. Only a change of dtype makes autograd forget it.
+        holder.data = memory.new_empty(0, dtype=torch.float16 if holder.dtype != torch.float16 else torch.float32)
+    holder.data = memory
+
+
 def _give_back(operand: Operand) -> None:
     holder = operand.holder
     if operand.is_leaf:
         holder.grad = None
-    holder.data = operand.values
+    _set_memory(holder, operand.values)
     if operand.is_leaf and holder.is_leaf:
         holder.requires_grad_(operand.requires_grad)
         lend_gradient(holder, operand.gradient)
@@ -92,10 +100,7 @@ def _lend_memory(operand: Operand, memory: Tensor | None, undo: ExitStack) -> No
     if operand.is_leaf:
         holder.grad = None
     if memory is not None:
-        if memory.shape != holder.shape and operand.requires_grad:
-            # A graph of the user's may keep the old shape in mind. Only a change of dtype makes autograd forget it.
-            holder.data = memory.new_empty(0, dtype=torch.float16 if holder.dtype != torch.float16 else torch.float32)
-        holder.data = memory
+        _set_memory(holder, memory)
 
 
 def lend(

@@ -111,3 +111,13 @@ def test_the_mean_of_nothing_is_neither_an_error_nor_counted_as_right():
     result = ks.check_empty(lambda x: x.mean(0), (randn(3, 4),))
     assert (kinds(result), result.ok) == (["undefined"], True)
     assert "1 right and 1 with NaN" in result.summary
+
+
+def test_a_graph_left_by_one_size_does_not_spoil_the_next():
+    def keeps_its_graph(x, y):
+        output = x + y
+        vars(torch).setdefault("graphs_kept_by_a_test", []).append(output.grad_fn)
+        return output
+
+    result = ks.check_empty(keeps_its_graph, (torch.randn(4, 3), torch.randn(3)))
+    assert (result.findings, result.untested) == ([], [])

@@ -43,7 +43,7 @@ def _summary(statuses: Counter[str], untested: Sequence[Untested]) -> str:
     if any(item.essential for item in untested):
         return f"NOT CHECKED in full. Of {total}: {outcomes}." if outcomes else "NOT CHECKED."
     if statuses["ok"] == statuses.total():
-        return f"Correct on all {total}."
+        return f"Correct on {'all' if statuses.total() > 1 else 'its'} {total}."
     return f"No wrong answer on {total}: {outcomes}."
 
 

@@ -204,7 +204,9 @@ class _Check:
         imprecise = sum(each.verdict.status == "imprecise" for each in tried)
         if imprecise:
             return f"Correct in {passed} of {total}, and imprecise in {imprecise}."
-        return f"Correct in {'all' if passed == len(tried) else f'{passed} of'} {total}."
+        if passed < len(tried):
+            return f"Correct in {passed} of {total}."
+        return f"Correct in {'all' if passed > 1 else 'its'} {total}."
 
 
 def run(examination: Examination) -> Result:
