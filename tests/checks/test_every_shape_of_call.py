@@ -1,5 +1,6 @@
 """Every check against every way that people write a call, each with a planted fault and a healthy twin."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import UserDict, namedtuple
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
 from kernelscope.checks.registry import CHECKS
-from kernelscope.process.isolation import isolate
+from kernelscope.process.worker import can_fork
 from support import scrambles
 
 
@@ -137,6 +138,22 @@ every_shape = pytest.mark.parametrize("shape", SHAPES)
 every_check = pytest.mark.parametrize("check", CHECKS)
 
 
+@pytest.fixture(autouse=True)
+def _device(request):
+    device = request.config.getoption("--device")
+    with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+        yield
+
+
+@pytest.fixture(params=["as it comes", "sent"])
+def route(request):
+    """A call that is sent is pickled, and rebuilt in a fresh process."""
+    if request.param == "sent":
+        if not can_fork():
+            pytest.skip("it is sent as it comes")
+        request.getfixturevalue("cannot_fork")
+
+
 def state_of(fn, argument):
     """What a later call would find, by making one."""
     torch.manual_seed(1)
@@ -145,7 +162,7 @@ def state_of(fn, argument):
 
 @every_check
 @every_shape
-def test_the_planted_fault_is_found_and_its_repro_shows_it(check, shape):
+def test_the_planted_fault_is_found_and_its_repro_shows_it(check, shape, route):
     fn, argument = SHAPES[shape](FAULTS[check], check == "layouts")
     result = ks.check(fn, (argument,), only=check)
     (finding,) = (finding for finding in result.findings if finding.severity == "error")
@@ -155,13 +172,13 @@ def test_the_planted_fault_is_found_and_its_repro_shows_it(check, shape):
     if (shape, check) == ("unnamed", "layouts"):
         assert finding.repro is None
     else:
-        shown = isolate(lambda: exec(finding.repro, {"fn": fn, "args": (argument,), "kwargs": {}}), timeout=60)
-        assert shown.message.startswith("AssertionError"), shown.message
+        with pytest.raises(AssertionError):
+            exec(finding.repro, {"fn": fn, "args": (argument,), "kwargs": {}})
 
 
 @every_check
 @every_shape
-def test_the_healthy_twin_passes_with_its_values_judged(check, shape):
+def test_the_healthy_twin_passes_with_its_values_judged(check, shape, route):
     fn, argument = SHAPES[shape](healthy, check == "layouts")
     result = ks.check(fn, (argument,), only=check)
     assert (result.ok, result.untested) == (True, []), result

@@ -8,7 +8,7 @@ import torch
 from torch import nn, randn
 
 import kernelscope as ks
-from kernelscope.process.isolation import isolate
+from kernelscope.process.processes import isolate
 from support import errors, scrambles
 
 
@@ -146,8 +146,7 @@ def test_a_step_whose_data_no_run_can_repeat_is_no_pass():
     assert (result.ok, result.findings) == (False, [])
 
 
-def test_a_worker_that_cannot_be_forked_gives_the_same_verdicts(monkeypatch):
-    monkeypatch.setattr("kernelscope.process.worker.can_fork", lambda: False)
+def test_a_worker_that_cannot_be_forked_gives_the_same_verdicts(no_forks):
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
 
     def step(x):

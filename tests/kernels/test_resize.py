@@ -11,7 +11,7 @@ from PIL import Image
 import kernelscope as ks
 from kernelscope.errors import KernelError
 from kernelscope.kernels import resize
-from kernelscope.process.isolation import isolate
+from kernelscope.process.processes import isolate
 
 both_builds = pytest.mark.parametrize("portable", [False, True])
 

@@ -17,9 +17,9 @@ import torch
 
 import kernelscope as ks
 from kernelscope.calls.targets import load_target
-from kernelscope.process import isolation
-from kernelscope.process.isolation import isolate
-from kernelscope.process.worker import Worker
+from kernelscope.process.processes import Isolated, isolate
+from kernelscope.process.watching import Limits
+from kernelscope.process.worker import can_fork
 from support import eventually, is_gone, pid_in
 
 
@@ -36,7 +36,6 @@ def test_a_lambda_runs_with_threads_and_autograd_after_the_parent_used_both():
 
     work()
     assert isolate(lambda: work(), timeout=60).value == 600_000
-    assert isolation.fork_is_safe() == (sys.platform == "linux")
 
 
 @pytest.mark.parametrize(
@@ -73,9 +72,10 @@ def test_ctrl_c_leaves_no_process():
     assert psutil.Process().children() == before
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.parametrize("moment", ["fork", "waitpid", "rmdir"])
 def test_ctrl_c_is_not_lost_while_a_probe_starts_or_ends(moment, monkeypatch):
+    if not can_fork():
+        pytest.skip("needs fork")
     usual, parent, before = getattr(os, moment), os.getpid(), psutil.Process().children()
 
     def interrupted(*args, **kwargs):
@@ -85,7 +85,6 @@ def test_ctrl_c_is_not_lost_while_a_probe_starts_or_ends(moment, monkeypatch):
                 signal.raise_signal(signal.SIGINT)
         return value
 
-    assert isolation.fork_is_safe()
     with monkeypatch.context() as patch:
         patch.setattr(os, moment, interrupted)
         with pytest.raises(KeyboardInterrupt):
@@ -113,9 +112,13 @@ def test_a_probe_dies_with_its_parent():
     assert eventually(lambda: is_gone(pid_in("pid")))
 
 
-@pytest.mark.parametrize("fork", [True, False])
-def test_modes_and_a_target_file_carry_over(monkeypatch, fork):
-    monkeypatch.setattr(isolation, "fork_is_safe", lambda: fork)
+@pytest.fixture(params=["as it comes", "cannot_fork", "no_forks"])
+def route(request):
+    if request.param != "as it comes":
+        request.getfixturevalue(request.param)
+
+
+def test_modes_and_a_target_file_carry_over(route):
     Path("ops é.py").write_text(
         "import torch\ndef modes():\n"
         "    return torch.is_grad_enabled(), (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, torch.get_num_threads()"
@@ -123,13 +126,6 @@ def test_modes_and_a_target_file_carry_over(monkeypatch, fork):
     torch.set_num_threads(1)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         assert isolate(load_target("ops é.py:modes"), timeout=60).value == (False, torch.bfloat16, 1)
-
-
-def test_a_case_that_cannot_reach_a_fresh_process_is_explained(monkeypatch):
-    monkeypatch.setattr(isolation, "fork_is_safe", lambda: False)
-    lock = threading.Lock()
-    with pytest.raises(ks.KernelscopeError, match="give it as a target"):
-        isolate(lambda: lock.locked(), timeout=60)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs F_SETSIG")
@@ -174,13 +170,34 @@ def test_a_probe_compiles_into_a_folder_that_goes_with_it(monkeypatch, tmp_path)
     assert not (tmp_path / "mine").exists()
 
 
-@pytest.mark.parametrize("fork", [True, False])
-def test_a_worker_keeps_its_process_until_a_probe_ends_it(monkeypatch, fork):
-    monkeypatch.setattr(isolation, "fork_is_safe", lambda: fork)
-    with contextlib.closing(Worker(resident := [1, 2])) as worker:
-        first, second = (worker(os.getpid, timeout=60).value for _ in range(2))
-        assert worker(partial(sum, resident), timeout=60).value == 3
-        assert worker(os.abort, timeout=60).status == "crashed"
-        third = worker(os.getpid, timeout=60).value
+def test_a_worker_keeps_its_process_until_a_probe_ends_it(route):
+    before, limits = psutil.Process().children(), Limits(60)
+    with Isolated(resident := [1, 2]) as processes:
+        assert processes.warm_up(partial(list.append, resident, 3), limits).status == "done"
+        first, second = (processes.run(os.getpid, limits).value for _ in range(2))
+        assert processes.run(partial(sum, resident), limits).value == 6
+        assert processes.run(os.abort, limits).message == "ended the process with SIGABRT"
+        third = processes.run(os.getpid, limits).value
     assert first == second != third
-    assert eventually(lambda: is_gone(third))
+    assert is_gone(third)
+    assert psutil.Process().children() == before
+
+
+def test_ctrl_c_ends_a_template_and_its_worker(route):
+    def probe():
+        Path("pid").write_text(str(os.getpid()))
+        os.kill(ours, signal.SIGINT)
+        spin()
+
+    ours, before = os.getpid(), psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt):
+        ks.check(lambda x: x if x.is_contiguous() else probe(), (torch.ones(3, 4),))
+    assert is_gone(pid_in("pid"))
+    assert psutil.Process().children() == before
+
+
+def test_a_template_that_was_killed_is_replaced():
+    with Isolated(None) as processes:
+        template = processes.warm_up(os.getpid, Limits(60)).value
+        os.kill(template, signal.SIGKILL)
+        assert processes.run(os.getpid, Limits(60)).status == "done"

@@ -8,7 +8,7 @@ from torch import nn, randn
 
 import kernelscope as ks
 from kernelscope.calls.call import Call
-from kernelscope.engine.host import allowance_of, examine
+from kernelscope.engine.examination import allowance_of, examine
 from kernelscope.measure import race
 from kernelscope.speed.op_timing import time_ops
 from kernelscope.speed.ranking import try_changes

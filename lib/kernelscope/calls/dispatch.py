@@ -5,7 +5,7 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,9 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelscope.calls.state import generator_state
 from kernelscope.calls.tensors import dense_tensors, is_inexact, twin
+from kernelscope.measure.state import torch_generators
+from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 
 # Dispatching one op takes about as long as touching this many elements.
 ELEMENTS_PER_OP = 2000
+
+MANY_COMPILATIONS = 2**16
 
 FLOAT64_EPS = torch.finfo(torch.float64).eps
 
@@ -26,8 +30,17 @@ FLOAT64_EPS = torch.finfo(torch.float64).eps
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Compiled code runs as it was written, since it would otherwise be compiled again around a watcher."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+    may_be_compiled = "torch._dynamo" in sys.modules and has_torch(COMPILED_CALLS_SINCE)
+    with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext():
         yield
+
+
+def recompiling_freely() -> AbstractContextManager[Any]:
+    """After a few layouts torch would give up compiling, and the rest would be run in eager mode."""
+    limits: AbstractContextManager[Any] = sys.modules["torch._dynamo.config"].patch(
+        cache_size_limit=MANY_COMPILATIONS, accumulated_cache_size_limit=MANY_COMPILATIONS
+    )
+    return limits
 
 
 class Mode(TorchDispatchMode):
@@ -36,10 +49,6 @@ class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import dynamo, which takes a second, to keep it out of a mode that runs eagerly
-
-
-def torch_generators() -> list[torch.Generator]:
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
 
 def _states(generators: Iterable[torch.Generator]) -> list[bytes]:

@@ -12,12 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.calls.tensors import is_inexact, twin
 from kernelscope.calls.walk import Role
+from kernelscope.measure.devices import CPU, is_gpu
 
 _OF_THE_MODULE = re.compile(r"(?:fn(?:\.__self__)?\.)?get_(?:parameter|buffer)\('(.*)'\)")
 
 _MAY_JOIN_A_GRAPH = ("argument", "out", "captured")
+_MUST_MATCH = ("shape", "dtype", "device")
+
+# The GPU of each tensor that has been parked, by its id.
+_parked: dict[int, torch.device] = {}
+
+
+def park(tensor: Tensor) -> None:
+    """For a worker: keep its values on the CPU between runs, so that the GPU holds only the copy that a run is lent."""
+    if is_gpu(tensor.device):
+        _parked[id(tensor)] = tensor.device
+        tensor.data = twin(tensor, CPU)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +41,7 @@ class Operand:
     role: Role
     holder: Tensor
     values: Tensor
+    device: torch.device  # where the call must see it
     gradient: Tensor | None
     requires_grad: bool
     is_leaf: bool
@@ -41,11 +54,15 @@ class Operand:
             values, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
         is_tied = not tensor.is_leaf or tensor._is_view() or tensor.is_inference()
         facts = tensor.requires_grad, tensor.is_leaf, is_tied, has_path
-        return Operand(name, path, role, tensor, values, gradient, *facts)
+        return Operand(name, path, role, tensor, values, _parked.get(id(tensor), values.device), gradient, *facts)
 
     @property
     def is_argument(self) -> bool:
         return self.role in ("argument", "out")
+
+    @property
+    def is_parked(self) -> bool:
+        return self.values.device != self.device
 
     @property
     def is_shared(self) -> bool:
@@ -74,6 +91,13 @@ class _Writable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+def as_activation(values: Tensor, leaf: Tensor) -> Tensor:
+    """The values' own memory, as if an op had made it from the leaf."""
+    with torch.enable_grad():
+        activation: Tensor = _Writable.apply(leaf, [values])
+    return activation
 
 
 def _set_memory(holder: Tensor, memory: Tensor) -> None:
@@ -117,8 +141,7 @@ def lend(
     if type(holder) is not Tensor:
         leaf = Tensor._make_subclass(type(holder), leaf)
     leaf.requires_grad_(requires_grad)
-    with torch.enable_grad():
-        stand_in = _Writable.apply(leaf, [leaf]) if not operand.is_leaf or (differentiated and written) else leaf
+    stand_in = as_activation(leaf, leaf) if not operand.is_leaf or (differentiated and written) else leaf
     vars(stand_in).update(vars(holder))
     return stand_in, leaf
 
@@ -131,5 +154,5 @@ def lend_copy(holder: Tensor, undo: ExitStack) -> None:
 
 def lend_gradient(leaf: Tensor, gradient: Tensor | None) -> None:
     """A gradient from before the call is left out where its tensor has been cut down."""
-    if gradient is not None and (gradient.shape, gradient.dtype) == (leaf.shape, leaf.dtype):
+    if gradient is not None and all(getattr(gradient, fact) == getattr(leaf, fact) for fact in _MUST_MATCH):
         leaf.grad = gradient

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.dispatch import Strangers, Watch, eagerly, random_state
-from kernelscope.calls.operands import Operand, lend, lend_copy, lend_gradient
+from kernelscope.calls.dispatch import Strangers, Watch, eagerly, random_state, recompiling_freely
+from kernelscope.calls.operands import Operand, lend, lend_copy, lend_gradient, park
 from kernelscope.calls.state import PythonState
 from kernelscope.calls.tensors import held_tensors, is_dense, same, twin
 from kernelscope.calls.walk import Reached, Role, walk
 from kernelscope.errors import describe_exception
-from kernelscope.measure.memory import CPU, is_out_of_memory
+from kernelscope.measure.devices import CPU, is_device_fault, synchronize
+from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.state import preserved_state
 
 # Work is counted in elements touched, which unlike time is the same on a busy machine. A core does about 10⁹ a second.
@@ -75,16 +76,22 @@ class Subject:
     habits: Habits
     # Weights that may be written, but must not take their device's memory twice. They are put back from the CPU.
     saved: dict[str, Tensor] = field(default_factory=dict)
-    original: "Subject | None" = None  # the same, before more was known of it
 
     @staticmethod
-    def of(call: Call) -> "Subject":
+    def of(call: Call, *, in_a_worker: bool = False) -> "Subject":
         """Runs the call once, on copies. If it raises in the layout that it was given, it is tried contiguous too."""
-        walked = _walked(call)
+        subject = Subject._found(call, in_a_worker)
+        if in_a_worker:
+            _in_this_worker[id(call)] = subject
+        return subject
+
+    @staticmethod
+    def _found(call: Call, parked: bool) -> "Subject":
+        walked = _walked(call, parked=parked)
         if any(nn.parameter.is_lazy(node.value) for node in walked.reached.of_type(Tensor)):
             with walked.fresh({path: twin(operand.values) for path, operand in walked.operands.items()}) as fresh:
                 fresh.call()
-            walked = _walked(call)
+            walked = _walked(call, parked=parked)
         subject = _watched(walked, twin)
         if not subject.habits.error:
             return subject
@@ -110,14 +117,33 @@ class Subject:
                 saved[path] = operand.values.to(CPU, copy=True)
         return replace(subject, saved=saved).knowing(written=frozenset(copied))
 
+    @staticmethod
+    def walked(call: Call) -> "Subject":
+        """Without a run, and so without habits."""
+        return _walked(call)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A fresh process has its own copy of whatever the call imports, so there it is walked anew."""
-        if self.original:
-            return _with_habits, (self.original, self.habits)
-        return _rebuilt, (self.call, self.habits)
+        """A worker has its own copy of the call, so only what is known of it is sent."""
+        return _rebuilt, (self.call, self.paths, self.habits)
+
+    @cached_property
+    def paths(self) -> frozenset[str]:
+        return frozenset(self.operands)
 
     def knowing(self, **habits: Any) -> "Subject":
-        return _with_habits(self.original or self, replace(self.habits, **habits))
+        return replace(self, habits=replace(self.habits, **habits))
+
+    def outline(self, known: Collection[str]) -> "Outline":
+        """For the process that has walked the call and found the `known` paths, but has not run it."""
+        operands: dict[str, Operand | None] = dict.fromkeys(self.operands)
+        for path in self.paths.difference(known):
+            copy = twin(self.operands[path].values, CPU)
+            operands[path] = replace(self.operands[path], holder=copy, values=copy, gradient=None)
+        return Outline(operands, self.habits)
+
+    def completed_by(self, outline: "Outline") -> "Subject":
+        operands = {path: operand or self.operands[path] for path, operand in outline.operands.items()}
+        return replace(self, operands=operands, habits=outline.habits)
 
     @property
     def is_small(self) -> bool:
@@ -127,14 +153,14 @@ class Subject:
     def is_large(self) -> bool:
         return self.habits.work > LARGE_WORK
 
-    @cached_property
+    @property
     def is_compiled(self) -> bool:
         return self.reached.has_compiled_code
 
     @property
     def device(self) -> torch.device:
-        devices = (node.value.device for node in self.reached.of_type(Tensor))
-        return next((device for device in devices if device != CPU), CPU)
+        devices = [*(operand.device for operand in self.operands.values()), *self.reached.devices]
+        return next((device for device in devices if device.type not in ("cpu", "meta")), CPU)
 
     @cached_property
     def module_names(self) -> dict[int, str]:
@@ -160,11 +186,16 @@ class Subject:
         with ExitStack() as undo:
             undo.enter_context(preserved_state())
             undo.callback(self._restore, exactly)
+            undo.callback(torch.clear_autocast_cache)  # it would serve this run's weights to the next
+            if self.is_compiled:
+                undo.enter_context(recompiling_freely())
             with torch.inference_mode(False):
                 for path, operand in self.operands.items():
                     own = memory.get(path)
                     is_written = path in self.habits.written
-                    if own is None and (is_written or operand.is_shared or operand.values.is_inference()):
+                    if operand.is_parked:
+                        own = _on_its_device(operand.values if own is None else own, operand)
+                    elif own is None and (is_written or operand.is_shared or operand.values.is_inference()):
                         own = twin(operand.values)
                     lent = lend(operand, own, undo, differentiated=path in differentiated, written=is_written)
                     fresh.tensors[path], fresh.leaves[path] = lent
@@ -181,33 +212,51 @@ class Subject:
         self.state.restore(everything=exactly)
         for path, before in self.saved.items():
             values = self.operands[path].values
-            if values.shape == before.shape and not same(values.cpu(), before):  # an unchanged one may be read-only
+            if values.shape == before.shape and not same(before, values):  # an unchanged one may be read-only
                 with torch.inference_mode(values.is_inference()):
                     values.data.copy_(before)
 
 
-def _walked(call: Call) -> Subject:
+@dataclass(frozen=True)
+class Outline:
+    """What a worker's run has shown. An operand is None where the process that asked has it already."""
+
+    operands: dict[str, Operand | None]
+    habits: Habits
+
+
+# By the id of its call.
+_in_this_worker: dict[int, Subject] = {}
+
+
+def _walked(call: Call, *, parked: bool = False) -> Subject:
     reached = walk(call)
     private = reached.private_tensors()
     nodes = [node for node in reached.of_type(Tensor) if is_dense(node.value) and id(node.value) not in private]
+    for node in nodes if parked else ():
+        park(node.value)
     operands = {node.path: Operand.of(node.value, node.name, node.path, node.role) for node in nodes}
     return Subject(call, operands, reached, PythonState(reached), Habits())
 
 
-def _with_habits(subject: Subject, habits: Habits) -> Subject:
-    return replace(subject, habits=habits, original=subject)
+def _rebuilt(call: Call, paths: frozenset[str], habits: Habits) -> Subject:
+    if id(call) not in _in_this_worker:
+        _in_this_worker[id(call)] = _walked(call, parked=True)
+        # Some tensors only a run can find, and one in a cache that the run itself fills only a second run.
+        for _ in range(2):
+            if not paths <= _in_this_worker[id(call)].paths:
+                Subject.of(call, in_a_worker=True)
+    return replace(_in_this_worker[id(call)], habits=habits)
 
 
-def _rebuilt(call: Call, habits: Habits) -> Subject:
-    subject = _walked(call)
-    if not habits.written <= subject.operands.keys():  # it writes to tensors that only a run can find
-        subject = Subject.of(call)
-    return replace(subject, habits=habits)
+def _on_its_device(values: Tensor, operand: Operand) -> Tensor:
+    return values if values.device == operand.device else twin(values, operand.device)
 
 
 def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bool = True) -> Subject:
     """Run the call on copies of all that has a name, and see what it does to them and what else it touches."""
-    operands, memory = dict(subject.operands), {path: copy(each.values) for path, each in subject.operands.items()}
+    operands = dict(subject.operands)
+    memory = {path: _on_its_device(copy(operand.values), operand) for path, operand in operands.items()}
     strangers, accumulates, error = Strangers(subject.reached.private_tensors()), [], ""
     returns_graph = False
     watch = Watch(memory.values(), strangers.meet)
@@ -220,8 +269,9 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
         try:
             with eagerly(), watch if watching else nullcontext():
                 returns_graph = any(tensor.requires_grad for tensor in held_tensors(fresh.call()).values())
+            synchronize()
         except Exception as raised:
-            if is_out_of_memory(raised):
+            if is_out_of_memory(raised) or is_device_fault(raised):
                 raise
             error = describe_exception(raised)
         seconds, after = time.perf_counter() - start, random_state(subject.state.generators)

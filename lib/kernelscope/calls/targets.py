@@ -15,9 +15,6 @@ from kernelscope.errors import UsageError, describe_exception, unknown_name
 # JupyterLab starts a kernel in the notebook's folder. This carries the folder where the user ran the command.
 ROOT_VARIABLE = "KERNELSCOPE_ROOT"
 
-# Files loaded as targets, which a fresh process must load again before it can unpickle their functions.
-loaded_files: set[Path] = set()
-
 
 def _root() -> Path:
     return Path(os.environ.get(ROOT_VARIABLE) or Path.cwd())
@@ -60,7 +57,6 @@ def load_file(path: Path) -> ModuleType:
     sys.modules[module.__name__] = module
     # Compiled here, because cached bytecode misses an edit of the same length made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    loaded_files.add(path)
     return module
 
 

@@ -48,16 +48,22 @@ def widened(tensor: Tensor) -> Tensor:
 
 def same(a: Tensor, b: Tensor) -> bool:
     """Equal in shape and in every element, with NaN equal to NaN."""
+    b = b.to(a.device)
     return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a != a) & (b != b)).all()))
 
 
-def twin(tensor: Tensor) -> Tensor:
-    """The same values and strides in new memory, with no history."""
-    tensor = tensor.detach()
-    if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
-        return tensor.clone()
+def span(tensor: Tensor) -> Tensor:
+    """The memory from its first element to its last, as a flat view."""
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((reach,), (1,)).clone().as_strided(tensor.shape, tensor.stride()).detach()
+    return tensor.as_strided((reach if tensor.numel() else 0,), (1,))
+
+
+def twin(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """The same values and strides in new memory, with no history."""
+    tensor, device = tensor.detach(), device or tensor.device
+    if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+        return tensor.to(device, copy=True)
+    return span(tensor).to(device, copy=True).as_strided(tensor.shape, tensor.stride()).detach()
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
@@ -75,6 +75,8 @@ class Reached:
     holders: dict[int, list[int]] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     opened: set[int] = field(default_factory=set)  # the containers and objects that were looked into
+    classes: set[type] = field(default_factory=set)  # of those objects
+    mentioned: set[str] = field(default_factory=set)  # every name in the user's code
 
     def of_type(self, kind: Any) -> list[Node]:
         return [node for node in self.nodes.values() if isinstance(node.value, kind)]
@@ -93,6 +95,10 @@ class Reached:
         return {id(node.value.batch_sizes) for node in self.of_type(PackedSequence)}
 
     @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(node.value.device for node in self.of_type(Tensor)))
+
+    @cached_property
     def has_compiled_code(self) -> bool:
         wrappers = [vars(node.value) for node in self.of_type(FunctionType)]
         return any("_torchdynamo_orig_callable" in each and "_torchdynamo_disable" not in each for each in wrappers)
@@ -110,7 +116,7 @@ def _names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned))
 
 
-def _is_the_users(value: type | ModuleType) -> bool:
+def is_the_users(value: type | ModuleType) -> bool:
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     if module is None or module.__name__ == "__main__":
         return True
@@ -123,12 +129,19 @@ def _is_opaque(value: object) -> bool:
     return home.startswith(OPAQUE_PACKAGES) or (package in sys.stdlib_module_names and package not in PLAIN_PACKAGES)
 
 
+def _with_members(node: Node, mentioned: Iterable[str]) -> Iterator[Node]:
+    """A variable, and if it is a class or a module of the user's, what the code may take from it."""
+    yield node
+    if isinstance(node.value, type | ModuleType) and is_the_users(node.value):
+        members = vars(node.value)
+        yield from (node.inner(members[each], f".{each}") for each in mentioned if each in members)
+
+
 class _Walk:
     def __init__(self, call: Call) -> None:
         self.call, self.reached = call, Reached()
         self.waiting: deque[Node] = deque()
         self.optimizers: deque[Node] = deque()
-        self.classes: set[type] = set()
 
     def run(self) -> Reached:
         """Breadth first, so that the shortest name wins. Optimizers come last, so weights keep their model's names."""
@@ -214,19 +227,20 @@ class _Walk:
             if not (re.fullmatch(r"_\w*hooks\w*", name) and isinstance(item, dict) and not item):
                 yield node.inner(item, f".{name}")
         for position, kind in enumerate(type(node.value).__mro__):
-            if kind not in self.classes and _is_the_users(kind):
+            if kind not in self.reached.classes and is_the_users(kind):
                 for name, member in vars(kind).items():
                     if isinstance(member, FunctionType | Tensor | nn.Module):
                         yield node.named(member, f"{node.name}.{name}", f".__class__.__mro__[{position}].{name}")
-            self.classes.add(kind)
+            self.reached.classes.add(kind)
 
     def _function(self, node: Node) -> Iterator[Node]:
         function, code = node.value, node.value.__code__
+        used, mentioned = _names_used(code)
         for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             with suppress(ValueError):  # a variable that is not assigned yet
                 inner = node.named(cell.cell_contents, name, f".__closure__[{index}].cell_contents")
                 self.reached.variables.append(Variable(cell, name, inner.path))
-                yield inner
+                yield from _with_members(inner, mentioned)
         positional = code.co_varnames[: code.co_argcount]
         for back, (name, item) in enumerate(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)):
             yield node.named(item, name, f".__defaults__[{-1 - back}]")
@@ -234,14 +248,11 @@ class _Walk:
             yield node.named(item, name, f".__kwdefaults__[{name!r}]")
         if code.co_filename.startswith(LIBRARIES) and function is not inspect.unwrap(self.call.fn):
             return
-        used, mentioned = _names_used(code)
+        self.reached.mentioned.update(mentioned)
         for name in filter(function.__globals__.__contains__, used):
             inner = node.named(function.__globals__[name], name, f".__globals__[{name!r}]")
             self.reached.variables.append(Variable(function.__globals__, name, inner.path))
-            yield inner
-            if isinstance(inner.value, type | ModuleType) and _is_the_users(inner.value):
-                members = vars(inner.value)
-                yield from (inner.inner(members[each], f".{each}") for each in mentioned if each in members)
+            yield from _with_members(inner, mentioned)
 
     def _optimizer(self, node: Node) -> Iterator[Node]:
         node = replace(node, role="state")

@@ -13,7 +13,6 @@ from kernelscope.engine.references import Compared, Reference, References
 from kernelscope.engine.ties import find_ties
 from kernelscope.engine.variant import Ref, V
 from kernelscope.engine.verdict import Difference, Status, Verdict
-from kernelscope.process.isolation import can_fork
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
 
@@ -98,7 +97,7 @@ class Judge(References[V]):
             return reference
         self.unrepeatable = self._not_repeating(reference)
         is_lost = self.cannot_judge(reference) or self.unrepeatable - reference.seen.numbers
-        if is_lost and self.runner.has_worker and can_fork():
+        if is_lost and self.runner.has_worker and self.runner.processes.can_fork:
             # State that cannot be put back, such as an iterator's, is the same in every new fork.
             self.runner = self.runner.apart()
             self.made.clear()

@@ -24,6 +24,7 @@ from kernelscope.engine.placement import Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.engine.verdict import Verdict
 from kernelscope.errors import shorten
+from kernelscope.measure.devices import synchronize
 from kernelscope.process import child
 from kernelscope.process.runner import Runner
 
@@ -88,9 +89,10 @@ class _Trail:
     of_weights: dict[tuple[int, int], _Digest] = field(default_factory=dict)
 
     def _note(self, place: Place | None, *_: object) -> None:
-        self.under_way = place
         if not self.digests:
+            synchronize()  # or a kernel's fault would be raised in a later op
             child.leave_note(place)
+        self.under_way = place
 
     def _digests(self, tensors: list[Tensor]) -> list[_Digest]:
         digests = []

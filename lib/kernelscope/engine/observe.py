@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from kernelscope.calls.dispatch import SameDraws, Watch, eagerly, torch_generators
+from kernelscope.calls.dispatch import SameDraws, Watch, eagerly
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.sites import from_the_top, site_of_exception
 from kernelscope.calls.subject import Fresh, Subject
@@ -21,8 +21,10 @@ from kernelscope.engine.observation import Observation, Recorder
 from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.errors import describe_exception
+from kernelscope.measure.devices import is_device_fault
 from kernelscope.measure.heap import fill_new_memory
 from kernelscope.measure.memory import is_out_of_memory
+from kernelscope.measure.state import torch_generators
 
 # What new memory holds in two runs. As floats these are about 3e38 and 0.75, so no sum hides the difference.
 FILLS = (0x7F, 0x3F)
@@ -95,17 +97,20 @@ class _Run:
         self.jitter_of: dict[Ref, Tensor] = {}
 
     def _keep(self, ref: Ref, value: Tensor) -> Tensor:
-        moved = self.jitter_of.get(ref)
+        """On the CPU, so that a GPU holds no more than the run itself needs."""
+        value, moved = value.cpu(), self.jitter_of.get(ref)
         # An update is judged by its own size, so the jitter of the weight that it was added to is taken out again.
         if moved is not None and moved.shape == value.shape:
-            is_update = magnitude(value - self.before[ref.path]) < magnitude(value) / 2
+            is_update = magnitude(value - self.before[ref.path].cpu()) < magnitude(value) / 2
             value = value - moved if is_update else value
         return self.variant.comparable(ref, value).clone()
 
-    def _lay_out(self, ref: Ref, values: Tensor, geometry: Geometry | None) -> Tensor:
+    def _lay_out(
+        self, ref: Ref, values: Tensor, geometry: Geometry | None, device: torch.device | None = None
+    ) -> Tensor:
         if geometry is None or not values.numel():
-            return twin(values)
-        guarded = Guarded(values, geometry)
+            return twin(values, device)
+        guarded = Guarded(values, geometry, device)
         self.guards.append((ref, guarded))
         if self.options.on_guarded:
             self.options.on_guarded(ref, guarded)
@@ -121,7 +126,7 @@ class _Run:
         if options.jitter is not None:
             exact, values = values, jittered(values, options.jitter, options.jitter_eps)
             if operand.path in habits.written and values is not exact and values.element_size() > 1:
-                self.jitter_of[ref] = values - exact
+                self.jitter_of[ref] = (values - exact).cpu()
         # A kernel may write where no op is seen. Looking for that in all of a large model's weights takes too long.
         is_watched = self.subject.is_small or operand.is_argument or operand.path in habits.written
         if is_watched and operand.role != "gradient":
@@ -130,7 +135,7 @@ class _Run:
         geometry = None if is_left_alone else self.variant.place(ref, values.shape)
         if values is operand.values and not is_watched and geometry in (None, Geometry(values.stride())):
             return None
-        return self._lay_out(ref, values, geometry)
+        return self._lay_out(ref, values, geometry, operand.device)
 
     @contextmanager
     def _fresh(self, differentiated: tuple[str, ...] = ()) -> Iterator[Fresh]:
@@ -234,7 +239,7 @@ class _Run:
             if backward and not self.seen.stray_writes:
                 self.backward(records_forward=not forward)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or is_device_fault(error):
                 raise
             self.seen.error = describe_exception(error)
             self.seen.error_site = site_of_exception(error, self.subject.module_names)

@@ -35,12 +35,14 @@ def contiguous(shape: Sequence[int]) -> Geometry:
 class Guarded:
     """Values in a layout, with a known value in every gap and on both sides."""
 
-    def __init__(self, values: Tensor, geometry: Geometry) -> None:
+    def __init__(self, values: Tensor, geometry: Geometry, device: torch.device | None = None) -> None:
         self.shape, self.geometry = values.shape, geometry
         reach = sum((size - 1) * stride for size, stride in zip(values.shape, geometry.strides, strict=True)) + 1
         band = GUARD_BYTES // values.element_size()
         # Room for a kernel that takes an expanded tensor for a dense one.
-        self.memory = values.new_empty(geometry.offset + max(reach, values.numel()) + 2 * band)
+        self.memory = values.new_empty(
+            geometry.offset + max(reach, values.numel()) + 2 * band, device=device or values.device
+        )
         self.start = start = band + geometry.offset
         has_gaps = reach != values.numel() or bool(geometry.expanded_dims(values.shape))
         self.guards = [self.memory] if has_gaps else [self.memory[:start], self.memory[start + reach :]]
@@ -49,7 +51,7 @@ class Guarded:
         # The storage starts after the first guard band, so that the storage offset is the layout's own.
         storage = self.memory.untyped_storage()[GUARD_BYTES:]
         self.tensor = self.memory.new_empty(0).set_(storage, geometry.offset, self.shape, geometry.strides)
-        self.tensor[geometry.own_elements] = values[geometry.own_elements]
+        self.tensor[geometry.own_elements].copy_(values[geometry.own_elements])
 
     def stray_writes(self, *, keep_values: bool = False) -> int:
         """How many elements outside the tensor have changed. Unless told to keep them, it may overwrite its values."""

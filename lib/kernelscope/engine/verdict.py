@@ -8,7 +8,7 @@ from typing import Any, Literal
 from kernelscope.calls.sites import Site
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.variant import Ref
-from kernelscope.process.isolation import Outcome
+from kernelscope.process.watching import Outcome
 
 # A variant is `skipped` when its values are no input for the call, or it has no right answer.
 Status = Literal["ok", "wrong", "imprecise", "overrun", "raises", "refuses", "crash", "hang", "untested", "skipped"]

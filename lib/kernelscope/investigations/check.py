@@ -12,13 +12,14 @@ from kernelscope.calls.call import Call, as_call, name_of
 from kernelscope.calls.cases import Case, as_case
 from kernelscope.calls.subject import FailsAsGiven
 from kernelscope.checks.registry import CHECKS, EMPTY, LAYOUTS, Check
-from kernelscope.engine.host import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.process.runner import Allowance
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result, combine, tally
 from kernelscope.speed.layout_costs import with_costs
+from kernelscope.versions import require_torch
 
 # The timing of layouts comes on top of the allowance, and gets at least this long.
 MIN_TIMING_SECONDS = 10
@@ -114,17 +115,19 @@ def check(
     >>> result.ok, result.findings[0].cause
     (False, 'layouts:raises:view')
     """
+    require_torch("check")
     checks = _chosen(only, skip)
     seconds = allowance_of(max_seconds).seconds
     if args is None:
         case = case_of(fn, kwargs, "check")
         call, name = case.check(), name or case.name
         assert isinstance(call, Call)
+        make = case.build
     else:
         call = as_call(fn, args, kwargs)  # type: ignore[arg-type]
-        name = name or name_of(call.fn)
-    allowance = Allowance(seconds)
-    parts = examine(call, name, allowance, partial(run_checks, checks), investigation=checks[0].investigation)
+        name, make = name or name_of(call.fn), None
+    allowance, work = Allowance(seconds), partial(run_checks, checks)
+    parts = examine(call, name, allowance, work, investigation=checks[0].investigation, make=make)
     return concluded(parts, investigation="check", name=name, allowance=allowance)
 
 

@@ -9,11 +9,13 @@ from typing import Any
 
 from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.cases import Case
+from kernelscope.calls.subject import Subject
 from kernelscope.checks.registry import CHECKS, LAYOUTS
-from kernelscope.engine.host import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.investigations.check import case_of, concluded, run_checks
 from kernelscope.measure import machine
 from kernelscope.measure.state import preserved_state
+from kernelscope.process.processes import processes_for
 from kernelscope.process.runner import Allowance, OutOfTime, Runner
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result, combine
@@ -25,6 +27,7 @@ from kernelscope.speed.sizes import scan_sizes
 from kernelscope.speed.threads import scan_threads
 from kernelscope.speed.trace import Recording, traced
 from kernelscope.tuner.tune import tune_chunks
+from kernelscope.versions import require_torch
 
 QUICK_SECONDS = 20
 
@@ -79,6 +82,7 @@ def investigate(
     allowance = Allowance(seconds)
     with preserved_state():
         if isinstance(made, Call):
+            require_torch("investigate")
             parts = _Investigation(made, name, case and replace(case, name=name), allowance).run()
             return concluded(parts, investigation="investigate", name=name, allowance=allowance)
         overlap = measure_overlap(*made, CAPS, max_seconds=min(seconds, QUICK_SECONDS), name=name)
@@ -97,10 +101,23 @@ def _without_chunk_size(call: Call) -> tuple[Call, object] | None:
     return Call(call.fn, call.args[:first], kwargs), size
 
 
+def _unchunked(call: Call) -> Call:
+    return (_without_chunk_size(call) or [call])[0]
+
+
 def _chunked_case(case: Case, chunk_size: object, *size: int) -> tuple[Any, ...]:
-    call = case.build(*size)
-    call = (_without_chunk_size(call) or [call])[0].with_keywords(chunk_size=chunk_size)
+    call = _unchunked(case.build(*size)).with_keywords(chunk_size=chunk_size)
     return call.fn, call.args, call.kwargs
+
+
+def _tuned(call: Call) -> Result:
+    call = _unchunked(call)
+    return tune_chunks(call.fn, call.args, call.kwargs)
+
+
+def _tuned_afresh(subject: Subject) -> Result:
+    with subject.fresh() as fresh:
+        return _tuned(fresh.call)
 
 
 class _Investigation:
@@ -115,21 +132,28 @@ class _Investigation:
     def run(self) -> list[Result]:
         if self.unchunked:
             if self.chunk_size is inspect.Parameter.empty:  # nothing else can run until there is a size
-                self.parts["tune_chunks"] = tuned = self._tune_chunks(Runner(self.allowance.share(1 / 3)))
+                with processes_for(self.call, self.case.build if self.case else None) as processes:
+                    runner = Runner(self.allowance.share(1 / 3), processes)
+                    self.parts["tune_chunks"] = tuned = self._tune_chunks(runner, partial(_tuned, self.call))
                 self.chunk_size = tuned.details.get("chunk_size")
                 if not self.chunk_size:
                     untested = [replace(item, essential=True) for item in tuned.untested]
                     return [replace(tuned, untested=untested)]
             self.call = self.unchunked.with_keywords(chunk_size=self.chunk_size)
-        hosted = examine(self.call, self.name, self.allowance, self._in_the_host, investigation=LAYOUTS.investigation)
-        self.parts |= {part.investigation: part for part in hosted}
-        # The sweeps build the case anew at each size, so the host's call is of no use to them.
+            if self.case and self.chunk_size is not None:
+                self.case = replace(self.case, function=partial(_chunked_case, self.case, self.chunk_size))
+        make = self.case.build if self.case else None
+        parts = examine(
+            self.call, self.name, self.allowance, self._work, investigation=LAYOUTS.investigation, make=make
+        )
+        self.parts |= {part.investigation: part for part in parts}
+        # The sweeps build the case anew at each size, so they have processes of their own.
         if "try_changes" in self.parts:
             for done, step in enumerate(self.sweeps):
                 self.parts[step] = self._sweep(step, self.allowance.share(1 / (len(self.sweeps) - done)))
         return sorted(self.parts.values(), key=lambda part: ORDER.index(part.investigation))
 
-    def _in_the_host(self, examination: Examination) -> list[Result]:
+    def _work(self, examination: Examination) -> list[Result]:
         self.parts |= {part.investigation: part for part in run_checks(list(CHECKS.values()), examination)}
         if examination.subject.habits.error:
             return list(self.parts.values())
@@ -140,7 +164,7 @@ class _Investigation:
         elif recording.ops:
             steps["time_ops"] = partial(time_ops, recording)
         if self.unchunked and "tune_chunks" not in self.parts:
-            steps["tune_chunks"] = lambda share: self._tune_chunks(share.runner.apart())
+            steps["tune_chunks"] = lambda share: self._tune_chunks(share.runner, partial(_tuned_afresh, share.subject))
         steps["try_changes"] = partial(self._changes, recording)
         waiting = [*steps, *self.sweeps]
         for step, run in steps.items():
@@ -168,12 +192,9 @@ class _Investigation:
             untested=[Untested(title, reason)],
         )
 
-    def _tune_chunks(self, runner: Runner) -> Result:
-        assert self.unchunked
-        call = self.unchunked
+    def _tune_chunks(self, runner: Runner, probe: Callable[[], Result]) -> Result:
         with suppress(OutOfTime):
-            probe = partial(tune_chunks, call.fn, call.args, call.kwargs)
-            outcome = runner.run(probe, seconds=self.allowance.seconds, confirm=False)
+            outcome = runner.apart().run(probe, seconds=self.allowance.seconds, confirm=False)
             if outcome.value:
                 return replace(outcome.value, subject=self.name)
             return self._skipped("tune_chunks", f"the search failed: {outcome.message}")
@@ -191,6 +212,4 @@ class _Investigation:
         case, call_seconds = self.case, self.parts["try_changes"].details.get("seconds") or 0
         if (seconds := share.left) <= STEPS[step].fewest_calls * call_seconds:
             return self._skipped(step, self.allowance.shortfall())
-        if self.unchunked and self.chunk_size is not None:
-            case = replace(case, function=partial(_chunked_case, case, self.chunk_size))
         return SWEEPS[step](case, max_seconds=seconds)

@@ -12,6 +12,7 @@ from kernelscope.kernels import build
 from kernelscope.kernels.grain import SERIAL, Shape, calibrated_grain
 from kernelscope.measure import machine
 from kernelscope.quantities import parse_count
+from kernelscope.versions import is_compiling
 
 SOURCE = "batched_matmul.cpp"
 
@@ -52,7 +53,7 @@ def baddbmm(
     """
     if grain is not None and (type(grain) is not int or not 1 <= grain <= SERIAL):
         grain = SERIAL if isinstance(grain, int | float) and grain > SERIAL else parse_count(grain, "grain")
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
     try:
         plan = _plan(input.shape, batch1.shape, batch2.shape, input.dtype, batch1.dtype, batch2.dtype)

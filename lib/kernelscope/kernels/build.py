@@ -19,10 +19,10 @@ from typing import Any
 
 import platformdirs
 import torch
-from torch.torch_version import TorchVersion
 
 from kernelscope.errors import KernelError, shorten
 from kernelscope.measure import machine
+from kernelscope.versions import require_torch
 
 CACHE_VARIABLE = "KERNELSCOPE_CACHE"
 STABLE_ABI_SINCE = "2.10"
@@ -96,10 +96,7 @@ def _is_whole(library: Path) -> bool:
 @cache
 def load(source: str, portable: bool = False) -> Any:
     """The ops of a C++ file in this folder. `portable` gives the build that Arm gets, under a namespace of its own."""
-    if TorchVersion(torch.__version__) < STABLE_ABI_SINCE:
-        raise KernelError(
-            f"kernelscope's own kernels need torch {STABLE_ABI_SINCE} or later, and this is {torch.__version__}."
-        )
+    require_torch("Building kernelscope's own kernels", STABLE_ABI_SINCE, KernelError)
     library = cache_folder() / "kernels" / f"{Path(source).stem}-{build_key(source, portable)}.so"
     try:
         if not _is_whole(library):

@@ -170,7 +170,7 @@ class TritonStages(TorchStages):
             from kernelscope.kernels import embedding_cache_triton
         except ImportError as error:
             raise KernelError(
-                f"An EmbeddingCache on a GPU needs Triton, which did not import: {error}. Install kernelscope[gpu]."
+                f"An EmbeddingCache on a GPU needs Triton, which did not import: {error}. Run: pip install triton"
             ) from error
         if device.type == "cpu" and not embedding_cache_triton.interpreted():
             raise KernelError("Triton runs on the CPU only in its interpreter. Start Python with TRITON_INTERPRET=1.")

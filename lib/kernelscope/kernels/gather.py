@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from kernelscope.errors import KernelError, shorten
+from kernelscope.versions import is_compiling
 
 # Up to this many entries, reading an index as a list costs less than one more torch call on it.
 SHORT_INDEX = 128
@@ -43,7 +44,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
         check_bounds(index, length, "index_select")
     try:
         return torch.index_select(input, dim, index)
-    except torch.OutOfMemoryError:
+    except torch.cuda.OutOfMemoryError:
         raise
     except (IndexError, RuntimeError) as error:
         check_bounds(index, length, "index_select")
@@ -53,7 +54,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 def _is_traced(input: Any, dim: Any, index: Any) -> bool:
     """A tracer has no values to test, or would record one step's decision for all the others."""
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
         or isinstance(input, Proxy)
         or isinstance(dim, Proxy)
         or isinstance(index, Proxy)

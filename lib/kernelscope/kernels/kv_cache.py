@@ -11,6 +11,7 @@ from torch import Tensor
 from kernelscope.errors import KernelError, shorten
 from kernelscope.kernels.beam_buffer import BeamBuffer
 from kernelscope.kernels.gather import check_bounds, check_form, is_identity
+from kernelscope.versions import require_torch
 
 
 class KVCache:
@@ -29,6 +30,8 @@ class KVCache:
     """
 
     def __init__(self, *, capacity: int = 0) -> None:
+        if not hasattr(torch._C, "_storage_Use_Count"):  # some CUDA builds had it earlier
+            require_torch("KVCache", "2.8", KernelError)
         _check_count(capacity, "KVCache's capacity")
         self._keys, self._values = BeamBuffer(int(capacity)), BeamBuffer(int(capacity))
 
@@ -39,7 +42,7 @@ class KVCache:
             from kernelscope.kernels.kv_transformers import cache_for
         except ImportError as error:
             raise KernelError(
-                f"for_transformers needs transformers 5: pip install 'kernelscope[models]'. {shorten(str(error))}"
+                f"for_transformers needs transformers 5: pip install 'transformers>=5'. {shorten(str(error))}"
             ) from error
         return cache_for(model, capacity)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelscope.errors import KernelError, shorten
 from kernelscope.kernels import build
+from kernelscope.versions import is_compiling
 
 SOURCE = "resize.cpp"
 
@@ -100,7 +101,7 @@ def _parse_size(size: Any) -> tuple[int, int]:
 def operator(portable: bool = False) -> Any:
     """The op itself, which takes the image, height, width, antialias and whether the output is interleaved."""
     if portable not in _operators:
-        (torch.compiler.disable(_register) if torch.compiler.is_compiling() else _register)(portable)
+        (torch.compiler.disable(_register) if is_compiling() else _register)(portable)
     return _operators[portable]
 
 

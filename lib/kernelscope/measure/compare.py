@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure import machine
+from kernelscope.measure.devices import UnsupportedDevice
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
@@ -54,9 +55,23 @@ def compare(
     def settled(samples: Samples) -> bool:
         return all(ratio.verdict != "inconclusive" for ratio in _ratios(samples).values())
 
-    with preserved_state(), progress_bar("compare") as progress:
-        samples = run_rounds(alternatives, effort, settled, clock=clock, progress=progress)
+    try:
+        with preserved_state(), progress_bar("compare") as progress:
+            samples = run_rounds(alternatives, effort, settled, clock=clock, progress=progress)
+    except UnsupportedDevice as refusal:
+        return not_timed("compare", ", ".join(map(str, functions)), refusal)
     return _result(samples)
+
+
+def not_timed(investigation: str, subject: str, refusal: UnsupportedDevice) -> Result:
+    return Result(
+        investigation=investigation,
+        subject=subject,
+        summary="Not timed.",
+        decided=False,
+        machine=machine.facts(),
+        untested=[Untested("everything", str(refusal))],
+    )
 
 
 def _check(functions: object, setup: object) -> None:

@@ -74,6 +74,11 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, NEVER)
 
 
+def give_back_freed_memory() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 def fill_new_memory(byte: int | None) -> None:
     """Have every allocation from now on hold this byte, or with None whatever was there."""
     if libc := _glibc():

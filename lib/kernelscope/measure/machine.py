@@ -14,6 +14,8 @@ from typing import Any
 import psutil
 import torch
 
+from kernelscope.measure.devices import gpu, gpu_in_use, gpus_in_use
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -97,7 +99,7 @@ def facts() -> dict[str, Any]:
         "cores": usable_cores(),
         "threads": torch.get_num_threads(),
         "memory_bytes": psutil.virtual_memory().total,
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "gpu": gpu().get_device_name(*gpus_in_use()[:1]) if gpu_in_use() else None,
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "torch": str(torch.__version__),

@@ -4,9 +4,11 @@ On CPU it is the running sum of the profiler's raw allocation events. The profil
 op, and a dispatch mode sees only what ops return.
 """
 
+import math
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,25 +17,28 @@ from torch._C import _autograd, _profiler
 
 from kernelscope.errors import UsageError
 from kernelscope.measure import machine
+from kernelscope.measure.devices import CPU, gpu, is_gpu
 
-CPU = torch.device("cpu")
 STDERR = 2
 
-# How allocators that have no exception type of their own report a failure.
-EXHAUSTED = (
-    "DefaultCPUAllocator",
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "HIP out of memory",
-    "MPS backend out of memory",
-    "_STATUS_ALLOC_FAILED",
-    "std::bad_alloc",
+# How libraries that have no exception type for it report a failed allocation: torch's own allocators, CUDA's runtime
+# and driver as torch, Triton and NCCL quote them, then cuBLAS, cuFFT, cuDNN 9, cuRAND, cuSPARSE and oneAPI.
+EXHAUSTED = re.compile(
+    r"DefaultCPUAllocator|std::bad_alloc|(CUDA|HIP|XPU|MPS backend|Cuda failure)\b[^.\n]{0,20}out of memory"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|(CU|HIP|MIOPEN)\w+_ALLOC(ATION)?_FAILED"
+    r"|CUSPARSE_STATUS_INSUFFICIENT_RESOURCES|_ERROR_OUT_OF_(DEVICE|HOST)_MEMORY"
 )
+
+# Triton's, for blocks that need more shared memory or registers than the GPU has.
+TOO_LARGE_BLOCKS = "OutOfResources"
+
+MARK = "kernelscope.mark"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    named = isinstance(error, RuntimeError) and any(words in str(error) for words in EXHAUSTED)
-    return named or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+    named = isinstance(error, RuntimeError) and bool(EXHAUSTED.search(str(error)))
+    is_tritons = type(error).__name__ == TOO_LARGE_BLOCKS
+    return named or is_tritons or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,15 @@ class Allocation:
 
 @dataclass
 class Usage:
-    """Filled in when the measured block ends. Only the CPU lists its allocations."""
+    """Filled in when the measured block ends. Only the CPU lists its allocations.
 
+    To measure only a part of the block, call `mark()` before it and after it. `kept` is what is still held of that
+    part's allocations when the block ends.
+    """
+
+    mark: Callable[[], None]
     peak: int = 0
+    kept: int = 0
     allocations: list[Allocation] = field(default_factory=list)
 
 
@@ -99,20 +110,54 @@ def _memory_events(events: Iterable[Any], scope: str = "") -> Iterator[tuple[int
             yield event.start_time_ns, fields.ptr, fields.alloc_size, scope
 
 
-def _allocations(roots: list[Any]) -> list[Allocation]:
+def _fill_in(usage: Usage, roots: list[Any]) -> None:
     held: dict[int, int] = {}  # by address, so that freeing a block from before the call earns no credit
-    level, allocations = 0, []
-    for _, address, size, scope in sorted(_memory_events(roots), key=lambda event: event[0]):
+    marks = sorted(root.start_time_ns for root in roots if root.name == MARK)
+    start, end = marks[0] if marks else 0, marks[1] if marks[1:] else math.inf
+    level = 0
+    for time, address, size, scope in sorted(_memory_events(roots), key=lambda event: event[0]):
         level -= held.pop(address, 0)
-        if size > 0:
+        if size > 0 and start <= time < end:
             held[address] = size
             level += size
-            allocations.append(Allocation(size, level, scope))
-    return allocations
+            usage.allocations.append(Allocation(size, level, scope))
+    usage.peak, usage.kept = max((allocation.level for allocation in usage.allocations), default=0), level
+
+
+def _mark() -> None:
+    with torch.autograd.profiler.record_function(MARK):
+        pass
 
 
 @contextmanager
-def peak_memory(device: torch.device = CPU) -> Iterator[Usage]:
+def _on_a_gpu(device: torch.device) -> Iterator[Usage]:
+    readings: list[tuple[int, int]] = []  # what is held, and the peak since the reading before
+
+    def read() -> None:
+        readings.append((gpu().memory_allocated(device), gpu().max_memory_allocated(device)))
+        gpu().reset_peak_memory_stats(device)
+
+    usage = Usage(read)
+    read()
+    try:
+        yield usage
+    finally:
+        read()
+        (held, _), (_, peak) = readings[:2] if len(readings) == 2 else readings[1:3]
+        usage.peak, usage.kept = peak - held, readings[-1][0] - readings[0][0]
+
+
+@contextmanager
+def _on_the_cpu() -> Iterator[Usage]:
+    usage, roots = Usage(_mark), list[Any]()
+    try:
+        with recorded_events(ops=False) as roots:
+            yield usage
+    finally:
+        _fill_in(usage, roots)
+
+
+def peak_memory(device: torch.device = CPU) -> AbstractContextManager[Usage]:
     """Measure the most that the block holds at once on a device, beyond what was held before it.
 
     On CUDA this resets torch's peak statistics for the device.
@@ -122,27 +167,12 @@ def peak_memory(device: torch.device = CPU) -> Iterator[Usage]:
     >>> usage.peak
     4004
     """
-    usage = Usage()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        try:
-            yield usage
-        finally:
-            usage.peak = torch.cuda.max_memory_allocated(device) - before
-        return
-    roots: list[Any] = []
-    try:
-        with recorded_events(ops=False) as roots:
-            yield usage
-    finally:
-        usage.allocations = _allocations(roots)
-        usage.peak = max((allocation.level for allocation in usage.allocations), default=0)
+    return _on_a_gpu(device) if is_gpu(device) else _on_the_cpu()
 
 
 def free_bytes(device: torch.device) -> int:
     """What can be allocated on a device now, counting what torch's CUDA allocator holds unused."""
-    if device.type != "cuda":
+    if not is_gpu(device):
         return machine.free_memory()
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    unused = gpu().memory_reserved(device) - gpu().memory_allocated(device)
+    return int(gpu().mem_get_info(device)[0] + unused)

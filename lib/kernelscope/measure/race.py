@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from kernelscope.measure.devices import gpu_in_use
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import thread_count
 from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
@@ -128,7 +129,7 @@ def against_first(
 
 
 def cores_are_free(threads: int) -> bool:
-    if threads == 1 or torch.cuda.is_initialized():
+    if threads == 1 or gpu_in_use():
         return True
     return race([], CONTROL_EFFORT, control=Control([threads], MAX_CONTROL_SECONDS)).cores_were_free
 

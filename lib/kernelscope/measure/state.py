@@ -10,6 +10,8 @@ import numpy
 import psutil
 import torch
 
+from kernelscope.measure.devices import gpu, gpu_in_use
+
 
 @cache
 def _direct_setters() -> list[Callable[[int], object]]:
@@ -49,18 +51,31 @@ def thread_count(threads: int) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """Of the device types on which autocast is on."""
+    if hasattr(torch, "get_autocast_dtype"):
+        return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+    before_torch_2_4 = {
+        "cpu": (torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()),
+        "cuda": (torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()),
+    }
+    return {kind: dtype for kind, (enabled, dtype) in before_torch_2_4.items() if enabled}
+
+
+def torch_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(gpu().default_generators if gpu_in_use() else ())]
+
+
 @contextmanager
 def preserved_state() -> Iterator[None]:
     """Restore the random generators, grad mode and thread count on the way out, however that happens."""
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    states = [(generator, generator.get_state()) for generator in torch_generators()]
     try:
-        with (
-            torch.random.fork_rng(devices),
-            torch.set_grad_enabled(torch.is_grad_enabled()),
-            thread_count(torch.get_num_threads()),
-        ):
+        with torch.set_grad_enabled(torch.is_grad_enabled()), thread_count(torch.get_num_threads()):
             yield
     finally:
+        for generator, state in states:
+            generator.set_state(state)
         random.setstate(python_state)
         numpy.random.set_state(numpy_state)

@@ -18,10 +18,13 @@ SPIN_SECONDS = 0.25
 CONTROL_ELEMENTS = 32_768
 
 
+def can_release_workers() -> bool:
+    return hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
+
+
 def release_workers() -> bool:
     """End this thread's OpenMP workers; the next parallel op makes new ones. False if the runtime cannot."""
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    return pause is not None and pause(OMP_PAUSE_SOFT) == 0
+    return can_release_workers() and ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT) == 0
 
 
 def wait_for_idle_workers() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from kernelscope.measure.devices import gpu_in_use, gpus_in_use, refusing_unsupported, synchronize
 from kernelscope.measure.heap import holes_filled
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import switch_threads, thread_count
@@ -83,20 +84,14 @@ class Effort:
 
 
 def _time_calls(call: Callable[..., object], args: Sequence[Any], calls: int, clock: Clock) -> float:
-    if not torch.cuda.is_initialized():
-        start = clock()
-        for _ in repeat(None, calls):
-            call(*args)
-        return clock() - start
-    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    begin.record()
+    gpus = gpus_in_use()  # a call may work on any of them, and on any stream
+    synchronize(gpus)
+    start = clock()
     for _ in repeat(None, calls):
         call(*args)
-    torch.cuda.synchronize()  # work that the call left on other streams is its work too
-    end.record()
-    end.synchronize()
-    return float(begin.elapsed_time(end)) / 1000
+    if gpus:
+        synchronize(gpus)
+    return clock() - start
 
 
 def sample(alternative: Alternative, calls: int, clock: Clock = time.perf_counter) -> tuple[float, int, int]:
@@ -121,8 +116,9 @@ def _use_threads(alternative: Alternative) -> None:
 def _calibrate(alternative: Alternative, clock: Clock) -> int:
     """Warm the call up, and count how many calls fill a sample. Setup counts, so that a slow one leaves rounds."""
     _use_threads(alternative)
-    sample(alternative, 1, clock)
-    target = alternative.sample_seconds or (CUDA_SAMPLE_SECONDS if torch.cuda.is_initialized() else SAMPLE_SECONDS)
+    with refusing_unsupported():
+        sample(alternative, 1, clock)
+    target = alternative.sample_seconds or (CUDA_SAMPLE_SECONDS if gpu_in_use() else SAMPLE_SECONDS)
     calls, each = 1, float("inf")
     for _ in range(4):
         start = clock()

@@ -1,4 +1,4 @@
-"""The child's side of isolation, whether it was forked or started as a fresh process."""
+"""A worker's own side, whether it was forked or started as a fresh process: it answers probe after probe."""
 
 import faulthandler
 import fcntl
@@ -7,26 +7,30 @@ import io
 import os
 import pickle
 import resource
+import select
 import signal
+import socket
 import struct
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
-import cloudpickle
+import psutil
 import torch
 
-from kernelscope.calls import targets
 from kernelscope.calls.tensors import is_dense
 from kernelscope.errors import KernelscopeError, describe_exception
+from kernelscope.measure import devices
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.progress import QUIET_VARIABLE
-from kernelscope.process import surroundings
+from kernelscope.process import interrupts, surroundings
+from kernelscope.process.sending import package, tensors
 
-LOG, PROBE, STACK = "log", "probe", "stack"
+LOG, STACK = "log", "stack"
 
 # On this signal the child writes where each of its threads is, even from inside a C++ loop.
 DUMP_STACK = signal.SIGUSR1
@@ -45,66 +49,49 @@ class Ties(NamedTuple):
     """What a child is given. Nothing is ever written to the `lifeline`, which closes when the parent ends."""
 
     folder: Path
-    pipe: int
+    channel: int
     lifeline: int
-    parent: int
 
 
 @dataclass
 class _Link:
-    """This process's tie to the parent that watches it, if there is one."""
+    """This process's tie to the one that watches it, if there is one.
 
-    pipe: int | None = None
+    The resident is what the probes are about. It is given once, and a probe's pickle only refers to it.
+    """
+
+    channel: socket.socket | None = None
     folder: Path | None = None
-    exiting: int | None = None  # a probe of this process's own that has answered, and has yet to be waited for
-
-    def reap(self) -> None:
-        if self.exiting:
-            os.waitpid(self.exiting, 0)
-        self.exiting = None
+    resident: Callable[[], object] = lambda: None
+    was_sent: bool = False  # the resident was rebuilt from a package, here or in a process that this was forked from
+    threads: int = 0  # how many it had before any probe ran
 
 
 link = _Link()
 
 
-def send(pipe: int, message: bytes | memoryview) -> None:
-    with open(pipe, "wb", closefd=False) as file:
-        file.write(LENGTH.pack(len(message)))
-        file.write(message)
+def send(channel: socket.socket, message: bytes | memoryview) -> None:
+    channel.sendall(LENGTH.pack(len(message)))
+    channel.sendall(message)
 
 
-def _read(pipe: io.FileIO, size: int) -> bytearray:
+def _read(channel: socket.socket, size: int) -> bytearray:
     content = bytearray(size)
     unfilled = memoryview(content)
     while unfilled:
-        if not (count := pipe.readinto(unfilled)):
+        if not (count := channel.recv_into(unfilled)):
             raise EOFError
         unfilled = unfilled[count:]
     return content
 
 
-def receive(pipe: io.FileIO) -> bytearray:
-    return _read(pipe, *LENGTH.unpack(_read(pipe, LENGTH.size)))
-
-
-def _send(message: memoryview) -> None:
-    if link.pipe is not None:
-        send(link.pipe, message)
-
-
-def _tensor_from(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(raw).view(dtype).view(shape)
+def receive(channel: socket.socket) -> bytearray:
+    return _read(channel, *LENGTH.unpack(_read(channel, LENGTH.size)))
 
 
 class _Pickler(pickle.Pickler):
-    """torch's own way copies a tensor twice more, and cannot read its newer dtypes back."""
-
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or not (is_dense(value) and value.is_cpu and value.numel()):
-            return NotImplemented
-        flat = value.detach().resolve_conj().resolve_neg().reshape(-1)
-        flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-        return _tensor_from, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
+        return tensors.reduced(value) if type(value) is torch.Tensor and is_dense(value) else NotImplemented
 
 
 def _message(kind: MessageKind, content: object) -> memoryview:
@@ -113,46 +100,49 @@ def _message(kind: MessageKind, content: object) -> memoryview:
     return message.getbuffer()
 
 
+def _tell(kind: MessageKind, content: object) -> None:
+    if link.channel:
+        send(link.channel, _message(kind, content))
+
+
 def heartbeat(seconds: float) -> None:
     """Tell the parent that this process is at work, and may be silent for so long on top of its timeout."""
-    _send(_message("heartbeat", seconds))
+    _tell("heartbeat", seconds)
 
 
 def report_progress(share: float) -> None:
-    _send(_message("progress", share))
+    _tell("progress", share)
 
 
 def leave_note(note: object) -> None:
     """The parent keeps the last note, so it outlives a crash or a hang."""
-    _send(_message("note", note))
+    _tell("note", note)
 
 
-def serve(load: Callable[[], Probe], ties: Ties) -> NoReturn:
-    """Run the probe and send its answer. The first message marks its start."""
+def serve(resident: Callable[[], object], ties: Ties) -> NoReturn:
     try:
         _detach(ties)
-        if link.pipe is None:
+        if link.channel:
+            link.channel.close()
+        else:
             surroundings.compile_apart(ties.folder)
-        link.pipe, link.folder, link.exiting = ties.pipe, ties.folder, None
-        answer(load)
+        channel = socket.socket(fileno=ties.channel)
+        link.channel, link.folder, link.resident, link.threads = channel, ties.folder, cache(resident), 0
+        while True:
+            send(channel, _answer(receive(channel)))
     finally:
         os._exit(0)  # a forked child must not run its parent's exit handlers, nor return into its code
 
 
-def answer(load: Callable[[], Probe]) -> None:
-    message = _answer(load)
-    link.reap()
-    _send(message)
-
-
 def _detach(ties: Ties) -> None:
     os.setsid()  # Ctrl-C goes to the parent, which then ends this whole group
+    interrupts.stop_holding()
     if sys.platform == "linux":
         # However the parent ends, the kernel then kills this group, with any process that the user's code started.
         fcntl.fcntl(ties.lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(ties.lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(ties.lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if os.getppid() != ties.parent:
+    if is_readable(ties.lifeline, 0):
         os._exit(0)
     gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -167,72 +157,47 @@ def _detach(ties: Ties) -> None:
     surroundings.restart_thread_pools()
 
 
-def _answer(load: Callable[[], Probe]) -> memoryview:
+def is_readable(descriptor: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, name: Any) -> object:
+        return link.resident()
+
+
+def _answer(request: bytearray) -> memoryview:
+    """A heartbeat marks the probe's start."""
     try:
-        probe = load()
+        link.resident()
+        link.threads = link.threads or psutil.Process().num_threads()
+        probe: Probe = _Unpickler(io.BytesIO(request)).load()
     except BaseException as error:
-        reason = f"The case could not be rebuilt in a fresh process. {describe_exception(error)}"
-        return _message("answer", ("unusable", reason))
+        reason = str(error) if isinstance(error, KernelscopeError) else describe_exception(error)
+        return _message("answer", ("memory" if is_out_of_memory(error) else "unusable", reason))
     heartbeat(0)
     try:
-        return _message("answer", ("done", probe()))
+        answer = _message("answer", ("done", probe()))
     except BaseException as error:
-        return _message("answer", ("memory" if is_out_of_memory(error) else "raised", describe_exception(error)))
-
-
-def _autocast() -> dict[str, torch.dtype]:
-    if hasattr(torch, "get_autocast_dtype"):
-        return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-    before_torch_2_4 = {
-        "cpu": (torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()),
-        "cuda": (torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()),
-    }
-    return {kind: dtype for kind, (enabled, dtype) in before_torch_2_4.items() if enabled}
-
-
-def pack(probe: Probe, folder: Path) -> None:
-    """Write the probe, and what a fork would have inherited, for a fresh process."""
+        if devices.is_device_fault(error):
+            return _device_fault(error)
+        answer = _message("answer", ("memory" if is_out_of_memory(error) else "raised", describe_exception(error)))
     try:
-        pickled = cloudpickle.dumps(probe)
-    except Exception as error:
-        raise KernelscopeError(
-            "Forking is unsafe here, and the case cannot be sent to a fresh process. Put it in a file and give it "
-            f"as a target, such as my_ops.py:pooling. {describe_exception(error)}"
-        ) from error
-    package = {
-        "probe": pickled,
-        "libraries": sorted(torch.ops.loaded_libraries),
-        "files": sorted(targets.loaded_files),
-        "threads": torch.get_num_threads(),
-        "dtype": torch.get_default_dtype(),
-        "rng": torch.get_rng_state(),
-        "grad": torch.is_grad_enabled(),
-        "inference": torch.is_inference_mode_enabled(),
-        "autocast": _autocast(),
-    }
-    (folder / PROBE).write_bytes(pickle.dumps(package))
+        devices.synchronize()  # a kernel's fault may not have been raised yet, or the user's code may have caught it
+    except RuntimeError as error:
+        return _device_fault(error)
+    return answer
 
 
-def _unpack(folder: Path, modes: ExitStack) -> Probe:
-    package: dict[str, Any] = pickle.loads((folder / PROBE).read_bytes())
-    for library in package["libraries"]:
-        torch.ops.load_library(library)
-    for path in package["files"]:
-        if targets.module_name(path).encode() in package["probe"]:
-            targets.load_file(path)
-    probe: Probe = pickle.loads(package["probe"])
-    torch.set_num_threads(package["threads"])
-    torch.set_default_dtype(package["dtype"])
-    torch.set_rng_state(package["rng"])
-    modes.enter_context(torch.inference_mode(package["inference"]))
-    torch.set_grad_enabled(package["grad"])
-    for kind, dtype in package["autocast"].items():
-        modes.enter_context(torch.autocast(kind, dtype))
-    return probe
+def _device_fault(error: BaseException) -> memoryview:
+    return _message("answer", ("crashed", f"caused a fault on the GPU ({str(error).strip().splitlines()[0]})"))
 
 
 def main() -> None:
     """The start of a fresh process."""
-    ties = Ties(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    path, folder, *descriptors = sys.argv[1:]
+    link.was_sent = True
     with ExitStack() as modes:
-        serve(lambda: _unpack(ties.folder, modes), ties)
+        serve(partial(package.unpack, Path(path), modes), Ties(Path(folder), *map(int, descriptors)))

@@ -4,6 +4,8 @@ import signal
 import threading
 from collections.abc import Callable
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class HeldInterrupt:
     """Inside, a signal that would raise KeyboardInterrupt calls `react`. It is raised at `release`, or on leaving."""
@@ -15,7 +17,7 @@ class HeldInterrupt:
 
     def __enter__(self) -> "HeldInterrupt":
         if threading.current_thread() is threading.main_thread():  # no other thread is ever interrupted
-            for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            for each in SIGNALS:
                 if signal.getsignal(each) is signal.default_int_handler:
                     self._held.append(each)
                     signal.signal(each, self._note)
@@ -35,3 +37,10 @@ class HeldInterrupt:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+def stop_holding() -> None:
+    """For a fork, which never leaves the block that it was made in."""
+    for each in SIGNALS:
+        if isinstance(getattr(signal.getsignal(each), "__self__", None), HeldInterrupt):
+            signal.signal(each, signal.default_int_handler)

@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.process import child
-from kernelscope.process.isolation import PREPARE_SECONDS, Outcome, isolate
-from kernelscope.process.worker import Worker
+from kernelscope.process.processes import Processes
+from kernelscope.process.watching import PREPARE_SECONDS, Limits, Outcome
 from kernelscope.quantities import format_seconds
 
 # A probe is stopped after this long, plus this many times what it should take. A second try gets several times more.
@@ -71,10 +72,12 @@ class Runner:
     """
 
     allowance: Allowance
+    processes: Processes
     run_seconds: float = 0
-    back_end: Callable[..., Outcome[Any]] = isolate
+    is_apart: bool = False
     patience: float | None = None
     max_memory: int | None = None
+    progress: Progress = no_progress
     hangs: int = 0
 
     def share(self, fraction: float) -> "Runner":
@@ -82,17 +85,14 @@ class Runner:
 
     @property
     def has_worker(self) -> bool:
-        return isinstance(self.back_end, Worker)
+        return self.processes.has_worker and not self.is_apart
 
     def renew(self) -> None:
-        """Let nothing that earlier probes have done reach the next."""
-        if isinstance(self.back_end, Worker):
-            self.back_end.close()
+        self.processes.renew()
 
     def apart(self) -> "Runner":
         """One that gives each probe a process of its own, as timing needs."""
-        self.renew()
-        return replace(self, back_end=isolate) if self.has_worker else self
+        return replace(self, is_apart=True)
 
     def run(self, probe: Callable[[], T], *, runs: float = 1, seconds: float = 0, confirm: bool = True) -> Outcome[T]:
         """A probe that makes the call `runs` times, and may take `seconds` more. Raises OutOfTime rather than overrun.
@@ -114,10 +114,10 @@ class Runner:
         left, start = PREPARE_SECONDS + patience if self.patience else self.allowance.left, time.perf_counter()
         if left <= 0:
             raise OutOfTime
-        child.report_progress(self.allowance.spent / self.allowance.seconds)
+        self.progress(self.allowance.spent / self.allowance.seconds)
         child.heartbeat(left + patience)
-        limits = {"timeout": min(patience, left), "prepare_seconds": left, "max_memory": self.max_memory}
-        outcome: Outcome[T] = self.back_end(probe, **limits)
+        run = self.processes.run_apart if self.is_apart else self.processes.run
+        outcome = run(probe, Limits(min(patience, left), self.max_memory, prepare_seconds=left))
         if self.patience:
             # Neither a hang nor the start of a process may use up the time of the sizes that work.
             useful = 0 if outcome.status == "timeout" else outcome.seconds

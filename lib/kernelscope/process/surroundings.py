@@ -6,7 +6,6 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +33,3 @@ def _submit_after_fork(pool: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
 def restart_thread_pools() -> None:
     """A fork copies no thread, so a pool would wait for ever on workers that it takes to be idle."""
     ThreadPoolExecutor.submit = _submit_after_fork  # type: ignore[method-assign]
-
-
-def allow_recompiling() -> None:
-    """After a few layouts torch would give up compiling, and the rest would be checked in eager mode."""
-    config = import_module("torch._dynamo.config")
-    config.cache_size_limit = config.accumulated_cache_size_limit = 2**16  # type: ignore[attr-defined]

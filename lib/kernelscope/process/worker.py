@@ -1,81 +1,148 @@
-"""A process that runs probe after probe, and is replaced when one of them ends it.
-
-A new process must fault in every page that it uses, which on a virtual machine can take twenty times as long as a
-model's run. Where forking is unsafe it must import torch as well.
-"""
+"""A process that runs probe after probe, and is replaced when one of them ends it."""
 
 import io
 import os
-import pickle
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import cloudpickle
+import psutil
+import torch
 
-from kernelscope.measure.heap import keep_freed_memory
+from kernelscope.errors import KernelscopeError
+from kernelscope.measure import devices
+from kernelscope.measure.threadpool import can_release_workers
 from kernelscope.process import child
 from kernelscope.process.interrupts import HeldInterrupt
-from kernelscope.process.isolation import Child, Limits, Outcome, can_fork, pipe
+from kernelscope.process.starting import Fork, Starter, own_folder
+from kernelscope.process.watching import START_SECONDS, Limits, Outcome, Watch
 
 T = TypeVar("T")
 
-RESIDENT = "the resident"
+TRIAL_SECONDS = 10
 
 
-def _load(request: bytearray, resident: object) -> child.Probe:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, name: Any) -> object:
-            return resident
+class _Process(ExitStack):
+    """On closing it is ended, with all that it has started."""
 
-    probe: child.Probe = Unpickler(io.BytesIO(request)).load()
-    return probe
+    def __init__(self, starter: Starter) -> None:
+        super().__init__()
+        self._starter, self._exit_code = starter, 0
+        with ExitStack() as kept, ExitStack() as given_away:
+            self._folder = Path(kept.enter_context(own_folder()))
+            self.channel, its_end = socket.socketpair()
+            kept.enter_context(self.channel)
+            given_away.enter_context(its_end)
+            lifeline, our_end = os.pipe()
+            kept.callback(os.close, our_end)
+            given_away.callback(os.close, lifeline)
+            ties = child.Ties(self._folder, its_end.fileno(), lifeline)
+            self._pid = starter.start(ties, [self.channel.fileno(), our_end])
+            self.push(kept.pop_all())
+        self._ending = self.enter_context(ExitStack())
+        self._ending.callback(self._end)
 
+    def _end(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)  # it may not have made its own group yet
+        self._exit_code = self._starter.wait(self._pid)
 
-def _serve(requests: int, resident: object) -> NoReturn:
-    keep_freed_memory()
-    with io.FileIO(requests) as file:
-        while True:
-            child.answer(partial(_load, child.receive(file), resident))
+    def outcome(self, limits: Limits, interrupt: HeldInterrupt) -> Outcome[T]:
+        """Wait for its next answer, or for its end."""
+        watch = Watch(self._pid, self.channel, self._folder, limits)
+        if outcome := watch.until_the_end(interrupt):
+            return outcome
+        self._ending.close()
+        return watch.ended_with(self._exit_code)
 
 
 class Worker:
-    """A back end for the Runner of a host. The `resident` is given to the process once, and not with each probe."""
+    """It is a Starter too: one that has imported and compiled can be a template, from which others are forked."""
 
-    def __init__(self, resident: object) -> None:
-        self._resident = resident
-        self._running: tuple[Child, io.FileIO] | None = None
-        self._open = ExitStack()
+    def __init__(self, starter: Starter, resident: object) -> None:
+        self._starter, self._resident = starter, resident
+        self._process: _Process | None = None
 
-    def _start(self) -> tuple[Child, io.FileIO]:
-        read_end, write_end = self._open.enter_context(pipe())
-        os.set_inheritable(read_end.fileno(), True)
-        serve = partial(_serve, read_end.fileno(), self._resident)
-        process = self._open.enter_context(Child(serve, HeldInterrupt(), fork=can_fork()))
-        read_end.close()
-        return process, write_end
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
 
     def _pickled(self, probe: child.Probe) -> bytes:
         resident, request = self._resident, io.BytesIO()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, value: object) -> str | None:
-                return RESIDENT if value is resident else None
+                return "the resident" if value is resident and value is not None else None
 
         Pickler(request).dump(probe)
         return request.getvalue()
 
-    def __call__(self, probe: Callable[[], T], **limits: Any) -> Outcome[T]:
-        process, requests = self._running = self._running or self._start()
-        with suppress(BrokenPipeError):  # it has ended, as its outcome will say
-            child.send(requests.fileno(), self._pickled(probe))
-        outcome: Outcome[T] = process.outcome(Limits(**limits))
-        if outcome.status != "done":
-            self.close()
-        return outcome
+    def run(self, probe: Callable[[], T], limits: Limits, descriptors: Sequence[int] = ()) -> Outcome[T]:
+        request = self._pickled(probe)
+        # Ctrl-C is raised once the process and its folder are gone.
+        with HeldInterrupt() as interrupt, ExitStack() as unless_done:
+            unless_done.callback(self.close)
+            process = self._process = self._process or _Process(self._starter)
+            with suppress(ConnectionError):  # it has ended, as its outcome will say
+                child.send(process.channel, request)
+                if descriptors:
+                    socket.send_fds(process.channel, [b" "], descriptors)
+            outcome: Outcome[T] = process.outcome(limits, interrupt)
+            if outcome.status == "done":
+                unless_done.pop_all()
+            return outcome
 
     def close(self) -> None:
         """The next probe gets a new process."""
-        self._running = None
-        self._open.close()
+        with HeldInterrupt():
+            process, self._process = self._process, None
+            if process is not None:
+                process.close()
+
+    def can_fork(self) -> bool:
+        return bool(self.run(can_fork, Limits(2 * TRIAL_SECONDS)).value)
+
+    def start(self, ties: child.Ties, others: Sequence[int]) -> int:
+        probe = partial(_fork_for_parent, ties.folder)
+        for _ in range(2):  # the system may have killed it for its memory
+            outcome = self.run(probe, Limits(START_SECONDS), [ties.channel, ties.lifeline])
+            if outcome.value:
+                return outcome.value
+        raise KernelscopeError(f"No process could be started for a probe: {outcome.message}")
+
+    def wait(self, pid: int) -> int:
+        code = self.run(partial(Fork(None).wait, pid), Limits(START_SECONDS)).value if self.is_running else None
+        return -signal.SIGKILL if code is None else code
+
+
+def _fork_for_parent(folder: Path) -> int:
+    assert child.link.channel
+    descriptors = socket.recv_fds(child.link.channel, 1, 2)[1]
+    try:
+        return Fork(child.link.resident()).start(child.Ties(folder, *descriptors), [])
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _use_threads_and_autograd() -> None:
+    torch.set_num_threads(2)
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones(100_000, requires_grad=True, device="cpu").sin().sum().backward()
+
+
+def can_fork() -> bool:
+    """It is tried anew each time: on a CUDA build, autograd refuses to run in a fork after any backward pass."""
+    if not psutil.LINUX or devices.gpu_in_use():
+        return False
+    if not can_release_workers() and psutil.Process().num_threads() > child.link.threads:
+        return False
+    with closing(Worker(Fork(None), None)) as trial:
+        return trial.run(_use_threads_and_autograd, Limits(TRIAL_SECONDS)).status == "done"

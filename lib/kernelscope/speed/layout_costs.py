@@ -12,7 +12,7 @@ from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
 from kernelscope.engine import repro
-from kernelscope.engine.host import Examination
+from kernelscope.engine.examination import Examination
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.race import Race, on_free_cores, on_one_thread, race
@@ -100,7 +100,8 @@ class _Costs:
 
     def measure(self) -> None:
         probes = {
-            name: partial(copies_in, self.subject, Changed((self._change(name),)), self.main) for name in self.layouts
+            name: partial(copies_in, self.subject, Changed((self._change(name),)), self.main.path)
+            for name in self.layouts
         }
         outcomes = {name: self.runner.run(probe, runs=4, confirm=False) for name, probe in probes.items()}
         traces = {name: outcome.value for name, outcome in outcomes.items() if outcome.value}

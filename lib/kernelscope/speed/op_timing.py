@@ -12,7 +12,7 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.sites import intercepted
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import dense_tensors, twin
-from kernelscope.engine.host import Examination
+from kernelscope.engine.examination import Examination
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.race import against_first, on_free_cores, on_one_thread
 from kernelscope.measure.statistics import Ratio, rounds_needed

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kernelscope.engine.host import Examination
+from kernelscope.engine.examination import Examination
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.measure import machine
 from kernelscope.quantities import format_seconds, join_words, plural

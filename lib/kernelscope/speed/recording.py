@@ -14,10 +14,10 @@ from torch import Tensor
 from torch._C import _profiler
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.operands import Operand
 from kernelscope.calls.sites import Site, from_the_top, intercepted, op_name, site_of
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import held_tensors, memory_of
+from kernelscope.measure.devices import gpus_in_use, synchronize
 from kernelscope.measure.memory import recorded_events
 from kernelscope.measure.strides import is_ambiguous, loses_format
 from kernelscope.speed import changes
@@ -72,6 +72,7 @@ class _Recorder:
     def __init__(self, subject: Subject, repair: bool) -> None:
         self.subject, self.repair = subject, repair
         self.ops: list[Op] = []
+        self.gpus = gpus_in_use()
         self.weights: dict[int, list[str]] = {}
         for weight in changes.weights(subject):
             self.weights.setdefault(_address(weight.operand.holder), []).append(weight.name)
@@ -86,8 +87,7 @@ class _Recorder:
         with torch.profiler.record_function(f"{SCOPE}{len(self.ops)}"):
             start = time.perf_counter()
             output = repairing(call) if self.repair else call()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            synchronize(self.gpus)
             op = Op(site, time.perf_counter() - start)
         self.ops.append(op)
         with torch.profiler.record_function(OWN_SCOPE):
@@ -162,14 +162,17 @@ class Copies:
     format_lost_in: str | None  # the output that is planar although the input was interleaved
 
 
-def copies_in(subject: Subject, changed: Changed, source: Operand) -> Copies:
+def copies_in(subject: Subject, changed: Changed, path_of_input: str) -> Copies:
     """Every copy in one warm run, asked for or not. The profiler sees those inside an op, which a mode does not."""
     with Bench(subject) as bench:
         bench.prepare(changed)()
         run = bench.prepare(changed)
+        source = subject.operands[path_of_input]
+        synchronize()
         with recorded_events(shapes=True) as roots:
             start = time.perf_counter()
             output = run()
+            synchronize()
             seconds = time.perf_counter() - start
         made = {
             path: t

@@ -69,9 +69,10 @@ def scan_sizes(
     """
     # More threads than cores would turn every parallel op into a cliff.
     threads = min(torch.get_num_threads(), machine.usable_cores())
-    scan = _Scan(Sweep(as_case(case), sizes, threads, max_seconds, max_memory))
-    if len(scan.sweep.planned) > 1:
-        with thread_count(threads), progress_bar(f"sizes of {scan.sweep.case.name}") as scan.sweep.progress:
+    sweep = Sweep(as_case(case), sizes, threads, max_seconds, max_memory)
+    scan = _Scan(sweep)
+    if len(sweep.planned) > 1:
+        with thread_count(threads), sweep.processes, progress_bar(f"sizes of {sweep.case.name}") as sweep.progress:
             scan.measure()
     return scan.result()
 

@@ -9,15 +9,19 @@ from typing import Any, TypeVar
 
 import torch
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.cases import Case
+from kernelscope.calls.walk import walk
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.measure import machine
+from kernelscope.measure.devices import why_unsupported
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.threadpool import wakes_workers
 from kernelscope.measure.timing import sample
-from kernelscope.process.isolation import Outcome
+from kernelscope.process.processes import processes_for
 from kernelscope.process.runner import Allowance, Runner
+from kernelscope.process.watching import Outcome
 from kernelscope.quantities import format_bytes, format_sizes, parse_bytes, parse_counts, parse_seconds
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -79,7 +83,10 @@ def planned_sizes(case: Case, sizes: Iterable[int] | None) -> list[int]:
 
 
 class Sweep:
-    """Runs a case's probes in isolation, keeps the accounts of time, and remembers the sizes that failed."""
+    """Runs a case's probes in isolation, keeps the accounts of time, and remembers the sizes that failed.
+
+    Probes are run inside `with sweep.processes`.
+    """
 
     def __init__(
         self, case: Case, sizes: Iterable[int] | None, threads: int, max_seconds: float, max_memory: int | str | None
@@ -96,8 +103,17 @@ class Sweep:
         self.failures: dict[Size, Outcome[Any]] = {}
         self.skipped: dict[Size, str] = {}
         self.patience = max(MIN_PATIENCE_SECONDS, self.max_seconds / 2)
-        case.check()
-        self.runner = Runner(Allowance(self.max_seconds), patience=self.patience, max_memory=self.max_memory)
+        call = case.check()
+        assert isinstance(call, Call)
+        self.unsupported = why_unsupported(walk(call).devices)
+        self.processes = processes_for(case)
+        self.runner = Runner(
+            Allowance(self.max_seconds),
+            self.processes,
+            is_apart=True,
+            patience=self.patience,
+            max_memory=self.max_memory,
+        )
 
     @property
     def remaining(self) -> float:
@@ -128,13 +144,13 @@ class Sweep:
 
     def scout_planned(self) -> None:
         """Go up through the sizes until an allowance ends the growth. The case's own size always gets its turn."""
-        stop = ""
+        stop = self.unsupported
         sizes: list[Size] = [*self.planned] or [None]
         for size in sizes:
             own = size == self.case.default_size
             if size and self.scouts and not stop and self._too_slow(size):
                 stop = self.out_of_time
-            if stop and not own:
+            if stop and (self.unsupported or not own):
                 self.skipped[size] = stop
             elif not self.scout(size):
                 failure = self.failures[size]

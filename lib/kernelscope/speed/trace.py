@@ -11,8 +11,8 @@ from kernelscope.calls.call import as_call, name_of
 from kernelscope.calls.sites import Site
 from kernelscope.calls.subject import FailsAsGiven, Subject
 from kernelscope.engine import narrowing
+from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
-from kernelscope.engine.host import Examination, allowance_of, examine
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.verdict import of_failed_run, wording
 from kernelscope.measure.strides import FORMATS, is_ambiguous, is_interleaved

@@ -16,6 +16,7 @@ from kernelscope.engine.judge import Judge
 from kernelscope.engine.references import Reference
 from kernelscope.engine.verdict import Verdict
 from kernelscope.measure import machine
+from kernelscope.measure.devices import is_gpu
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.memory import peak_memory
 from kernelscope.measure.race import ATTEMPTS, BUSY, Control, Race, against_first, on_free_cores, on_one_thread
@@ -115,7 +116,7 @@ class Trials:
             return
         self._time(self._planned(chunk_size), SCREEN_SHARE)
         cores = machine.usable_cores()
-        if not torch.cuda.is_initialized() and self.threads == torch.get_num_threads():
+        if not is_gpu(self.subject.device) and self.threads == torch.get_num_threads():
             counts = sorted({1, max(1, cores // 2), cores} - {self.threads})
             self._time([Trial(Changed((changes.thread_change(count),))) for count in counts], THREADS_SHARE)
         self._time(self._finalists(is_safe), 1 - SPARE_SHARE, confirming=True)

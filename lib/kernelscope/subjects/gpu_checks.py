@@ -1,6 +1,5 @@
 """Everything of kernelscope's that needs a GPU, in one run that needs no Jupyter."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -10,23 +9,20 @@ from torch import Tensor
 from kernelscope.errors import KernelscopeError, describe_exception
 from kernelscope.kernels.embedding_cache import EmbeddingCache
 from kernelscope.kernels.embedding_cache_stages import NO_STEP, WAYS, TorchStages, TritonStages
-from kernelscope.measure import machine
 from kernelscope.measure.lane import parse_device
-from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
-from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result, combine
-from kernelscope.subjects import cache_model, overlap_study
+from kernelscope.subjects import cache_model, device_checks, overlap_study
 from kernelscope.subjects.cache_model import MakeCache
 from kernelscope.subjects.recommender import UPSTREAM_CAP, Recommender, Sizes
+from kernelscope.subjects.self_checks import Check, run_all
 
 CAPS = (1, 2, UPSTREAM_CAP, None)
 
 # Triton's interpreter takes milliseconds for each 32 indices.
 INTERPRETED_SIZES = Sizes(rows=4096, sets=8, bags=8, bag_length=8, width=4, hidden=64)
 INTERPRETED_SECONDS = 0.5
-
-Check = Callable[[], str | None]
 
 
 class TritonCache(EmbeddingCache):
@@ -79,44 +75,13 @@ def _checks(device: torch.device, quick: bool) -> dict[str, Check]:
     return checks
 
 
-def _outcome(check: Check) -> tuple[str, str]:
-    try:
-        difference = check()
-    except Exception as error:  # such as a kernel that this GPU's compiler rejects, which belongs in the saved file
-        return "raises", describe_exception(error)
-    return ("wrong", difference) if difference else ("passed", "")
-
-
 def check_cache(device: torch.device, quick: bool) -> Result:
     TritonStages(torch.zeros(1, 1), 1, device)  # a missing Triton is a wrong call, not a failed check
-    on_gpu, checks, rows = device.type == "cuda", _checks(device, quick), []
-    with progress_bar("checks") as progress:
-        for name, check in checks.items():
-            rows.append(dict(zip(("check", "outcome", "cause"), (name, *_outcome(check)), strict=True)))
-            progress(len(rows) / len(checks))
-    failed = [row for row in rows if row["outcome"] != "passed"]
+    on_gpu = device.type == "cuda"
     place = torch.cuda.get_device_name(device) if on_gpu else "the CPU, in Triton's interpreter"
-    return Result(
-        investigation="cache_checks",
-        subject=f"EmbeddingCache on {place}",
-        summary=f"{len(rows) - len(failed)} of {len(rows)} checks passed.",
-        decided=True,
-        machine=machine.facts(),
-        findings=[
-            Finding(
-                kind=kind,
-                severity="error",
-                key=f"{kind}:kernels.EmbeddingCache",
-                summary=f"EmbeddingCache failed {own[0]['check']}: {own[0]['cause']}",
-                advice="Do not use the cache on this device, and send the saved file to kernelscope's maintainers.",
-                data={"checks": [row["check"] for row in own]},
-            )
-            for kind in ("wrong", "raises")
-            if (own := [row for row in failed if row["outcome"] == kind])
-        ],
-        untested=[] if on_gpu else [Untested("a real GPU", "the kernel was interpreted, and no time here is a GPU's.")],
-        rows=rows,
-    )
+    result = run_all(_checks(device, quick), "cache_checks", "EmbeddingCache", "kernels.EmbeddingCache", place)
+    interpreted = Untested("a real GPU", "the kernel was interpreted, and no time here is a GPU's.")
+    return replace(result, untested=[] if on_gpu else [interpreted])
 
 
 def _measurements(device: torch.device, quick: bool) -> list[Result]:
@@ -132,7 +97,8 @@ def _measurements(device: torch.device, quick: bool) -> list[Result]:
 def run(quick: bool = False, device: str = "cuda") -> Result:
     """Check the cache on the device, then measure its overlap and hit rates. A cache that fails is not timed.
 
-    With device="cpu" the same code runs in Triton's interpreter, which needs TRITON_INTERPRET=1.
+    On a GPU the engine and the tuner are checked too. With device="cpu" the cache runs in Triton's interpreter,
+    which needs TRITON_INTERPRET=1.
     """
     place = parse_device(device)
     with preserved_state():
@@ -144,5 +110,9 @@ def run(quick: bool = False, device: str = "cuda") -> Result:
             reason = describe_exception(error)
     if reason:
         parts[0] = replace(checks, untested=[*checks.untested, Untested("overlap and hit rates", reason)])
+    summary = " ".join(part.summary for part in parts[:2])
+    if place.type == "cuda":
+        parts.append(engine := device_checks.run(place))
+        summary += f" Of the engine's own, {engine.summary}"
     result = combine(parts, investigation="gpu_checks", subject=checks.subject, details={"quick": quick})
-    return replace(result, summary=" ".join(part.summary for part in parts[:2]))
+    return replace(result, summary=summary)

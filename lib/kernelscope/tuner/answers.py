@@ -14,7 +14,7 @@ from kernelscope.engine.observation import Observation, Recorder
 from kernelscope.engine.observe import Options
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.engine.verdict import OF_VALUES, Verdict
-from kernelscope.process.isolation import in_this_process
+from kernelscope.process.processes import Processes
 from kernelscope.process.runner import Allowance, Runner
 from kernelscope.results.finding import Finding, Untested
 
@@ -109,7 +109,7 @@ def judge_sizes(
     def observe(_: Subject, variant: Chunked, options: Options) -> Observation:
         return seen[variant.size] if options == Options() else call_again(variant.size, options)
 
-    runner = Runner(Allowance(math.inf), back_end=in_this_process)
+    runner = Runner(Allowance(math.inf), Processes())
     judge = Judge(subject, runner, observe, may_use_float64=False, max_jitter_runs=1)
     verdicts = {size: judge.verdict(Chunked(size, usual)) for size in sorted(seen) if size != usual}
     for status in (*OF_VALUES, "untested"):

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
-def candidates(maximum: int, rows: int | None = None) -> list[int]:
-    """The powers of two from 1, and the maximum or the row count, whichever is smaller."""
-    top = maximum if rows is None else max(1, min(maximum, rows))
-    return sorted({top, *(2**power for power in range(top.bit_length()))})
+def candidates(maximum: int, rows: int | None = None, minimum: int = 1) -> list[int]:
+    """The minimum, the powers of two above it, and the maximum or the row count, whichever is smaller."""
+    top = max(minimum, maximum if rows is None else min(maximum, rows))
+    return sorted({top, *(max(minimum, 2**power) for power in range(top.bit_length()))})
 
 
 def most_probes(count: int) -> int:

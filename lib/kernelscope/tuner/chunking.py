@@ -9,6 +9,7 @@ import torch
 
 from kernelscope.errors import UsageError
 from kernelscope.quantities import parse_count
+from kernelscope.versions import is_compiling
 
 
 def _mapped(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -139,6 +140,6 @@ def chunk_layer(
     if type(chunk_size) is not int or chunk_size < 1:
         chunk_size = parse_count(chunk_size, "chunk_size")
     job = Job(layer, inputs, no_batch_dims, low_mem, _out, _add_into_out)
-    run = Job.run_all if torch.compiler.is_compiling() else RUNNER.get()
+    run = Job.run_all if is_compiling() else RUNNER.get()
     run(job, chunk_size)
     return job.result()

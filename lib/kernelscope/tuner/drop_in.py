@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernelscope.calls.call import Call, name_of
+from kernelscope.errors import UsageError
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.quantities import parse_bytes, parse_count
 from kernelscope.results.probe import Probe
@@ -32,19 +33,46 @@ class ChunkSizeTuner:
     256
     """
 
+    max_chunk_size: int | None = None  # for a tuner that was pickled without one
+
     def __init__(
-        self, *, budget: int | float | str | None = None, objective: str = "largest", cache: str | None = None
+        self,
+        max_chunk_size: int | None = None,
+        *,
+        budget: int | float | str | None = None,
+        objective: str = "largest",
+        cache: str | None = None,
     ) -> None:
+        self.max_chunk_size = None if max_chunk_size is None else parse_count(max_chunk_size, "max_chunk_size")
         self._budget = None if budget is None else parse_bytes(budget, "budget")
         self._objective = parse_objective(objective)
         self._picks = Picks(cache)
         self.trace: list[Probe] = []
 
     def tune_chunk_size(
-        self, representative_fn: Callable[..., Any], args: Sequence[Any], max_chunk_size: int = DEFAULT_MAX_CHUNK_SIZE
+        self,
+        representative_fn: Callable[..., Any],
+        args: Sequence[Any],
+        *sizes: int,
+        min_chunk_size: int | None = None,
+        max_chunk_size: int | None = None,
     ) -> int:
-        """The size for `representative_fn(*args, chunk_size=c)` under `no_grad`."""
-        return self._pick(representative_fn, args, None, max_chunk_size, grad=False)[1].chunk_size
+        """The size for `representative_fn(*args, chunk_size=c)` under `no_grad`.
+
+        A size that is given by position is the maximum. If there is another maximum, as in ESMFold, it is the minimum.
+        """
+        unnamed = list(sizes)
+        if unnamed and max_chunk_size is None and (len(unnamed) == 2 or not self.max_chunk_size or min_chunk_size):
+            max_chunk_size = unnamed.pop()
+        if unnamed and min_chunk_size is None:
+            min_chunk_size = unnamed.pop()
+        if unnamed:
+            raise UsageError("tune_chunk_size takes one min_chunk_size and one max_chunk_size. Give them by name.")
+        minimum = 1 if min_chunk_size is None else parse_count(min_chunk_size, "min_chunk_size")
+        maximum = self._maximum(max_chunk_size)
+        if 1 < minimum >= maximum:
+            return minimum
+        return self._pick(representative_fn, args, None, minimum, maximum, grad=False)[1].chunk_size
 
     def run(
         self,
@@ -52,10 +80,10 @@ class ChunkSizeTuner:
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None = None,
         *,
-        max_chunk_size: int = DEFAULT_MAX_CHUNK_SIZE,
+        max_chunk_size: int | None = None,
     ) -> Any:
         """Call `fn` at its pick. If that runs out of memory, remember the next smaller size and try again."""
-        key, pick = self._pick(fn, args, kwargs, max_chunk_size, grad=torch.is_grad_enabled())
+        key, pick = self._pick(fn, args, kwargs, 1, self._maximum(max_chunk_size), grad=torch.is_grad_enabled())
         call = Call(fn, tuple(args), dict(kwargs or {}))
         versions = _versions(call)
         while True:
@@ -78,19 +106,32 @@ class ChunkSizeTuner:
                     raise
             release_memory()
 
+    def _maximum(self, given: int | None) -> int:
+        if given is None:
+            return self.max_chunk_size or DEFAULT_MAX_CHUNK_SIZE
+        return given if type(given) is int and given >= 1 else parse_count(given, "max_chunk_size")
+
     def _pick(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, maximum: int, *, grad: bool
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        minimum: int,
+        maximum: int,
+        *,
+        grad: bool,
     ) -> tuple[Hashable, Pick]:
-        if type(maximum) is not int or maximum < 1:
-            maximum = parse_count(maximum, "max_chunk_size")
-        key = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, maximum, self._objective)
+        sizes = maximum if minimum == 1 else (minimum, maximum)  # saved picks are filed under the maximum alone
+        key = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, sizes, self._objective)
         if pick := self._picks.get(key, maximum):
             return key, pick
         measure = self._budget is not None or self._objective == "fastest"
         try:
             with torch.set_grad_enabled(grad):
                 call = checked_call(fn, args, kwargs)
-                result = tune(call, self._budget, self._objective, maximum, time.perf_counter, measure=measure)
+                result = tune(
+                    call, self._budget, self._objective, maximum, time.perf_counter, measure=measure, minimum=minimum
+                )
         except BaseException as error:
             self.trace = getattr(error, "trace", [])
             raise

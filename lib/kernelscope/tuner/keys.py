@@ -12,6 +12,8 @@ from typing import Any
 import numpy
 import torch
 
+from kernelscope.measure.state import autocast_dtypes
+
 # Objects can refer to each other in a circle, and what lies deeper than this seldom decides the memory.
 MAX_DEPTH = 12
 OBJECT_DEPTH = 3
@@ -109,5 +111,5 @@ def _code(code: CodeType) -> str:
 
 
 def modes() -> Hashable:
-    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    return torch.get_num_threads(), *autocast
+    autocast = autocast_dtypes()
+    return torch.get_num_threads(), autocast.get("cpu", False), autocast.get("cuda", False)

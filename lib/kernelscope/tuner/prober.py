@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -14,9 +15,11 @@ from kernelscope.calls.tensors import same, twin
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import Options, jittered
 from kernelscope.errors import KernelscopeError
+from kernelscope.measure.devices import gpu, gpu_in_use, is_gpu, synchronize
 from kernelscope.measure.memory import Usage, is_out_of_memory, peak_memory
 from kernelscope.measure.progress import Progress
 from kernelscope.measure.timing import Clock
+from kernelscope.quantities import format_bytes
 from kernelscope.results.probe import Outcome, Probe, Purpose
 from kernelscope.tuner.answers import sample_of
 from kernelscope.tuner.bisection import Bounds, candidates
@@ -26,12 +29,17 @@ from kernelscope.tuner.rehearsal import CutShort, Scout, Watcher
 # For the progress bar. Few searches take more.
 USUAL_PROBES = 13
 
+# A call that keeps this share of its peak for later calls was a warm-up. cuBLAS keeps 8 to 32 MiB from its first use.
+KEPT_SHARE = 0.05
+MIN_KEPT_BYTES = 2**12
+MAX_WARM_UPS = 2
+
 
 def release_memory() -> None:
     """After a failure, whose frames may hold tensors in a cycle. The youngest generations are quick to collect."""
-    gc.collect(2 if torch.cuda.is_initialized() else 1)
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    gc.collect(2 if gpu_in_use() else 1)
+    if gpu_in_use():
+        gpu().empty_cache()
 
 
 @dataclass
@@ -47,7 +55,8 @@ class _Attempt:
 class Prober:
     """Holds all that the probes have shown. Without a budget it measures no memory and keeps no outputs."""
 
-    def __init__(self, subject: Subject, budget: int | None, maximum: int, clock: Clock) -> None:
+    def __init__(self, subject: Subject, budget: int | None, maximum: int, clock: Clock, minimum: int = 1) -> None:
+        self.minimum = minimum
         self.subject, self.budget, self.maximum, self._clock = subject, budget, maximum, clock
         self.progress: Progress = lambda share: None
         self.trace: list[Probe] = []
@@ -62,15 +71,16 @@ class Prober:
         self.device = subject.device
         self.output_bytes: int | None = None
         self.draws_random = self.writes = False
+        self._warm_ups = 0
 
     def now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if is_gpu(self.device):
+            synchronize()
         return self._clock()
 
     @property
     def sizes(self) -> list[int]:
-        return candidates(self.maximum, self.rows)
+        return candidates(self.maximum, self.rows, self.minimum)
 
     @property
     def full_calls(self) -> int:
@@ -100,6 +110,8 @@ class Prober:
         predicted, is_open = self.forecast.at(size), bool(self.bounds.undecided([size]))
         self._attempt(attempt, watcher, scout=scout, options=options)
         full = not (watcher.skipped or attempt.cut)
+        if self._was_a_warm_up(attempt, size, full):
+            return self.probe(size, purpose, reason, race=race, scout=scout, options=options)
         if attempt.outcome == "out_of_memory":
             release_memory()
         elif attempt.outcome == "fits" and attempt.usage and self.budget and attempt.usage.peak > self.budget:
@@ -116,6 +128,19 @@ class Prober:
         if attempt.error:
             self.regular = False  # the stand-in rows may be the cause. If not, a full call will raise it again
         return self.trace[-1]
+
+    def _was_a_warm_up(self, attempt: _Attempt, size: int, full: bool) -> bool:
+        """If so it goes into the trace, and nothing is learnt from it."""
+        usage = attempt.usage
+        if not usage or attempt.outcome != "fits" or self._warm_ups == MAX_WARM_UPS:
+            return False
+        if usage.kept < max(MIN_KEPT_BYTES, KEPT_SHARE * usage.peak):
+            return False
+        self._warm_ups += 1
+        reason = f"a warm-up: it kept {format_bytes(usage.kept)} for later calls"
+        probe = Probe(size, "fits", "memory", full, attempt.seconds, low=self.bounds.low, high=self.bounds.high)
+        self.trace.append(replace(probe, reason=reason))
+        return True
 
     def call_again(self, size: int, options: Options) -> Observation:
         """For the judge, which wants to know what a difference between two sizes means."""
@@ -137,27 +162,36 @@ class Prober:
     def _wrote(self, fresh: Fresh) -> bool:
         return any(not same(fresh.tensors[each.path].detach(), each.values) for each in self.subject.arguments)
 
+    def _measured_call(self, attempt: _Attempt, watcher: Watcher, fresh: Fresh, around: Any) -> None:
+        state, output = random_state(self.subject.state.generators), None
+        mark = attempt.usage.mark if attempt.usage else lambda: None
+        mark()
+        with watcher.watching():
+            start = self.now()
+            try:
+                with around:
+                    output = fresh.call.with_keywords(chunk_size=watcher.size)()
+            except CutShort:
+                attempt.cut = True
+            except BaseException as error:
+                attempt.outcome = "out_of_memory" if is_out_of_memory(error) else "error"
+                attempt.error = error if attempt.outcome == "error" else None
+            attempt.seconds = self.now() - start
+        mark()
+        if attempt.outcome == "fits" and not attempt.cut:
+            self.draws_random |= random_state(self.subject.state.generators) != state
+            self.writes = self.writes or (not self.times and self._wrote(fresh))
+            attempt.seen = sample_of(self.subject, fresh, output) if self.budget else None
+
     def _attempt(self, attempt: _Attempt, watcher: Watcher, *, scout: bool, options: Options) -> None:
-        device, output = self.device, None
+        # torch.compile would compile the scout along with the function.
+        around = Scout(watcher) if scout and not self.subject.is_compiled else options.around()
         try:
-            with self.subject.fresh(self._jittered(options.jitter)) as fresh:
-                state = random_state(self.subject.state.generators)
-                with peak_memory(device) if self.budget else nullcontext() as attempt.usage, watcher.watching():
-                    start = self.now()
-                    try:
-                        # torch.compile would compile the scout along with the function.
-                        with Scout(watcher) if scout and not self.subject.is_compiled else options.around():
-                            output = fresh.call.with_keywords(chunk_size=watcher.size)()
-                    except CutShort:
-                        attempt.cut = True
-                    except BaseException as error:
-                        attempt.outcome = "out_of_memory" if is_out_of_memory(error) else "error"
-                        attempt.error = error if attempt.outcome == "error" else None
-                    attempt.seconds = self.now() - start
-                if attempt.outcome == "fits" and not attempt.cut:
-                    self.draws_random |= random_state(self.subject.state.generators) != state
-                    self.writes = self.writes or (not self.times and self._wrote(fresh))
-                    attempt.seen = sample_of(self.subject, fresh, output) if self.budget else None
+            # Memory is followed until all is put back, so that what the call still holds then can be seen.
+            with peak_memory(self.device) if self.budget else nullcontext() as attempt.usage:
+                with self.subject.fresh(self._jittered(options.jitter)) as fresh:
+                    self._measured_call(attempt, watcher, fresh, around)
+                del fresh
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

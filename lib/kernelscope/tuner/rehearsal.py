@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernelscope.measure.timing import Clock
 from kernelscope.tuner.chunking import RUNNER, Job
+from kernelscope.versions import is_compiling
 
 CHUNK_SCOPE = "kernelscope.chunks"
 
@@ -104,7 +105,7 @@ class Scout(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Functions without a tensor include those that restore grad mode, which must never be the one to fail.
-        if not torch.compiler.is_compiling() and self.watcher.rows is None and args and torch.is_tensor(args[0]):
+        if not is_compiling() and self.watcher.rows is None and args and torch.is_tensor(args[0]):
             self.operations += 1
             if self.operations == SCOUT_OPERATIONS:
                 raise CutShort

@@ -51,7 +51,8 @@ def bisect(prober: Prober) -> int | None:
 
 def search(prober: Prober, objective: str) -> int | None:
     """The pick under a budget, or None if nothing fits."""
-    first = prober.probe(1, "memory", "the first few chunks of the smallest size", race=[1], scout=True)
+    least = prober.minimum
+    first = prober.probe(least, "memory", "the first few chunks of the smallest size", race=[least], scout=True)
     if first.outcome in ("over_budget", "out_of_memory"):
         return None
     if prober.rows is not None and prober.regular:
@@ -110,7 +111,7 @@ def _search_chunked(prober: Prober, objective: str) -> int | None:
 
     # A chunk of more than half the rows is most of a full call, and has a peak of another make.
     half = (prober.rows or 0) // 2
-    reached = _climb(prober, 1, half, step, done)
+    reached = _climb(prober, prober.minimum, half, step, done)
     if not prober.regular:
         return None
     beyond = [size for size in prober.sizes if size > reached and not done() and prober.allowed(size)]
@@ -169,11 +170,11 @@ def _repeat_contenders(prober: Prober, calls: int) -> int | None:
 
 
 def _first_size(prober: Prober, scouted: int) -> int:
-    """A modest size that the first chunks of size 1, and if need be of size 2, show to be within the budget."""
-    budget = prober.budget or 0
+    """A modest size that the first chunks of the least size, and if need be of size 2, show to be within budget."""
+    budget, least = prober.budget or 0, prober.minimum
     sizes = [size for size in prober.sizes if size <= MODEST_SIZE and prober.allowed(size)]
-    size = max((size for size in sizes if size * scouted <= budget), default=1)
-    if size < 4 and 4 in sizes and not prober.trace[-1].full:
+    size = max((size for size in sizes if size * scouted <= budget * least), default=least)
+    if least == 1 and size < 4 and 4 in sizes and not prober.trace[-1].full:
         second = prober.probe(2, "memory", "the first few chunks, for the cost of a row", scout=True)
         per_row = max(0, (second.peak_bytes or 0) - scouted)
         # The square allows for growth that is not linear, and for what the rest of the call adds.
@@ -187,11 +188,12 @@ def _search_opaque(prober: Prober, objective: str, scouted: int) -> int | None:
         size = _first_size(prober, scouted)
         if size not in prober.bounds.fitted:
             prober.probe(size, "fit", "a modest size, to predict from")
-    if prober.bounds.low is None and (1 in prober.bounds.failed or not prober.probe(1, "fit", "the least").fitted):
+    least, bounds = prober.minimum, prober.bounds
+    if bounds.low is None and (least in bounds.failed or not prober.probe(least, "fit", "the least").fitted):
         return None
-    low = prober.bounds.low or 1
-    if len(prober.forecast.peaks) < 2 and 1 < low < prober.sizes[-1] and not prober.safe(2 * low):
-        prober.probe(low // 2, "memory", "a second size, to predict from")
+    low = bounds.low or least
+    if len(prober.forecast.peaks) < 2 and least < low < prober.sizes[-1] and not prober.safe(2 * low):
+        prober.probe(max(least, low // 2), "memory", "a second size, to predict from")
     if objective == "largest":
         _climb_in_full(prober, lambda: False)
         _second_size(prober, prober.bounds.low or 1)

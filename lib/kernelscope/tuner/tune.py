@@ -13,8 +13,10 @@ from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.subject import Subject
 from kernelscope.errors import KernelscopeError, UsageError, unknown_name
 from kernelscope.measure import machine
+from kernelscope.measure.devices import CPU, why_unsupported
 from kernelscope.measure.memory import free_bytes
 from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.state import autocast_dtypes
 from kernelscope.measure.timing import Clock
 from kernelscope.quantities import format_bytes, format_seconds, parse_bytes, parse_count, plural
 from kernelscope.results.finding import Finding, Untested
@@ -22,6 +24,7 @@ from kernelscope.results.result import Result
 from kernelscope.tuner import strategies
 from kernelscope.tuner.answers import WHAT, judge_sizes
 from kernelscope.tuner.prober import Prober
+from kernelscope.versions import require_torch
 
 OBJECTIVES = ("fastest", "largest")
 DEFAULT_MAX_CHUNK_SIZE = 1024
@@ -98,14 +101,25 @@ def tune_chunks(
     return result
 
 
-def tune(call: Call, budget: int | None, objective: str, maximum: int, clock: Clock, *, measure: bool = True) -> Result:
+def tune(
+    call: Call,
+    budget: int | None,
+    objective: str,
+    maximum: int,
+    clock: Clock,
+    *,
+    measure: bool = True,
+    minimum: int = 1,
+) -> Result:
     """Without `measure` there is no budget, not even the default one, and only a failed allocation limits the size."""
+    require_torch("The tuner")
     subject, name = Subject.unwatched(call), name_of(call.fn)
     device, copy_bytes = subject.device, sum(subject.operands[path].values.nbytes for path in subject.habits.written)
-    if measure and device.type not in ("cpu", "cuda"):
-        raise UsageError(f"Peak memory is measured on CPU and CUDA, and {name} runs on {device.type}.")
+    if measure and (why_unsupported([device]) or set(map(str, subject.reached.devices)) == {"meta"}):
+        kind = "meta" if device == CPU else device.type
+        raise UsageError(f"Peak memory is measured on CPU and CUDA, and {name} runs on {kind}.")
     limit = budget or (max(1, int((1 - HEADROOM) * free_bytes(device)) - copy_bytes) if measure else None)
-    prober = Prober(subject, limit, maximum, clock)
+    prober = Prober(subject, limit, maximum, clock, minimum)
     start = clock()
     try:
         with progress_bar("tune_chunks") as prober.progress:
@@ -190,8 +204,8 @@ def _nothing_fits(prober: Prober) -> str:
         held = f" with {format_bytes(least.peak_bytes)} allocated" if least.peak_bytes else ""
         return f"No chunk size fits: size {least.size} already ran out of memory{held}. Free some, or shrink the input."
     needed = f"size {least.size} already needs {'' if least.full else 'at least '}{format_bytes(least.peak_bytes or 0)}"
-    if least.size > 1:
-        needed = f"size 1 is predicted to need {format_bytes(prober.forecast.at(1) or 0)}"
+    if least.size > prober.minimum:
+        needed = f"size {prober.minimum} is predicted to need {format_bytes(prober.forecast.at(prober.minimum) or 0)}"
     output = f", of which the output is {format_bytes(prober.output_bytes)}" if prober.output_bytes else ""
     hint = " If the real call needs no gradients, tune under torch.no_grad()." if torch.is_grad_enabled() else ""
     return f"No chunk size fits in {format_bytes(prober.budget or 0)}: {needed}{output}. Raise the budget.{hint}"
@@ -214,8 +228,7 @@ def _has_no_effect(prober: Prober) -> bool:
 def _check_outputs(prober: Prober, pick: int) -> tuple[list[Finding], list[Untested]]:
     if prober.draws_random and len(prober.seen) > 1:
         return [], [Untested(WHAT, "the function draws random numbers, which each size deals out differently.")]
-    under_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-    subject = prober.subject.knowing(eps=torch.finfo(torch.bfloat16).eps if under_autocast else 0)
+    subject = prober.subject.knowing(eps=torch.finfo(torch.bfloat16).eps if autocast_dtypes() else 0)
     doubt = judge_sizes(
         subject, name_of(subject.call.fn), dict(prober.seen), pick, prober.call_again, writes=prober.writes
     )

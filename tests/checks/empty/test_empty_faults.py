@@ -10,7 +10,7 @@ from torch import Tensor, nn, randn
 
 import kernelscope as ks
 from kernelscope.process import runner
-from kernelscope.process.isolation import isolate
+from kernelscope.process.processes import isolate
 from support import kinds
 
 

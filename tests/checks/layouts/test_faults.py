@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import kernelscope as ks
 from kernelscope.process import runner
-from kernelscope.process.isolation import isolate
+from kernelscope.process.processes import isolate
 from support import kinds
 
 

@@ -8,7 +8,7 @@ from kernelscope.checks.empty import findings
 from kernelscope.checks.empty.search import Emptied, EmptySearch
 from kernelscope.checks.empty.sizes import Sizes, inputs
 from kernelscope.checks.empty.verdict import ERRORS
-from kernelscope.engine.host import Examination
+from kernelscope.engine.examination import Examination
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result

@@ -8,8 +8,8 @@ from kernelscope.checks.empty.repro import repro
 from kernelscope.checks.empty.search import Emptied, EmptySearch
 from kernelscope.checks.empty.sizes import Sizes
 from kernelscope.checks.empty.verdict import ERRORS
+from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
-from kernelscope.engine.host import Examination
 from kernelscope.engine.verdict import wording
 from kernelscope.quantities import plural
 from kernelscope.results.finding import Finding, Severity

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import torch
+
 from kernelscope.checks.empty.dimensions import Dimension, axes_by_size, dimensions
 from kernelscope.checks.empty.exceptions import judge_exception
 from kernelscope.checks.empty.shapes import judge_shapes
@@ -15,6 +17,7 @@ from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import forms
 from kernelscope.engine.verdict import Verdict, of_lost_probe, wording
+from kernelscope.measure.devices import is_device_assertion
 from kernelscope.process.runner import OutOfTime
 from kernelscope.results.finding import Untested
 
@@ -64,6 +67,11 @@ class EmptySearch:
         values = outcome.value or EmptyVerdict("untested", f"the probe of its values failed: {outcome.message}")
         return values if verdict.status == "ok" or values.status == "wrong" else verdict
 
+    def _has_indices(self, empty: Resized) -> bool:
+        """They may point into what was emptied. The CPU then raises an exception, and a GPU's kernel asserts."""
+        operands = self.sizes.subject.operands.values()
+        return any(each.values.dtype in (torch.int32, torch.int64) and empty.of(each).numel() for each in operands)
+
     def _try(self, dimension: Dimension, backward: bool) -> None:
         subject, runner = self.sizes.subject, self.sizes.runner
         empty, options = self.sizes.usual.at(dimension.axes, 0), BACKWARD if backward else FORWARD
@@ -75,6 +83,8 @@ class EmptySearch:
         else:
             ending = of_lost_probe(outcome)
             verdict = EmptyVerdict(ending.status if ending.status in ("crash", "hang") else "untested", ending.detail)
+            if is_device_assertion(outcome.message) and self._has_indices(empty):
+                verdict = EmptyVerdict("refuses", outcome.message)
         self.tried.append(Emptied(dimension, backward, verdict, seen))
         is_reported = not dimension.is_of_an_image(subject)
         if verdict.status in ("raises", "crash", "hang") or (verdict.status == "refuses" and is_reported):

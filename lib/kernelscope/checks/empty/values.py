@@ -18,6 +18,7 @@ from kernelscope.engine.judge import slight
 from kernelscope.engine.observation import Observation, workable
 from kernelscope.engine.observe import FILLS, observe
 from kernelscope.engine.variant import Ref
+from kernelscope.measure.devices import CPU
 from kernelscope.measure.heap import fill_new_memory
 
 # The values that a sum, a norm or a product is not changed by.
@@ -32,7 +33,7 @@ Values = Mapping[Ref, Tensor]
 def can_see_unwritten(device: torch.device) -> bool:
     fill_new_memory(FILLS[0])
     try:
-        return bool((torch.empty(4096, dtype=torch.uint8, device=device) == FILLS[0]).all())
+        return device == CPU and bool((torch.empty(4096, dtype=torch.uint8, device=CPU) == FILLS[0]).all())
     finally:
         fill_new_memory(None)
 
@@ -60,12 +61,12 @@ def _agree(a: Tensor, b: Tensor) -> bool:
 @contextmanager
 def _torch_fills_new_memory() -> Iterator[None]:
     """It reaches the small blocks that glibc may miss."""
-    before = torch.are_deterministic_algorithms_enabled()
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before, warn_only=True)
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 class _Values:

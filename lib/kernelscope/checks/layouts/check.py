@@ -11,9 +11,9 @@ from kernelscope.checks.layouts import findings, variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine import cuts
+from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import cause_sentence, some
 from kernelscope.engine.gradients import with_gradients
-from kernelscope.engine.host import Examination
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.narrowing import first_nan
 from kernelscope.engine.observe import Options, forms

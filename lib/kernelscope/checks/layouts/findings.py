@@ -9,8 +9,8 @@ from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
 from kernelscope.checks.layouts.repro import repro
 from kernelscope.checks.layouts.variants import Laid
+from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import MAX_NAMED, cause, cause_sentence, place_data, sentence, some
-from kernelscope.engine.host import Examination
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import Reference
 from kernelscope.engine.search import Fault, Search, Tried

@@ -7,24 +7,24 @@ that shows something there is checked again with the usual isolation. No finding
 import re
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from kernelscope.calls.subject import FailsAsGiven
+from kernelscope.calls.subject import FailsAsGiven, Subject
 from kernelscope.checks.registry import CHECKS
-from kernelscope.engine.host import begin
+from kernelscope.engine.examination import Examination, begin
 from kernelscope.errors import shorten
 from kernelscope.investigations.atlas import samples
 from kernelscope.investigations.atlas.entries import UNTESTED, Entry
 from kernelscope.investigations.atlas.samples import Sample
-from kernelscope.process.isolation import Outcome, in_this_process, isolate
+from kernelscope.process.processes import Isolated, Processes
 from kernelscope.process.runner import Allowance, Runner
+from kernelscope.process.watching import Limits, Outcome
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 
 CHECK_SECONDS = 60
-SILENCE_SECONDS = 10
+SILENCE = Limits(timeout=10)
 
 # The operators that a check leaves out. Some are documented to act on strides and storage, so another layout is
 # rightly another answer or an exception. Some are documented to leave new memory unwritten.
@@ -54,11 +54,13 @@ def _standalone(finding: Finding, name: str, check: str, sample: Sample) -> Find
 
 
 def _check(name: str, check: str, sample: Sample, *, isolated: bool) -> _Checked:
+    call = sample.call
     try:
-        runner = Runner(Allowance(CHECK_SECONDS), back_end=in_this_process)
-        examination = begin(sample.call, name, runner, by_name=True)
-        with examination.on_a_worker() if isolated else nullcontext(examination) as working:
-            result = CHECKS[check].result(working)
+        with Isolated(call) if isolated else Processes() as processes:
+            begun = begin(Subject.walked(call), name, Runner(Allowance(CHECK_SECONDS), processes), by_name=True)
+            if not isinstance(begun, Examination):
+                return _Checked(untested=[Untested("a sample", f"as given, it {begun.message}.")])
+            result = CHECKS[check].result(begun)
     except FailsAsGiven as failure:
         return _Checked(untested=[Untested(f"sample {sample.index}", f"it fails as given. {failure}")])
     faults = (finding for finding in result.findings if finding.kind not in DELIBERATE)
@@ -90,19 +92,17 @@ def _screen(name: str) -> tuple[dict[Job, _Checked], list[bool]]:
     return results, [sample.has_out for sample in chosen]
 
 
-def _one(name: str, job: Job, *, isolated: bool) -> Outcome[_Checked]:
-    return isolate(
-        lambda: _check(name, job[0], samples.choose(name)[job[1]], isolated=isolated), timeout=SILENCE_SECONDS
-    )
+def _one(name: str, job: Job, processes: Processes, *, isolated: bool) -> Outcome[_Checked]:
+    return processes.run_apart(lambda: _check(name, job[0], samples.choose(name)[job[1]], isolated=isolated), SILENCE)
 
 
-def _screened(name: str) -> tuple[dict[Job, _Checked | None], list[bool], str]:
+def _screened(name: str, processes: Processes) -> tuple[dict[Job, _Checked | None], list[bool], str]:
     """Each job's outcome, or None if it ended its process; which samples have `out=`; and why there are none."""
-    if whole := isolate(partial(_screen, name), timeout=SILENCE_SECONDS).value:
+    if whole := processes.run_apart(partial(_screen, name), SILENCE).value:
         return dict(whole[0]), whole[1], ""
-    outline = isolate(partial(_outline, name), timeout=SILENCE_SECONDS)
+    outline = processes.run_apart(partial(_outline, name), SILENCE)
     jobs, outs = outline.value or ([], [])
-    return {job: _one(name, job, isolated=False).value for job in jobs}, outs, outline.message
+    return {job: _one(name, job, processes, isolated=False).value for job in jobs}, outs, outline.message
 
 
 def _why_not_run(name: str, check: str, failure: str) -> str:
@@ -113,12 +113,12 @@ def _why_not_run(name: str, check: str, failure: str) -> str:
     return "torch has no CPU sample for it with an input tensor to vary."
 
 
-def examine(name: str) -> Entry:
-    start, (screened, outs, failure) = time.perf_counter(), _screened(name)
+def examine(name: str, processes: Processes) -> Entry:
+    start, (screened, outs, failure) = time.perf_counter(), _screened(name, processes)
     findings, judged, untested = dict[str, Finding](), dict.fromkeys(CHECKS, 0), dict[tuple[str, str], Untested]()
     for job, checked in screened.items():
         if checked is None or any(finding.key not in findings for finding in checked.findings):
-            outcome = _one(name, job, isolated=True)
+            outcome = _one(name, job, processes, isolated=True)
             checked = outcome.value or _Checked(untested=[Untested("a sample", f"as given, it {outcome.message}.")])
             findings = {finding.key: finding for finding in checked.findings} | findings
         judged[job[0]] += checked.judged

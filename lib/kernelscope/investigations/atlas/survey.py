@@ -19,9 +19,10 @@ from kernelscope.investigations.atlas.operator import examine
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
 from kernelscope.process import child
-from kernelscope.process.isolation import isolate
+from kernelscope.process.processes import Isolated, isolate
 from kernelscope.quantities import format_seconds, parse_seconds
 from kernelscope.results.result import Result, load
+from kernelscope.versions import require_torch
 
 # What a quick run looks at when no operator is named.
 QUICK_SLICE = ("add", "kron", "F.pdist", "F.pixel_unshuffle", "F.softplus")
@@ -44,15 +45,16 @@ class _Host:
     facts: dict[str, Any]
 
     def __call__(self) -> list[str] | UsageError:
+        torch.set_num_threads(1)  # the samples are too small to share out, and each fork would start a new pool
         try:
-            return self._run()
+            with Isolated(None) as processes:
+                return self._run(processes)
         except UsageError as error:
             return error
 
-    def _run(self) -> list[str]:
+    def _run(self, processes: Isolated) -> list[str]:
         names, entries = samples.select(self.patterns), progress_file.read(self.path, self.facts)
         fakes.load()
-        torch.set_num_threads(1)  # the samples are too small to share out, and each fork would start a new pool
 
         def save() -> float:
             kept = list(dict.fromkeys([*names, *entries]))
@@ -65,7 +67,7 @@ class _Host:
             child.report_progress(done / len(names))
             if name in entries:
                 continue
-            entries[name] = examine(name)
+            entries[name] = examine(name, processes)
             if entries[name].findings or time.perf_counter() - saved > SAVE_SECONDS:
                 saved = save()
             if time.perf_counter() - start > self.max_seconds:
@@ -80,6 +82,7 @@ def survey(only: Sequence[str] | None = None, path: PathLike | None = None, max_
     Operators that the file at `path` holds are not checked again. Without a path, progress is kept in the cache until
     a run gets to its end. No operator is begun after `max_seconds`. Ctrl-C returns what was found so far.
     """
+    require_torch("The atlas")
     if not importlib.util.find_spec("expecttest"):
         raise KernelscopeError(
             "The atlas reads torch's OpInfo database, which needs expecttest: pip install expecttest"

@@ -7,6 +7,14 @@ from time import perf_counter
 import torch
 
 from kernelscope.errors import UsageError
+from kernelscope.measure.compare import not_timed
+from kernelscope.measure.devices import (
+    CPU,
+    UnsupportedDevice,
+    gpus_in_use,
+    has_unsupported_accelerator,
+    refusing_unsupported,
+)
 from kernelscope.measure.lane import parse_device
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
@@ -52,10 +60,14 @@ def measure_overlap(
         raise UsageError(f"caps has {len(chosen)} values, over the limit of {MAX_CAPS}. Try powers of two first.")
     allowed = DEFAULT_SECONDS if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
     stretch = STRETCH_SECONDS if max_seconds is None else 0
+    name = name or f"{_name(background, 'background')} beside {_name(foreground)}"
     place = None if str(device).strip().lower() == "auto" else parse_device(device)
 
     with preserved_state(), progress_bar("measure_overlap") as progress:
-        place = place or _device_in_use(foreground, background, chosen[0])
+        try:
+            place = place or _device_in_use(foreground, background, chosen[0])
+        except UnsupportedDevice as refusal:
+            return not_timed("measure_overlap", name, refusal)
         with stepper(foreground, background, place) as steps:
             on_cpu, start = place.type == "cpu", perf_counter()
             first = (1 - CONFIRM_SHARE) * allowed, (1 - CONFIRM_SHARE) * stretch
@@ -67,14 +79,17 @@ def measure_overlap(
                 again = measure_rounds(
                     steps, [worst], on_cpu, left, lambda new: new.slowed(worst) is not None, progress
                 )
-    return verdict(rounds, again, name or f"{_name(background, 'background')} beside {_name(foreground)}", place)
+    return verdict(rounds, again, name, place)
 
 
 def _device_in_use(foreground: Callable[[], object], background: Callable[[int], object], cap: int) -> torch.device:
-    if torch.cuda.is_available() and not torch.cuda.is_initialized():  # either may be the first to touch it
-        with stepper(foreground, background, torch.device("cpu")) as steps:
+    # Either may be the first to touch it.
+    if has_unsupported_accelerator() or (torch.cuda.is_available() and not torch.cuda.is_initialized()):
+        with stepper(foreground, background, CPU) as steps, refusing_unsupported():
             steps.step(cap, together=False)
-    return parse_device("cuda" if torch.cuda.is_initialized() else "cpu")
+    if len(gpus := gpus_in_use()) > 1:
+        raise UsageError(f'{len(gpus)} GPUs hold tensors. Name the one to measure on, as in device="cuda:{gpus[-1]}".')
+    return parse_device(f"cuda:{gpus[0]}") if gpus else CPU
 
 
 def _name(function: object, otherwise: str = "foreground") -> str:

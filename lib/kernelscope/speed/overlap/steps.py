@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from kernelscope.measure.lane import Lane
-from kernelscope.measure.state import thread_count
+from kernelscope.measure.state import autocast_dtypes, thread_count
 from kernelscope.measure.threadpool import release_workers, wakes_workers
-from kernelscope.process.child import _autocast
 
 # No clock resolves less, and a ratio needs a positive time.
 MIN_SECONDS = 1e-9
@@ -113,7 +112,7 @@ def stepper(
 ) -> Iterator[Stepper]:
     """The background gets the caller's thread count, grad mode and autocast, which a new thread would not inherit."""
     threads, grad, inference = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    autocast, lane, modes = _autocast(), Lane(device), ExitStack()
+    autocast, lane, modes = autocast_dtypes(), Lane(device), ExitStack()
 
     def use_threads() -> None:
         if torch.get_num_threads() != threads:

@@ -67,7 +67,7 @@ def _rivals(races: Races, hwc: Tensor, size: Size, antialias: bool, exact: Tenso
         try:
             call, read = make(hwc, size)
         except ImportError:
-            races.skip(name, "it is not installed: pip install 'kernelscope[peers]'.")
+            races.skip(name, "it is not installed: pip install cykooz.resizer opencv-python-headless")
             continue
         # Peers round to a level between their two passes.
         torch.testing.assert_close(torch.as_tensor(read(call())).double(), exact[0].permute(1, 2, 0), rtol=0, atol=2)

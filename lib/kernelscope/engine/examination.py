@@ -1,0 +1,181 @@
+"""The start of every investigation of a call: making it once in a worker, and learning what it touches.
+
+The investigation's own logic runs in the user's process, and the user's code never does.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.subject import FailsAsGiven, Outline, Subject
+from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.variant import Variant
+from kernelscope.errors import KernelscopeError
+from kernelscope.measure import machine
+from kernelscope.measure.devices import why_unsupported
+from kernelscope.measure.heap import give_back_freed_memory
+from kernelscope.measure.progress import progress_bar
+from kernelscope.process import child
+from kernelscope.process.processes import REFUSED_IN_A_FORK, processes_for
+from kernelscope.process.runner import Allowance, Runner
+from kernelscope.process.watching import IN_PROCESS_VARIABLE, Limits, Outcome
+from kernelscope.quantities import parse_seconds
+from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.result import Result
+from kernelscope.versions import COMPILED_CALLS_SINCE, require_torch
+
+DEFAULT_MAX_SECONDS = 120
+
+# The first call gets this long even under a small allowance, besides any importing and compiling.
+MIN_FIRST_CALL_SECONDS = 10
+
+# A slower call is not made again merely to see how much of its time was a first call's.
+RETIME_BELOW_SECONDS = 5
+
+IN_A_FRESH_PROCESS = (
+    "That was in a fresh process, which lacks what you have changed in installed packages. If the call works in your "
+    f"own process, set {IN_PROCESS_VARIABLE}=1 to check it there."
+)
+
+
+@dataclass(frozen=True)
+class Examination:
+    """What an investigation of a call is given. A check that the user asked for `by_name` is the stricter."""
+
+    subject: Subject
+    runner: Runner
+    name: str
+    by_name: bool = False
+
+    def share(self, fraction: float) -> "Examination":
+        return replace(self, runner=self.runner.share(fraction))
+
+    def for_timing(self) -> "Examination":
+        return replace(self, runner=self.runner.apart())
+
+    def result(self, investigation: str, summary: str, **fields: Any) -> Result:
+        return Result(
+            investigation=investigation, subject=self.name, summary=summary, machine=machine.facts(), **fields
+        )
+
+
+Work = Callable[[Examination], list[Result]]
+
+
+def allowance_of(max_seconds: float | None) -> Allowance:
+    return Allowance(parse_seconds(DEFAULT_MAX_SECONDS if max_seconds is None else max_seconds, "max_seconds"))
+
+
+def _first_call(call: Call, known: frozenset[str], in_a_worker: bool) -> tuple[Outline, float] | FailsAsGiven:
+    """What it shows, and how long a run takes."""
+    try:
+        subject = Subject.of(call, in_a_worker=in_a_worker)
+        if child.link.was_sent and in_a_worker and not subject.is_large:  # the user's caches were empty here
+            child.heartbeat(0)
+            subject = Subject.of(call, in_a_worker=True)
+    except FailsAsGiven as failure:
+        if REFUSED_IN_A_FORK.search(str(failure)):  # it then gets a fresh process
+            raise
+        return failure
+    seconds = subject.habits.seconds
+    if subject.is_compiled or (seconds < RETIME_BELOW_SECONDS and not subject.is_large):
+        for _ in range(2 if subject.is_compiled else 1):
+            child.heartbeat(0)
+            start = time.perf_counter()
+            forms(subject, Variant(), Options(backward=False))
+            seconds = time.perf_counter() - start
+    outline = subject.outline(known)
+    if subject.is_large:
+        give_back_freed_memory()
+    return outline, seconds
+
+
+def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) -> Examination | Outcome[Any]:
+    """Make the call once. If its process is lost, twice for a crash, the outcome says how."""
+    processes, allowance = runner.processes, runner.allowance
+    probe = partial(_first_call, walked.call, walked.paths, processes.has_worker)
+    limits, start = Limits(max(MIN_FIRST_CALL_SECONDS, allowance.seconds)), time.perf_counter()
+    child.heartbeat(2 * limits.timeout)
+    outcome = processes.warm_up(probe, limits)
+    if outcome.status == "crashed" or (isinstance(outcome.value, FailsAsGiven) and processes.send_by_name()):
+        outcome = processes.warm_up(probe, limits)
+    if isinstance(outcome.value, FailsAsGiven):
+        raise FailsAsGiven(f"{outcome.value}. {IN_A_FRESH_PROCESS}" if processes.was_sent else outcome.value)
+    if outcome.value is None:
+        return outcome
+    allowance.refund(time.perf_counter() - start - outcome.seconds)  # a fresh process takes seconds to import torch
+    outline, seconds = outcome.value
+    return Examination(walked.completed_by(outline), replace(runner, run_seconds=seconds), name, by_name)
+
+
+def examine(
+    call: Call,
+    name: str,
+    allowance: Allowance,
+    work: Work,
+    *,
+    investigation: str,
+    by_name: bool = False,
+    make: Callable[[], Call] | None = None,
+) -> list[Result]:
+    """Do the work. If the call cannot even be made, the one result says why, under the name of `investigation`.
+
+    `make` builds the call anew, for a fresh process that it cannot be sent to.
+    """
+    require_torch(investigation)
+    grad_enabled = torch.is_grad_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad_enabled),
+        progress_bar(f"{investigation} of {name}") as progress,
+        processes_for(call, make) as processes,
+    ):
+        walked = Subject.walked(call)
+        if walked.is_compiled:
+            require_torch(f"{investigation} of compiled code", COMPILED_CALLS_SINCE)
+        if reason := why_unsupported(walked.reached.devices):
+            return [_not_checked(reason, name, investigation)]
+        try:
+            begun = begin(walked, name, Runner(allowance, processes, progress=progress), by_name=by_name)
+            return work(begun) if isinstance(begun, Examination) else [_lost(begun, name, investigation)]
+        except FailsAsGiven as failure:
+            raise KernelscopeError(f"{name} fails on its own arguments. {failure}") from None
+
+
+def _not_checked(reason: str, name: str, investigation: str) -> Result:
+    return Result(
+        investigation=investigation,
+        subject=name,
+        summary="NOT CHECKED.",
+        decided=False,
+        machine=machine.facts(),
+        untested=[Untested("everything", reason, essential=True)],
+    )
+
+
+def _lost(outcome: Outcome[Any], name: str, investigation: str) -> Result:
+    build = partial(Result, investigation=investigation, subject=name, machine=machine.facts())
+    if outcome.status == "crashed":
+        crash = Finding(
+            kind="crash",
+            severity="error",
+            key=f"crash:{name}",
+            cause="as given:crash",
+            summary=f"With your inputs as they are, {name} {outcome.message}, in two tries out of two.",
+            advice="Fix that first.",
+            data={"as_given": True},
+            repro="fn(*args, **kwargs)",
+        )
+        untested = [Untested("everything else", "the call itself crashes.")]
+        return build(summary="WRONG: the call crashes as given.", decided=True, findings=[crash], untested=untested)
+    reason = f"the probe failed: {outcome.message}."
+    if outcome.status in ("timeout", "stalled"):
+        reason = f"the call {outcome.message}."
+    if outcome.status == "timeout":
+        reason += " Raise max_seconds."
+    return _not_checked(reason, name, investigation)
