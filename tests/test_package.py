@@ -9,6 +9,7 @@ from importlib import import_module
 from operator import attrgetter
 
 import pytest
+import torch
 import yaml
 
 import kernelscope as ks
@@ -99,3 +100,22 @@ def test_the_examples_in_the_docs_run(page):
 def test_the_links_in_the_docs_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_nothing_installs_the_project_by_its_name():
+    texts = [*PAGES, *LIB.rglob("*.py"), *(ROOT / "notebooks").glob("*.ipynb"), *(ROOT / "benchmarks").glob("*.py")]
+    by_name = re.compile(r"install\W+kernelscope\b|kernelscope\[", re.IGNORECASE)
+    assert [path.name for path in texts if by_name.search(path.read_text())] == []
+
+
+def test_no_extra_for_users_pins_what_torch_pins():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    lines = [line for name, extra in extras.items() if name != "dev" for line in extra]
+    assert [line for line in lines if line.startswith(("torch", "triton", "nvidia"))] == ["triton"]
+
+
+@pytest.mark.parametrize("name", ["check", "check_empty", "check_layouts", "investigate", "trace_model", "tune_chunks"])
+def test_on_an_old_torch_a_function_names_the_version_that_it_needs(name, monkeypatch):
+    monkeypatch.setattr("torch.__version__", "2.0.1+cu117")
+    with pytest.raises(ks.KernelscopeError, match=r"needs torch 2\.3 or later, and this is 2\.0\.1"):
+        getattr(ks, name)(lambda x, chunk_size=1: x, (torch.ones(3),))

@@ -65,3 +65,26 @@ def test_cuda_figures_are_relative_to_what_was_held(monkeypatch):
     with peak_memory(torch.device("cuda")) as usage:
         pass
     assert (usage.peak, free_bytes(torch.device("cuda"))) == (70, 530)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA driver error: out of memory", True),
+        ("ncclUnhandledCudaError: Cuda failure 2 'out of memory'", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", False),
+        ("CUDA error: an illegal memory access was encountered", False),
+        ("index 5 is out of memory bank 2", False),
+    ],
+)
+def test_each_librarys_failed_allocation_is_known(text, expected):
+    assert is_out_of_memory(RuntimeError(text)) == expected
+
+
+def test_blocks_too_large_for_triton_count_as_out_of_memory():
+    errors = pytest.importorskip("triton.runtime.errors")
+    assert is_out_of_memory(errors.OutOfResources(300_000, 232_448, "shared memory"))

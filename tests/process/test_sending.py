@@ -38,6 +38,7 @@ exec(compile(text, "<cell>", "exec"))
 for faulty in (False, True):
     result = ks.check_layouts(*case(faulty), timing=False)
     print(result.ok, sorted({{finding.kind for finding in result.findings}}), result.untested)
+print(result.findings[0].data["source"])
 """
 
 AS_IF_CONTIGUOUS = """
@@ -143,7 +144,8 @@ def test_what_a_cell_defines_is_checked(cell):
     if cell == "Triton" and not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
     done = python(IN_A_CELL.format(cell=AS_IF_CONTIGUOUS + CELLS[cell]))
-    assert done.stdout == "True [] []\nFalse ['wrong'] []\n", done.stderr[-3000:]
+    assert done.stdout.startswith("True [] []\nFalse ['wrong'] []\n"), done.stderr[-3000:]
+    assert cell != "parametrized" or done.stdout.endswith("<cell>:3\n")
 
 
 def test_a_triton_kernel_for_the_gpu_arrives_with_its_source():

@@ -196,3 +196,43 @@ def test_writers_that_race_and_are_killed_leave_whole_picks_for_the_next_process
     exec(FUNCTION, namespace)
     assert {tuner.tune_chunk_size(namespace["fn"], (n,), 8) for n in range(300)} == {8}
     assert tuner.trace == []
+
+
+@pytest.mark.parametrize(
+    ("constructor", "positional", "keywords", "limit", "expected"),
+    [
+        ((), (256,), {}, 1000, 256),  # OpenFold3 today
+        ((512,), (), {"min_chunk_size": 4}, 1000, 512),  # ESMFold
+        ((512,), (4,), {}, 100, 64),
+        ((512,), (24,), {}, 30, 24),
+        ((512,), (600,), {}, 0, 600),
+        ((), (), {"min_chunk_size": 4, "max_chunk_size": 2048}, 5000, 2048),  # earlier OpenFold3
+        ((), (4, 32), {}, 100, 32),
+        ((512,), (), {"max_chunk_size": 16}, 100, 16),
+    ],
+)
+def test_each_familys_arguments_mean_what_they_do_there(constructor, positional, keywords, limit, expected):
+    Device.limit = limit
+    assert ChunkSizeTuner(*constructor).tune_chunk_size(layer, (torch.ones(3),), *positional, **keywords) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"budget": "1MiB"}, {"objective": "fastest"}])
+@pytest.mark.parametrize("minimum", [3, 8, 24])
+def test_no_size_below_the_minimum_is_run(options, minimum):
+    def through_chunk_layer(x, chunk_size):
+        return ks.tuner.chunk_layer(torch.exp, {"input": layer(x, chunk_size=chunk_size)}, chunk_size, 1)
+
+    for fn in (layer, through_chunk_layer):
+        tuner = ChunkSizeTuner(**options)
+        assert minimum <= tuner.tune_chunk_size(fn, (torch.ones(500, 2),), min_chunk_size=minimum) <= Device.limit
+        assert min(probe.size for probe in tuner.trace) >= minimum
+
+
+def test_a_minimum_that_does_not_fit_is_said_not_to():
+    with pytest.raises(ks.tuner.NothingFitsError, match="size 128 already ran out"):
+        ChunkSizeTuner().tune_chunk_size(layer, (torch.ones(3),), min_chunk_size=128)
+
+
+def test_a_pick_is_not_reused_under_another_minimum():
+    tuner = ChunkSizeTuner()
+    assert [tuner.tune_chunk_size(layer, (torch.ones(3),), min_chunk_size=size) for size in (4, 96)] == [64, 96]

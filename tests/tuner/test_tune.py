@@ -1,3 +1,4 @@
+import functools
 import math
 import pickle
 import random
@@ -294,3 +295,17 @@ def test_a_pick_whose_output_is_wrong_is_not_offered_without_a_warning():
     result = ks.tune_chunks(in_chunks(lambda part: part.softmax(0)), (torch.randn(64, 8),), max_chunk_size=16)
     assert result.findings[0].kind == "wrong"
     assert "do not rely on this pick" in result.summary
+
+
+def test_a_workspace_from_the_first_use_is_no_part_of_any_peak():
+    @functools.cache
+    def workspace():
+        return torch.empty(2**25, dtype=torch.uint8)
+
+    def row_sums(x, chunk_size):
+        workspace()
+        return torch.cat([(part @ x.T).sum(1) for part in x.split(chunk_size)])
+
+    result = ks.tune_chunks(row_sums, (torch.rand(1024, 8),), budget="300KiB", objective="largest")
+    assert result.chunk_size == 64  # a row's product takes 4 KiB
+    assert result.trace[0].reason == "a warm-up: it kept 32 MiB for later calls"

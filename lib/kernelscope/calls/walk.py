@@ -105,14 +105,14 @@ class Reached:
 
 
 @lru_cache(maxsize=4096)
-def _names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals and all the names that the code mentions, in its comprehensions and inner functions too."""
     used = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
     mentioned = list(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            used += _names_used(inner)[0]
-            mentioned += _names_used(inner)[1]
+            used += names_used(inner)[0]
+            mentioned += names_used(inner)[1]
     return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned))
 
 
@@ -235,7 +235,7 @@ class _Walk:
 
     def _function(self, node: Node) -> Iterator[Node]:
         function, code = node.value, node.value.__code__
-        used, mentioned = _names_used(code)
+        used, mentioned = names_used(code)
         for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             with suppress(ValueError):  # a variable that is not assigned yet
                 inner = node.named(cell.cell_contents, name, f".__closure__[{index}].cell_contents")

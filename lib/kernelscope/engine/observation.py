@@ -62,7 +62,8 @@ def workable(tensor: Tensor) -> Tensor:
 def _plain(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    return tensor.as_subclass(Tensor) if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else tensor
+    is_plain_subclass = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.as_subclass(Tensor) if is_plain_subclass else tensor
 
 
 def largest_change(before: Tensor, after: Tensor) -> float:

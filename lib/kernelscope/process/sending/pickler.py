@@ -6,6 +6,7 @@ import importlib
 import inspect
 import io
 import linecache
+import marshal
 import operator
 import sys
 import threading
@@ -20,6 +21,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kernelscope.calls.tensors import is_dense
+from kernelscope.calls.walk import names_used
 from kernelscope.process.sending import ops, tensors
 from kernelscope.process.sending.modules import is_importable
 
@@ -134,7 +136,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources: dict[str, Any] = {}
 
     def _note(self, code: CodeType) -> None:
-        self.mentioned.update(code.co_names)
+        self.mentioned.update(names_used(code)[1])
         cached = linecache.cache.get(code.co_filename, ())
         if len(cached) > 1 and cached[1] is None:  # a notebook's cell, which has no time of change
             self.sources[code.co_filename] = cached
@@ -142,9 +144,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             self._note(value)
-        elif is_dense(value):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name, which findings cite
+        if is_dense(value):
             return tensors.reduced(value)
-        elif not isinstance(value, type):
+        if not isinstance(value, type):
             for reducer in REDUCERS:
                 if reduced := reducer(value):
                     return reduced
