@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -29,9 +28,8 @@ x = torch.rand(3, 4, device=device)
 def with_gpu(tmp_path_factory):
     if not has_torch("2.13") or torch.version.cuda:
         pytest.skip("the imitation is written for the CPU build of torch 2.13")
-    library, home = tmp_path_factory.mktemp("gpu") / "device.so", Path(torch.__file__).parent
-    command = ["c++", "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", FOLDER / "device.cpp", "-o", library]
-    subprocess.run([*command, f"-L{home}/lib", "-ltorch_cpu", "-lc10"], check=True)
+    library = tmp_path_factory.mktemp("gpu") / "device.so"
+    subprocess.run([sys.executable, FOLDER / "build.py", library], check=True)
     return {**os.environ, "PYTHONPATH": str(FOLDER), "IMITATED_GPU": str(library)}
 
 

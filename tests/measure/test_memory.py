@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.measure.memory import free_bytes, peak_memory, recorded_events
+from kernelscope.measure.memory import free_bytes, is_out_of_memory, peak_memory, recorded_events
 
 MIB = 2**20
 

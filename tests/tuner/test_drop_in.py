@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import pytest
 import torch
 
 import kernelscope as ks
+from kernelscope.measure.memory import peak_memory
 from kernelscope.tuner import ChunkSizeTuner
-from support import eventually
+from support import ROOT, eventually
 
 
 @pytest.fixture(autouse=True)
@@ -236,3 +238,37 @@ def test_a_minimum_that_does_not_fit_is_said_not_to():
 def test_a_pick_is_not_reused_under_another_minimum():
     tuner = ChunkSizeTuner()
     assert [tuner.tune_chunk_size(layer, (torch.ones(3),), min_chunk_size=size) for size in (4, 96)] == [64, 96]
+
+
+def recipe(name):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tuner.md").read_text(), re.DOTALL)
+    exec(next(block for block in blocks if block.startswith(f"def {name}")), names := {"ks": ks})
+    return names[name]
+
+
+def test_the_recipe_for_esmfold_lowers_the_peak_and_keeps_the_answer():
+    from transformers.models.esm.configuration_esm import TrunkConfig
+    from transformers.models.esm.modeling_esmfold import EsmFoldingTrunk
+
+    config = TrunkConfig(num_blocks=1, sequence_state_dim=32, pairwise_state_dim=16, sequence_head_width=8)
+    config.pairwise_head_width = 4
+    trunk, states = EsmFoldingTrunk(config).eval(), (torch.randn(1, 64, 32), torch.randn(1, 64, 64, 16))
+    for weight in trunk.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    with torch.no_grad():
+        with peak_memory() as whole:
+            expected = trunk.blocks[0](*states)
+        size = recipe("tune_esmfold")(trunk, *states, budget=whole.peak // 2)
+        with peak_memory() as chunked:
+            output = trunk.blocks[0](*states, chunk_size=trunk.chunk_size)
+    assert 4 <= size == trunk.chunk_size < 64
+    assert chunked.peak <= whole.peak // 2
+    torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_recipe_for_openfold3_replaces_each_tuner_that_is_in_use():
+    stacks = torch.nn.ModuleList(torch.nn.Identity() for _ in range(3))
+    stacks[0].chunk_size_tuner, stacks[1].chunk_size_tuner = object(), None
+    recipe("use_kernelscopes_tuner")(stacks)
+    call = {"representative_fn": layer, "args": (torch.ones(3),), "min_chunk_size": 4, "max_chunk_size": 512}
+    assert (stacks[0].chunk_size_tuner.tune_chunk_size(**call), stacks[1].chunk_size_tuner) == (64, None)
