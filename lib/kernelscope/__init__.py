@@ -9,7 +9,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kernelscope import examples as examples
     from kernelscope import kernels, tuner
+    from kernelscope import widgets as widgets
     from kernelscope.errors import KernelscopeError
     from kernelscope.investigations.check import check, check_empty, check_layouts
     from kernelscope.investigations.investigate import investigate
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from kernelscope.measure.strides import explain_strides, repair_strides
     from kernelscope.reporting.page import write_report
     from kernelscope.reporting.saved_runs import diff
+    from kernelscope.reporting.session import Session as Session
     from kernelscope.results.finding import Finding
     from kernelscope.results.result import Result, load
     from kernelscope.speed.overlap import measure_overlap
@@ -50,12 +53,16 @@ __all__ = [
     "write_report",
 ]
 
+# These need Jupyter, so `import *` leaves them out.
+_FOR_NOTEBOOKS = ["Session", "examples", "widgets"]
+
 # Names load on first use. The command line then answers a wrong call without waiting seconds for torch,
 # and a machine without matplotlib can still measure.
 _HOMES = {
     "Finding": "results.finding",
     "KernelscopeError": "errors",
     "Result": "results.result",
+    "Session": "reporting.session",
     "audit_search": "tuner.audit",
     "check": "investigations.check",
     "check_empty": "investigations.check",
@@ -78,10 +85,15 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in __all__ or name in _FOR_NOTEBOOKS:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext kernelscope` calls."""
+    shell.register_magics(import_module(f"{__name__}.magic").KernelscopeMagics)
+
+
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, *_FOR_NOTEBOOKS]

@@ -197,7 +197,7 @@ def gpu(json: Path | None, quick: bool) -> None:
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[DIR] [JUPYTERLAB OPTIONS]...")
 def lab(arguments: tuple[str, ...]) -> None:
-    """Copy the notebooks to DIR, never over a file, and open them in JupyterLab.
+    """Copy the notebooks to DIR, never over a file, and open the first in JupyterLab.
 
     DIR defaults to kernelscope-notebooks. Targets stay relative to the folder where you ran this.
     """
@@ -206,4 +206,6 @@ def lab(arguments: tuple[str, ...]) -> None:
     notebooks.copy_packaged(folder)
     options = [*arguments[has_folder:], *(["--allow-root"] if os.geteuid() == 0 else [])]  # root is usual in containers
     command = [sys.executable, "-P", "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}", *options]
+    if not any("default_url" in option for option in options):
+        command.append(f"--LabApp.default_url=/lab/tree/{notebooks.FIRST}.ipynb")
     os.execve(sys.executable, command, {**os.environ, ROOT_VARIABLE: str(Path.cwd())})

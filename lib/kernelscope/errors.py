@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from kernelscope.cells import cell_line
+
 # An exception's text can hold a whole tensor.
 MAX_QUOTED_CHARACTERS = 400
 
@@ -42,5 +44,8 @@ def describe_exception(error: BaseException) -> str:
     """One line on an exception from the user's code, with the last of their own lines that it passed through."""
     libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {shorten(str(error))}{place}"
+    text = f"{type(error).__name__}: {shorten(str(error))}"
+    if not frames:
+        return text
+    file, line = frames[-1].filename, frames[-1].lineno
+    return f"{text} ({cell_line(file, line) or f'{Path(file).name}, line {line}'})"

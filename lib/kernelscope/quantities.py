@@ -80,6 +80,15 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e9:.3g} ns"
 
 
+def format_factor(factor: float) -> str:
+    return f"{factor:,.{2 if factor < 2 else 1 if factor < 10 else 0}f}"
+
+
+def format_speed(ratio: float) -> str:
+    """`3.4× faster`, for a time that is this share of another."""
+    return f"{format_factor(1 / ratio)}× faster" if ratio < 1 else f"{format_factor(ratio)}× slower"
+
+
 def format_bytes(size: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(size) >= scale:

@@ -1,7 +1,9 @@
 """The rules of docs/verdicts.md, each with a fault that a laxer rule would pass or a call that it would blame."""
 
 import functools
+import gc
 import time
+import weakref
 
 import numpy
 import pytest
@@ -9,6 +11,11 @@ import torch
 from torch import nn, randn
 
 import kernelscope as ks
+from kernelscope.calls.call import Call
+from kernelscope.calls.subject import Subject
+from kernelscope.engine.observe import observe
+from kernelscope.engine.variant import Variant
+from kernelscope.process.processes import isolate
 from support import errors, kinds, scrambles
 
 
@@ -217,3 +224,14 @@ def test_a_fault_without_a_known_op_does_not_borrow_another_faults():
 
     found = errors(layouts(torch.no_grad()(step), randn(3, 4), randn(3, 4)))
     assert sorted((f.data["names"], f.data.get("op")) for f in found) == [("average", None), ("x", "permute")]
+
+
+def test_a_runs_values_are_freed_without_waiting_for_the_collector():
+    def probe():
+        gc.disable()
+        seen = observe(Subject.of(Call(torch.exp, (randn(3),), {})), Variant())
+        (value,) = map(weakref.ref, seen.values.values())
+        del seen
+        return value() is None
+
+    assert isolate(probe, timeout=60).value

@@ -132,27 +132,18 @@ def test_long_work_shows_a_bar_on_a_terminal_only(monkeypatch, terminal):
     assert ("compare:" in stream.getvalue()) == terminal
 
 
-def test_queued_device_work_is_timed_by_events(monkeypatch):
-    """On a mock of CUDA, where a call returns at once and its work is done only on synchronising."""
+def test_work_that_is_queued_on_any_gpu_is_timed(monkeypatch):
+    """On a mock of CUDA, where a call returns at once and its work is done only on waiting for the second GPU."""
     clock, queue = FakeClock(), []
 
-    class Event:
-        def __init__(self, enable_timing):
-            self.synchronize = synchronize
-
-        def record(self):
-            self.at = clock()
-
-        def elapsed_time(self, end):
-            return (end.at - self.at) * 1000
-
-    def synchronize():
-        while queue:
+    def synchronize(device):
+        while queue and device == 1:
             clock.spend(queue.pop())
 
-    for name, value in {"is_initialized": lambda: True, "Event": Event, "synchronize": synchronize}.items():
+    for name, value in {"is_initialized": lambda: True, "device_count": lambda: 2, "synchronize": synchronize}.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "mock")
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "mock")
     result = ks.compare({"a": lambda: queue.append(1e-4), "b": lambda: queue.append(3e-4)}, clock=clock)
     assert result.rows[1]["ratio"] == pytest.approx(3, rel=0.1)
 

@@ -127,3 +127,12 @@ def as_case(case: Case | Callable[..., Any] | str) -> Case:
     if first.kind is first.KEYWORD_ONLY:
         return Case(name, lambda size=first.default: function(**{first.name: size}), first.name, first.default)
     return Case(name, function, first.name, first.default)
+
+
+def _parts(call: Call) -> tuple[Any, ...]:
+    return call.fn, call.args, call.kwargs
+
+
+def case_of_call(call: Call, name: str) -> Case:
+    """One with no size."""
+    return Case(name, partial(_parts, call), None, None)

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from kernelscope.calls.call import Call, name_of
 from kernelscope.calls.dispatch import eagerly
 from kernelscope.calls.walk import LIBRARIES
+from kernelscope.cells import cite
 
 _PACKAGE = Path(__file__).parents[1]
 _OURS = tuple(f"{_PACKAGE / folder}/" for folder in ("calls", "checks", "engine", "measure", "process", "speed"))
@@ -87,9 +88,9 @@ def _site(op: str, frames: Iterable[tuple[FrameType, int]], module_names: Mappin
             module = module or module_names.get(id(frame.f_locals["self"]))
         elif not file.startswith((_TORCH, *_OURS)) and not source:
             if file.startswith(LIBRARIES):
-                library = library or f"{Path(file).name}:{line}"
+                library = library or cite(file, line)
             else:
-                source = f"{Path(file).name}:{line}"
+                source = cite(file, line)
     return Site(op, module, source, library)
 
 

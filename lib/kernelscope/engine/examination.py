@@ -13,6 +13,7 @@ import torch
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import FailsAsGiven, Outline, Subject
+from kernelscope.engine.findings import some
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.variant import Variant
 from kernelscope.errors import KernelscopeError
@@ -59,9 +60,16 @@ class Examination:
         return replace(self, runner=self.runner.apart())
 
     def result(self, investigation: str, summary: str, **fields: Any) -> Result:
+        fields["details"] = {**fields.get("details", {}), "inputs": _inputs(self.subject)}
         return Result(
             investigation=investigation, subject=self.name, summary=summary, machine=machine.facts(), **fields
         )
+
+
+def _inputs(subject: Subject) -> str:
+    """`x (2, 3) float32`, for the first few arguments."""
+    arguments = [(each.name, tuple(each.values.shape), str(each.values.dtype)) for each in subject.arguments]
+    return some([f"{name} {shape} {dtype.removeprefix('torch.')}" for name, shape, dtype in arguments], "tensor")
 
 
 Work = Callable[[Examination], list[Result]]

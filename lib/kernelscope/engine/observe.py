@@ -243,6 +243,8 @@ class _Run:
                 raise
             self.seen.error = describe_exception(error)
             self.seen.error_site = site_of_exception(error, self.subject.module_names)
+        finally:
+            del self.recorder  # it refers back to this run, and the cycle would keep every value until a collection
         return self.seen
 
 

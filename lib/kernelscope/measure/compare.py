@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure import machine
 from kernelscope.measure.devices import UnsupportedDevice
 from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.race import beside_busy_cores, between_controls
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Clock, Effort, Samples, run_rounds
@@ -22,8 +24,6 @@ STRETCH_SECONDS = 60
 
 # A shorter measurement could lie wholly inside one disturbance.
 MIN_SECONDS = 0.1
-
-WORDS = {"faster": "is faster", "slower": "is slower", "same": "is the same", "inconclusive": "is undecided"}
 
 
 def compare(
@@ -57,10 +57,11 @@ def compare(
 
     try:
         with preserved_state(), progress_bar("compare") as progress:
-            samples = run_rounds(alternatives, effort, settled, clock=clock, progress=progress)
+            measure = partial(run_rounds, alternatives, effort, settled, clock=clock, progress=progress)
+            samples, were_free = between_controls(measure) if clock is time.perf_counter else (measure(), True)
     except UnsupportedDevice as refusal:
         return not_timed("compare", ", ".join(map(str, functions)), refusal)
-    return _result(samples)
+    return _result(samples) if were_free else beside_busy_cores(_result(samples))
 
 
 def not_timed(investigation: str, subject: str, refusal: UnsupportedDevice) -> Result:
@@ -99,11 +100,11 @@ def _ratios(samples: Samples) -> dict[str, Ratio]:
 def _result(samples: Samples) -> Result:
     baseline, ratios = next(iter(samples.values())), _ratios(samples)
     rounds = plural(len(baseline.seconds), "round")
-    clauses = [f"{name} {WORDS[ratio.verdict]}, at {ratio}" for name, ratio in ratios.items()]
+    clauses = [f"{name} is {ratio.against(baseline.name)}" for name, ratio in ratios.items()]
     return Result(
         investigation="compare",
         subject=", ".join(samples),
-        summary=f"Against the {format_seconds(baseline.typical_seconds)} of {baseline.name}: {'; '.join(clauses)}.",
+        summary=f"{'; '.join(clauses)}. A call of {baseline.name} takes {format_seconds(baseline.typical_seconds)}.",
         decided=any(ratio.verdict != "inconclusive" for ratio in ratios.values()),
         machine=machine.facts(),
         untested=[

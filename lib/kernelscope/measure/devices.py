@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -34,10 +33,9 @@ def gpu_in_use() -> bool:
 
 
 def gpus_in_use() -> list[int]:
-    """Those that hold tensors. Asking anything of another would take memory on it, for a context."""
-    if not gpu_in_use():
-        return []
-    return [index for index in range(gpu().device_count()) if gpu().memory_reserved(index)]
+    """Those on which this process has a context. Waiting for another would make one, which takes memory there."""
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
+    return list(filter(has_context, range(gpu().device_count()))) if gpu_in_use() else []
 
 
 def synchronize(indices: Iterable[int] | None = None) -> None:
@@ -76,14 +74,18 @@ def has_unsupported_accelerator() -> bool:
     return has_plug_in or torch.backends.mps.is_available() or any(others)
 
 
-class _Refusing(TorchFunctionMode):
+class DeviceWatch(TorchFunctionMode):
+    """For a call whose tensors are not known. It notes their GPUs, and refuses a device that cannot be timed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gpus: list[torch.device] = []
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        if isinstance(output, torch.Tensor) and (reason := why_unsupported([output.device])):
-            raise UnsupportedDevice(reason)
+        if isinstance(output, torch.Tensor):
+            if reason := why_unsupported([output.device]):
+                raise UnsupportedDevice(reason)
+            if is_gpu(output.device) and output.device not in self.gpus:
+                self.gpus.append(output.device)
         return output
-
-
-def refusing_unsupported() -> AbstractContextManager[Any]:
-    """For a call whose tensors are not known. Its time on such a device would be that of launching its kernels."""
-    return _Refusing() if has_unsupported_accelerator() else nullcontext()

@@ -1,13 +1,14 @@
 """A race: alternatives timed in the same rounds, beside a control that shows whether the cores were free."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any, TypeVar
 
 import torch
 
+from kernelscope.measure import machine
 from kernelscope.measure.devices import gpu_in_use
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import thread_count
@@ -15,6 +16,7 @@ from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_ne
 from kernelscope.measure.threadpool import CONTROL_ELEMENTS
 from kernelscope.measure.timing import SAMPLE_SECONDS, Alternative, Effort, Samples, run_rounds
 from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
 
 # The control's samples last as long as the subject's, up to several scheduler slices. Shorter ones would slip
 # between the turns of a competing process that the subject's calls cannot avoid.
@@ -28,6 +30,8 @@ MIN_EFFICIENCY = 0.2
 ATTEMPTS = 3
 
 BUSY = "the other cores were busy, so threads could not be timed. Run again on a quiet machine."
+ON_ONE_THREAD = "the other cores were busy, so one thread was used. Run again on a quiet machine."
+BESIDE_OTHERS = "the cores were busy, which slows threaded code the most. Run again on a quiet machine."
 
 T = TypeVar("T")
 
@@ -150,7 +154,32 @@ def on_free_cores(measure: Callable[[], T], threads: int, attempts: int = 1) -> 
 
 
 def on_one_thread(threads: int) -> Untested:
-    return Untested(
-        f"timing on {threads} threads",
-        "the other cores were busy, so one thread was used. Run again on a quiet machine.",
-    )
+    return Untested(f"timing on {threads} threads", ON_ONE_THREAD)
+
+
+def between_controls(measure: Callable[[], T]) -> tuple[T, bool]:
+    """For what must be measured on the user's own thread count. Also, whether the cores were free."""
+    threads = min(torch.get_num_threads(), machine.usable_cores())
+    before = cores_are_free(threads)
+    return measure(), before and cores_are_free(threads)
+
+
+def beside_busy_cores(result: Result) -> Result:
+    """A threaded call can then take many times its usual time, so each sentence that gives a time says so."""
+    untested = [*result.untested, Untested("the times on free cores", BESIDE_OTHERS)]
+    return replace(result, summary=f"{result.summary} The cores were busy, which distorts times.", untested=untested)
+
+
+def noting_one_thread(result: Result) -> Result:
+    """If busy cores made it time on one thread, each finding that gives a ratio says so."""
+    if all(item.reason != ON_ONE_THREAD for item in result.untested):
+        return result
+    note = " That is on one thread, since the other cores were busy."
+    findings = [
+        replace(each, summary=each.summary + note) if "ratio" in each.data else each for each in result.findings
+    ]
+    return replace(result, findings=findings)
+
+
+def was_busy(result: Result) -> bool:
+    return any(item.reason in (BUSY, ON_ONE_THREAD, BESIDE_OTHERS) for item in result.untested)

@@ -1,11 +1,13 @@
 """From paired samples to a ratio, its interval and a verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
+
+from kernelscope.quantities import format_factor, format_speed
 
 # Two runs of the same code differ by up to this much on a shared machine.
 NOISE_FLOOR = 0.04
@@ -37,6 +39,21 @@ class Ratio:
 
     def inverse(self) -> "Ratio":
         return Ratio(1 / self.ratio, 1 / self.high, 1 / self.low if self.low else math.inf)
+
+    @staticmethod
+    def of(row: Mapping[str, Any]) -> "Ratio":
+        return Ratio(row["ratio"], row["low"], row["high"])
+
+    def against(self, baseline: str = "") -> str:
+        """`3.4× faster than torch (3.2 to 3.6)`. The interval is of that factor."""
+        if self.verdict == "same":
+            return f"as fast{f' as {baseline}' if baseline else ''} (within {NOISE_FLOOR:.0%})"
+        factor = self if self.ratio >= 1 else self.inverse()
+        words = f"{format_speed(self.ratio)} than {baseline}" if baseline else format_speed(self.ratio)
+        if not self.low or not math.isfinite(self.high):
+            return f"perhaps {words} (too few rounds for an interval)"
+        interval = f"{format_factor(factor.low)} to {format_factor(factor.high)}"
+        return f"perhaps {words} (undecided: {interval})" if self.verdict == "inconclusive" else f"{words} ({interval})"
 
     def __str__(self) -> str:
         interval = (

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kernelscope.measure.devices import gpu_in_use, gpus_in_use, refusing_unsupported, synchronize
+from kernelscope.measure.devices import DeviceWatch, gpu_in_use, gpus_in_use, has_unsupported_accelerator, synchronize
 from kernelscope.measure.heap import holes_filled
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import switch_threads, thread_count
@@ -116,7 +116,7 @@ def _use_threads(alternative: Alternative) -> None:
 def _calibrate(alternative: Alternative, clock: Clock) -> int:
     """Warm the call up, and count how many calls fill a sample. Setup counts, so that a slow one leaves rounds."""
     _use_threads(alternative)
-    with refusing_unsupported():
+    with DeviceWatch() if has_unsupported_accelerator() else nullcontext():
         sample(alternative, 1, clock)
     target = alternative.sample_seconds or (CUDA_SAMPLE_SECONDS if gpu_in_use() else SAMPLE_SECONDS)
     calls, each = 1, float("inf")

@@ -11,13 +11,16 @@ from kernelscope.reporting.execution import own_cells, strip_colours
 # A cell with this tag is for JupyterLab alone: a widget, or the verdict that a page has at its top.
 LAB_ONLY = "lab-only"
 
+# A cell with this tag holds or discusses the notebook's own example. Its code is shown open, and a target replaces it.
+EXAMPLE = "example"
+
 WIDGET = "application/vnd.jupyter.widget-view+json"
 MAX_TEXT_CHARACTERS = 20_000
 
 
 @dataclass(frozen=True)
 class Block:
-    kind: Literal["html", "code", "png", "text"]
+    kind: Literal["html", "code", "shown", "png", "text"]
     content: str
 
 
@@ -41,23 +44,36 @@ def _prose(source: str) -> Block:
     return Block("html", re.sub(r"<(/?)h([2-5])>", lambda match: f"<{match[1]}h{int(match[2]) + 1}>", html))
 
 
-def blocks(node: Any) -> list[Block]:
-    """Sections whose code showed nothing are left out, as the built-in subject's are when there is a target."""
+def _code(cell: Any, file: str) -> str:
+    """It runs as pasted if it has its own imports."""
+    stands_alone = EXAMPLE in cell.metadata.get("tags", []) and re.match(r"(import|from) ", cell.source)
+    return str(cell.source) if stands_alone else f"# Needs the cells above it in {file}.\n{cell.source}"
+
+
+def _section(cells: list[Any], file: str) -> list[Block]:
+    """Nothing if its code showed nothing, as the built-in subject's does when there is a target."""
+    made: list[Block] = []
+    has_content = not any(cell.cell_type == "code" for cell in cells)
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            made.append(_prose(cell.source))
+            continue
+        outputs = [block for block in map(_output, cell.get("outputs", [])) if block]
+        has_content |= bool(outputs)
+        if EXAMPLE in cell.metadata.get("tags", []):
+            made += [Block("shown", _code(cell, file)), *outputs]
+        elif outputs:
+            made += [*outputs, Block("code", _code(cell, file))]
+    return made if has_content else []
+
+
+def blocks(node: Any, file: str, *, has_target: bool) -> list[Block]:
+    left_out = {LAB_ONLY, EXAMPLE} if has_target else {LAB_ONLY}
     sections: list[list[Any]] = [[]]
     for cell in own_cells(node):
-        if LAB_ONLY not in cell.metadata.get("tags", []):
+        if left_out.isdisjoint(cell.metadata.get("tags", [])):
             if cell.cell_type == "markdown" and cell.source.startswith("## "):
                 sections.append([])
             sections[-1].append(cell)
-    page: list[Block] = []
-    for section in sections:
-        made: list[Block] = []
-        shown = sum(cell.cell_type == "code" for cell in section) == 0
-        for cell in section:
-            if cell.cell_type == "markdown":
-                made.append(_prose(cell.source))
-            elif outputs := [block for block in map(_output, cell.get("outputs", [])) if block]:
-                made += [*outputs, Block("code", cell.source)]
-                shown = True
-        page += made if shown else []
-    return page
+    introduction = [_prose(cell.source) for cell in sections[0] if cell.cell_type == "markdown"]
+    return (_section(sections[0], file) or introduction) + [b for cells in sections[1:] for b in _section(cells, file)]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelscope.calls.targets import split_target
 from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.reporting import parameters
 
 TOPICS = ("grain_size", "memory_format", "tuner_trace", "empty_tensors", "overlap")
+FIRST = "start_here"
 MAX_NOTEBOOK_BYTES = 64 * 2**20
 
 # Where a report's kernel saves its result. As a parameter it would stay in the executed notebook, and running that
@@ -36,6 +38,10 @@ class Notebook:
         cells = (cell.source for cell in self.node.cells if "parameters" in cell.metadata.get("tags", []))
         return parameters.assigned_names(next(cells, ""))
 
+    def _defines(self, name: str) -> bool:
+        code = (cell.source for cell in self.node.cells if cell.cell_type == "code")
+        return any(re.search(rf"(?<![\w.]){name}\b", source) for source in code)
+
     def take(self, given: Mapping[str, object]) -> dict[str, Any]:
         """Its own share of the parameters, checked. A copy of a packaged notebook keeps the types of the original."""
         typed = parameters.PARSERS if "kernelscope" in self.node.metadata else {}
@@ -45,6 +51,8 @@ class Notebook:
             for name, value in given.items()
             if name in names
         }
+        if (target := values.get("target")) and typed and target.isidentifier() and not self._defines(target):
+            split_target(target)  # which refuses it
         # papermill would pass a tuple as text.
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 

@@ -26,7 +26,7 @@ UNSET = ("", "none", "null", "~", "[]")
 class Parameters:
     """Every parameter of the packaged notebooks. A name means the same in each notebook that has it."""
 
-    target: str | None = None
+    target: str | Callable[..., Any] | None = None
     sizes: list[int] | None = None
     threads: list[int] | None = None
     shape: tuple[int, int, int] = (4, 4, 4)
@@ -54,8 +54,12 @@ def _text(value: object, name: str) -> str:
     return str(value).strip()
 
 
-def _target(value: object, name: str) -> str:
-    split_target(target := _text(value, name))
+def _target(value: Any, name: str) -> Any:
+    """A function, the name of one in the notebook, or one in a file."""
+    if callable(value):
+        return value
+    if not (target := _text(value, name)).isidentifier():
+        split_target(target)
     return target
 
 
@@ -68,7 +72,8 @@ def _flag(value: object, name: str) -> bool:
 
 def _one_of(*choices: str) -> Callable[[object, str], str]:
     def parse(value: object, name: str) -> str:
-        if (choice := _text(value, name).lower()) not in choices:
+        # A torch.device has a type.
+        if (choice := _text(getattr(value, "type", value), name).lower()) not in choices:
             raise unknown_name(name, choice, choices)
         return choice
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from kernelscope.errors import UsageError
 from kernelscope.files import write_atomically
+from kernelscope.quantities import join_words
 from kernelscope.reporting import evidence, folders
 from kernelscope.reporting.execution import Failure, execute
 from kernelscope.reporting.notebooks import Notebook
 from kernelscope.reporting.page import page_html
 from kernelscope.results.finding import Untested
-from kernelscope.results.result import Result, load
+from kernelscope.results.opening import on_what
+from kernelscope.results.result import Result, combine, load
 from kernelscope.views.html import render
 
 
@@ -49,11 +51,32 @@ def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeou
     node, failure = execute(notebook, values, folder, timeout)
     result = _saved_result(folder / f"{notebook.name}.json", notebook.name, failure)
     parameters = result.details.get("parameters", values)
-    page = page_html(
-        result, notebook.title, blocks=evidence.blocks(node), failure=failure, parameters=parameters, in_run=True
-    )
+    blocks = evidence.blocks(node, f"{notebook.name}.ipynb", has_target=bool(parameters.get("target")))
+    page = page_html(result, notebook.title, blocks=blocks, failure=failure, parameters=parameters, in_run=True)
     write_atomically(folder / f"{notebook.name}.html", page)
     return NotebookRun(notebook.name, notebook.title, result, failure)
+
+
+def _index(runs: Sequence[NotebookRun], started: str) -> str:
+    results = [run.result for run in runs]
+    subjects = join_words(list(dict.fromkeys(result.subject for result in results)))
+    whole = combine(results, investigation="report", subject=subjects, details={})
+    whole = replace(whole, findings=[finding for result in results for finding in result.findings])
+    found = [(run, finding) for run in runs for finding in run.result.findings]
+    found.sort(key=lambda pair: whole.findings.index(pair[1]))
+    machines = on_what(leaf.machine for leaf in whole._leaves())
+    several = f"{subjects}, for {join_words([run.title.lower() for run in runs])}, with {machines}."
+    return render(
+        "index.html",
+        title="Verdicts",
+        runs=runs,
+        whole=whole,
+        examined=several if len(runs) > 1 else results[0].examined,
+        worst=[pair for pair in found if not pair[1].is_lesson],
+        lessons=[pair for pair in found if pair[1].is_lesson],
+        started=started,
+        manifest=folders.manifest([run.name for run in runs]),
+    )
 
 
 def run_report(
@@ -72,14 +95,7 @@ def run_report(
                 raise UsageError(run.failure.cause)
             runs.append(run)
             on_finish(run)
-        index = render(
-            "index.html",
-            title="Verdicts",
-            runs=runs,
-            started=folder.started.strftime("%Y-%m-%d %H:%M"),
-            manifest=folders.manifest([run.name for run in runs]),
-        )
-        write_atomically(folder.staging / folders.INDEX, index)
+        write_atomically(folder.staging / folders.INDEX, _index(runs, folder.started.strftime("%Y-%m-%d %H:%M")))
         return folder.publish(), runs
     finally:
         folder.discard()

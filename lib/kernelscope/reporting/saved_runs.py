@@ -25,7 +25,9 @@ def diff(run_a: Run, run_b: Run) -> Result:
     return compared.diff(_results(run_a, "run_a"), _results(run_b, "run_b"))
 
 
-def _results(run: Run, name: str) -> Sequence[Result]:
+def _results(run: Run | None, name: str) -> list[Result]:
+    if run is None or run == "":
+        raise UsageError(f"{name} is empty. A comparison needs both run_a and run_b.")
     if isinstance(run, str | os.PathLike):
         return _load_run(os.fspath(run))
     results = list(run) if isinstance(run, list | tuple) else [run]
@@ -35,9 +37,7 @@ def _results(run: Run, name: str) -> Sequence[Result]:
 
 
 def load_runs(run_a: str | None, run_b: str | None) -> tuple[list[Result], list[Result]]:
-    if not (run_a and run_b):
-        raise UsageError(f"{'run_b' if run_a else 'run_a'} is empty. A comparison needs both run_a and run_b.")
-    return _load_run(run_a), _load_run(run_b)
+    return _results(run_a, "run_a"), _results(run_b, "run_b")
 
 
 def _load_run(place: str) -> list[Result]:

@@ -12,7 +12,7 @@ def _changes(result: Result) -> Iterator[str]:
     for row in result.rows:
         figures = []
         if row["ratio"] is not None:
-            figures.append(f"{Ratio(row['ratio'], row['low'], row['high']).inverse()} as fast")
+            figures.append(Ratio.of(row).against())
         if row["difference"] is not None:
             figures.append(f"outputs differ by {row['difference']:.2g}")
         if row["memory_bytes"] is not None:
@@ -33,15 +33,14 @@ def _differences(result: Result) -> Iterator[str]:
 
 
 def lines(result: Result) -> Iterator[str]:
-    """The verdict and findings, then each investigation's outcome with what it left untested."""
+    """The verdict, what was examined, the findings and what was not checked. Then each investigation's outcome."""
     yield f"{result.subject}: {result.headline}"
     if result.investigation == "diff":
+        yield f"  examined: {result.examined}"
         yield from _differences(result)
         yield from (f"  untested: {item}" for item in result.untested)
         return
-    for finding in result.findings:
-        yield f"  {finding}\n      {finding.advice}"
+    yield from result._opening()
     for part in result.parts:
         yield f"{part.investigation}: {part.summary}"
         yield from _changes(part) if part.investigation == "try_changes" else ()
-        yield from (f"  untested: {item}" for item in part.untested)

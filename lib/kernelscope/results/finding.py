@@ -28,8 +28,17 @@ class Finding:
     def __post_init__(self) -> None:
         object.__setattr__(self, "cause", self.cause or self.key)
 
+    @property
+    def is_lesson(self) -> bool:
+        """Whether it is an old bug that a notebook has re-created on purpose. Those are counted apart."""
+        return bool(self.data.get("lesson"))
+
+    @property
+    def label(self) -> str:
+        return "lesson" if self.is_lesson else self.severity
+
     def __str__(self) -> str:
-        return f"{self.severity} [{self.kind}] {self.summary}"
+        return f"{self.label} [{self.kind}] {self.summary}"
 
 
 @dataclass(frozen=True)

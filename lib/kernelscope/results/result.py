@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kernelscope.files import PathLike
 from kernelscope.quantities import join_words, plural
-from kernelscope.results import storage
+from kernelscope.results import opening, storage
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 from kernelscope.results.probe import Probe
 
@@ -43,13 +43,13 @@ class Result:
     parts: list[Result] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "findings", sorted(self.findings, key=lambda f: SEVERITIES.index(f.severity)))
+        object.__setattr__(self, "findings", worst_first(self.findings))
         if any(item.essential for item in self.untested) and not self._has_error:
             object.__setattr__(self, "decided", False)
 
     @property
     def _has_error(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+        return any(finding.label == "error" for finding in self.findings)
 
     @property
     def ok(self) -> bool:
@@ -68,11 +68,32 @@ class Result:
         sentences = [self.summary, f"Not checked: {'; '.join(missing)}."] if missing else [self.summary]
         if gaps and not self.decided:
             sentences.append(f"Why: {gaps[0].reason}")
-        elif self.findings and self.findings[0].severity != "note":
+        elif self.findings and self.findings[0].label in ("error", "warning"):
             sentences.append(f"To do: {self.findings[0].advice}")
         elif self.decided:
             sentences.append("Nothing to fix.")
         return " ".join(sentences)
+
+    @property
+    def examined(self) -> str:
+        """What was examined, and on what."""
+        leaves = self._leaves()
+        topics = join_words(list(dict.fromkeys(opening.topic(leaf.investigation) for leaf in leaves)))
+        subjects = {leaf.subject for leaf in leaves}
+        inputs = next((leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")), "")
+        subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if len(subjects) == 1 else self.subject
+        machines = opening.on_what(leaf.machine for leaf in leaves)
+        return f"{subject}, for {topics}{f', with {machines}' if machines else ''}."
+
+    def _leaves(self) -> list[Result]:
+        return [leaf for part in self.parts for leaf in part._leaves()] or [self]
+
+    def _opening(self) -> list[str]:
+        """The lines that follow the headline, wherever a result is text."""
+        lines = [f"  examined: {self.examined}"]
+        for finding in self.findings:
+            lines += [f"  {finding}", f"      {finding.advice}"]
+        return lines + [f"  untested: {item}" for item in self.untested]
 
     @property
     def table(self) -> DataFrame:
@@ -115,10 +136,7 @@ class Result:
         ]
 
     def __repr__(self) -> str:
-        lines = [f"{self.investigation} of {self.subject}: {self.headline}"]
-        lines += [f"  {finding}" for finding in self.findings]
-        lines += [f"  untested: {item}" for item in self.untested]
-        return "\n".join(lines)
+        return "\n".join([f"{self.investigation} of {self.subject}: {self.headline}", *self._opening()])
 
     def _repr_html_(self) -> str:
         from kernelscope.views.html import result_html
@@ -131,13 +149,18 @@ def load(path: PathLike) -> Result:
     return storage.read(Result, path)
 
 
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (finding.is_lesson, SEVERITIES.index(finding.severity)))
+
+
 def tally(findings: Sequence[Finding], *, decided: bool) -> str:
     """`1 error and 2 notes`, or what stands in for that when there is no finding."""
-    counts = Counter(finding.severity for finding in findings)
-    if not counts:
-        return "No finding in what was tested" if decided else "Nothing could be decided"
+    counts = Counter(finding.label for finding in findings)
+    lessons = f", besides {plural(counts['lesson'], 'lesson')}" if counts["lesson"] else ""
+    if counts.total() == counts["lesson"]:
+        return ("No finding in what was tested" if decided else "Nothing could be decided") + lessons
     counted = join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
-    return counted if decided or counts["error"] else f"Undecided, with {counted}"
+    return (counted if decided or counts["error"] else f"Undecided, with {counted}") + lessons
 
 
 def _in_context(what: str, part: Result, subject: str) -> str:

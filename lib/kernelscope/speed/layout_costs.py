@@ -15,12 +15,12 @@ from kernelscope.engine import repro
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.measure.heap import settled_heap
-from kernelscope.measure.race import Race, on_free_cores, on_one_thread, race
+from kernelscope.measure.race import Race, noting_one_thread, on_free_cores, on_one_thread, race
 from kernelscope.measure.statistics import rounds_needed
 from kernelscope.measure.strides import FORMATS
 from kernelscope.measure.timing import Effort
 from kernelscope.process.runner import OutOfTime
-from kernelscope.quantities import format_bytes, format_seconds, join_words
+from kernelscope.quantities import format_bytes, format_seconds, format_speed, join_words
 from kernelscope.results.finding import Finding, Severity, Untested
 from kernelscope.results.result import Result
 from kernelscope.speed.changed import Bench, Change, Changed
@@ -64,10 +64,16 @@ def _converted(shape: Sequence[int], strides: tuple[int, ...], tensor: Tensor) -
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
 
-def _race(subject: Subject, sets: Sequence[Changed], seconds: float, threads: int) -> Race:
+def race_of(subject: Subject, sets: Sequence[Changed], seconds: float, threads: int) -> Race:
     with settled_heap(), Bench(subject) as bench:
         effort = Effort(seconds, MIN_SECONDS, 2 * rounds_needed(len(sets)))
         return on_free_cores(partial(race, [bench.alternative(changed) for changed in sets], effort), threads)
+
+
+def _figures(timed: Race, name: str, fastest: str, comparisons: int) -> dict[str, Any]:
+    ratio = timed.ratio(name, fastest, comparisons)
+    verdict = "baseline" if name == fastest else ratio.verdict
+    return {"seconds": timed.samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
 
 
 class _Costs:
@@ -121,7 +127,7 @@ class _Costs:
         if convert:
             inputs = partial(_converted, self.shape, self.layouts[convert[1]].strides)
             changes.append(replace(self._change(convert[0]), name=CONVERTED, inputs=inputs))
-        probe = partial(_race, self.subject, [Changed((change,)) for change in changes], seconds, self.threads)
+        probe = partial(race_of, self.subject, [Changed((change,)) for change in changes], seconds, self.threads)
         outcome = self.runner.run(probe, runs=10 * len(names), seconds=3 * seconds, confirm=False)
         if not outcome.value:
             self.untested.append(Untested("timing", f"the probe failed: {outcome.message}"))
@@ -146,15 +152,13 @@ class _Costs:
             return
         fastest = self._fastest(timed)
         ratios = {name: timed.ratio(name, fastest, len(self.layouts) - 1) for name in self.layouts}
-        for name, ratio in ratios.items():
+        for name in ratios:
             self.rows.append(
                 {
                     "check": "timing",
                     "layout": name,
                     "given": name == self.given,
-                    "seconds": timed.samples[name].typical_seconds,
-                    **asdict(ratio),
-                    "verdict": "baseline" if name == fastest else ratio.verdict,
+                    **_figures(timed, name, fastest, len(self.layouts) - 1),
                     "copied_bytes": traces[name].bytes.total(),
                     "format_lost": bool(traces[name].format_lost_in),
                 }
@@ -169,6 +173,9 @@ class _Costs:
         if not (again := self._time([fastest, *suspects], (converted, fastest))):
             return
         ratios = {name: again.ratio(name, fastest, len(suspects) + 1) for name in suspects}
+        for row in self.rows:  # the table shows what the findings quote
+            if row["layout"] in again.samples:
+                row |= _figures(again, row["layout"], fastest, len(suspects) + 1)
         slow = [name for name in suspects if ratios[name].low > SLOW]
         if unclear := [name for name in suspects if name not in slow and ratios[name].ratio > SLOW]:
             self.untested.append(Untested(f"timing of {join_words(unclear)}", "it looks slow, but not beyond doubt."))
@@ -186,15 +193,14 @@ class _Costs:
             conversion = timed.ratio(CONVERTED, name, comparisons)
             data |= {"converting_pays": conversion.verdict == "faster", "converted": asdict(conversion)}
             outcome = {"faster": "pays", "inconclusive": "may or may not pay"}.get(conversion.verdict, "does not pay")
-            advice += (
-                f" Converting just before the call {outcome}, at {conversion} the time: {self._line(name, fastest)}."
-            )
+            line = self._line(name, fastest)
+            advice += f" Converting just before the call {outcome}, being {conversion.against()}: {line}."
         as_passed = ", as you passed it" if passed and name != AS_GIVEN else ""
         summary = (
-            f"With {self.main.name} {name}{as_passed}, {self.name} takes {ratios[name]} as long as with it {fastest} "
-            f"({format_seconds(timed.samples[fastest].typical_seconds)})"
+            f"With {self.main.name} {name}{as_passed}, {self.name} is {ratios[name].against(f'with it {fastest}')}, "
+            f"which takes {format_seconds(timed.samples[fastest].typical_seconds)}"
         )
-        others = join_words([f"{other} {ratios[other].ratio:.1f} times" for other in names[1:]])
+        others = join_words([f"{other} is {format_speed(ratios[other].ratio)}" for other in names[1:]])
         return Finding(
             kind="slow_layout",
             severity="warning" if passed else "note",
@@ -286,10 +292,11 @@ def with_costs(examination: Examination, checked: Result) -> Result:
         costs.measure()
     except OutOfTime:
         costs.untested.append(Untested("timing", examination.runner.allowance.shortfall()))
-    return replace(
+    result = replace(
         checked,
         findings=checked.findings + costs.findings,
         untested=checked.untested + costs.untested,
         rows=checked.rows + costs.rows,
         samples=costs.samples,
     )
+    return noting_one_thread(result)

@@ -14,7 +14,7 @@ from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import dense_tensors, twin
 from kernelscope.engine.examination import Examination
 from kernelscope.measure.heap import settled_heap
-from kernelscope.measure.race import against_first, on_free_cores, on_one_thread
+from kernelscope.measure.race import against_first, noting_one_thread, on_free_cores, on_one_thread
 from kernelscope.measure.statistics import Ratio, rounds_needed
 from kernelscope.measure.timing import Alternative
 from kernelscope.process.runner import Allowance, OutOfTime
@@ -131,10 +131,10 @@ def time_ops(recording: Recording, examination: Examination) -> Result:
         untested.append(Untested(f"layouts of {plural(count, 'op')} that take {share:.1%} of the time", reason))
     raced = {key: result for key in costliest if (result := timed.get(key))}
     findings = _findings(name, {key: result for key, result in raced.items() if result.confirmed}, groups, shares)
-    slow = join_words([finding.data["op"] for finding in findings]) or "none"
-    return examination.result(
+    slow = f"{join_words([finding.data['op'] for finding in findings]) or 'none'} {'are' if findings[1:] else 'is'}"
+    made = examination.result(
         "time_ops",
-        f"Of {plural(len(raced), 'distinct op')} timed alone, another layout is much faster for {slow}."
+        f"Of {plural(len(raced), 'distinct op')} timed alone, {slow} much faster in another layout."
         if raced
         else "No op was timed in another layout.",
         decided=any(ratio.verdict != "inconclusive" for result in raced.values() for ratio in result.ratios.values()),
@@ -145,6 +145,7 @@ def time_ops(recording: Recording, examination: Examination) -> Result:
         ],
         samples=[{"op": n, **series} for n, result in enumerate(raced.values()) for series in result.samples],
     )
+    return noting_one_thread(made)
 
 
 def _row(ops: Sequence[Op], share: float, timed: _Timed, layout: str) -> dict[str, Any]:
@@ -171,7 +172,7 @@ def _findings(
                 kind="slow_layout",
                 severity="note",
                 key=f"slow_layout:{name}:{op_name}:{layout}",
-                summary=f"Timed alone, {sites[0]} is {first.ratios[layout].inverse()} as fast in {layout}. "
+                summary=f"Timed alone, {sites[0]} is {first.ratios[layout].against()} in {layout}. "
                 + (f"It takes {share:.0%}" if len(sites) == 1 else f"With {len(sites) - 1} more such, {share:.0%}")
                 + " of the time.",
                 advice="An op's gain can be lost to conversions and to its neighbours. Go by the end-to-end changes.",

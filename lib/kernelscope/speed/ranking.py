@@ -7,6 +7,7 @@ from typing import Any
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.measure import machine
+from kernelscope.measure.race import noting_one_thread
 from kernelscope.quantities import format_seconds, join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -24,17 +25,20 @@ def try_changes(
     """`faults` are what `check_layouts` found. A change into a layout that has an error is never recommended."""
     unsafe = {layout for fault in faults if fault.severity == "error" for layout in fault.data.get("layouts", [])}
     trials = Trials(examination.subject, examination.runner, recording)
-    ranking = _Ranking(trials, examination.name, unsafe)
+    is_wrong = any(fault.severity == "error" and fault.data.get("as_given") for fault in faults)
+    ranking = _Ranking(trials, examination.name, unsafe, is_wrong)
     trials.run(chunk_size, lambda trial: not ranking.objection(trial))
-    return ranking.result()
+    return noting_one_thread(ranking.result())
 
 
 class _Ranking:
-    def __init__(self, trials: Trials, name: str, unsafe: set[str]) -> None:
-        self.trials, self.name, self.unsafe = trials, name, unsafe
+    def __init__(self, trials: Trials, name: str, unsafe: set[str], is_wrong_as_given: bool) -> None:
+        self.trials, self.name, self.unsafe, self.is_wrong_as_given = trials, name, unsafe, is_wrong_as_given
 
     def objection(self, trial: Trial) -> str:
         verdict = trial.verdict
+        if self.is_wrong_as_given:  # so agreeing with the call as given proves nothing, and differing may be the cure
+            return "the call is wrong as given, and that must be fixed first"
         if verdict.status in OF_VALUES:
             first = verdict.differences[0]
             return f"the result differs: {first.ref.name(self.trials.subject)} {first}"
@@ -98,7 +102,7 @@ class _Ranking:
 
     def _gain(self, trial: Trial) -> str:
         assert trial.ratio
-        return f"{trial.ratio.inverse()} as fast with {trial.name}"
+        return f"{trial.ratio.against()} with {trial.name}"
 
     def result(self) -> Result:
         trials = self.trials

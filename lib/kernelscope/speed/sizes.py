@@ -214,8 +214,8 @@ class _Scan:
             kind="cliff",
             severity="warning",
             key=f"cliff:{case.name}:{small}-{large}",
-            summary=f"{case.name} at {case.size_name}={slow:,} takes {ratio} as long as at {fast:,} "
-            f"({format_seconds(cliff.window.samples[str(fast)].typical_seconds)}): {cause}.",
+            summary=f"{case.name} at {case.size_name}={slow:,} is {ratio.against(f'at {fast:,}')}, "
+            f"which takes {format_seconds(cliff.window.samples[str(fast)].typical_seconds)}: {cause}.",
             advice=" ".join([advice, *(ADVICE[what] for what in data["changed"] if what in ADVICE)]),
             data={
                 "sizes": [small, large],

@@ -141,6 +141,13 @@ class _Scan:
                 while self._needs_another(middle) and self._attempt(middle):
                     pass
 
+    def _between(self, low: int, high: int, threads: int) -> list[Reading]:
+        """The readings that the figure shows there, which may be undecided."""
+        histories = (
+            history for size in self.sweep.usable if low < (size or 0) < high for history in self._history(size)
+        )
+        return [_conclusion(history) or history[-1] for history in histories if history[0].threads == threads]
+
     def _crossover(self) -> dict[str, Any] | None:
         """Between the last size shown to gain nothing and the first shown to gain."""
         paying = [r for r in self._with_effect("pays") if r.size]
@@ -152,10 +159,8 @@ class _Scan:
         idle = [r for r in concluded if r.threads == first.threads and r.gains_nothing]
         crossover = {"size": None, "low": None, "high": high, "threads": first.threads, "grain": None}
         if idle:
-            low, above, under = idle[-1].size or 0, math.log(idle[-1].ratio.ratio), -math.log(first.ratio.ratio)
-            # Where threads cost something, the ratio crosses 1 on its way down. Where they were unused, it steps.
-            share = above / (above + under) if idle[-1].effect == "hurts" else 0.5
-            size = min(high, max(low + 1, round(float(f"{low * (high / low) ** share:.3g}"))))
+            low = idle[-1].size or 0
+            size = _where_it_crosses([idle[-1], *self._between(low, high, first.threads), first])
             # parallel_for splits only a range that exceeds its grain.
             crossover |= {"size": size, "low": low, "grain": min(size, high - 1)}
         return crossover
@@ -243,8 +248,8 @@ class _Scan:
             hurting,
             severity="warning",
             summary=f"Threads slow {case.name} down at {self.sweep.describe({r.size for r in hurting})}: "
-            f"{shown.threads} threads take {shown.ratio} as long as one ({format_seconds(shown.serial_seconds)})"
-            f"{self._at(shown)}.",
+            f"{shown.threads} threads are {shown.ratio.against('one')}{self._at(shown)}, "
+            f"where one takes {format_seconds(shown.serial_seconds)}.",
             advice=advice + ".",
         )
 
@@ -266,6 +271,21 @@ class _Scan:
             f"{format_seconds(shown.serial_seconds)}{self._at(shown)}.",
             advice=cause[shown.wakes_threads],
         )
+
+
+def _where_it_crosses(curve: Sequence[Reading]) -> int:
+    """The size at which the curve falls below 1 for good. Its first reading gains nothing, and its last one gains."""
+    last = max((index for index, reading in enumerate(curve) if reading.ratio.ratio >= 1), default=0)
+    before, after = curve[last], curve[last + 1]
+    low, high, above, under = (
+        before.size or 0,
+        after.size or 0,
+        math.log(before.ratio.ratio),
+        -math.log(after.ratio.ratio),
+    )
+    # Where threads cost something, the ratio crosses 1 on its way down. Where they were unused, it steps.
+    share = above / (above + under) if before.effect != "flat" and above >= 0 else 0.5
+    return min(high, max(low + 1, round(float(f"{low * (high / low) ** share:.3g}"))))
 
 
 def _is_large_and_flat(reading: Reading) -> bool:

@@ -5,6 +5,7 @@ OpenFold's two are re-created from their described behaviour.
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from statistics import mean
 from typing import Any
 
@@ -72,7 +73,10 @@ def run_search(method: str, limit: int, maximum: int) -> Search:
 
 
 def three_searches(maximum: int, limit: int = REPORTED_LIMIT) -> Result:
-    return audit([run_search(method, limit, maximum) for method in METHODS], f"sizes up to {limit:,} fit")
+    result = audit([run_search(method, limit, maximum) for method in METHODS], f"sizes up to {limit:,} fit")
+    ours = list(METHODS)[-1]
+    marked = [replace(each, data=each.data | {"lesson": not each.key.endswith(ours)}) for each in result.findings]
+    return replace(result, findings=marked)
 
 
 def every_limit(maximum: int) -> Result:

@@ -12,8 +12,9 @@ from kernelscope.calls.targets import user_path
 from kernelscope.measure import machine
 from kernelscope.measure.memory import peak_memory
 from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.race import beside_busy_cores, between_controls
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.statistics import paired_ratio, rounds_needed
+from kernelscope.measure.statistics import Ratio, paired_ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Effort, run_rounds
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Untested
@@ -99,7 +100,8 @@ class AttentionStudy:
         effort = Effort(self._seconds, 0, rounds_needed(comparisons))
         with progress_bar("chunk sizes") as progress:
             alternatives = [Alternative(str(size), call) for size, call in calls.items()]
-            samples = list(run_rounds(alternatives, effort, progress=progress).values())
+            timed, were_free = between_controls(partial(run_rounds, alternatives, effort, progress=progress))
+        samples = list(timed.values())
         best = min(samples, key=lambda series: series.typical_seconds)
         ratios = [paired_ratio(series.seconds, best.seconds, comparisons) for series in samples]
         rows = [
@@ -107,7 +109,7 @@ class AttentionStudy:
             | {"verdict": "baseline" if series is best else ratio.verdict}
             for size, series, ratio in zip(self.sizes, samples, ratios, strict=True)
         ]
-        return Result(
+        result = Result(
             investigation="chunk_sizes",
             subject=self.name,
             summary=_describe_picks(rows, picks),
@@ -117,14 +119,20 @@ class AttentionStudy:
             rows=rows,
             samples=[asdict(series) for series in samples],
         )
+        return result if were_free else beside_busy_cores(result)
 
 
 def _describe_picks(rows: list[dict[str, Any]], picks: dict[str, int | None]) -> str:
-    costs = {
-        row["size"]: f"size {row['size']:,}, {format_seconds(row['seconds'])} and {format_bytes(row['peak_bytes'])}"
-        for row in rows
-    }
-    return " ".join(f"{name[0].upper()}{name[1:]}: {costs.get(size, 'nothing fits')}." for name, size in picks.items())
+    fastest = next(row for row in rows if row["verdict"] == "baseline")
+
+    def cost(row: dict[str, Any]) -> str:
+        speeds = {"baseline": "the fastest", "slower": Ratio.of(row).against(f"size {fastest['size']:,}")}
+        speed = speeds.get(row["verdict"], "tied with the fastest")
+        return f"size {row['size']:,} peaks at {format_bytes(row['peak_bytes'])}, and is {speed}"
+
+    costs = {row["size"]: cost(row) for row in rows}
+    said = (f"{name[0].upper()}{name[1:]}: {costs.get(size, 'nothing fits')}." for name, size in picks.items())
+    return f"{' '.join(said)} Size {fastest['size']:,} takes {format_seconds(fastest['seconds'])}."
 
 
 def with_budget(sweep: Result, budget: int) -> Result:

@@ -200,11 +200,10 @@ class GrainStudy:
                 severity="warning",
                 key=f"threads_hurt:baddbmm {name}",
                 summary=f"{origin} wakes threads for too little work at batch {format_sizes(batches, self._batches)}: "
-                f"a batch of {worst['batch']:,} takes {Ratio(worst['ratio'], worst['low'], worst['high'])} "
-                "as long as on one thread.",
+                f"a batch of {worst['batch']:,} is {Ratio.of(worst).against('on one thread')}.",
                 advice=stale
                 if name == "calibrated"
                 else "Take the grain from the measured crossover, as grain=None does.",
-                data={"sizes": batches, **worst},
+                data={"sizes": batches, **worst, "lesson": name != "calibrated"},
             )
         ]

@@ -2,7 +2,7 @@
 
 import base64
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -141,11 +141,12 @@ def kernel_against_torch(photograph: Tensor, quick: bool) -> Result:
     return replace(result, summary=f"Its pixels differ from torch's by at most {gap} in 255. {result.summary}")
 
 
-def live_ops(*, timing: bool, quick: bool) -> Iterator[Result]:
+def live_ops(*, timing: bool, quick: bool, skip: Collection[str] = ()) -> Iterator[Result]:
     """torch's own ops, checked as a user's function would be. Only the resize is large enough to time."""
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     batch_norm = partial(functional.batch_norm, running_mean=None, running_var=None, training=True)
-    yield check_layouts(batch_norm, (draw(2, 4, 6, 5),), timing=False)
+    if "batch_norm" not in skip:
+        yield check_layouts(batch_norm, (draw(2, 4, 6, 5),), timing=False)
     resize = partial(functional.interpolate, size=48 if quick else 96, mode="bilinear")
     yield check_layouts(resize, (draw(1, 32, 32, 32),), timing=timing)
     if not quick:

@@ -115,7 +115,7 @@ def _findings(order: str, missing: Sequence[tuple[int, str]], wrong: Sequence[in
                 + missing[0][1].split(". ")[0]
                 + ".",
                 advice="Test for an empty output before any rule that reads a producer's memory.",
-                data={"steps": [step for step, _ in missing]},
+                data={"steps": [step for step, _ in missing], "lesson": order == "old"},
             )
         )
     if wrong:

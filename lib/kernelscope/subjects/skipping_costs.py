@@ -1,6 +1,6 @@
 """What the empty-tensors notebook times and checks by default: skipped copies, the identity test and live torch ops."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import UNITY, paired_ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds
-from kernelscope.quantities import format_seconds
+from kernelscope.quantities import format_seconds, format_speed
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 
@@ -79,7 +79,7 @@ def _settled(comparisons: int, samples: Samples) -> bool:
 
 
 def _share(row: dict[str, Any]) -> str:
-    return f"{row['ratio']:.2g} times as long" + (" (undecided)" if row["verdict"] == "inconclusive" else "")
+    return format_speed(row["ratio"]) + (" (undecided)" if row["verdict"] == "inconclusive" else "")
 
 
 def _upkeep(tokens: int) -> list[Alternative]:
@@ -115,7 +115,7 @@ def cache_upkeep(quick: bool) -> Result:
         last = {row["name"]: row for row in rows}
         return (
             f"At {rows[-1]['size']:,} tokens, {STOCK} take {format_seconds(last[STOCK]['seconds'])} a step. "
-            f"KVCache takes {_share(last[IDENTITY])} for an identity, {_share(last[SHARED])} when every beam moves "
+            f"KVCache is {_share(last[IDENTITY])} for an identity, {_share(last[SHARED])} when every beam moves "
             f"but they differ in {RECENT_TOKENS} tokens only, and {_share(last[UNSHARED])} when they share nothing."
         )
 
@@ -138,7 +138,7 @@ def identity_test(quick: bool) -> Result:
         ends = [{row["name"]: row for row in order} for order in (rows[::-1], rows)]
         return " ".join(
             f"With {end[TORCH]['size']:,} rows, where torch takes {format_seconds(end[TORCH]['seconds'])}, a skipped "
-            f"gather takes {_share(end[SKIPPED])} and one that is tested in vain {_share(end[WASTED])}."
+            f"gather is {_share(end[SKIPPED])} and one that is tested in vain {_share(end[WASTED])}."
             for end in ends
         )
 
@@ -146,11 +146,12 @@ def identity_test(quick: bool) -> Result:
     return _sweep("identity_test", f"a gather of rows of {FEATURES} floats", _gathers, sizes, summarise, quick)
 
 
-def live_ops(quick: bool) -> Iterator[Result]:
+def live_ops(quick: bool = False, *, skip: Collection[str] = ()) -> Iterator[Result]:
     """torch's own ops, checked as a user's function would be."""
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     yield check_empty(functional.pdist, (draw(6, 5),), name="pdist")
-    yield check_empty(partial(functional.pixel_unshuffle, downscale_factor=2), (draw(2, 3, 4, 4),))
+    if "pixel_unshuffle" not in skip:
+        yield check_empty(partial(functional.pixel_unshuffle, downscale_factor=2), (draw(2, 3, 4, 4),))
     if not quick:
         yield check_empty(torch.fft.rfft, (draw(2, 16),), name="rfft")
         yield check_empty(partial(torch.amax, dim=0), (draw(4, 5),))

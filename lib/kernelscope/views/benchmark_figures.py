@@ -2,7 +2,7 @@
 
 from matplotlib.figure import FigureBase
 
-from kernelscope.quantities import plural
+from kernelscope.quantities import format_speed, plural
 from kernelscope.results.result import Result
 from kernelscope.subjects.benchmarks.races import groups, mean_speed
 from kernelscope.views import style
@@ -21,9 +21,11 @@ def _draw_races(result: Result, figure: FigureBase) -> None:
         axes.plot(mean_speed(rows), y, "|", color=style.INK, markersize=15, markeredgewidth=2)
         condition = ", ".join(filter(None, (plural(threads, "thread"), ours)))
         names.append(f"{rival} (floor)\n{condition}" if rows[0]["floor"] else f"{rival}\n{condition}")
-    style.finish_ratio_rows(axes, [1 / row["ratio"] for row in result.rows], names, "our speed ÷ the rival's speed")
+    style.finish_ratio_rows(
+        axes, [1 / row["ratio"] for row in result.rows], names, "ours, against the rival", of_speeds=True
+    )
     axes.tick_params(axis="y", labelsize=8.5)
-    means = [style.format_ratio(mean_speed(rows)) for rows in grouped.values()]
+    means = [format_speed(1 / mean_speed(rows)) for rows in grouped.values()]
     axes.secondary_yaxis("right").set_yticks(range(len(names)), means)
 
 
@@ -45,7 +47,7 @@ DRAWINGS = {
     "benchmark": Drawing(
         _draw_races,
         "Each point is one case, and the stroke is their geometric mean. Triangles are losses to a peer.",
-        0.8,
+        1.0,
         0.36,
         lambda result: len(groups(result.rows)),
     ),

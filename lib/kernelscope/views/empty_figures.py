@@ -3,7 +3,6 @@
 import textwrap
 
 from matplotlib.figure import FigureBase
-from matplotlib.patches import Rectangle
 
 from kernelscope.results.result import Result
 from kernelscope.views import style
@@ -17,7 +16,7 @@ CELLS: dict[str, Cell] = {
     "undefined": ("NaN or ∞: no fault", FINE),
     "refuses": ("refuses", COSTLY),
     "fixed": ("size is fixed", BLANK),
-    "untested": ("untested", BLANK),
+    "untested": ("untested", None),
 }
 FAULTS = {"missing": "output missing", "unwritten": "unwritten", "nan": "NaN or ∞"}
 
@@ -30,7 +29,7 @@ def _cell(row: style.Row) -> Cell:
 
 def _label(row: style.Row) -> str:
     lines = (row["shapes"], row.get("names", row["dimension"]))
-    return "\n".join(textwrap.shorten(line, MAX_LABEL_WIDTH, placeholder=" …") for line in lines)
+    return "\n".join(textwrap.shorten(style.drawable(line), MAX_LABEL_WIDTH, placeholder=" …") for line in lines)
 
 
 def draw_matrix(result: Result, figure: FigureBase) -> None:
@@ -41,9 +40,7 @@ def draw_matrix(result: Result, figure: FigureBase) -> None:
     for y, rows in enumerate(lines.values()):
         cells = {int(row["backward"]): _cell(row) for row in rows}
         for x in range(len(COLUMNS)):
-            text, colour = cells.get(x, ("–", BLANK))
-            axes.add_patch(Rectangle((x - 0.49, y - 0.45), 0.98, 0.9, color=colour, linewidth=0))
-            axes.text(x, y, text, ha="center", va="center", size=9)
+            style.draw_cell(axes, x, y, *cells.get(x, ("–", BLANK)))
     axes.set(xlim=(-0.5, len(COLUMNS) - 0.5), ylim=(len(lines) - 0.5, -0.5), title=style.label(result.subject))
     axes.set_xticks(range(len(COLUMNS)), COLUMNS, size=9)
     axes.set_yticks(range(len(lines)), [_label(rows[0]) for rows in lines.values()], size=8.5)

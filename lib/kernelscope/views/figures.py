@@ -3,7 +3,8 @@
 import matplotlib
 from matplotlib.figure import FigureBase
 
-from kernelscope.quantities import format_seconds
+from kernelscope.measure.race import was_busy
+from kernelscope.quantities import format_seconds, format_speed
 from kernelscope.results.result import Result
 from kernelscope.views import (
     atlas_figures,
@@ -21,6 +22,11 @@ from kernelscope.views import (
 from kernelscope.views.style import INTERVALS, Drawing
 
 
+def _speed(row: style.Row) -> str:
+    words = {"baseline": "baseline", "same": "as fast", "inconclusive": "undecided"}
+    return words.get(row["verdict"]) or format_speed(row["ratio"])
+
+
 def _draw_compare(result: Result, figure: FigureBase) -> None:
     axes, rows = figure.subplots(), result.rows
     colours = {"faster": style.BLUE, "slower": style.VERMILION}
@@ -28,20 +34,25 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
         colour = colours.get(row["verdict"], style.GREY)
         style.draw_verdict(axes, row, y, colour, hollow=row["verdict"] == "inconclusive")
     names = [style.tick_label(row["name"]) for row in rows]
-    style.finish_ratio_rows(axes, [row["ratio"] for row in rows], names, "time ÷ time of the baseline")
+    style.finish_ratio_rows(axes, [row["ratio"] for row in rows], names, f"against {style.label(rows[0]['name'])}")
     verdicts = axes.secondary_yaxis("right")
-    verdicts.set_yticks(range(len(rows)), [f"{format_seconds(row['seconds'])}\n{row['verdict']}" for row in rows])
+    verdicts.set_yticks(range(len(rows)), [f"{_speed(row)}\ntakes {format_seconds(row['seconds'])}" for row in rows])
 
 
-_THREADS = Drawing(sweep_figures.draw_threads, f"Below 1×, threads pay. {INTERVALS}", 4.8)
+_THREADS = Drawing(sweep_figures.draw_threads, INTERVALS, 4.8)
+_MAP = (
+    "A number says how many times faster (blue) or slower (red) than one thread. "
+    "An equals sign is a tie, and a hatched cell is undecided."
+)
 
 DRAWINGS = {
-    "compare": Drawing(_draw_compare, INTERVALS, 0.8, 0.45),
+    "compare": Drawing(_draw_compare, INTERVALS, 1.0, 0.45),
+    "try_layouts": Drawing(_draw_compare, INTERVALS, 1.0, 0.45),
     "scan_threads": _THREADS,
     "scan_sizes": Drawing(sweep_figures.draw_sizes, "Neighbouring sizes were timed in the same rounds.", 3.3),
     "grain_model": _THREADS,
     "grain_rules": Drawing(grain_figures.draw_rules, _THREADS.caption, 3.5),
-    "grain_map": Drawing(grain_figures.draw_map, "Cells with a number differ clearly from one thread.", 3.5),
+    "grain_map": Drawing(grain_figures.draw_map, _MAP, 3.5),
     "check_kernel": Drawing(grain_figures.draw_check, "Each input ran on one thread and split among them all.", 2.6),
     **layout_figures.DRAWINGS,
     **model_figures.DRAWINGS,
@@ -64,17 +75,23 @@ def _panels(result: Result) -> list[tuple[Result, Drawing]]:
     return ([(result, drawing)] if drawing else []) + [panel for part in result.parts for panel in _panels(part)]
 
 
+def _draw(result: Result, drawing: Drawing, figure: FigureBase) -> None:
+    drawing.draw(result, figure)
+    if was_busy(result):
+        figure.suptitle("The cores were busy during some of this timing.", color=style.VERMILION, size=9.5)
+
+
 def plot(result: Result) -> style.Picture:
     panels = _panels(result)
     heights = [drawing.inches + drawing.inches_per_row * drawing.count_rows(part) for part, drawing in panels]
-    with matplotlib.rc_context(style.RC):
+    with matplotlib.rc_context(style.settings()):
         figure = style.Picture(figsize=(style.WIDTH_INCHES, sum(heights) or 1), layout="constrained")
         if not panels:
             figure.text(0.5, 0.5, f"{style.label(result.subject)}: nothing was measured", ha="center")
         elif len(panels) == 1:
-            panels[0][1].draw(panels[0][0], figure)
+            _draw(*panels[0], figure)
         else:
             places = figure.subfigures(len(panels), squeeze=False, height_ratios=heights).flat
             for (part, drawing), place in zip(panels, places, strict=True):
-                drawing.draw(part, place)
+                _draw(part, drawing, place)
     return figure

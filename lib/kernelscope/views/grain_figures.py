@@ -3,10 +3,14 @@
 import math
 
 from matplotlib.figure import FigureBase
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter
 
 from kernelscope.results.result import Result
 from kernelscope.views import style
+
+CLEAR = ("faster", "slower")
+MAX_LABELLED = 20
 
 
 def _tried(result: Result) -> dict[str, list[style.Row]]:
@@ -33,22 +37,25 @@ def draw_rules(result: Result, figure: FigureBase) -> None:
 def draw_map(result: Result, figure: FigureBase) -> None:
     axes, tried = figure.subplots(), _tried(result)
     batches = [row["batch"] for row in next(iter(tried.values()))]
-    cells = [[math.log2(row["ratio"]) for row in rows] for rows in tried.values()]
+    cells = [[math.log2(row["ratio"]) if row["verdict"] in CLEAR else 0 for row in rows] for rows in tried.values()]
     reach = max(1, *(abs(cell) for line in cells for cell in line))
     image = axes.imshow(cells, cmap="RdBu_r", vmin=-reach, vmax=reach, origin="lower", aspect="auto")
     for y, rows in enumerate(tried.values()):
         for x, row in enumerate(rows):
-            if row["verdict"] in ("faster", "slower") and len(batches) <= 20:
+            if row["verdict"] == "inconclusive":
+                axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, **style.UNDECIDED))
+            elif len(batches) <= MAX_LABELLED:
+                text = f"{2 ** abs(cells[y][x]):.1f}" if row["verdict"] in CLEAR else "="
                 colour = "white" if abs(cells[y][x]) > 0.6 * reach else style.INK
-                axes.text(x, y, f"{row['ratio']:.1f}", ha="center", va="center", fontsize=8, color=colour)
+                axes.text(x, y, text, ha="center", va="center", fontsize=8, color=colour)
     step = -(-len(batches) // 8)
     axes.set_xticks(range(0, len(batches), step), [f"{batch:,}" for batch in batches[::step]], fontsize=9)
     axes.set_yticks(range(len(tried)), list(tried), fontsize=9)
     axes.set(xlabel="batch (matrices)", ylabel="grain (matrices)")
     axes.set_title(f"{result.subject}, {result.details['threads']} threads")
     axes.grid(False)
-    ticks = FuncFormatter(lambda value, _: style.format_ratio(round(2.0**value, 2)))
-    figure.colorbar(image, ax=axes, label="time ÷ time on one thread", format=ticks, ticks=[-reach, 0, reach])
+    ticks = FuncFormatter(lambda value, _: style.format_ratio(2.0**value).replace(" ", "\n"))
+    figure.colorbar(image, ax=axes, format=ticks, ticks=[-reach, 0, reach])
 
 
 def draw_check(result: Result, figure: FigureBase) -> None:

@@ -8,10 +8,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
-from kernelscope.results.result import Result, tally
+from kernelscope.results.finding import Finding
+from kernelscope.results.opening import topic
+from kernelscope.results.result import TIMING_ONLY, Result, tally
 
 # The rest of a table is in the saved JSON.
 MAX_ROWS_SHOWN = 150
+
+# As many as fit on a first screen.
+MAX_FINDINGS_FIRST = 6
+MAX_GAPS_FIRST = 3
+
+NEEDS_THE_CALL = "# Needs fn, args and kwargs: your function, and the arguments that it was checked with."
+NEEDS_THE_NAMES = "# Needs your own model and tensors, under the names below."
 
 
 def _cell(value: object, name: str = "") -> str:
@@ -41,11 +50,30 @@ def _figure(result: Result) -> dict[str, str] | None:
 
 
 def _gain(row: dict[str, Any]) -> str:
-    return f"{Ratio(row['ratio'], row['low'], row['high']).inverse()} as fast"
+    return Ratio.of(row).against()
+
+
+def _subject_of(result: Result, finding: Finding) -> str:
+    """Where a result has several subjects, the one that the finding is about."""
+    leaves = result._leaves()
+    if len({leaf.subject for leaf in leaves}) == 1:
+        return ""
+    subject = next((leaf.subject for leaf in leaves if finding in leaf.findings), "")
+    return "" if subject in finding.summary else subject
+
+
+def _pasteable_repro(finding: Finding) -> str:
+    """The atlas's repros build their own sample."""
+    return str(finding.repro) if "operator" in finding.data else f"{NEEDS_THE_CALL}\n{finding.repro}"
+
+
+def _pasteable_change(row: dict[str, Any]) -> str:
+    imports = "import torch" + ("\nimport kernelscope as ks" if "ks." in row["line"] else "")
+    return f"{NEEDS_THE_NAMES}\n{imports}\n{row['line']}"
 
 
 def _tone(result: Result) -> str:
-    return result.findings[0].severity if result.findings else "clear" if result.decided else "undecided"
+    return result.findings[0].label if result.findings else "clear" if result.decided else "undecided"
 
 
 _TEMPLATES = Environment(
@@ -55,8 +83,15 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone}
-_TEMPLATES.globals |= {"tally": tally, "max_rows": MAX_ROWS_SHOWN}
+_TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone, "topic": topic}
+_TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
+_TEMPLATES.globals |= {
+    "tally": tally,
+    "max_rows": MAX_ROWS_SHOWN,
+    "max_findings": MAX_FINDINGS_FIRST,
+    "max_gaps": MAX_GAPS_FIRST,
+}
+_TEMPLATES.globals |= {"timing_only": TIMING_ONLY}
 
 
 def render(template: str, **values: Any) -> str:

@@ -10,7 +10,7 @@ from matplotlib.figure import FigureBase
 from matplotlib.image import imread
 from matplotlib.patches import Rectangle
 
-from kernelscope.quantities import format_bytes
+from kernelscope.quantities import format_bytes, format_speed
 from kernelscope.results.result import Result
 from kernelscope.speed.layout_costs import SLOW
 from kernelscope.views import style
@@ -18,7 +18,7 @@ from kernelscope.views import style
 CHANNELS = (("R", style.VERMILION), ("G", style.GREEN), ("B", style.BLUE))
 FINE, BAD, COSTLY, BLANK = "#d6e9f5", "#f4b89a", "#fbe3ac", "#f2f4f7"
 
-Cell = tuple[str, str]  # text and colour
+Cell = tuple[str, str | None]  # text and colour, which is None for what is undecided
 
 
 def photograph() -> torch.Tensor:
@@ -54,8 +54,9 @@ def _value_cells(rows: list[style.Row]) -> dict[str, Cell]:
         return (status, COSTLY if status in ("imprecise", "refuses") else BAD) if status else None
 
     statuses = {row["status"] for row in rows}
-    ran: Cell = ("ok", FINE) if statuses & {"ok", "untested", "wrong", "imprecise", "overrun"} else ("–", BLANK)
-    judged: Cell = ("ok", FINE) if "ok" in statuses else ("untested" if "untested" in statuses else "–", BLANK)
+    unknown: Cell = ("untested", None) if "untested" in statuses else ("–", BLANK)
+    ran: Cell = ("ok", FINE) if statuses & {"ok", "wrong", "imprecise", "overrun"} else unknown
+    judged: Cell = ("ok", FINE) if "ok" in statuses and "untested" not in statuses else unknown
     if failed := worst("crash", "hang", "raises", "refuses"):
         judged = ("–", BLANK)
     outputs = worst("wrong", "imprecise", backward=False)
@@ -71,9 +72,10 @@ def _value_cells(rows: list[style.Row]) -> dict[str, Cell]:
 
 def _timing_cells(row: style.Row, least_copied: int) -> dict[str, Cell]:
     extra = row["copied_bytes"] - least_copied
-    time = "fastest" if row["verdict"] == "baseline" else f"{row['ratio']:.1f}×"
+    times: dict[str, Cell] = {"baseline": ("fastest", FINE), "same": ("tied", FINE), "inconclusive": ("unclear", None)}
+    speed = format_speed(row["ratio"]).replace(" ", "\n"), COSTLY if row["low"] > SLOW else FINE
     return {
-        "time": (time, BLANK if row["verdict"] == "inconclusive" else COSTLY if row["low"] > SLOW else FINE),
+        "time": times.get(row["verdict"], speed),
         "copies": (format_bytes(extra), COSTLY) if extra else ("none", FINE),
         "format": ("lost", COSTLY) if row["format_lost"] else ("–", BLANK),
     }
@@ -91,9 +93,7 @@ def draw_matrix(result: Result, figure: FigureBase) -> None:
     axes = figure.subplots()
     for y, line in enumerate(cells.values()):
         for x, column in enumerate(columns):
-            text, colour = line.get(column, ("–", BLANK))
-            axes.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, color=colour, linewidth=0))
-            axes.text(x, y, text, ha="center", va="center", size=8.5)
+            style.draw_cell(axes, x, y, *line.get(column, ("–", BLANK)))
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(cells) - 0.5, -0.5), title=style.label(result.subject))
     axes.set_xticks(range(len(columns)), columns, size=8.5)
     axes.set_yticks(range(len(cells)), [style.tick_label(layout) for layout in cells], size=8.5)
@@ -110,7 +110,9 @@ DRAWINGS = {
     "check_layouts": style.Drawing(
         draw_matrix,
         "The worst outcome over the tensors varied. Where layouts were timed, time is against the fastest, and "
-        "copies are beyond the fewest. A dash was not checked or does not apply.",
-        4.2,
+        "copies are beyond the fewest. A hatched cell is undecided, and a dash was not checked or does not apply.",
+        0.7,
+        0.33,
+        lambda result: len({row["layout"] for row in result.rows}),
     ),
 }

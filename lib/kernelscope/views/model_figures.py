@@ -28,8 +28,9 @@ def _draw_trace(result: Result, figure: FigureBase) -> None:
     )
     axes.set_yticks(range(len(shares)), [style.tick_label(op) for op in shares])
     axes.set(xlabel="share of the time", xlim=(0, 1.45 * max(shares.values())), ylim=(len(shares) - 0.4, -0.6))
+    axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(1, axes.get_xlim()[1])])
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=2)
 
 
 def _draw_gains(axes: Axes, rows: Sequence[Row], names: Sequence[str], good: Sequence[bool]) -> None:
@@ -37,7 +38,9 @@ def _draw_gains(axes: Axes, rows: Sequence[Row], names: Sequence[str], good: Seq
         gain = {"ratio": 1 / row["ratio"], "low": 1 / row["high"], "high": 1 / row["low"] if row["low"] else math.inf}
         colour = style.BLUE if is_good else style.VERMILION if row["verdict"] == "slower" else style.GREY
         style.draw_verdict(axes, gain, y, colour, hollow=row["verdict"] == "inconclusive")
-    style.finish_ratio_rows(axes, [1 / row["ratio"] for row in rows], names, "speed ÷ speed as given")
+    style.finish_ratio_rows(
+        axes, [1 / row["ratio"] for row in rows], names, "against the call as given", of_speeds=True
+    )
 
 
 def _draw_ops(result: Result, figure: FigureBase) -> None:
@@ -64,7 +67,9 @@ def _draw_diff(result: Result, figure: FigureBase) -> None:
         x, y = [point["ratio"] for point in points], [index + shift for index in range(len(rows))]
         axes.errorbar(x, y, xerr=style.error_bars(points), fmt=marker, color=colour, label=f"run {run.upper()}")
     ratios = [row[f"ratio_{run}"] for row in rows for run in "ab"]
-    style.finish_ratio_rows(axes, ratios, [style.tick_label(row["name"]) for row in rows], "time ÷ that run's baseline")
+    style.finish_ratio_rows(
+        axes, ratios, [style.tick_label(row["name"]) for row in rows], "against that run's baseline"
+    )
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
 
@@ -72,21 +77,21 @@ DRAWINGS = {
     "trace_model": Drawing(
         _draw_trace,
         "The costliest kinds of op in one watched run.",
-        0.9,
+        1.2,
         0.28,
         lambda result: min(MAX_ROWS, len(result.details["shares"])),
     ),
     "time_ops": Drawing(
         _draw_ops,
         f"The ops whose layout matters most, each timed alone. {INTERVALS}",
-        0.8,
+        1.0,
         0.42,
         lambda result: min(MAX_ROWS, len(result.rows)),
     ),
     "try_changes": Drawing(
         _draw_changes,
         f"Blue changes are recommended. {INTERVALS}",
-        0.8,
+        1.0,
         0.45,
         lambda result: sum(row["ratio"] is not None for row in result.rows),
     ),

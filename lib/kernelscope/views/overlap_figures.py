@@ -40,11 +40,10 @@ def _draw_timeline(axes: Axes, result: Result) -> None:
     axes.set_ylim(len(steps) - 0.5, -0.5)
     axes.grid(False, axis="y")
     axes.set_title(_device(result))
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0, columnspacing=1)
 
 
 def _draw_trade_off(axes: Axes, result: Result) -> None:
-    names = ("foreground ÷ alone", "background ÷ alone", "whole step ÷ in turn")
+    names = ("foreground, against alone", "background, against alone", "whole step, against in turn")
     caps = sorted({row["cap"] for row in result.rows})
     # Side by side, so that one part's interval does not hide another's.
     nudge = (4 * caps[-1] / caps[0]) ** 0.012
@@ -58,7 +57,7 @@ def _draw_trade_off(axes: Axes, result: Result) -> None:
         axes.axvline(cap, color=style.INK, linestyle=":", label=f"FBGEMM's cap of {cap}")
     if result.details["outcome"] == "cap":
         axes.axvline(result.details["cap"], color=style.GREEN, linestyle="--", linewidth=1, label="recommended")
-    axes.set(xscale="log", xlim=(min(caps + marked) / 1.4, max(caps + marked) * 1.4), ylabel="ratio of times")
+    axes.set(xscale="log", xlim=(min(caps + marked) / 1.4, max(caps + marked) * 1.4), ylabel="")
     axes.set_xlabel("cap on the background's workers")
     shown = caps[:: 1 + (len(caps) - 1) // MAX_CAP_LABELS // 2]
     axes.set_xticks(shown, [f"{cap:,}" for cap in shown])
@@ -69,7 +68,8 @@ def draw_overlap(result: Result, figure: FigureBase) -> None:
     top, bottom = figure.subplots(2, height_ratios=[0.3 * len(result.details["timeline"]) + 0.2, 2.2])
     _draw_timeline(top, result)
     _draw_trade_off(bottom, result)
-    figure.legend(*bottom.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    top.legend(loc="upper left", bbox_to_anchor=(1, 1), handlelength=1)
+    figure.legend(*bottom.get_legend_handles_labels(), loc="outside lower center", ncols=2)
 
 
 def draw_hit_rates(result: Result, figure: FigureBase) -> None:

@@ -2,19 +2,24 @@
 
 import io
 import math
+import re
 import textwrap
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import matplotlib
+from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure, FigureBase
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from PIL import Image
 
 from kernelscope.measure.statistics import NOISE_FLOOR
+from kernelscope.quantities import format_factor
 from kernelscope.results.result import Result
 
 # Okabe and Ito's colours, which stay distinct under colour blindness. Markers differ too.
@@ -25,6 +30,12 @@ SERIES = tuple(zip((BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY), "os^Dv<", stri
 WIDTH_INCHES = 6.6
 DPI = 130
 MAX_LABEL_CHARACTERS = 44
+MAX_RATIO_TICKS = 7
+
+WIDE_FONTS = re.compile(r"Sans CJK|WenQuanYi|Droid Sans Fallback|PingFang|Arial Unicode")
+
+# Whatever is undecided or untested is hollow, or hatched like this.
+UNDECIDED: dict[str, Any] = {"facecolor": "white", "edgecolor": "#c3c9d4", "hatch": "////", "linewidth": 0}
 
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # a user's "$x_1$" is a name, not a formula
@@ -66,19 +77,46 @@ class Drawing:
 class Picture(Figure):
     """A Figure that a notebook can show although pyplot does not know it."""
 
+    def draw(self, renderer: Any) -> None:
+        with matplotlib.rc_context(settings()):  # ticks are made as late as this
+            super().draw(renderer)
+
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # the page beside the figure has the name in full
-            self.savefig(buffer, format="png", dpi=DPI)
+        self.savefig(buffer, format="png", dpi=DPI)
         # With a palette a report is a third of the size.
         small = io.BytesIO()
         Image.open(buffer).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
         return small.getvalue()
 
 
+@cache
+def _families() -> list[str]:
+    """matplotlib's own font, and an installed one for the scripts of East Asia."""
+    return [
+        "DejaVu Sans",
+        *sorted(font.name for font in font_manager.fontManager.ttflist if WIDE_FONTS.search(font.name))[:1],
+    ]
+
+
+def settings() -> dict[Any, Any]:
+    return RC | {"font.family": _families()}
+
+
+@cache
+def _drawable(character: str) -> str:
+    """What no font has would be an empty box, so it is written as its escape."""
+    fonts = (font_manager.get_font(font_manager.findfont(family)) for family in _families())
+    has_glyph = character.isascii() or any(font.get_char_index(ord(character)) for font in fonts)
+    return character if has_glyph else character.encode("unicode_escape").decode()
+
+
+def drawable(text: object) -> str:
+    return "".join(map(_drawable, " ".join(str(text).split())))
+
+
 def label(text: object) -> str:
-    line = " ".join(str(text).split())
+    line = drawable(text)
     return line if len(line) <= MAX_LABEL_CHARACTERS else line[: MAX_LABEL_CHARACTERS - 1] + "…"
 
 
@@ -105,16 +143,31 @@ def log_ticks(axis: Axis, format_value: Callable[[float], str]) -> None:
     axis.set_minor_locator(NullLocator())
 
 
-def format_ratio(value: float) -> str:
-    return f"{value:.3g}×"
+def format_ratio(ratio: float) -> str:
+    """Of a time, in the words of the sentences beside the figure."""
+    if math.isclose(ratio, 1):
+        return "same"
+    factor = format_factor(max(ratio, 1 / ratio))
+    return f"{factor.rstrip('0').rstrip('.') if '.' in factor else factor}× {'faster' if ratio < 1 else 'slower'}"
 
 
-def ratio_ticks(axis: Axis) -> None:
-    """As `log_ticks`, and always with a tick at 1."""
+def ratio_ticks(axis: Axis, *, of_speeds: bool = False) -> None:
+    """Round factors on both sides of 1. The axis is of times, or else `of_speeds`."""
     low, high = sorted(axis.get_view_interval())
-    log_ticks(axis, format_ratio)
-    if high / low < 10:
-        axis.set_major_locator(FixedLocator([0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 5, 7, 10]))
+    ladders = (
+        (1.2, 1.5, 2, 3, 5),
+        (1.5, 2, 3, 5, 10),
+        (2, 4, 8, 16, 32),
+        (3, 10, 30, 100, 300),
+        [10**n for n in range(1, 9)],
+    )
+    for factors in ladders:
+        ticks = [tick for tick in sorted([1, *factors, *(1 / factor for factor in factors)]) if low <= tick <= high]
+        if len(ticks) <= MAX_RATIO_TICKS and max(high, 1 / low) < 2.5 * factors[-1]:
+            break
+    names = [format_ratio(1 / tick if of_speeds else tick) for tick in ticks]
+    axis.set_ticks(ticks, [name.replace(" ", "\n") for name in names] if isinstance(axis, XAxis) else names, fontsize=9)
+    axis.set_minor_locator(NullLocator())
 
 
 def error_bars(rows: Sequence[Row]) -> list[list[float]]:
@@ -137,23 +190,33 @@ def draw_ratios(
         axes.plot(*zip(*open_points, strict=True), marker, color=colour, markerfacecolor="white", zorder=3)
 
 
+def draw_cell(axes: Axes, x: int, y: int, text: str, colour: str | None) -> None:
+    """One cell of a matrix. Without a colour it is undecided."""
+    look = UNDECIDED if colour is None else {"color": colour, "linewidth": 0}
+    axes.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, **look))
+    ground = None if colour else {"facecolor": "white", "linewidth": 0, "pad": 1}
+    axes.text(x, y, text, ha="center", va="center", size=8.5, bbox=ground)
+
+
 def draw_verdict(axes: Axes, row: Row, y: float, colour: str, *, hollow: bool) -> None:
     face = "white" if hollow else colour
     axes.errorbar([row["ratio"]], [y], xerr=error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
 
 
-def finish_ratio_rows(axes: Axes, ratios: Sequence[float], names: Sequence[str], xlabel: str) -> None:
+def finish_ratio_rows(
+    axes: Axes, ratios: Sequence[float], names: Sequence[str], xlabel: str, *, of_speeds: bool = False
+) -> None:
     """For ratios that run across, one name to a row."""
     axes.axvspan(1 / (1 + NOISE_FLOOR), 1 + NOISE_FLOOR, color=PALE, zorder=0)
     axes.set(xscale="log", xlim=(min(1, *ratios) / 1.3, max(1, *ratios) * 1.3), ylim=(len(names) - 0.5, -0.5))
     axes.set_xlabel(xlabel)
     axes.set_yticks(range(len(names)), names)
-    ratio_ticks(axes.xaxis)
+    ratio_ticks(axes.xaxis, of_speeds=of_speeds)
 
 
 def finish_ratio_axis(axes: Axes, ratios: Sequence[float]) -> None:
     """Scaled to the ratios and not to their intervals, one of which may be very wide."""
     axes.axhspan(1 / (1 + NOISE_FLOOR), 1 + NOISE_FLOOR, color=PALE, zorder=0)
     axes.axhline(1, color=GREY, linewidth=0.8)
-    axes.set(yscale="log", ylim=(min(1, *ratios) / 1.3, max(1, *ratios) * 1.3), ylabel="time ÷ time on one thread")
+    axes.set(yscale="log", ylim=(min(1, *ratios) / 1.3, max(1, *ratios) * 1.3), ylabel="against one thread")
     ratio_ticks(axes.yaxis)

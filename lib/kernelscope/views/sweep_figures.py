@@ -5,7 +5,7 @@ from itertools import groupby
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
-from kernelscope.quantities import format_seconds
+from kernelscope.quantities import format_seconds, format_speed
 from kernelscope.results.result import Result
 from kernelscope.views import style
 
@@ -44,9 +44,8 @@ def draw_threads(result: Result, figure: FigureBase) -> None:
         )
     crossover = result.details["crossover"]
     if crossover and crossover["low"]:
-        ratios.axvspan(
-            crossover["low"], crossover["high"], color=style.ORANGE, alpha=0.25, label="threads start to pay"
-        )
+        ratios.axvspan(crossover["low"], crossover["high"], color=style.ORANGE, alpha=0.2)
+        ratios.axvline(crossover["size"], color=style.ORANGE, label=f"threads pay from about {crossover['size']:,}")
     times.set_title(f"{style.label(result.subject)}: one thread against several")
     _time_axis(times)
     style.finish_ratio_axis(ratios, [row["ratio"] for row in points.values()])
@@ -68,7 +67,7 @@ def draw_sizes(result: Result, figure: FigureBase) -> None:
     for finding in result.findings:
         if finding.kind == "cliff":
             small, large = finding.data["sizes"]
-            name = f"cliff at {small:,} | {large:,}: {finding.data['ratio']:.1f}×"
+            name = f"cliff at {small:,} | {large:,}: {format_speed(finding.data['ratio'])}"
             axes.axvline((small * large) ** 0.5, color=style.VERMILION, linestyle="--", linewidth=1.2, label=name)
     axes.set_title(f"{style.label(result.subject)}: time against size")
     _time_axis(axes)

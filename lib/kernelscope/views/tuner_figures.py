@@ -123,6 +123,8 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
         if pick:
             panels[name].axvline(pick, color=style.GREEN, linestyle="--", linewidth=1.2)
     _draw_memory_axis(panels["memory"], [row["peak_bytes"] for row in weighed], details["budget_bytes"])
+    if (tied := details.get("tied")) and tied[0] < tied[1]:
+        panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
     _value_axis(panels["time"], "time of a full call", [row["seconds"] for row in timed])
     _legend(figure, list(panels.values()))
 
@@ -152,7 +154,7 @@ def _draw_sizes(result: Result, figure: FigureBase) -> None:
     times, memory = figure.subplots(2, sharex=True)
     rows, budget = {row["size"]: row for row in result.rows}, result.details["budget_bytes"]
     over = [size for size, row in rows.items() if row["peak_bytes"] > budget]
-    for axes, column in ((times, "seconds"), (memory, "peak_bytes")):
+    for axes, column in ((times, "ratio"), (memory, "peak_bytes")):
         axes.plot(list(rows), [row[column] for row in rows.values()], "o-", color=style.INK)
         if over:
             axes.axvspan(min(over) / 1.3, max(over) * 1.4, color=style.PALE, zorder=0, label="over budget")
@@ -161,7 +163,15 @@ def _draw_sizes(result: Result, figure: FigureBase) -> None:
             if size:
                 axes.plot(size, rows[size][column], marker, color=colour, mfc="none", mew=2, ms=points, label=method)
     _size_axis(memory, list(rows))
-    _value_axis(times, "time", [row["seconds"] for row in rows.values()])
+    times.errorbar(
+        list(rows), [row["ratio"] for row in rows.values()], style.error_bars(result.rows), fmt="none", color=style.INK
+    )
+    tied = [size for size, row in rows.items() if row["verdict"] != "slower"]
+    times.plot(
+        tied, [rows[size]["ratio"] for size in tied], "o", color=style.INK, mfc="white", label="tied for fastest"
+    )
+    style.finish_ratio_axis(times, [row["ratio"] for row in rows.values()])
+    times.set_ylabel("against the fastest size")
     _draw_memory_axis(memory, [row["peak_bytes"] for row in rows.values()], budget)
     times.set_title(style.label(result.subject))
     _legend(figure, [times, memory])
@@ -173,5 +183,5 @@ DRAWINGS = {
     "audit_search": Drawing(_draw_audit, f"Up to {MAX_SEARCHES} searches, those with waste first. {_BOUNDS}", 3.4),
     "tune_chunks": Drawing(_draw_tuning, f"Each point is one call. {_BOUNDS}", 5.4),
     "search_costs": Drawing(_draw_costs, "Naming any size when none fits is a wrong pick.", 3.4),
-    "chunk_sizes": Drawing(_draw_sizes, "Times are medians over interleaved rounds. Peaks include the output.", 5.2),
+    "chunk_sizes": Drawing(_draw_sizes, "Bars are 99.8% intervals. Peaks include the output.", 5.2),
 }

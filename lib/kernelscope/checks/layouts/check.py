@@ -1,7 +1,7 @@
 """The check of layouts: the same values with other strides must give the same answer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -17,8 +17,10 @@ from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.narrowing import first_nan
 from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.engine.references import Reference
 from kernelscope.engine.search import MAX_HANGS, Search, Tried
+from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import FAULTS, Verdict
 from kernelscope.process.runner import OutOfTime, Runner
 from kernelscope.quantities import join_words, plural
@@ -98,16 +100,21 @@ class _Check:
                 self.search.add(Tried(guess, reference))
         return None
 
-    def _plan(self) -> list[Laid]:
-        usual = self._usual()
+    def _main_reference(self, usual: Laid) -> Reference[Laid] | None:
         self.judge.subject, self.untested = with_gradients(self.subject, self.runner, usual)
         main = self.judge.first_reference(usual)
         if isinstance(main, Verdict):
             self._first_that_runs([usual])
             reason = f"the call does not run on copies of its tensors: {main.detail or main.status}"
             self.untested.append(Untested("every layout", reason, essential=True))
-            return []
+            return None
         self._note_unjudged(main)
+        return main
+
+    def _plan(self) -> list[Laid]:
+        usual = self._usual()
+        if not (main := self._main_reference(usual)):
+            return []
         planned = variants.plan(self.subject, usual, main.seen.incoming)
         if not usual.base:
             single = self._first_that_runs(replace(usual, cut=cut) for cut in cuts.to_batch_one(self.subject))
@@ -211,6 +218,34 @@ class _Check:
 
 def run(examination: Examination) -> Result:
     return _Check(examination).run()
+
+
+class _OneChoice(_Check):
+    def __init__(self, examination: Examination, layout: str, geometries: Mapping[str, Geometry]) -> None:
+        super().__init__(examination)
+        chosen = dict(variants.as_given(self.subject).geometries)
+        chosen |= {Ref("tensor", path): geometry for path, geometry in geometries.items()}
+        unusual = [
+            (ref, g) for ref, g in chosen.items() if g != contiguous(self.subject.operands[ref.path].values.shape)
+        ]
+        self.choice = variants.all_contiguous(self.subject).with_geometries(layout, unusual)
+
+    def _plan(self) -> list[Laid]:
+        return [self.choice] if self._main_reference(variants.all_contiguous(self.subject)) else []
+
+    def _summary(self, tried: list[Tried[Laid]], passed: int, found: list[Finding]) -> str:
+        if found:
+            return "WRONG in these layouts." if found[0].severity == "error" else "No error in these layouts."
+        if any(item.essential for item in self.untested):
+            return "NOT CHECKED."
+        return (
+            "It agrees with contiguous tensors." if self.choice.varied else "All are contiguous, as the reference is."
+        )
+
+
+def run_one(examination: Examination, layout: str, geometries: Mapping[str, Geometry]) -> Result:
+    """With the operands at these paths laid out so, and the others as they were given."""
+    return _OneChoice(examination, layout, geometries).run()
 
 
 def retests(result: Result, finding: Finding) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelscope import cells
 from kernelscope.calls.call import Call
 from kernelscope.calls.walk import walk
 from kernelscope.errors import KernelscopeError, describe_exception
@@ -32,6 +33,7 @@ class _Head(NamedTuple):
     finder: FileFinder
     libraries: list[str]
     sources: dict[str, Any]
+    cell_numbers: dict[str, int]
     patches: list[tuple[str, bytes | str]]
     switches: Switches
 
@@ -58,6 +60,7 @@ def pack(resident: object, path: Path) -> None:
         FileFinder(modules.users_files()),
         sorted(torch.ops.loaded_libraries),
         pickler.sources,
+        cells.cell_numbers(),
         [(module, _packed_patch(patch)) for module, patch in modules.patches()],
         Switches.of_this_process(with_compilers=reached.has_compiled_code),
     )
@@ -70,6 +73,7 @@ def unpack(path: Path, modes: ExitStack) -> object:
     head: _Head = pickle.loads(path.with_suffix(".head").read_bytes())
     sys.meta_path.append(head.finder)
     linecache.cache.update(head.sources)
+    cells.sent_numbers.update(head.cell_numbers)
     for library in head.libraries:
         torch.ops.load_library(library)
     with path.open("rb") as file:

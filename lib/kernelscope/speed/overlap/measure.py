@@ -8,13 +8,7 @@ import torch
 
 from kernelscope.errors import UsageError
 from kernelscope.measure.compare import not_timed
-from kernelscope.measure.devices import (
-    CPU,
-    UnsupportedDevice,
-    gpus_in_use,
-    has_unsupported_accelerator,
-    refusing_unsupported,
-)
+from kernelscope.measure.devices import CPU, DeviceWatch, UnsupportedDevice, has_unsupported_accelerator
 from kernelscope.measure.lane import parse_device
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
@@ -83,13 +77,12 @@ def measure_overlap(
 
 
 def _device_in_use(foreground: Callable[[], object], background: Callable[[int], object], cap: int) -> torch.device:
-    # Either may be the first to touch it.
-    if has_unsupported_accelerator() or (torch.cuda.is_available() and not torch.cuda.is_initialized()):
-        with stepper(foreground, background, CPU) as steps, refusing_unsupported():
+    """That of the first tensor that they make on a GPU. Either may be the first to touch one."""
+    watch = DeviceWatch()
+    if has_unsupported_accelerator() or torch.cuda.is_available():
+        with stepper(foreground, background, CPU) as steps, watch:
             steps.step(cap, together=False)
-    if len(gpus := gpus_in_use()) > 1:
-        raise UsageError(f'{len(gpus)} GPUs hold tensors. Name the one to measure on, as in device="cuda:{gpus[-1]}".')
-    return parse_device(f"cuda:{gpus[0]}") if gpus else CPU
+    return watch.gpus[0] if watch.gpus else parse_device("cuda" if torch.cuda.is_initialized() else "cpu")
 
 
 def _name(function: object, otherwise: str = "foreground") -> str:

@@ -10,7 +10,7 @@ import torch
 from kernelscope.measure import machine
 from kernelscope.measure.lane import device_facts
 from kernelscope.measure.race import BUSY
-from kernelscope.quantities import format_seconds, join_words, plural
+from kernelscope.quantities import format_factor, format_seconds, join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.speed.overlap.rounds import PARTS, Rounds
@@ -31,7 +31,7 @@ def _choice(rounds: Rounds) -> tuple[str, int | None, str, list[Untested]]:
     best, pays = rounds.shortest(), rounds.pays()
     step = (
         f"{format_seconds(median(rounds.seconds(best, 'step')))} at cap {best}, "
-        f"{rounds.ratio(best, 'step')} as long as in turn"
+        f"{rounds.ratio(best, 'step').against('in turn')}"
     )
     # A gain is real on a busy machine too. The lack of one may only mean that there was no core to gain on.
     if pays is None or not (pays or rounds.cores_were_free):
@@ -57,7 +57,8 @@ def _choice(rounds: Rounds) -> tuple[str, int | None, str, list[Untested]]:
 
 def _interference(rounds: Rounds, again: Rounds, subject: str, outcome: str, cap: int | None) -> Finding:
     (worst,), slowed = again.caps, [cap for cap in rounds.overlapped() if rounds.slowed(cap)]
-    ratio, alone = again.ratio(worst, "foreground"), median(again.baseline(worst, "foreground"))
+    # The figures are those that are drawn. The second measurement has only confirmed them.
+    ratio, alone = rounds.ratio(worst, "foreground"), median(rounds.baseline(worst, "foreground"))
     if cap is not None:
         advice = f"The whole step is still shorter than in turn, so overlap them at cap {cap}."
     elif outcome == "in_turn":
@@ -70,7 +71,7 @@ def _interference(rounds: Rounds, again: Rounds, subject: str, outcome: str, cap
         severity="warning",
         key=f"interference:{subject}",
         summary=(
-            f"{subject}: at cap {worst} the foreground takes {ratio} its {format_seconds(alone)} alone"
+            f"{subject}: at cap {worst} the foreground is {ratio.against(f'its {format_seconds(alone)} alone')}"
             + (f", and it is slower at {_caps(others)} too." if others else ".")
         ),
         advice=advice,
@@ -89,7 +90,7 @@ def _slowdown(rounds: Rounds, again: Rounds | None) -> tuple[bool | None, list[U
     untested = []
     if unclear:
         most = max(rounds.ratio(cap, "foreground").high for cap in unclear)
-        bound = f"at most {most:.2f} times, but " if math.isfinite(most) else ""
+        bound = f"at most {format_factor(most)}× slower, but " if math.isfinite(most) else ""
         untested.append(Untested(what(_caps(unclear)), bound + _unsettled(rounds)))
     if again and again.slowed(again.caps[0]):
         return True, untested

@@ -13,7 +13,7 @@ from kernelscope.measure.race import BUSY, Control, race
 from kernelscope.measure.statistics import rounds_needed
 from kernelscope.measure.threadpool import release_workers
 from kernelscope.measure.timing import Alternative, Effort
-from kernelscope.quantities import join_words, plural
+from kernelscope.quantities import format_speed, join_words, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 
@@ -97,14 +97,14 @@ class Races:
         if not peers:
             return "No peer was timed."
         by_rival = {name: [row for row in peers if row["rival"] == name] for name in (row["rival"] for row in peers)}
-        speeds = join_words([f"{mean_speed(rows):.1f} times that of {name}" for name, rows in by_rival.items()])
-        summary = f"In geometric mean, its speed is {speeds}."
+        speeds = join_words([f"{format_speed(1 / mean_speed(rows))} than {name}" for name, rows in by_rival.items()])
+        summary = f"In geometric mean, it is {speeds}."
         if not (lost := [row for row in peers if row["verdict"] == "slower"]):
             return f"{summary} It is shown to be slower in none of {len(peers)} pairings."
         worst = max(lost, key=lambda row: row["ratio"])
         return (
-            f"{summary} It is slower in {len(lost)} of {len(peers)} pairings, at worst taking {worst['ratio']:.2f} "
-            f"times as long as {worst['rival']} ({worst['case']}, {plural(worst['threads'], 'thread')})."
+            f"{summary} It is slower in {len(lost)} of {len(peers)} pairings, at worst {format_speed(worst['ratio'])} "
+            f"than {worst['rival']} ({worst['case']}, {plural(worst['threads'], 'thread')})."
         )
 
     def result(self) -> Result:

@@ -1,0 +1,92 @@
+"""One choice of layouts or sizes for a call's tensors, as a widget's controls make it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import partial
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.subject import Subject
+from kernelscope.checks.empty.sizes import FORWARD, Axis, Resized
+from kernelscope.checks.layouts import check as layouts
+from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
+from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.observation import workable
+from kernelscope.engine.observe import observe
+from kernelscope.engine.placement import Geometry, contiguous
+from kernelscope.measure.race import noting_one_thread, on_one_thread
+from kernelscope.quantities import format_seconds, join_words
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
+from kernelscope.speed.changed import Change, Changed
+from kernelscope.speed.layout_costs import RUNS, SECONDS, race_of
+
+CHOSEN = "as chosen"
+MAX_OUTPUTS_NAMED = 4
+
+
+def layouts_for(shape: tuple[int, ...]) -> dict[str, Geometry]:
+    """Those that keep the values, so that a time in one can be held against a time in another."""
+    geometries = {layout.name: layout.geometry(shape) for layout in LAYOUTS}
+    others = {name: each for name, each in geometries.items() if each and not each.expanded_dims(shape)}
+    return {CONTIGUOUS: contiguous(shape), **others}
+
+
+def _timed(examination: Examination, judged: Result, geometries: Mapping[str, Geometry]) -> Result:
+    runner, seconds = examination.runner.apart(), SECONDS / 2 + RUNS * examination.runner.run_seconds
+    sets = [Changed(), Changed((Change(CHOSEN, geometries=tuple(geometries.items())),))]
+    threads = judged.machine["threads"]
+    probe = partial(race_of, examination.subject, sets, min(seconds, runner.allowance.left / 4), threads)
+    outcome = runner.run(probe, runs=20, seconds=3 * seconds, confirm=False)
+    if not (race := outcome.value):
+        return replace(judged, untested=[*judged.untested, Untested("timing", f"the probe {outcome.message}")])
+    ratios = {name: race.ratio(name, AS_GIVEN) for name in (AS_GIVEN, CHOSEN)}
+    rows = [
+        {"name": name, "seconds": race.samples[name].typical_seconds, **asdict(ratio), "verdict": ratio.verdict}
+        for name, ratio in ratios.items()
+    ]
+    rows[0]["verdict"] = "baseline"
+    given = race.samples[AS_GIVEN].typical_seconds
+    speed = f"It is {ratios[CHOSEN].against(AS_GIVEN)}, which takes {format_seconds(given)}."
+    untested = judged.untested + ([on_one_thread(threads)] if race.threads != threads else [])
+    return noting_one_thread(replace(judged, summary=f"{judged.summary} {speed}", rows=rows, untested=untested))
+
+
+def _in_layouts(chosen: Mapping[str, str], examination: Examination) -> list[Result]:
+    operands = examination.subject.operands
+    geometries = {path: layouts_for(tuple(operands[path].values.shape))[name] for path, name in chosen.items()}
+    name = join_words(list(dict.fromkeys(chosen.values()))) or AS_GIVEN
+    judged = replace(layouts.run_one(examination, name, geometries), investigation="try_layouts", rows=[])
+    fails = any(finding.kind in ("raises", "crash", "hang", "overrun") for finding in judged.findings)
+    return [judged if fails or not chosen else _timed(examination, judged, geometries)]
+
+
+def try_layouts(call: Call, name: str, chosen: Mapping[str, str]) -> Result:
+    """The verdict and the time with these tensors, by their paths, in these layouts. The others stay as given."""
+    work = partial(_in_layouts, chosen)
+    return examine(call, name, allowance_of(None), work, investigation="try_layouts", by_name=True)[0]
+
+
+def _outputs(subject: Subject, variant: Resized) -> str:
+    seen = observe(subject, variant, FORWARD)
+    if seen.error:
+        return f"It raises {seen.error}"
+    outputs = {ref.path: workable(value) for ref, value in seen.values.items() if ref.kind == "output"}
+    said = [
+        f"{path} has shape {tuple(value.shape)}{'' if value.isfinite().all() else ', and holds NaN or infinity'}."
+        for path, value in list(outputs.items())[:MAX_OUTPUTS_NAMED]
+    ]
+    return " ".join(said) or "It runs, and returns no tensor."
+
+
+def _at_size(axes: tuple[Axis, ...], size: int, examination: Examination) -> list[Result]:
+    subject, variant = examination.subject.knowing(replays=False), Resized(axes, size)
+    outcome = examination.runner.run(partial(_outputs, subject, variant), runs=4)
+    shapes = join_words([f"{each.name} {tuple(variant.of(each).shape)}" for each in subject.arguments])
+    summary = f"With {shapes}: {outcome.value or f'it {outcome.message}.'}"
+    untested = [Untested("whether that is right", "this is one run. ks.check_empty judges it.")]
+    return [examination.result("try_sizes", summary, decided=False, untested=untested)]
+
+
+def try_size(call: Call, name: str, axes: tuple[Axis, ...], size: int) -> Result:
+    """What the call gives with these axes cut or repeated to one size."""
+    return examine(call, name, allowance_of(None), partial(_at_size, axes, size), investigation="try_sizes")[0]

@@ -1,0 +1,58 @@
+"""What was examined and on what, in the words with which every page, cell and terminal opens."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kernelscope.quantities import join_words, plural
+
+# What each investigation looks at.
+TOPICS = {
+    "audit_search": "wasted probes",
+    "benchmark": "speed against peers",
+    "cache_checks": "the cache's answers",
+    "cache_hit_rates": "hit rates",
+    "cache_upkeep": "a cache's upkeep",
+    "check": "correctness",
+    "check_empty": "empty inputs",
+    "check_kernel": "the kernel's answers",
+    "check_layouts": "memory layouts",
+    "chunk_sizes": "every chunk size",
+    "compare": "speed",
+    "diff": "changes between two runs",
+    "engine_checks": "the engine on a GPU",
+    "grain_map": "grain against batch",
+    "grain_model": "the cost of threads",
+    "grain_rules": "rules for the grain",
+    "growth": "growth with size",
+    "identity_test": "the identity test",
+    "investigate": "correctness and speed",
+    "layout_costs": "what layouts cost",
+    "measure_overlap": "overlap",
+    "scan_sizes": "cliffs between sizes",
+    "scan_threads": "threads",
+    "scramble": "a mistaken format",
+    "search_costs": "probes for each limit",
+    "skipping_decisions": "skipped work",
+    "strides": "strides",
+    "time_ops": "each op's layout",
+    "trace_model": "formats and copies",
+    "try_changes": "changes to try",
+    "try_layouts": "one choice of layouts",
+    "try_sizes": "one choice of sizes",
+    "tune_chunks": "chunk size",
+}
+
+
+def topic(investigation: str) -> str:
+    return TOPICS.get(investigation, investigation.replace("_", " "))
+
+
+def on_what(machines: Iterable[Mapping[str, Any]]) -> str:
+    """`torch 2.13.0 and AMD EPYC, 2 cores`, for each distinct build and machine."""
+    described = []
+    for facts in machines:
+        if "torch" in facts:
+            cores = f" ({plural(facts['cores'], 'core')})" if isinstance(facts.get("cores"), int) else ""
+            hardware = join_words([f"{facts.get('cpu', 'a CPU')}{cores}", *filter(None, [facts.get("gpu")])])
+            described.append(f"torch {facts['torch']} on {hardware}")
+    return "; ".join(dict.fromkeys(described))
