@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import subprocess
 import sys
 import time
@@ -118,3 +119,9 @@ def is_gone(pid):
 def pid_in(path):
     assert eventually(lambda: Path(path).exists() and Path(path).read_text())
     return int(Path(path).read_text())
+
+
+def empty_headings(page):
+    """Those that are followed at once by another of their rank or above, or by the page's end."""
+    pairs = re.findall(r"<h(\d)[^>]*>([^<]*)</h\d>\s*(?=<h(\d)|</body)", page)
+    return [text for rank, text, following in pairs if following <= rank]

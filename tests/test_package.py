@@ -62,6 +62,12 @@ def test_the_public_names_are_those_that_the_docs_list():
     assert set(LISTED) == {*ks.__all__, *inner} - {"kernels", "tuner"}
 
 
+def test_the_names_for_notebooks_are_those_that_their_page_lists():
+    page = (ROOT / "docs/notebooks.md").read_text()
+    assert set(re.findall(r"`ks\.widgets\.(\w+)\(", page)) == set(ks.widgets.__all__)
+    assert set(re.findall(r"`(\w+)`", page.partition("## The built-in examples")[2])) >= set(ks.examples.__all__)
+
+
 @pytest.mark.parametrize("name", LISTED)
 def test_signatures_and_members_are_those_that_the_docs_list(name):
     public, section = attrgetter(name)(ks), API.partition(f"### `ks.{name}{LISTED[name]}`")[2].partition("\n#")[0]

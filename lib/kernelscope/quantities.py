@@ -80,8 +80,10 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e9:.3g} ns"
 
 
-def format_factor(factor: float) -> str:
-    return f"{factor:,.{2 if factor < 2 else 1 if factor < 10 else 0}f}"
+def format_factor(factor: float, like: float | None = None) -> str:
+    """With as many decimals as suit it, or suit `like`."""
+    size = like or factor
+    return f"{factor:,.{2 if size < 2 else 1 if size < 100 else 0}f}"
 
 
 def format_speed(ratio: float) -> str:

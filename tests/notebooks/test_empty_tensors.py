@@ -7,7 +7,7 @@ import kernelscope as ks
 from kernelscope.runtime import step
 from kernelscope.subjects import skipped_steps
 from kernelscope.views.skipping_widgets import step_explorer
-from support import command, kinds
+from support import command, empty_headings, kinds
 
 
 def actions(result, node):
@@ -17,12 +17,12 @@ def actions(result, node):
 def test_the_built_in_report():
     done = command("kernelscope", "report", "empty_tensors", "--quick")
     assert (done.returncode, done.stderr) == (0, "")
-    fixed, old, upkeep, identity, pdist, unshuffle = ks.load("reports/latest/empty_tensors.json").parts
+    unshuffle, fixed, old, upkeep, identity, pdist = ks.load("reports/latest/empty_tensors.json").parts
     assert (fixed.ok, fixed.findings) == (True, [])
     assert actions(fixed, "index_select") == ["empty", "skip gather", "run", "skip gather", "skip gather", "run"]
     assert actions(fixed, "cat") == ["run", *["cache append"] * 4, "run"]
     # The script has an empty past at step 0, and no new token at step 4.
-    assert [(finding.kind, finding.data) for finding in old.findings] == [("raises", {"steps": [0, 4]})]
+    assert [(f.kind, f.data["steps"], f.is_lesson) for f in old.findings] == [("raises", [0, 4], True)]
     assert (len(upkeep.rows), len(identity.rows)) == (3 * 4, 3 * 3)
     assert (pdist.decided, pdist.subject) == (True, "pdist")
     torch_is_wrong = torch.pixel_unshuffle(torch.ones(0, 3, 4, 4), 2).shape != (0, 12, 2, 2)
@@ -37,6 +37,7 @@ def test_a_target_is_all_that_is_studied_and_needs_no_compiler(monkeypatch):
     assert done.returncode == 0, done.stderr
     result = ks.load("reports/latest/empty_tensors.json")
     assert ([part.subject for part in result.parts], kinds(result)) == (["peak"], ["refuses"])
+    assert empty_headings(Path("reports/latest/empty_tensors.html").read_text()) == []
 
 
 def test_the_widget_follows_shapes_index_and_order():

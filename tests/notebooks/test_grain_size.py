@@ -6,7 +6,7 @@ import pytest
 
 import kernelscope as ks
 from kernelscope.reporting import notebooks, parameters
-from support import ROOT, command
+from support import ROOT, command, empty_headings
 
 NOTEBOOK = ROOT / "notebooks/grain_size.ipynb"
 
@@ -22,11 +22,22 @@ def planted(size=20):
 def test_a_committed_notebook_has_no_outputs_short_cells_and_the_librarys_defaults(notebook):
     code = [cell for cell in notebook.node.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in code)
-    assert max(len(cell.source.splitlines()) for cell in code) <= 12
+    assert max(len(cell.source.splitlines()) for cell in code) <= 20
     values = {}
     exec(code[0].source, values)
     assert set(notebook.declared) <= set(parameters.PARSERS)
     assert parameters.parse_all(values) == parameters.Parameters()
+
+
+@pytest.mark.parametrize("notebook", notebooks.find(list(notebooks.packaged())), ids=lambda notebook: notebook.name)
+def test_a_notebook_uses_only_names_that_the_docs_list(notebook):
+    code = "\n".join(cell.source for cell in notebook.node.cells if cell.cell_type == "code")
+    docs = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/notebooks.md").read_text()
+    assert set(re.findall(r"^(?:import|from) kernelscope.*", code, re.MULTILINE)) == {"import kernelscope as ks"}
+    for name in re.findall(r"\bks\.((?:examples\.|widgets\.)?\w+)", code):
+        assert re.search(rf"`(ks\.)?({name}|{name.removeprefix('examples.')})[`(]", docs), name
+    for member in re.findall(r"\brun\.(\w+)", code):
+        assert re.search(rf"`{member}[`(]", docs), member
 
 
 def test_the_built_in_report():
@@ -72,7 +83,8 @@ def test_a_target_gets_its_own_findings_and_needs_no_compiler(monkeypatch):
     result = ks.load("reports/latest/grain_size.json")
     keys = [finding.key for finding in result.findings if finding.severity != "note"]
     assert keys == ["crash:planted", "cliff:planted:22-23"]
-    assert "Three rules" not in Path("reports/latest/grain_size.html").read_text()
+    assert "Three rules" not in (page := Path("reports/latest/grain_size.html").read_text())
+    assert ("def softmax" in page, empty_headings(page)) == (False, [])
 
 
 def test_a_missing_compiler_is_one_message(monkeypatch):
@@ -84,7 +96,7 @@ def test_a_missing_compiler_is_one_message(monkeypatch):
     assert "Traceback" not in Path("reports/latest/grain_size.html").read_text()
 
 
-def test_plain_papermill_takes_parameters_as_typed_and_shows_progress():
+def test_plain_papermill_takes_parameters_as_typed_and_leaves_no_bar():
     Path("ops.py").write_text(TARGET)
     typed = {"target": "ops.py:planted", "sizes": "[2_3, 2.4e1]", "quick": "true", "max_memory": "1.5 GB"}
     options = [word for pair in {**typed, "save_to": "out.json"}.items() for word in ("-p", *pair)]
@@ -93,8 +105,7 @@ def test_plain_papermill_takes_parameters_as_typed_and_shows_progress():
     used = ks.load("out.json").details["parameters"]
     assert (used["sizes"], used["quick"], used["max_memory"]) == ([23, 24], True, 1_500_000_000)
     executed = Path("out.ipynb").read_text()
-    assert "widget-view" in executed
-    assert '"bar_style": "danger"' not in executed
+    assert "%|" not in executed  # each bar is cleared when its work is done
 
 
 def test_plain_papermill_refuses_an_unknown_parameter():

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import kernelscope as ks
-from support import command, kinds, python
+from support import command, empty_headings, kinds, python
 
 FLAT = "import torch\ndef flat(): return lambda x: x.exp().{}(-1), (torch.randn(3, 4),)"
 
@@ -14,6 +14,7 @@ def test_a_target_gets_every_investigation_and_needs_no_compiler(monkeypatch):
     result = ks.load("reports/latest/investigate.json")
     assert {"try_changes", "trace_model", "check_layouts", "check_empty"} <= {p.investigation for p in result.parts}
     assert (result.findings[0].kind, result.findings[0].data["source"]) == ("raises", "ops.py:2")
+    assert empty_headings(Path("reports/latest/investigate.html").read_text()) == []
 
 
 def test_the_built_in_model():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -55,36 +56,138 @@ def run_command(page, name):
     page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
 
 
-@pytest.mark.parametrize("name", notebooks.TOPICS)
-def test_a_widget_changes_its_figure(lab, name):
+def opened(lab, name, settings="quick, timing = True, False", own_cell=None):
+    """The notebook after Run All, with its example replaced in the browser as a reader would."""
     folder, server, browser = lab
-    notebook = nbformat.read(folder / f"{name}.ipynb", 4)
-    cell = next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    cell.source += "\nquick, timing = True, False"
+    notebook = nbformat.read(notebooks.packaged()[name], 4)
+    tags = [cell.metadata.get("tags", []) if cell.cell_type == "code" else [] for cell in notebook.cells]
+    notebook.cells[tags.index(["parameters"])].source += f"\n{settings}"
     nbformat.write(notebook, folder / f"{name}.ipynb")
-
     page = browser.new_page(viewport={"width": 1280, "height": 900})
     page.goto(f"{server['url']}doc/tree/{name}.ipynb?token={server['token']}")
+    wait_until_idle(page)
+    if own_cell:
+        page.locator(".jp-Cell").nth(tags.index(["example"])).locator(".cm-content").click()
+        page.keyboard.press("Control+a")
+        page.keyboard.insert_text(own_cell)
+    run_command(page, "notebook:run-all-cells")
+    errors = page.locator("[data-mime-type='application/vnd.jupyter.stderr']")
+    last_prompt = page.locator(".jp-CodeCell .jp-InputPrompt").last.filter(has_text=re.compile(r"\d"))
+    expect(last_prompt.or_(errors).first).to_be_attached(timeout=PATIENCE_MS)
+    assert errors.all_inner_texts() == []
+    return page
+
+
+def wait_until_idle(page):
     page.wait_for_function(
         "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'", timeout=PATIENCE_MS
     )
-    run_command(page, "notebook:run-all-cells")
-    errors = page.locator("[data-mime-type='application/vnd.jupyter.stderr']")
-    verdict = page.locator(".jp-CodeCell").last.locator(".card")
-    expect(verdict.or_(errors).first).to_be_attached(timeout=PATIENCE_MS)
-    assert errors.all_inner_texts() == []
 
-    explorer = page.locator(".widget-vbox", has=page.locator("img")).first
-    before = explorer.locator("img").get_attribute("src")
-    if explorer.locator(".noUi-handle").count():
-        explorer.locator(".noUi-handle").first.press("ArrowRight")
-    elif name == "memory_format":  # torch refuses some chains of views, and those have no figure
-        explorer.locator("select").last.select_option(".mT")
-    else:
-        choice = explorer.locator("select").last
-        choice.select_option(index=choice.evaluate("select => (select.selectedIndex + 1) % select.length"))
-    expect(explorer.locator("img")).not_to_have_attribute("src", before, timeout=PATIENCE_MS)
-    expect(explorer.locator("img")).to_be_visible(timeout=PATIENCE_MS)
-    page.screenshot(path="lab.png")
-    page.evaluate("window.jupyterapp.serviceManager.sessions.shutdownAll()")
-    page.close()
+
+def widget(page, number=0):
+    return page.locator(".widget-vbox").nth(number)
+
+
+def shows(locator, text):
+    expect(locator).to_contain_text(text, timeout=PATIENCE_MS)
+
+
+def verdict(page):
+    return page.locator(".jp-CodeCell").last
+
+
+@pytest.fixture(autouse=True)
+def _closed_afterwards(lab):
+    yield
+    for page in (page for context in lab[2].contexts for page in context.pages):
+        page.screenshot(path="lab.png")
+        page.evaluate("window.jupyterapp.serviceManager.sessions.shutdownAll()")
+        page.close()
+
+
+def test_the_lab_opens_on_a_notebook_that_goes_from_a_finding_to_a_page(lab):
+    folder, server, browser = lab
+    first = browser.new_page()
+    first.goto(f"{server['url']}?token={server['token']}")
+    shows(first.locator(".jp-Notebook h1"), "Start here")
+    page = opened(lab, "start_here", "")
+    shows(page.locator(".finding.error"), "line 12: return self.head(features.view(-1, 8 * 14 * 14))")
+    shows(page.locator(".jp-CodeCell", has_text="%ks check"), "Correct in")
+    assert "features.view" in (folder / "my_report.html").read_text()
+
+
+# Sleeping takes the same time on a busy machine.
+STEPPED = """import time
+def stepped(size=16):
+    return time.sleep, (0.001 if size < 23 else 0.01,)
+case = stepped"""
+
+
+def test_grain_size_follows_a_case_from_a_cell(lab):
+    page = opened(lab, "grain_size", "quick, max_seconds = True, 6", STEPPED)
+    shows(verdict(page), "stepped at size=23 is")
+    shows(widget(page), "Threads · stepped")
+    before = widget(page).locator("img").get_attribute("src")
+    widget(page).locator(".noUi-handle").press("ArrowRight")
+    expect(widget(page).locator("img")).not_to_have_attribute("src", before, timeout=PATIENCE_MS)
+    shows(widget(page).locator(".widget-readout"), "32")
+
+
+FLATTENED = """import os, time, torch
+def flattened(picture):
+    if os.path.exists("slow"):
+        time.sleep(1000)
+    return picture.view(-1)
+fn, args, kwargs = flattened, (torch.randn(3, 4),), {}"""
+
+
+def test_memory_format_follows_a_function_and_its_widget_survives_an_interrupt_and_a_reload(lab):
+    page = opened(lab, "memory_format", own_cell=FLATTENED)
+    shows(verdict(page), "cell 3, line 5: return picture.view(-1)")
+    assert "batch_norm's backward pass (cell" not in verdict(page).inner_text()
+    control = widget(page).get_by_label("picture")
+    control.select_option("transposed")
+    shows(widget(page), "flattened raises with picture transposed")
+
+    (slow := lab[0] / "slow").touch()
+    place = control.bounding_box(), widget(page).bounding_box()
+    control.select_option("offset")
+    shows(widget(page), "Measuring…")
+    assert (control.bounding_box(), widget(page).bounding_box()) == place
+    run_command(page, "notebook:interrupt-kernel")
+    shows(widget(page), "Interrupted")
+    slow.unlink()
+
+    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    wait_until_idle(page)
+    widget(page).get_by_label("picture").select_option("unaligned", timeout=PATIENCE_MS)
+    shows(widget(page), "It agrees with contiguous tensors. It is")
+    assert "model not found" not in page.inner_text("body")
+
+
+CENTRED = """import torch
+def centred(x, chunk_size):
+    return torch.cat([part - part.mean(0) for part in x.split(chunk_size)])
+fn, args, kwargs = centred, (torch.randn(256, 64),), {}"""
+
+
+def test_tuner_trace_follows_a_function_from_a_cell(lab):
+    page = opened(lab, "tuner_trace", own_cell=CENTRED)
+    shows(verdict(page).locator(".finding.error"), "centred: Between chunk sizes")
+    widget(page).locator(".noUi-handle").press("ArrowRight")
+    shows(widget(page), re.compile("centred.*Probe 2 of", re.DOTALL))
+    widget(page, 1).locator(".noUi-handle").press("Home")
+    shows(widget(page, 1), re.compile("centred.*No chunk size fits", re.DOTALL))
+
+
+def test_the_widget_of_empty_tensors_follows_its_length(lab):
+    page = opened(lab, "empty_tensors")
+    widget(page).locator(".noUi-handle").press("ArrowRight")
+    shows(widget(page), "With input (1, 3, 4, 4): output has shape (1, 12, 2, 2).")
+
+
+def test_the_widget_of_overlap_follows_its_cap(lab):
+    page = opened(lab, "overlap")
+    widget(page).locator("select").select_option("4")
+    shows(widget(page), "cap 4")

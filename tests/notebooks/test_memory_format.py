@@ -12,7 +12,7 @@ import torch
 import kernelscope as ks
 from kernelscope.subjects import memory_formats
 from kernelscope.views.layout_widgets import view_explorer
-from support import command, eventually, is_gone, pid_in, write_notebook
+from support import command, empty_headings, eventually, is_gone, pid_in, write_notebook
 
 IN_A_CELL = """
 import ctypes, psutil, time, torch, kernelscope as ks
@@ -31,7 +31,8 @@ def test_the_built_in_report():
     done = command("kernelscope", "report", "memory_format", "--quick")
     assert (done.returncode, done.stderr) == (0, "")
     result = ks.load("reports/latest/memory_format.json")
-    strides, scramble, _, kernel, *checks = result.parts
+    own, strides, scramble, _, kernel, *others = result.parts
+    checks = [own, *others]
     assert strides.table["ambiguous"].tolist() == [False, False, True, False]
     assert scramble.table["mean_error"][1] > 20
     assert re.search("by at most [012] in 255", kernel.summary)
@@ -46,13 +47,14 @@ def test_a_target_gets_its_own_findings_and_needs_no_compiler(monkeypatch):
     done = command("kernelscope", "report", "memory_format", "--target", "ops.py:flat", "-p", "timing", "false")
     assert done.returncode == 0, done.stderr
     assert [finding.kind for finding in ks.load("reports/latest/memory_format.json").findings] == ["raises"]
+    assert empty_headings(Path("reports/latest/memory_format.html").read_text()) == []
 
 
 def test_a_kernel_outlives_a_lambda_that_crashes_hangs_and_overruns():
     done = command("kernelscope", "report", write_notebook("n.ipynb", IN_A_CELL), "--out", "out")
     assert done.returncode == 0, done.stderr
     outputs = nbformat.read("out/n.ipynb", 4).cells[-1].outputs
-    assert [output.text for output in outputs] == ["['crash', 'hang', 'overrun'] []\n"]
+    assert [output.text for output in outputs if "text" in output] == ["['crash', 'hang', 'overrun'] []\n"]
 
 
 def test_ctrl_c_leaves_no_process():

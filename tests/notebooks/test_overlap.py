@@ -5,7 +5,7 @@ import torch
 import kernelscope as ks
 from kernelscope.subjects.recommender import Recommender, Sizes
 from kernelscope.views.overlap_widgets import overlap_explorer
-from support import ROOT, command
+from support import ROOT, command, empty_headings
 
 
 def report(*arguments):
@@ -15,7 +15,7 @@ def report(*arguments):
 
 
 def test_the_built_in_report_names_its_device_and_what_it_could_not_test():
-    step, *_, hits = report("-p", "device", "cpu").parts
+    _, step, *_, hits = report("-p", "device", "cpu").parts
     assert (step.details["device"], step.details["upstream_cap"]) == ("cpu", None)
     assert "a capped grid on CUDA streams" in [item.what for item in step.untested]
     rates = list(hits.table["hit_rate"])
@@ -29,6 +29,7 @@ def test_a_users_pair_needs_no_compiler(monkeypatch):
     )
     (part,) = report("--target", "ops.py:naps", "-p", "caps", "[3, 1]", "-p", "max_seconds", "0.5").parts
     assert (part.subject, sorted(set(part.table["cap"]))) == ("naps", [1, 3])
+    assert empty_headings(Path("reports/latest/overlap.html").read_text()) == []
 
 
 def test_a_saved_run_of_the_gpu_checks_is_drawn_and_marked_as_saved():

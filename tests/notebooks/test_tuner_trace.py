@@ -9,6 +9,7 @@ import kernelscope as ks
 from kernelscope.calls.cases import as_case
 from kernelscope.subjects import chunk_study, chunked_workloads
 from kernelscope.views.tuner_widgets import budget_explorer, search_stepper
+from support import empty_headings
 
 TARGET = """
 import torch
@@ -37,7 +38,7 @@ def built_in(tmp_path_factory):
 
 def test_the_built_in_report(built_in):
     result, page = built_in
-    _, costs, tuning, sweep = result.parts
+    _, _, costs, tuning, sweep = result.parts
     assert [finding.key for finding in result.findings] == ["repeated_probe:OpenFold's old search"]
     assert {(row["limit"], row["name"][:4]) for row in costs.rows if not row["right"]} == {
         (n, "Open") for n in range(3)
@@ -46,7 +47,7 @@ def test_the_built_in_report(built_in):
     fitting = [size for size, peak in peaks.items() if peak <= sweep.details["budget_bytes"]]
     assert list(sweep.details["picks"].values()) == [max(peaks), max(fitting), tuning.chunk_size]
     assert {probe.size for probe in tuning.trace} <= set(fitting) < set(peaks)
-    assert page.count("<img alt=") == 4
+    assert page.count("<img alt=") == 5
     assert "Your target" not in page
 
 
@@ -57,10 +58,10 @@ def test_a_target_and_a_log_are_studied_in_place_of_the_built_in_subject():
     result, page = report("--target", "ops.py:scratch", *(word for pair in options.items() for word in ("-p", *pair)))
     assert [finding.key for finding in result.findings] == ["implied_probe:f"]
     assert [(part.investigation, part.chunk_size) for part in result.parts] == [
-        ("audit_search", None),
         ("tune_chunks", 8),
+        ("audit_search", None),
     ]
-    assert "Which probes are wasted" not in page
+    assert ("Which probes are wasted" in page, empty_headings(page)) == (False, [])
 
 
 def test_a_target_that_cannot_be_tuned_is_untested():

@@ -94,7 +94,12 @@ def test_every_name_that_a_released_notebook_uses_is_there(path):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("investigate", ["-p", "max_seconds", "3"]), ("compare_runs", []), ("op_atlas", ["-p", "only", "exp"])],
+    [
+        ("investigate", ["-p", "max_seconds", "3"]),
+        ("compare_runs", []),
+        ("op_atlas", ["-p", "only", "exp"]),
+        *((name, ["--quick"]) for name in ("grain_size", "memory_format", "tuner_trace", "empty_tensors", "overlap")),
+    ],
 )
 def test_a_users_copy_runs_although_what_it_imports_has_moved(name, options):
     done = command("kernelscope", "report", HERE / "notebooks" / f"{name}.ipynb", *options)

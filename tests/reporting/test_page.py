@@ -4,8 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import kernelscope as ks
+from kernelscope.reporting import terminal
+from kernelscope.reporting.report import NotebookRun, _index
+from kernelscope.results.finding import Untested
 from support import HOSTILE, fake_comparison, hostile_result
 
 
@@ -40,3 +44,35 @@ def test_thread_counts_do_not_make_a_second_machine():
     result = fake_comparison(a=1e-4, b=3e-4)
     ks.write_report([replace(result, machine={**result.machine, "threads": n}) for n in (2, 1, 2)], "page.html")
     assert re.findall("<th>threads</th><td>(.*?)<", Path("page.html").read_text()) == ["2, 1"]
+
+
+def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
+    result = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat")
+    result = replace(result, untested=[Untested("other devices", "there is none.")])
+    ks.write_report(replace(result, parts=[]), "page.html")
+    texts = Path("page.html").read_text(), result._repr_html_(), "\n".join(list(terminal.lines(result))[1:])
+    for text in map(html.unescape, (*texts, repr(result).partition("\n")[2])):
+        places = [
+            text.index(words) for words in (f"torch {torch.__version__}", "flat raises", "Pass x", "other devices")
+        ]
+        assert places == sorted(places)
+
+
+def test_code_on_a_page_says_in_its_first_line_what_it_needs():
+    ks.write_report(ks.check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False), "page.html")
+    (code,) = re.findall("<pre>(.*?)</pre>", Path("page.html").read_text(), re.DOTALL)
+    assert code.startswith("# Needs fn, args and kwargs")
+    with pytest.raises(RuntimeError, match="view size"):
+        exec(html.unescape(code), {"fn": lambda x: x.view(-1), "args": (torch.randn(3, 4),), "kwargs": {}})
+
+
+def test_the_index_opens_with_the_errors_of_every_notebook_and_counts_lessons_apart():
+    def run(name, severity, **data):
+        finding = ks.Finding(kind="k", severity=severity, key=name, summary=f"{name} fails", advice="", data=data)
+        return NotebookRun(name, name, replace(fake_comparison(a=1e-4, b=2e-4), findings=[finding]), None)
+
+    runs = [run("first", "warning"), run("old", "error", lesson=True), run("last", "error")]
+    page = _index(runs, "today")
+    assert "<h1>1 error and 1 warning, besides 1 lesson</h1>" in page
+    assert re.findall(r"(\w+) fails|<h2>", page) == ["last", "first", "", "", "old"]
+    assert runs[1].result.ok

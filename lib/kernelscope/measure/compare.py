@@ -100,11 +100,12 @@ def _ratios(samples: Samples) -> dict[str, Ratio]:
 def _result(samples: Samples) -> Result:
     baseline, ratios = next(iter(samples.values())), _ratios(samples)
     rounds = plural(len(baseline.seconds), "round")
-    clauses = [f"{name} is {ratio.against(baseline.name)}" for name, ratio in ratios.items()]
+    takes = format_seconds(baseline.typical_seconds)
+    clauses = [f"{name} is {ratio.against()}" for name, ratio in ratios.items()]
     return Result(
         investigation="compare",
         subject=", ".join(samples),
-        summary=f"{'; '.join(clauses)}. A call of {baseline.name} takes {format_seconds(baseline.typical_seconds)}.",
+        summary=f"Against {baseline.name}, which takes {takes}: {'; '.join(clauses)}.",
         decided=any(ratio.verdict != "inconclusive" for ratio in ratios.values()),
         machine=machine.facts(),
         untested=[

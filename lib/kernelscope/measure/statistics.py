@@ -52,7 +52,7 @@ class Ratio:
         words = f"{format_speed(self.ratio)} than {baseline}" if baseline else format_speed(self.ratio)
         if not self.low or not math.isfinite(self.high):
             return f"perhaps {words} (too few rounds for an interval)"
-        interval = f"{format_factor(factor.low)} to {format_factor(factor.high)}"
+        interval = " to ".join(format_factor(end, like=factor.ratio) for end in (factor.low, factor.high))
         return f"perhaps {words} (undecided: {interval})" if self.verdict == "inconclusive" else f"{words} ({interval})"
 
     def __str__(self) -> str:

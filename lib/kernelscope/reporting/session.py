@@ -243,7 +243,7 @@ class Session:
         return combine(
             list(self._results.values()),
             investigation=self.notebook,
-            subject=target or runs or "the notebook's examples",
+            subject=target or runs or "the built-in examples",
             details={"parameters": {name: values[name] for name in used}},
         )
 

@@ -60,9 +60,7 @@ class Result:
     def headline(self) -> str:
         """The summary, then what was not checked, then what to do."""
         gaps = sorted(self.untested, key=lambda item: not item.essential)
-        missing = list(dict.fromkeys(item.what for item in gaps))
-        if self.investigation in TIMING_ONLY:
-            missing.insert(0, "whether the answers are right")
+        missing = list(dict.fromkeys(item.what for item in self._gaps()))
         if len(missing) > MAX_GAPS_NAMED:
             missing[MAX_GAPS_NAMED:] = [f"{len(missing) - MAX_GAPS_NAMED} more"]
         sentences = [self.summary, f"Not checked: {'; '.join(missing)}."] if missing else [self.summary]
@@ -84,6 +82,12 @@ class Result:
         subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if len(subjects) == 1 else self.subject
         machines = opening.on_what(leaf.machine for leaf in leaves)
         return f"{subject}, for {topics}{f', with {machines}' if machines else ''}."
+
+    def _gaps(self) -> list[Untested]:
+        """All that was not checked, the essential first."""
+        only_timed = all(leaf.investigation in TIMING_ONLY for leaf in self._leaves())
+        answers = [Untested("whether the answers are right", "this only timed the call. ks.check judges them.")]
+        return (answers if only_timed else []) + sorted(self.untested, key=lambda item: not item.essential)
 
     def _leaves(self) -> list[Result]:
         return [leaf for part in self.parts for leaf in part._leaves()] or [self]

@@ -10,7 +10,7 @@ from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Finding
 from kernelscope.results.opening import topic
-from kernelscope.results.result import TIMING_ONLY, Result, tally
+from kernelscope.results.result import Result, tally
 
 # The rest of a table is in the saved JSON.
 MAX_ROWS_SHOWN = 150
@@ -91,7 +91,6 @@ _TEMPLATES.globals |= {
     "max_findings": MAX_FINDINGS_FIRST,
     "max_gaps": MAX_GAPS_FIRST,
 }
-_TEMPLATES.globals |= {"timing_only": TIMING_ONLY}
 
 
 def render(template: str, **values: Any) -> str:

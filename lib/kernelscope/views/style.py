@@ -163,7 +163,8 @@ def ratio_ticks(axis: Axis, *, of_speeds: bool = False) -> None:
     )
     for factors in ladders:
         ticks = [tick for tick in sorted([1, *factors, *(1 / factor for factor in factors)]) if low <= tick <= high]
-        if len(ticks) <= MAX_RATIO_TICKS and max(high, 1 / low) < 2.5 * factors[-1]:
+        has_room = math.log(factors[1] / factors[0]) > math.log(high / low) / MAX_RATIO_TICKS / 1.5
+        if has_room and len(ticks) <= MAX_RATIO_TICKS and max(high, 1 / low) < 2.5 * factors[-1]:
             break
     names = [format_ratio(1 / tick if of_speeds else tick) for tick in ticks]
     axis.set_ticks(ticks, [name.replace(" ", "\n") for name in names] if isinstance(axis, XAxis) else names, fontsize=9)

@@ -29,10 +29,9 @@ def _choice(rounds: Rounds) -> tuple[str, int | None, str, list[Untested]]:
     if not rounds.overlapped():
         return "no_overlap", None, "The two did not overlap, so no cap can be chosen.", []
     best, pays = rounds.shortest(), rounds.pays()
-    step = (
-        f"{format_seconds(median(rounds.seconds(best, 'step')))} at cap {best}, "
-        f"{rounds.ratio(best, 'step').against('in turn')}"
-    )
+    ratio = rounds.ratio(best, "step")
+    speed = "no faster than in turn" if pays is False and ratio.verdict == "inconclusive" else ratio.against("in turn")
+    step = f"{format_seconds(median(rounds.seconds(best, 'step')))} at cap {best}, {speed}"
     # A gain is real on a busy machine too. The lack of one may only mean that there was no core to gain on.
     if pays is None or not (pays or rounds.cores_were_free):
         untested = Untested("whether overlap pays", _unsettled(rounds) if rounds.cores_were_free else BUSY)

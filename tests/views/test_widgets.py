@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torch import nn, randn
+
+import kernelscope as ks
+from support import fake_machine, kinds, scrambles
+
+
+def test_each_tensor_has_its_own_layout_with_the_verdict_and_the_time(monkeypatch):
+    clock, weight = fake_machine(monkeypatch), randn(4, 4)
+
+    def product(x):
+        clock.spend(1e-4 if x.is_contiguous() else 3e-4)
+        return x @ scrambles(weight)
+
+    explorer = ks.widgets.layouts(product, (randn(3, 4),))
+    assert list(explorer.controls) == ["x", "weight"]
+    explorer.controls["x"].value = "transposed"
+    assert (explorer.result.ok, explorer.result.rows[1]["ratio"]) == (True, pytest.approx(3, rel=0.1))
+    explorer.controls["weight"].value = "transposed"
+    assert (kinds(explorer.result), explorer.result.findings[0].data["names"]) == (["wrong"], "weight")
+
+
+def test_a_deep_models_further_weights_share_one_control():
+    explorer = ks.widgets.layouts(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))), (randn(3, 4),))
+    assert len(explorer.controls) == 9
+    explorer.controls["the others"].value = "transposed"
+    assert explorer.result.summary.startswith("It agrees with contiguous tensors.")
+
+
+def test_threads_of_a_case_follow_its_size_and_a_plain_call_has_none(monkeypatch):
+    clock = fake_machine(monkeypatch)
+    explorer = ks.widgets.threads(lambda rows=64: (clock.function(1e-4), ()))
+    explorer.controls["size"].value = 256
+    assert {row["size"] for row in explorer.result.rows} == {128, 256, 512}
+    assert list(ks.widgets.threads(clock.function(1e-4), ()).controls) == ["threads"]
+
+
+def test_arguments_that_share_a_batch_are_shortened_together():
+    explorer = ks.widgets.empty(lambda x, y: (x - y).mean(), (randn(3, 4), randn(3, 4)))
+    assert explorer.result.summary == "With x (0, 4) and y (0, 4): output has shape (), and holds NaN or infinity."
+    explorer.controls["dimension"].value = "dim 0 of y"
+    assert "It raises RuntimeError" in explorer.result.summary
+
+
+def row_sums(x, chunk_size):
+    return torch.cat([(part @ x.T).sum(1) for part in x.split(chunk_size)])
+
+
+def test_any_search_can_be_stepped_through():
+    tuned = ks.tune_chunks(row_sums, (randn(1024, 8),), budget="300KiB", objective="largest")
+    for result in (tuned, ks.audit_search([(256, False), (64, True), (256, False)], pick=64)):
+        explorer = ks.widgets.search(result)
+        assert (len(explorer.result.rows), explorer.result.chunk_size) == (1, None)
+        explorer.controls["step"].value = len(result.rows)
+        assert explorer.result.summary.endswith("The pick is 64.")
+    with pytest.raises(ks.KernelscopeError, match=r"takes a result of ks\.tune_chunks"):
+        ks.widgets.search(ks.check(torch.relu, (randn(3),)))
+
+
+def test_sliding_the_budget_tunes_again():
+    explorer = ks.widgets.budget(row_sums, (randn(1024, 8),), budget="300KiB", objective="largest")
+    assert explorer.result.chunk_size == 64  # a row's product takes 4 KiB
+    explorer.controls["budget"].label = "1 MiB"
+    assert explorer.result.chunk_size == 128
+
+
+def test_an_interrupted_widget_keeps_its_last_result_and_measures_again():
+    explorer = ks.widgets.views()
+    measure, shown = explorer.measure, explorer.view.value
+
+    def interrupted(**values):
+        raise KeyboardInterrupt
+
+    explorer.measure = interrupted
+    explorer.controls["step_3"].value = ".mT"
+    assert (explorer.status.value.startswith("Interrupted"), shown in explorer.view.value) == (True, True)
+    explorer.measure = measure
+    explorer.controls["step_3"].value = ""
+    assert explorer.status.value == ""
