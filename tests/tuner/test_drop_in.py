@@ -250,8 +250,7 @@ def test_the_recipe_for_esmfold_lowers_the_peak_and_keeps_the_answer():
     from transformers.models.esm.configuration_esm import TrunkConfig
     from transformers.models.esm.modeling_esmfold import EsmFoldingTrunk
 
-    config = TrunkConfig(num_blocks=1, sequence_state_dim=32, pairwise_state_dim=16, sequence_head_width=8)
-    config.pairwise_head_width = 4
+    config = TrunkConfig(num_blocks=1, sequence_state_dim=32, pairwise_state_dim=16, pairwise_head_width=4)
     trunk, states = EsmFoldingTrunk(config).eval(), (torch.randn(1, 64, 32), torch.randn(1, 64, 64, 16))
     for weight in trunk.parameters():
         torch.nn.init.normal_(weight, std=0.2)

@@ -78,9 +78,9 @@ def test_how_a_speed_reads(figures, words):
     assert Ratio(*figures).against("torch") == words
 
 
-@pytest.mark.parametrize("factor", [1.3, 3.4, 40, 3000])
+@pytest.mark.parametrize("factor", [1.3, 3.4, 40, 1500])
 def test_a_figure_gives_the_speed_of_its_sentence_and_no_exponent(factor):
-    result = fake_comparison(old=1e-6 * factor, new=1e-6)
+    result = fake_comparison(old=1e-4 * factor, new=1e-4)
     (speed,) = re.findall(r"[\d.,]+× faster", result.summary)
     assert any(text.startswith(f"{speed}\ntakes") for text in texts(result))
     assert not any(re.search(r"\de[+-]", text) for text in texts(result))

@@ -13,7 +13,7 @@ from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.observation import workable
 from kernelscope.engine.observe import observe
 from kernelscope.engine.placement import Geometry, contiguous
-from kernelscope.measure.race import noting_one_thread, on_one_thread
+from kernelscope.measure.race import THAT_IS_ON_ONE_THREAD, on_one_thread
 from kernelscope.quantities import format_seconds, join_words
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -46,9 +46,11 @@ def _timed(examination: Examination, judged: Result, geometries: Mapping[str, Ge
     ]
     rows[0]["verdict"] = "baseline"
     given = race.samples[AS_GIVEN].typical_seconds
-    speed = f"It is {ratios[CHOSEN].against(AS_GIVEN)}, which takes {format_seconds(given)}."
-    untested = judged.untested + ([on_one_thread(threads)] if race.threads != threads else [])
-    return noting_one_thread(replace(judged, summary=f"{judged.summary} {speed}", rows=rows, untested=untested))
+    speed = f"It is {ratios[CHOSEN].against('the call as given')}, which takes {format_seconds(given)}."
+    untested = judged.untested
+    if race.threads != threads:
+        speed, untested = speed + THAT_IS_ON_ONE_THREAD, [*untested, on_one_thread(threads)]
+    return replace(judged, summary=f"{judged.summary} {speed}", rows=rows, untested=untested)
 
 
 def _in_layouts(chosen: Mapping[str, str], examination: Examination) -> list[Result]:

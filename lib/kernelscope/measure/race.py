@@ -31,7 +31,7 @@ ATTEMPTS = 3
 
 BUSY = "the other cores were busy, so threads could not be timed. Run again on a quiet machine."
 ON_ONE_THREAD = "the other cores were busy, so one thread was used. Run again on a quiet machine."
-BESIDE_OTHERS = "the cores were busy, which slows threaded code the most. Run again on a quiet machine."
+THAT_IS_ON_ONE_THREAD = " That is on one thread, since the other cores were busy."
 
 T = TypeVar("T")
 
@@ -157,24 +157,27 @@ def on_one_thread(threads: int) -> Untested:
     return Untested(f"timing on {threads} threads", ON_ONE_THREAD)
 
 
+def own_cores_are_free() -> bool:
+    return cores_are_free(min(torch.get_num_threads(), machine.usable_cores()))
+
+
 def between_controls(measure: Callable[[], T]) -> tuple[T, bool]:
     """For what must be measured on the user's own thread count. Also, whether the cores were free."""
-    threads = min(torch.get_num_threads(), machine.usable_cores())
-    before = cores_are_free(threads)
-    return measure(), before and cores_are_free(threads)
+    before = own_cores_are_free()
+    return measure(), before and own_cores_are_free()
 
 
 def beside_busy_cores(result: Result) -> Result:
     """A threaded call can then take many times its usual time, so each sentence that gives a time says so."""
-    untested = [*result.untested, Untested("the times on free cores", BESIDE_OTHERS)]
-    return replace(result, summary=f"{result.summary} The cores were busy, which distorts times.", untested=untested)
+    summary = f"{result.summary} The cores were busy, which distorts times: run again on a quiet machine."
+    return replace(result, summary=summary, details=result.details | {"busy": True})
 
 
 def noting_one_thread(result: Result) -> Result:
     """If busy cores made it time on one thread, each finding that gives a ratio says so."""
     if all(item.reason != ON_ONE_THREAD for item in result.untested):
         return result
-    note = " That is on one thread, since the other cores were busy."
+    note = THAT_IS_ON_ONE_THREAD
     findings = [
         replace(each, summary=each.summary + note) if "ratio" in each.data else each for each in result.findings
     ]
@@ -182,4 +185,4 @@ def noting_one_thread(result: Result) -> Result:
 
 
 def was_busy(result: Result) -> bool:
-    return any(item.reason in (BUSY, ON_ONE_THREAD, BESIDE_OTHERS) for item in result.untested)
+    return "busy" in result.details or any(item.reason in (BUSY, ON_ONE_THREAD) for item in result.untested)

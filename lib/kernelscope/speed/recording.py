@@ -28,6 +28,9 @@ SCOPE, OWN_SCOPE = "kernelscope op ", "kernelscope's own work"
 # A cost below this share of the time is no finding.
 MIN_SHARE = 0.01
 
+# A copy that seems to take longer than this allows was held up by another process.
+COPY_CALL_SECONDS, SLOWEST_BYTES_PER_SECOND = 50e-6, 1e8
+
 # Whoever calls these asks for a copy, so it is not hidden.
 COPYING = {"cat", "clone", "concat", "copy_", "deepcopy", "pad", "repeat", "setitem", "stack", "tensor", "tile", "to"}
 PRODUCTS = {"addmm", "einsum", "linear", "matmul", "mm", "mv"}
@@ -129,8 +132,9 @@ def _copy_events(event: Any, parents: tuple[str, ...] = ()) -> Iterator[tuple[An
 def _copies(event: Any, site: Site, recorder: _Recorder) -> Iterator[Copy]:
     for found, inside in _copy_events(event):
         target, source = found.extra_fields.inputs[:2]
-        seconds = found.duration_time_ns / 1e9 if target.device.type == "cpu" else None
         size = math.prod(target.sizes) * target.dtype.itemsize
+        at_most = COPY_CALL_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+        seconds = min(found.duration_time_ns / 1e9, at_most) if target.device.type == "cpu" else None
         if size and target.device == source.device:
             inside = "aten::clone" if inside.startswith(SCOPE) else inside
             yield Copy(size, seconds, inside, recorder.weight_at(source.storage_data_ptr, site))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from kernelscope.measure import machine
 from kernelscope.measure.devices import CPU, why_unsupported
 from kernelscope.measure.memory import free_bytes
 from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.race import beside_busy_cores, between_controls
+from kernelscope.measure.race import beside_busy_cores, own_cores_are_free
 from kernelscope.measure.state import autocast_dtypes
 from kernelscope.measure.timing import Clock
 from kernelscope.quantities import format_bytes, format_seconds, parse_bytes, parse_count, plural
@@ -96,9 +95,9 @@ def tune_chunks(
     """
     limit = None if budget is None else parse_bytes(budget, "budget")
     objective, maximum = parse_objective(objective), parse_count(max_chunk_size, "max_chunk_size")
-    search = partial(tune, checked_call(fn, args, kwargs), limit, objective, maximum, clock)
-    result, were_free = between_controls(search) if clock is time.perf_counter else (search(), True)
-    result = result if were_free else beside_busy_cores(result)
+    result = tune(checked_call(fn, args, kwargs), limit, objective, maximum, clock)
+    if objective == "fastest" and clock is time.perf_counter and not own_cores_are_free():
+        result = beside_busy_cores(result)
     known = signature(fn)
     if result.details["has_no_effect"] and known and "chunk_size" not in known.parameters:
         raise UsageError(f"chunk_size has no effect on {name_of(fn)}: its ** parameter takes it, and {NO_EFFECT}")
