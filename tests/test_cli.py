@@ -76,9 +76,8 @@ def test_failing_hanging_and_dying_notebooks_get_pages_and_the_others_still_run(
         assert all(words in html.unescape(page) for words in ("Cell 3, under “A step”", source, cause))
         assert cause in html.unescape(index)
         assert not ks.load(f"reports/latest/{name}.json").ok
-    overview = re.findall(r'href="#(.*?)".*?<b class="badge">(.*?)</b>', index.partition("<section")[0])
-    assert [target for target, _ in overview] == re.findall(r'<section id="(.*?)"', index)
-    assert [verdict == "did not finish" for _, verdict in overview] == [True, True, True, True, False]
+    assert index.partition("<h2>")[0].count("did not finish</span>") == 4
+    assert len(re.findall(r'<a href="\w+\.html"><b>', index)) == 5
     assert "all &lt;well&gt;" in Path("reports/latest/fine.html").read_text()
 
 

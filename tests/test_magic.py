@@ -43,6 +43,8 @@ def test_what_is_no_call_is_refused_with_an_example(names, code):
         ("check(x)", None, "check(x)"),
         ("x @ w", None, "x @ w"),
         (" ks.check_layouts  model(x)", "check_layouts", "model(x)"),
+        ("check-layouts model(x)", "check-layouts", "model(x)"),
+        ("check --quick model(x)", "check", "--quick model(x)"),
         ("check --max-seconds 30 model(x)", "check", "model(x)"),
         ("--max-seconds=2min check model(x)", "check", "model(x)"),
     ],
@@ -63,8 +65,10 @@ for cell in (
     "result = %ks --max-seconds 5 x.exp().sum()",
     "print(result.investigation, result.ok)",
     "%ks chek flat(x, 1)",
+    "%ks check flat(xx, 1);",
 ):
     shell.run_cell(cell, store_history=True)
 """)
     assert done.stdout.startswith("flat cell 2, line 3: return (x * mask).view(-1)\ninvestigate True\n"), done.stderr
     assert "Did you mean 'check'?" in done.stdout
+    assert "In flat(xx, 1), name 'xx' is not defined." in done.stdout

@@ -27,7 +27,7 @@ USAGE = "Write %ks model(x), or name an investigation first: %ks check_layouts m
 # An investigation's name is a word that a space parts from the start of an expression.
 LINE = re.compile(
     r"\s*(?:--max[-_]seconds[ =]\s*(?P<before>\S+)\s+)?"
-    r"(?:(?:ks\.)?(?P<name>(?!lambda\b|not\b)\w+)\s+(?=--max|(?!if\b|and\b|or\b)[^\W\d]))?"
+    r"(?:(?:ks\.)?(?P<name>(?!lambda\b|not\b)\w+(?:-\w+)?)\s+(?=--|(?!if\b|and\b|or\b)[^\W\d]))?"
     r"(?:--max[-_]seconds[ =]\s*(?P<after>\S+)\s+)?(?P<code>.*)",
     re.DOTALL,
 )
@@ -36,7 +36,7 @@ FILE = "<%ks>"
 
 
 def _evaluated(node: ast.expr, names: dict[str, Any]) -> Any:
-    return eval(compile(ast.fix_missing_locations(ast.Expression(node)), FILE, "eval"), names)
+    return eval(compile(ast.fix_missing_locations(ast.Expression(node)), "<an argument of %ks>", "eval"), names)
 
 
 def _is_the_users(called: ast.expr, names: dict[str, Any]) -> bool:
@@ -75,13 +75,13 @@ def call_of(code: str, names: dict[str, Any]) -> tuple[Call, str]:
     try:
         node = ast.parse(code.strip(), mode="eval").body
     except SyntaxError:
-        raise UsageError(f"%ks takes one expression, and {code.strip()!r} is none. {USAGE}") from None
+        raise UsageError(f"%ks takes one expression, and {code.strip()!r} cannot be read as one. {USAGE}") from None
     if isinstance(node, ast.Call) and _is_one_call(node, names):
         gather = ast.Call(ast.Name("_ks_arguments", ast.Load()), node.args, node.keywords)
         args, kwargs = _evaluated(gather, names | {"_ks_arguments": _arguments})
         return Call(_evaluated(node.func, names), args, kwargs), ast.unparse(node.func)
     if isinstance(node, ast.Name | ast.Attribute) or not (tensors := _tensor_names(node, names)):
-        raise UsageError(f"{ast.unparse(node)} is no call on tensors. {USAGE}")
+        raise UsageError(f"%ks needs a call on tensors, and was given {ast.unparse(node)}. {USAGE}")
     source = f"lambda {', '.join(tensors)}: {ast.unparse(node)}"
     linecache.cache[FILE] = len(source), None, [source], FILE
     return Call(eval(compile(source, FILE, "eval"), names), tuple(names[each] for each in tensors), {}), ast.unparse(
@@ -111,13 +111,18 @@ class KernelscopeMagics(Magics):
         %ks check_layouts model(x)
         result = %ks check --max-seconds 30 loss(model(x), y)
         """
-        parts = LINE.fullmatch(line)
+        parts = LINE.fullmatch(line.rstrip("; "))
         assert parts
         shell: Any = self.shell
-        if (which := parts["name"] or "investigate") not in INVESTIGATIONS:
+        if (which := (parts["name"] or "investigate").replace("-", "_")) not in INVESTIGATIONS:
             raise unknown_name("investigation", which, INVESTIGATIONS)
+        if parts["code"].startswith("--"):
+            raise unknown_name("option", parts["code"].split()[0], ["--max-seconds"])
         names: dict[str, Any] = shell.user_ns
         if local_ns and local_ns is not names:
             names = names | local_ns
-        call, name = call_of(parts["code"], names)
+        try:
+            call, name = call_of(parts["code"], names)
+        except NameError as error:
+            raise UsageError(f"In {parts['code'].strip()}, {error}.") from None
         return _investigation(which, call, name, parts["before"] or parts["after"])()

@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from torch.nn import functional
 
 import kernelscope as ks
 from kernelscope.process.processes import isolate
+from kernelscope.process.worker import can_fork_without_autograd
 from support import errors, kinds, python, scrambles
 
 pytestmark = pytest.mark.usefixtures("cannot_fork")
@@ -225,7 +227,7 @@ def test_what_was_set_after_an_import_is_set_there_too(own_module):
 
 
 def test_a_function_put_in_place_of_a_librarys_is_what_gets_checked(monkeypatch):
-    monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: scrambles(x).tanh())
+    monkeypatch.setattr(nn.Tanh, "forward", wraps(nn.Tanh.forward)(lambda self, x: scrambles(x).tanh()))
     assert kinds(layouts(nn.Tanh(), randn(3, 4))) == ["wrong"]
 
 
@@ -330,3 +332,87 @@ def test_a_sweep_sends_its_case_once():
     )
     assert ks.scan_sizes("ops.py:case", [4, 8, 16], max_seconds=5).rows
     assert Path("imports").read_text() == ".."
+
+
+FLAGGED = """
+import contextvars, functools, threading, types, torch
+FAST, MISSING = False, object()
+CONFIG, LOGGED = types.SimpleNamespace(fast=False), types.SimpleNamespace(fast=False, log=None)
+VARIABLE, LOCAL = contextvars.ContextVar("fast", default=False), threading.local()
+class Options:
+    @staticmethod
+    def static():
+        return FAST
+    @property
+    def flag(self):
+        return FAST
+@functools.cache
+def cached():
+    return FAST
+def read(marker, config=CONFIG):
+    import own_late
+    flags = Options.static(), Options().flag, cached(), own_late.FAST, getattr(Options, "fast", False), config.fast
+    return *flags, LOGGED.fast, VARIABLE.get(), getattr(LOCAL, "fast", False), read.fast, marker is MISSING
+read.fast = False
+"""
+
+
+def test_a_setting_arrives_however_the_code_reads_it(own_module):
+    late, own = own_module("own_late", "FAST = False"), own_module("own_flagged", FLAGGED)
+    own.FAST = late.FAST = own.Options.fast = own.CONFIG.fast = own.LOGGED.fast = own.LOCAL.fast = own.read.fast = True
+    own.VARIABLE.set(True)
+    with open("log", "w") as own.LOGGED.log:
+        assert isolate(partial(own.read, own.MISSING), timeout=60).value == (True,) * 11
+
+
+def test_hooks_and_wrapped_patches_arrive(monkeypatch):
+    def doubling(module, args):
+        return 2 * args[0]
+
+    modules = [torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())), torch.jit.trace(nn.ReLU(), randn(1))]
+    for module in modules:
+        module.register_forward_pre_hook(doubling)
+    monkeypatch.setattr(functional, "gelu", torch.no_grad()(lambda x: 3 * x))
+    monkeypatch.setattr(functional, "silu", partial(lambda x, by: by * x, by=5))
+
+    def probe():
+        x = torch.ones(1, requires_grad=True)
+        return [
+            f(x).item() for f in (*modules, functional.gelu, functional.silu, nn.Identity())
+        ], x.exp().grad_fn._saved_result.item()
+
+    with (
+        nn.modules.module.register_module_forward_hook(lambda module, args, y: y + 7 * isinstance(module, nn.Identity)),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x, torch.zeros_like),
+    ):
+        assert isolate(probe, timeout=60).value == probe() == ([2, 2, 3, 5, 8], 0)
+
+
+def test_a_model_of_transformers_arrives_with_its_own_attention_after_it_was_asked_for_hidden_states(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+
+    def attention(module, query, key, value, *args, **kwargs):
+        return value.transpose(1, 2), None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", attention)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=9, **sizes))
+
+    def probe():
+        return model(torch.arange(4)[None], output_hidden_states=True).hidden_states[-1].detach()
+
+    expected = probe()
+    torch.testing.assert_close(isolate(probe, timeout=120).value, expected)
+
+
+def test_a_call_that_takes_another_path_in_the_fresh_process_is_refused_and_not_passed():
+    if not can_fork_without_autograd():
+        pytest.skip("needs a fork to compare with")
+    weight = randn(3)
+    fast = {id(weight)}
+    with pytest.raises(ks.KernelscopeError, match=r"there it does not run view \(test_sending.py"):
+        layouts(lambda x: x.view(-1) if id(weight) in fast else x.reshape(-1), randn(3, 4))
+
+
+def test_a_traced_module_is_not_taken_for_another_call():
+    assert layouts(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4))), randn(3, 4)).ok

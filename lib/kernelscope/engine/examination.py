@@ -14,6 +14,7 @@ import torch
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import FailsAsGiven, Outline, Subject
 from kernelscope.engine.findings import some
+from kernelscope.engine.likeness import missing_op
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.variant import Variant
 from kernelscope.errors import KernelscopeError
@@ -24,7 +25,7 @@ from kernelscope.measure.progress import progress_bar
 from kernelscope.process import child
 from kernelscope.process.processes import REFUSED_IN_A_FORK, processes_for
 from kernelscope.process.runner import Allowance, Runner
-from kernelscope.process.watching import IN_PROCESS_VARIABLE, Limits, Outcome
+from kernelscope.process.watching import IN_PROCESS_VARIABLE, CannotBeSent, Limits, Outcome
 from kernelscope.quantities import parse_seconds
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -39,7 +40,7 @@ MIN_FIRST_CALL_SECONDS = 10
 RETIME_BELOW_SECONDS = 5
 
 IN_A_FRESH_PROCESS = (
-    "That was in a fresh process, which lacks what you have changed in installed packages. If the call works in your "
+    "That was in a fresh process, which may lack something that you have set. If the call works in your "
     f"own process, set {IN_PROCESS_VARIABLE}=1 to check it there."
 )
 
@@ -116,9 +117,14 @@ def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) 
         raise FailsAsGiven(f"{outcome.value}. {IN_A_FRESH_PROCESS}" if processes.was_sent else outcome.value)
     if outcome.value is None:
         return outcome
-    allowance.refund(time.perf_counter() - start - outcome.seconds)  # a fresh process takes seconds to import torch
     outline, seconds = outcome.value
-    return Examination(walked.completed_by(outline), replace(runner, run_seconds=seconds), name, by_name)
+    subject = walked.completed_by(outline)
+    if site := missing_op(subject, processes, limits):
+        if processes.send_by_name():
+            return begin(walked, name, runner, by_name=by_name)
+        raise CannotBeSent(f"there it does not run {site}, as it does in your process")
+    allowance.refund(time.perf_counter() - start - outcome.seconds)  # a fresh process takes seconds to import torch
+    return Examination(subject, replace(runner, run_seconds=seconds), name, by_name)
 
 
 def examine(

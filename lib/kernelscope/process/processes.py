@@ -18,7 +18,7 @@ from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.state import preserved_state, thread_count
 from kernelscope.process.starting import Fork, Spawn, Starter, own_folder
 from kernelscope.process.watching import IN_PROCESS_VARIABLE, CannotBeSent, Limits, Outcome, Status
-from kernelscope.process.worker import Worker, can_fork
+from kernelscope.process.worker import Worker, can_fork, can_fork_without_autograd
 
 T = TypeVar("T")
 
@@ -56,6 +56,10 @@ class Processes(ExitStack):
     def warm_up(self, probe: Callable[[], T], limits: Limits) -> Outcome[T]:
         """Later processes start with what this probe has imported and compiled, if they can be forked from it."""
         return self.run(probe, limits)
+
+    def run_in_a_plain_fork(self, probe: Callable[[], T], limits: Limits) -> T | None:
+        """Where the resident was sent: its value in a fork that may lack autograd, if even that can be made."""
+        return None
 
     def renew(self) -> None:
         """Let nothing that earlier probes have done reach the next."""
@@ -164,6 +168,12 @@ class Isolated(Processes):
         if outcome.status == "done":
             self._keep_as_template()
         return outcome
+
+    def run_in_a_plain_fork(self, probe: Callable[[], T], limits: Limits) -> T | None:
+        if not (self.was_sent and self._may_fork and can_fork_without_autograd()):
+            return None
+        with closing(Worker(Fork(self._resident), self._resident)) as fork:
+            return fork.run(probe, limits).value
 
     def renew(self) -> None:
         if self._worker:

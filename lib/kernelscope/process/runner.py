@@ -61,7 +61,9 @@ class Allowance:
         if needed is None:
             return f"{reason}. Raise max_seconds."
         enough = math.ceil(max(self.seconds, self.spent) + MARGIN * needed)
-        return f"{reason}, and needs about {format_seconds(float(f'{needed:.2g}'))}. Raise max_seconds to {enough}."
+        return (
+            f"{reason}, and needs about {format_seconds(float(f'{needed:.2g}'))} more. Raise max_seconds to {enough}."
+        )
 
 
 @dataclass

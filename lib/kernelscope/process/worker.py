@@ -138,11 +138,15 @@ def _use_threads_and_autograd() -> None:
         torch.ones(100_000, requires_grad=True, device="cpu").sin().sum().backward()
 
 
-def can_fork() -> bool:
-    """It is tried anew each time: on a CUDA build, autograd refuses to run in a fork after any backward pass."""
+def can_fork_without_autograd() -> bool:
     if not psutil.LINUX or devices.gpu_in_use():
         return False
-    if not can_release_workers() and psutil.Process().num_threads() > child.link.threads:
+    return can_release_workers() or psutil.Process().num_threads() <= child.link.threads
+
+
+def can_fork() -> bool:
+    """It is tried anew each time: on a CUDA build, autograd refuses to run in a fork after any backward pass."""
+    if not can_fork_without_autograd():
         return False
     with closing(Worker(Fork(None), None)) as trial:
         return trial.run(_use_threads_and_autograd, Limits(TRIAL_SECONDS)).status == "done"

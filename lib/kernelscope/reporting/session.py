@@ -13,6 +13,7 @@ from IPython.display import display
 
 from kernelscope.calls.call import as_call, name_of
 from kernelscope.calls.cases import Case, Pair, as_case
+from kernelscope.engine.findings import some
 from kernelscope.errors import KernelscopeError, UsageError, unknown_name
 from kernelscope.files import check_own
 from kernelscope.measure import machine
@@ -149,10 +150,15 @@ class Session:
             return name_of(fn)
         return self.case.name if self.case else None
 
+    def _say_what_is_used(self) -> None:
+        if self.has_target and not self.in_report:
+            print(f"target is set, so {self.name} is used in place of the function in the cell above.")
+
     def call_or(
         self, fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
     ) -> tuple[Function, tuple[Any, ...], dict[str, Any]]:
         """The target's callable and arguments, or else these."""
+        self._say_what_is_used()
         call = as_call(self._plain_function() or fn, args, kwargs)
         if not self._plain_function() and self.case:
             with preserved_state():
@@ -161,6 +167,7 @@ class Session:
 
     def case_or(self, case: Function | Case) -> Case:
         """The target's case, or else this one."""
+        self._say_what_is_used()
         own = as_case(case)
         if fn := self._plain_function():
             return replace(own, name=name_of(fn), function=partial(_with_function, fn, own))
@@ -168,6 +175,7 @@ class Session:
 
     def pair_or(self, foreground: Callable[[], Any], background: Callable[[int], Any]) -> Pair:
         """The target's foreground and background, or else these."""
+        self._say_what_is_used()
         with preserved_state():
             return self.case.build_pair() if self.case else (foreground, background)
 
@@ -240,10 +248,11 @@ class Session:
         values = vars(given) | {"shape": list(given.shape), "target": target}
         used = [name for name in self._names if not (self.has_target and name in BUILT_IN_ONLY)]
         runs = given.run_a and f"A is {given.run_a}, B is {given.run_b}"
+        subjects = list(dict.fromkeys(result.subject for result in self._results.values()))
         return combine(
             list(self._results.values()),
             investigation=self.notebook,
-            subject=target or runs or "the built-in examples",
+            subject=target or runs or ("the built-in examples" if self.in_report else some(subjects, "subject")),
             details={"parameters": {name: values[name] for name in used}},
         )
 

@@ -187,7 +187,7 @@ class Trials:
                 if trial.cost:
                     racing.append(trial)
         if skipped := [trial.name for trial in trials if trial not in self.tried]:
-            self.untested.append(Untested(join_words(skipped), allowance.shortfall()))
+            self.untested.append(Untested(f"the speed of {join_words(skipped)}", allowance.shortfall()))
         if racing:
             enough = max(MIN_RACE_SECONDS, CALLS_PER_TRIAL * each * (1 + len(racing)))
             if reason := self._race(racing, max(each, min(enough, allowance.left)), confirming):

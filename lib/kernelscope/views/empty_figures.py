@@ -2,11 +2,10 @@
 
 import textwrap
 
-from matplotlib.figure import FigureBase
-
 from kernelscope.results.result import Result
 from kernelscope.views import style
-from kernelscope.views.layout_figures import BAD, BLANK, COSTLY, FINE, Cell
+from kernelscope.views.layout_figures import BAD, BLANK, COSTLY, FINE
+from kernelscope.views.style import Cell, Matrix
 
 COLUMNS = ("forward", "backward")
 MAX_LABEL_WIDTH = 46
@@ -32,29 +31,26 @@ def _label(row: style.Row) -> str:
     return "\n".join(textwrap.shorten(style.drawable(line), MAX_LABEL_WIDTH, placeholder=" …") for line in lines)
 
 
-def draw_matrix(result: Result, figure: FigureBase) -> None:
+def _matrix(result: Result) -> Matrix:
     lines: dict[str, list[style.Row]] = {}
     for row in result.rows:
         lines.setdefault(row["dimension"] + row["shapes"], []).append(row)
-    axes = figure.subplots()
-    for y, rows in enumerate(lines.values()):
-        cells = {int(row["backward"]): _cell(row) for row in rows}
-        for x in range(len(COLUMNS)):
-            style.draw_cell(axes, x, y, *cells.get(x, ("–", BLANK)))
-    axes.set(xlim=(-0.5, len(COLUMNS) - 0.5), ylim=(len(lines) - 0.5, -0.5), title=style.label(result.subject))
-    axes.set_xticks(range(len(COLUMNS)), COLUMNS, size=9)
-    axes.set_yticks(range(len(lines)), [_label(rows[0]) for rows in lines.values()], size=8.5)
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
-    axes.grid(False)
+    matrix: Matrix = {}
+    for rows in lines.values():
+        cells, label = {COLUMNS[row["backward"]]: _cell(row) for row in rows}, _label(rows[0])
+        while label in matrix:  # two long labels may have been shortened alike
+            label += " "
+        matrix[label] = {column: cells.get(column, ("–", BLANK)) for column in COLUMNS}
+    return matrix
 
 
 DRAWINGS = {
     "check_empty": style.Drawing(
-        draw_matrix,
-        "Each row is one empty input. A fixed size is one that a parameter or a constant dictates. A dash was not run: "
-        "the forward pass failed, or nothing has a gradient.",
+        lambda result, figure: style.draw_matrix(_matrix(result), result.subject, figure),
+        "Each row is one empty input. A size is fixed if the call accepts no other. A dash was not run: "
+        "the forward pass failed, nothing has a gradient, or time ran out.",
         0.9,
         0.33,
+        matrix=_matrix,
     ),
 }

@@ -39,14 +39,15 @@ def _cell(value: object, name: str = "") -> str:
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _figure(result: Result) -> dict[str, str] | None:
+def _figure(result: Result) -> dict[str, Any] | None:
     # Imported here: a report's page is put together from figures that its notebook has drawn already.
     from kernelscope.views.figures import drawing_of, plot
 
     if not (drawing := drawing_of(result)):
         return None
+    matrix = drawing.matrix(result) if drawing.matrix else None
     png = plot(replace(result, parts=[]))._repr_png_()
-    return {"png": base64.b64encode(png).decode(), "caption": drawing.caption}
+    return {"png": base64.b64encode(png).decode(), "caption": drawing.caption, "matrix": matrix}
 
 
 def _gain(row: dict[str, Any]) -> str:

@@ -14,11 +14,10 @@ from kernelscope.quantities import format_bytes, format_speed
 from kernelscope.results.result import Result
 from kernelscope.speed.layout_costs import SLOW
 from kernelscope.views import style
+from kernelscope.views.style import Cell, Matrix
 
 CHANNELS = (("R", style.VERMILION), ("G", style.GREEN), ("B", style.BLUE))
 FINE, BAD, COSTLY, BLANK = "#d6e9f5", "#f4b89a", "#fbe3ac", "#f2f4f7"
-
-Cell = tuple[str, str | None]  # text and colour, which is None for what is undecided
 
 
 def photograph() -> torch.Tensor:
@@ -81,7 +80,7 @@ def _timing_cells(row: style.Row, least_copied: int) -> dict[str, Cell]:
     }
 
 
-def draw_matrix(result: Result, figure: FigureBase) -> None:
+def _matrix(result: Result) -> Matrix:
     timed = [row for row in result.rows if row["check"] == "timing"]
     cells: dict[str, dict[str, Cell]] = {}
     for layout in dict.fromkeys(row["layout"] for row in result.rows):
@@ -90,16 +89,10 @@ def draw_matrix(result: Result, figure: FigureBase) -> None:
     for row in timed:
         cells[row["layout"]] |= _timing_cells(row, min(other["copied_bytes"] for other in timed))
     columns = list(dict.fromkeys(column for line in cells.values() for column in line))
-    axes = figure.subplots()
-    for y, line in enumerate(cells.values()):
-        for x, column in enumerate(columns):
-            style.draw_cell(axes, x, y, *line.get(column, ("–", BLANK)))
-    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(cells) - 0.5, -0.5), title=style.label(result.subject))
-    axes.set_xticks(range(len(columns)), columns, size=8.5)
-    axes.set_yticks(range(len(cells)), [style.tick_label(layout) for layout in cells], size=8.5)
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
-    axes.grid(False)
+    return {
+        style.tick_label(layout): {column: line.get(column, ("–", BLANK)) for column in columns}
+        for layout, line in cells.items()
+    }
 
 
 DRAWINGS = {
@@ -108,11 +101,13 @@ DRAWINGS = {
     ),
     "scramble": style.Drawing(draw_scramble, "The fault is re-created here. It is not what torch does today.", 3.6),
     "check_layouts": style.Drawing(
-        draw_matrix,
-        "The worst outcome over the tensors varied. Where layouts were timed, time is against the fastest, and "
-        "copies are beyond the fewest. A hatched cell is undecided, and a dash was not checked or does not apply.",
+        lambda result, figure: style.draw_matrix(_matrix(result), result.subject, figure),
+        "A cell has the worst outcome with any tensor in that layout. Where layouts were timed, time is against "
+        "the fastest, and copies are beyond the fewest. "
+        "A hatched cell is undecided, and a dash was not checked or does not apply.",
         0.7,
         0.33,
         lambda result: len({row["layout"] for row in result.rows}),
+        _matrix,
     ),
 }

@@ -58,9 +58,14 @@ RC: dict[Any, Any] = {
     "lines.linewidth": 1.5,
 }
 
-INTERVALS = "Bars are 99.8% intervals, the grey band is the noise floor, and hollow points are undecided."
+INTERVALS = (
+    "Bars are 99.8% intervals and may pass the edge, the grey band is the noise floor, and hollow points are undecided."
+)
 
 Row = Mapping[str, Any]
+
+Cell = tuple[str, str | None]  # text and colour, which is None for what is undecided
+Matrix = dict[str, dict[str, Cell]]  # by the label of a row, and then of a column
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Drawing:
     inches: float
     inches_per_row: float = 0
     count_rows: Callable[[Result], int] = lambda result: len(result.rows)
+    matrix: Callable[[Result], Matrix] | None = None  # a narrow page shows it as a table
 
 
 class Picture(Figure):
@@ -191,12 +197,25 @@ def draw_ratios(
         axes.plot(*zip(*open_points, strict=True), marker, color=colour, markerfacecolor="white", zorder=3)
 
 
-def draw_cell(axes: Axes, x: int, y: int, text: str, colour: str | None) -> None:
+def _draw_cell(axes: Axes, x: int, y: int, text: str, colour: str | None) -> None:
     """One cell of a matrix. Without a colour it is undecided."""
     look = UNDECIDED if colour is None else {"color": colour, "linewidth": 0}
     axes.add_patch(Rectangle((x - 0.48, y - 0.45), 0.96, 0.9, **look))
     ground = None if colour else {"facecolor": "white", "linewidth": 0, "pad": 1}
     axes.text(x, y, text, ha="center", va="center", size=8.5, bbox=ground)
+
+
+def draw_matrix(matrix: Matrix, title: str, figure: FigureBase) -> None:
+    axes, columns = figure.subplots(), list(next(iter(matrix.values())))
+    for y, cells in enumerate(matrix.values()):
+        for x, cell in enumerate(cells.values()):
+            _draw_cell(axes, x, y, *cell)
+    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(matrix) - 0.5, -0.5), title=label(title))
+    axes.set_xticks(range(len(columns)), columns, size=8.5)
+    axes.set_yticks(range(len(matrix)), list(matrix), size=8.5)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    axes.grid(False)
 
 
 def draw_verdict(axes: Axes, row: Row, y: float, colour: str, *, hollow: bool) -> None:

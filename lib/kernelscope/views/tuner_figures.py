@@ -62,7 +62,7 @@ def _draw_trace(axes: Axes, rows: Sequence[Row], pick: int | None, span: Sequenc
     if pick:
         axes.axhline(pick, color=style.GREEN, linestyle="--", linewidth=1.2, label="pick")
     axes.set(yscale="log", ylim=(floor, ceiling), xlim=(0.5, len(rows) + 1), xlabel="probe")
-    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    axes.set_xticks(steps[:: 1 + len(rows) // MAX_TICKS])
     _size_ticks(axes.yaxis, span)
 
 
@@ -126,6 +126,9 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     if (tied := details.get("tied")) and tied[0] < tied[1]:
         panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
     _value_axis(panels["time"], "time of a full call", [row["seconds"] for row in timed])
+    if not timed:
+        panels["time"].set_yticks([])
+        panels["time"].text(0.5, 0.5, "no full call", ha="center", transform=panels["time"].transAxes)
     _legend(figure, list(panels.values()))
 
 

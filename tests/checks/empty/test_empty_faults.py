@@ -192,3 +192,12 @@ def test_the_live_pixel_unshuffle_fault_is_one_finding_if_this_torch_has_it():
     if torch.pixel_unshuffle(randn(0, 3, 4, 4), 2).shape == (0, 12, 2, 2):
         pytest.skip("this torch has no such fault")
     assert only_error(lambda x: torch.pixel_unshuffle(x, 2), randn(2, 3, 4, 4)).kind == "wrong"
+
+
+def test_a_batch_is_emptied_whole_although_its_mask_alone_may_have_any_size():
+    def pooled(ids, mask):
+        kept = ids * mask[: len(ids)] if len(mask) else ids
+        return kept.float().view(len(ids), -1)
+
+    result = ks.check_empty(pooled, (torch.ones(2, 7).long(), torch.ones(2, 7).long()))
+    assert "dim 0 of ids and dim 0 of mask" in result.findings[0].summary

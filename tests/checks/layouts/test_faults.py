@@ -173,3 +173,10 @@ def test_the_live_batch_norm_fault_if_this_torch_has_it():
     if torch.allclose(*(torch.autograd.grad(batch_norm(x), x, incoming)[0] for x in leaves), atol=1e-3):
         pytest.skip("this torch has no such fault")
     assert check(batch_norm, randn(2, 4, 6, 5)).data["where"] == "the gradient of args[0]"
+
+
+def test_the_advice_names_every_tensor_that_leads_to_the_fault():
+    args = torch.randn(2, 4, 8, 8), torch.randn(6, 4, 3, 3)
+    result = ks.check_layouts(lambda x, w: torch.conv2d(x, w).view(len(x), -1), args, timing=False)
+    assert result.findings[0].advice.startswith("Pass x through")
+    assert result.findings[0].advice.endswith("The layout of w leads to the same fault.")

@@ -107,6 +107,12 @@ def dimensions(sizes: Sizes, axes: Sequence[Axis], size: int) -> Iterator[Dimens
     together = tuple(axis for axis in axes if axis in free)
     if groups > 1 and len({axis.path for axis in together}) > 1 and (other := _other_size(sizes, together, size)):
         yield Dimension(together, size, other)
+    # One argument may take any size, as a mask that is only indexed does, and still be what ties the others down.
+    for dim in sorted({axis.dim for axis in axes if axis not in free}):
+        at_dim = tuple(axis for axis in axes if axis.dim == dim)
+        if not free.isdisjoint(at_dim) and (other := _other_size(sizes, at_dim, size)):
+            free.update(at_dim)
+            yield Dimension(at_dim, size, other)
     if batch := _with_captured_batch(sizes, [axis for axis in axes if axis not in free], size):
         free.update(batch.axes)
         yield batch

@@ -211,8 +211,8 @@ class _Check:
         imprecise = sum(each.verdict.status == "imprecise" for each in tried)
         if imprecise:
             return f"Correct in {passed} of {total}, and imprecise in {imprecise}."
-        if passed < len(tried):
-            return f"Correct in {passed} of {total}."
+        if passed < (planned := len(tried) + len(self.search.left)):
+            return f"Correct in {passed} of {plural(planned, 'layout variant')}."
         return f"Correct in {'all' if passed > 1 else 'its'} {total}."
 
 

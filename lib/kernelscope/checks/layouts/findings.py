@@ -166,6 +166,14 @@ class _Report:
             advice += " .contiguous() leaves these strides as they are."
         return advice
 
+    def _others(self, remedy: tuple[Ref, ...]) -> str:
+        """Tensors that show the same fault by themselves, so that mending the first is not enough."""
+        alone = (tried.variant.varied[0] for tried in self.fault.showing if len(tried.variant.varied) == 1)
+        others = tuple(ref for ref in dict.fromkeys(alone) if ref not in remedy)
+        if not others or self.blames_contiguous or self.verdict.status == "refuses":
+            return ""
+        return f" The layout of {_names(self.subject, others)} leads to the same fault."
+
     def finding(self) -> Finding:
         subject, fault, kind = self.subject, self.fault, self.verdict.status
         keys = [":".join(filter(None, (kind, self.name, "layout", t.symptom[1]))) for t in (self.shown, *fault.showing)]
@@ -178,7 +186,7 @@ class _Report:
             key=keys[0],
             cause=cause("layouts", kind, fault.place, self.shown.symptom[1]),
             summary=self._summary() + cause_sentence(fault.place),
-            advice=FAR_FETCHED if self.is_far_fetched else self._advice(remedy),
+            advice=FAR_FETCHED if self.is_far_fetched else self._advice(remedy) + self._others(remedy),
             data={
                 **row(self.search, self.shown),
                 **place_data(fault.place),

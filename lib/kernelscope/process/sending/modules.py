@@ -1,15 +1,17 @@
-"""The user's modules in a fresh process: finding their files, and repeating what was changed since their import."""
+"""The user's modules in a fresh process: finding their files, and the objects that have a name in them."""
 
 import sys
+import threading
 from collections.abc import Collection, Iterator
+from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kernelscope.calls.walk import LIBRARIES, Reached, is_the_users
+from kernelscope.calls.walk import is_the_users
 
 OWN_PACKAGE = __name__.partition(".")[0]
 
@@ -18,7 +20,7 @@ def _is_ours(module_name: str) -> bool:
     return module_name.partition(".")[0] == OWN_PACKAGE
 
 
-def _modules() -> Iterator[tuple[str, ModuleType]]:
+def imported_modules() -> Iterator[tuple[str, ModuleType]]:
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and is_importable(name) and not _is_ours(name):
             yield name, module
@@ -32,7 +34,7 @@ def is_importable(name: str | None) -> bool:
 
 
 def users_files() -> dict[str, str]:
-    return {name: vars(module)["__file__"] for name, module in _modules() if is_the_users(module)}
+    return {name: vars(module)["__file__"] for name, module in imported_modules() if is_the_users(module)}
 
 
 class FileFinder(NamedTuple):
@@ -48,52 +50,28 @@ class FileFinder(NamedTuple):
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
-class Setting(NamedTuple):
-    """An attribute of a module or a class, with the value that it has in the user's process."""
+def _global(module: str, name: str) -> Any:
+    return vars(import_module(module))[name]
 
-    owner: Any
+
+class Global(NamedTuple):
+    """It is unpickled as the object that the import gives this name."""
+
+    module: str
     name: str
-    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _global, tuple(self)
 
 
-def _may_have_been_set(name: str, value: Any) -> bool:
-    """A marker such as `MISSING = object()` is known by its identity, and a copy would be another."""
-    is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, FunctionType)
-    is_data = isinstance(value, Tensor | Collection)
-    is_marker = type(value) is object or (
-        not callable(value) and getattr(value, "__dict__", None) == {} and not is_data
+def is_marker(value: Any) -> bool:
+    """Such as `MISSING = object()`, which is known by its identity. A copy would be another."""
+    is_data = isinstance(value, Tensor | Collection | threading.local) or callable(value)
+    return type(value) is object or (not is_data and getattr(value, "__dict__", None) == {})
+
+
+def global_named(value: Any) -> Global | None:
+    named = (
+        Global(home, n) for home, module in imported_modules() for n, each in vars(module).items() if each is value
     )
-    return not (name.startswith("__") or is_descriptor or is_marker or isinstance(value, ModuleType))
-
-
-def settings(reached: Reached) -> Iterator[Setting]:
-    """What the call's code reads from the user's modules and classes. Importing them gives only the first values."""
-    owners: list[tuple[Any, Any]] = [(each, reached.mentioned) for each in reached.classes]
-    owners += [(node.value, reached.mentioned) for node in reached.of_type(ModuleType | type)]
-    for variable in reached.variables:
-        if isinstance(variable.scope, dict) and (module := sys.modules.get(variable.scope.get("__name__", ""))):
-            owners.append((module, [variable.name]))
-    for owner, names in owners:
-        home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
-        if is_importable(home) and is_the_users(owner) and not _is_ours(home):
-            for name in sorted(vars(owner).keys() & names):
-                if _may_have_been_set(name, vars(owner)[name]):
-                    yield Setting(owner, name, vars(owner)[name])
-
-
-def _is_a_patch(value: Any) -> bool:
-    function = value.__func__ if type(value) in (staticmethod, classmethod) else value
-    if type(function) is not FunctionType or function.__code__.co_filename.startswith(LIBRARIES):
-        return False
-    name = function.__globals__.get("__name__", "")
-    return name in sys.modules and not _is_ours(name) and is_the_users(sys.modules[name])
-
-
-def patches() -> Iterator[tuple[str, Setting]]:
-    """Functions that the user has put in place of a library's, each with the name of the module that it is in."""
-    for name, module in _modules():
-        if not is_the_users(module) and name.partition(".")[0] not in sys.stdlib_module_names:
-            members = list(vars(module).values())
-            classes = [each for each in members if issubclass(type(each), type) and each.__module__ == name]
-            for owner in (module, *classes):
-                yield from ((name, Setting(owner, *item)) for item in list(vars(owner).items()) if _is_a_patch(item[1]))
+    return next(named, None)

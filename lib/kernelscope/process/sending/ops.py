@@ -14,6 +14,7 @@ from kernelscope.errors import KernelscopeError
 from kernelscope.process.sending.modules import is_importable, users_files
 
 KEYS = ("CPU", "CUDA", "Autograd", "AutogradCPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+KERNEL_KEYS = ("/CPU", "/AutogradCPU", "/Autograd")
 
 # What `register_fake`, `register_autograd` and their like keep on a custom op.
 REGISTERED = ("_abstract_fn", "_backward_fn", "_setup_context_fn", "_torch_dispatch_fns", "_disabled_kernel")
@@ -30,7 +31,7 @@ def _kernels(name: str) -> set[str]:
     return {key for key in KEYS if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
 
 
-def _modules_that_may_register(namespace: str) -> list[str]:
+def modules_that_may_register(namespace: str) -> list[str]:
     packages = [name for name in sys.modules if "." not in name and name.startswith(namespace)]
     files = (name for name, file in users_files().items() if namespace.encode() in Path(file).read_bytes())
     return [name for name in (*packages, *files) if is_importable(name)]
@@ -48,7 +49,7 @@ class Registration:
     @staticmethod
     def of(name: str) -> "Registration":
         custom_op = _custom_ops().get(name)
-        modules = [] if custom_op else _modules_that_may_register(name.partition("::")[0])
+        modules = [] if custom_op else modules_that_may_register(name.partition("::")[0])
         return Registration(name, _kernels(name), custom_op, modules)
 
     def repeat(self) -> None:
@@ -60,6 +61,21 @@ class Registration:
                     "torch.library.custom_op."
                 )
             import_module(module)
+
+
+def replaced_kernels() -> set[str]:
+    """torch's own ops to which Python code has given another kernel, as `aten/relu/CPU`."""
+    return {
+        key for key in getattr(torch.library, "_impls", ()) if key.startswith("aten/") and key.endswith(KERNEL_KEYS)
+    }
+
+
+def replace_kernels(wanted: set[str], modules: list[str]) -> None:
+    waiting = iter(modules)
+    while missing := wanted - replaced_kernels():
+        if not (module := next(waiting, None)):
+            raise KernelscopeError(f"Importing your modules does not replace the kernel {min(missing)}, as you have.")
+        import_module(module)
 
 
 def registrations(mentioned: Collection[str]) -> list[Registration]:
@@ -90,8 +106,8 @@ def reduced_lookup(value: Any) -> tuple[Any, ...] | None:
     return _looked_up, (steps, registrations(steps))
 
 
-def _imported(module: str, name: str) -> Any:
-    import_module(module)
+def _imported(module: object, name: str) -> Any:
+    """Unpickling the module has imported it."""
     return _custom_ops()[name]
 
 
@@ -116,7 +132,7 @@ def reduced_custom_op(op: Any) -> tuple[Any, ...] | None:
         return None
     body, name = op._init_fn, op._qualname
     if is_importable(body.__module__) and getattr(sys.modules[body.__module__], body.__name__, None) is op:
-        return _imported, (body.__module__, name)
+        return _imported, (sys.modules[body.__module__], name)
     wrappers = {device_type: inspect.unwrap(wrapper) for device_type, wrapper in op._backend_fns.items()}
     kernels = {key: inspect.getclosurevars(wrapper).nonlocals["fn"] for key, wrapper in wrappers.items()}
     registered = {each: getattr(op, each, None) for each in (*REGISTERED, "_vmap_fn")}

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _python_dispatch
 
 from kernelscope import cells
 from kernelscope.calls.call import Call
 from kernelscope.calls.walk import walk
 from kernelscope.errors import KernelscopeError, describe_exception
-from kernelscope.process.sending import modules, ops
-from kernelscope.process.sending.modules import FileFinder, Setting
-from kernelscope.process.sending.pickler import Pickler, can_be_sent, dumps
+from kernelscope.process.sending import modules, ops, settings
+from kernelscope.process.sending.modules import FileFinder
+from kernelscope.process.sending.pickler import Pickler, dumps
 from kernelscope.process.sending.switches import Switches
 
 
@@ -32,36 +33,48 @@ class _Head(NamedTuple):
 
     finder: FileFinder
     libraries: list[str]
+    replaced_kernels: tuple[set[str], list[str]]
     sources: dict[str, Any]
     cell_numbers: dict[str, int]
     patches: list[tuple[str, bytes | str]]
     switches: Switches
 
 
-def _packed_patch(patch: Setting) -> bytes | str:
+def _packed_patch(patch: settings.Setting) -> bytes | str:
     """A patch that cannot be sent matters only if the call imports what it patches."""
     try:
         return dumps(patch)
     except Exception as error:
-        return f"Your replacement for {patch.owner.__name__}.{patch.name} cannot be sent. {describe_exception(error)}"
+        return f"Your replacement for {patch.name} cannot be sent. {describe_exception(error)}"
+
+
+def _active_modes() -> list[Any]:
+    """The `with` blocks that the call is made in, which change what its ops do."""
+    modes = [*torch.overrides._get_current_function_mode_stack(), *_python_dispatch._get_current_dispatch_mode_stack()]
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+    saved = [torch.autograd.graph.saved_tensors_hooks(*hooks)] if hooks else []
+    return [mode for mode in modes if type(mode).__name__ != "DeviceContext"] + saved
 
 
 def pack(resident: object, path: Path) -> None:
     reached = walk(Call(id, (resident,), {}))
     with path.open("wb") as file:
         pickler = Pickler(file)
-        pickler.dump((resident, [setting for setting in modules.settings(reached) if can_be_sent(setting)]))
-        mentioned: set[str] = set()
-        while not mentioned >= reached.mentioned | pickler.mentioned:  # an op's own code may mention further ops
-            mentioned = reached.mentioned | pickler.mentioned
-            pickler.dump(ops.registrations(mentioned))
+        pickler.dump((resident, _active_modes()))
+        known: set[str] = set()
+        # Ops and settings have code of their own, which may lead to further ones.
+        while not known >= (names := reached.mentioned | pickler.mentioned | pickler.modules):
+            known, own = names, list(settings.of_the_users_modules(reached, names))
+            pickler.dump((ops.registrations(names), own))
         pickler.dump(None)
+    kernels = ops.replaced_kernels()
     head = _Head(
         FileFinder(modules.users_files()),
         sorted(torch.ops.loaded_libraries),
+        (kernels, ops.modules_that_may_register("aten") if kernels else []),
         pickler.sources,
         cells.cell_numbers(),
-        [(module, _packed_patch(patch)) for module, patch in modules.patches()],
+        [(module, _packed_patch(patch)) for module, patch in settings.patches()],
         Switches.of_this_process(with_compilers=reached.has_compiled_code),
     )
     path.with_suffix(".head").write_bytes(pickle.dumps(head))
@@ -78,18 +91,20 @@ def unpack(path: Path, modes: ExitStack) -> object:
         torch.ops.load_library(library)
     with path.open("rb") as file:
         unpickler = pickle.Unpickler(file)
-        resident, settings = unpickler.load()
-        for registrations in iter(unpickler.load, None):
+        resident, active_modes = unpickler.load()
+        for registrations, own in iter(unpickler.load, None):
             for registration in registrations:
                 registration.repeat()
-    for setting in settings:
-        if vars(setting.owner).get(setting.name) is not setting.value:
-            setattr(*setting)
+            for setting in own:
+                setting.apply()
+    ops.replace_kernels(*head.replaced_kernels)
     head.switches.apply(modes)
     resident = resident.make() if isinstance(resident, Remade) else resident
     for module, patch in head.patches:
         if module in sys.modules:
             if isinstance(patch, str):
                 raise KernelscopeError(patch)
-            setattr(*pickle.loads(patch))
+            pickle.loads(patch).apply()
+    for mode in active_modes:
+        modes.enter_context(mode)
     return resident

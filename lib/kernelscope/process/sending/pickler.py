@@ -1,29 +1,35 @@
 """cloudpickle, taught the things in PyTorch code that it refuses or would change."""
 
+import contextvars
 import copyreg
+import ctypes
 import functools
 import importlib
 import inspect
 import io
 import linecache
 import marshal
+import math
 import operator
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
 import torch
+import torch.fx
 from torch import nn
 from torch.optim import Optimizer
 
 from kernelscope.calls.tensors import is_dense
-from kernelscope.calls.walk import names_used
+from kernelscope.calls.walk import is_the_users, names_used
 from kernelscope.process.sending import ops, tensors
-from kernelscope.process.sending.modules import is_importable
+from kernelscope.process.sending.modules import global_named, is_importable, is_marker
 
 Reduced = tuple[Any, ...] | None
 
@@ -43,6 +49,12 @@ def _has_a_name(value: Any) -> bool:
     return is_importable(module) and getattr(sys.modules[str(module)], getattr(value, "__name__", ""), None) is value
 
 
+def _has_a_librarys_name(function: FunctionType) -> bool:
+    """A patch made with `functools.wraps` has. Sent by that name, it would arrive as the function that it replaces."""
+    home, named = sys.modules.get(function.__globals__.get("__name__", "")), sys.modules.get(function.__module__)
+    return home is not None and named is not None and is_the_users(home) and not is_the_users(named)
+
+
 def _whole_state(value: Any) -> Reduced:
     """torch leaves out an optimizer's hooks and a module's compiled call, and refuses a parametrized module."""
     if not isinstance(value, nn.Module | Optimizer):
@@ -51,6 +63,28 @@ def _whole_state(value: Any) -> Reduced:
     if not all(home in USUAL_HOMES for home in homes):
         return None
     return copyreg.__newobj__, (type(value),), dict(vars(value))  # type: ignore[attr-defined]
+
+
+def _hooks(module: nn.Module) -> dict[str, dict[Any, Any]]:
+    """Those in Python, which torch's own ways to pickle a traced or scripted module leave out."""
+    tables = {name: table for name, table in vars(module).items() if "_hooks" in name and isinstance(table, dict)}
+    scripted = torch.jit.ScriptFunction
+    return {
+        name: {key: hook for key, hook in table.items() if not isinstance(hook, scripted)}
+        for name, table in tables.items()
+    }
+
+
+def _add_hooks(root: nn.Module, hooks: dict[str, dict[str, dict[Any, Any]]]) -> None:
+    for path, module in root.named_modules():
+        for name, table in hooks.get(path, {}).items():
+            vars(module)[name].update(table)
+
+
+def _graph_module(value: Any) -> Reduced:
+    if not isinstance(value, torch.fx.GraphModule):
+        return None
+    return *value.__reduce__()[:2], {"": _hooks(value)}, None, None, _add_hooks
 
 
 def _loaded_script(saved: bytes, held: dict[str, torch.Tensor]) -> Any:
@@ -72,7 +106,8 @@ def _script(value: Any) -> Reduced:
     saved = io.BytesIO()
     torch.jit.save(value, saved)
     held = dict(value.named_parameters(remove_duplicate=False)) | dict(value.named_buffers(remove_duplicate=False))
-    return _loaded_script, (saved.getvalue(), held)
+    hooks = {path: _hooks(module) for path, module in value.named_modules()}
+    return _loaded_script, (saved.getvalue(), held), hooks, None, None, _add_hooks
 
 
 def _made(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -120,20 +155,74 @@ def _of_python(value: Any) -> Reduced:
     return None
 
 
+def _of_one_process(value: Any) -> Reduced:
+    """Objects that are known by their identity, or hold a value for one thread."""
+    if type(value) is ContextVar:
+        current, options = [value.get(None)] if value in contextvars.copy_context() else [], {}
+        with suppress(LookupError):
+            options["default"] = contextvars.Context().run(value.get)
+        return _context_variable, (global_named(value), value.name, options, current)
+    if type(value) is threading.local:
+        return threading.local, (), dict(vars(value)), None, None, _set_attributes
+    if type(value) is ctypes.CDLL:
+        return ctypes.CDLL, (value._name,), _c_functions(value), None, None, _set_c_functions
+    named = global_named(value) if is_marker(value) else None
+    return named.__reduce__() if named else None
+
+
+def _context_variable(
+    imported: ContextVar[Any] | None, name: str, options: dict[str, Any], current: list[Any]
+) -> ContextVar[Any]:
+    variable = imported or ContextVar(name, **options)
+    for value in current:
+        variable.set(value)
+    return variable
+
+
+def _set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
+    vars(owner).update(attributes)
+
+
+def _c_functions(library: ctypes.CDLL) -> dict[str, tuple[Any, Any]]:
+    used = {name: each for name, each in vars(library).items() if isinstance(each, library._FuncPtr)}
+    return {name: (function.argtypes, function.restype) for name, function in used.items()}
+
+
+def _set_c_functions(library: ctypes.CDLL, signatures: dict[str, tuple[Any, Any]]) -> None:
+    for name, (argtypes, restype) in signatures.items():
+        getattr(library, name).restype = restype
+        if argtypes is not None:
+            getattr(library, name).argtypes = argtypes
+
+
 def _new_lock(is_reentrant: bool) -> object:
     return threading.RLock() if is_reentrant else threading.Lock()
 
 
-REDUCERS = (ops.reduced_lookup, ops.reduced_custom_op, _script, _whole_state, _compiled, _triton_kernel, _of_python)
+REDUCERS = (
+    ops.reduced_lookup,
+    ops.reduced_custom_op,
+    _script,
+    _graph_module,
+    _whole_state,
+    _compiled,
+    _triton_kernel,
+    _of_python,
+    _of_one_process,
+)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Of the code that it sends by value, it notes the names `mentioned`, and the `sources` that are in no file."""
+    """Of the code that it sends by value, it notes the names `mentioned`, and the `sources` that are in no file.
+
+    `modules` has the names of those that anything in the pickle comes from.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=5)
         self.mentioned: set[str] = set()
         self.sources: dict[str, Any] = {}
+        self.modules: set[str] = set()
 
     def _note(self, code: CodeType) -> None:
         self.mentioned.update(names_used(code)[1])
@@ -142,11 +231,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.sources[code.co_filename] = cached
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType | FunctionType | type):
+            self.modules.add(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         if isinstance(value, CodeType):
             self._note(value)
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name, which findings cite
         if is_dense(value):
             return tensors.reduced(value)
+        if type(value) is FunctionType and _has_a_librarys_name(value):
+            return self._dynamic_function_reduce(value)
         if not isinstance(value, type):
             for reducer in REDUCERS:
                 if reduced := reducer(value):
@@ -155,13 +248,30 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Trial(Pickler):
+    """It writes nothing, and gives up beyond a size."""
+
+    def __init__(self, limit: float) -> None:
+        self.room = limit
+        super().__init__(self)
+
+    def _take(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise MemoryError
+
+    def write(self, data: Any) -> None:
+        self._take(memoryview(data).nbytes)
+
     def reducer_override(self, value: Any) -> Any:
-        return (int, ()) if is_dense(value) else super().reducer_override(value)
+        if not is_dense(value):
+            return super().reducer_override(value)
+        self._take(value.numel() * value.element_size())
+        return int, ()
 
 
-def can_be_sent(value: Any) -> bool:
+def can_be_sent(value: Any, max_bytes: int | None = None) -> bool:
     try:
-        _Trial(io.BytesIO()).dump(value)
+        _Trial(max_bytes or math.inf).dump(value)
     except Exception:
         return False
     return True
