@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -62,6 +63,10 @@ def opened(lab, name, settings="quick, timing = True, False", own_cell=None):
     notebook = nbformat.read(notebooks.packaged()[name], 4)
     tags = [cell.metadata.get("tags", []) if cell.cell_type == "code" else [] for cell in notebook.cells]
     notebook.cells[tags.index(["parameters"])].source += f"\n{settings}"
+    if name in notebooks.TOPICS:  # the stories are slow, and the reports' tests run them
+        headings = [index for index, cell in enumerate(notebook.cells) if cell.source.startswith("## ")]
+        lesson_ends = next(b for a, b in pairwise(headings) if notebook.cells[a].source.startswith("## Try it"))
+        del notebook.cells[lesson_ends : headings[-1]]
     nbformat.write(notebook, folder / f"{name}.ipynb")
     page = browser.new_page(viewport={"width": 1280, "height": 900})
     page.goto(f"{server['url']}doc/tree/{name}.ipynb?token={server['token']}")
