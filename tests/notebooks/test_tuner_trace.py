@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -89,3 +90,10 @@ def test_moving_the_budget_moves_the_picks(built_in):
     assert explorer.result.details["picks"][chunk_study.LARGEST] is None
     slider.index = len(slider.options) - 1
     assert explorer.result.details["picks"][chunk_study.LARGEST] == chunk_study.QUICK_RESIDUES
+
+
+def test_a_size_that_was_not_told_from_the_fastest_is_not_called_tied(built_in):
+    sweep = built_in[0].parts[-1]
+    undecided = {"ratio": 2.5, "low": 0, "high": float("inf"), "verdict": "inconclusive"}
+    rows = [sweep.rows[0] | {"verdict": "baseline"}, *(row | undecided for row in sweep.rows[1:])]
+    assert "perhaps 2.5× slower than size 1" in chunk_study.with_budget(replace(sweep, rows=rows), 2**40).summary

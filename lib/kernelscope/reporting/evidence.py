@@ -53,7 +53,8 @@ def _code(cell: Any, file: str) -> str:
 def _section(cells: list[Any], file: str) -> list[Block]:
     """Nothing if its code showed nothing, as the built-in subject's does when there is a target."""
     made: list[Block] = []
-    has_content = not any(cell.cell_type == "code" for cell in cells)
+    is_about_the_example = bool(cells) and EXAMPLE in cells[0].metadata.get("tags", [])
+    has_content = is_about_the_example or not any(cell.cell_type == "code" for cell in cells)
     for cell in cells:
         if cell.cell_type == "markdown":
             made.append(_prose(cell.source))

@@ -26,7 +26,7 @@ from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.tune import NothingFitsError, takes_chunk_size, tune_chunks
 
 RESIDUES, QUICK_RESIDUES = 160, 64
-SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 15, 1.5
+SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 30, 1.5  # at most: it ends once there are rounds enough for an interval
 
 # The built-in budget, in multiples of the input. It leaves room for some chunk sizes and not for others.
 BUDGET_IN_INPUTS = 4
@@ -126,13 +126,12 @@ def _describe_picks(rows: list[dict[str, Any]], picks: dict[str, int | None]) ->
     fastest = next(row for row in rows if row["verdict"] == "baseline")
 
     def cost(row: dict[str, Any]) -> str:
-        speeds = {"baseline": "the fastest", "slower": Ratio.of(row).against(f"size {fastest['size']:,}")}
-        speed = speeds.get(row["verdict"], "tied with the fastest")
+        speed = "the fastest" if row is fastest else Ratio.of(row).against(f"size {fastest['size']:,}")
         return f"size {row['size']:,} peaks at {format_bytes(row['peak_bytes'])}, and is {speed}"
 
     costs = {row["size"]: cost(row) for row in rows}
     said = (f"{name[0].upper()}{name[1:]}: {costs.get(size, 'nothing fits')}." for name, size in picks.items())
-    return f"{' '.join(said)} Size {fastest['size']:,} takes {format_seconds(fastest['seconds'])}."
+    return f"{' '.join(said)} Size {fastest['size']:,} has the least time, {format_seconds(fastest['seconds'])}."
 
 
 def with_budget(sweep: Result, budget: int) -> Result:

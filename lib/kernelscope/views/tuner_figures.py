@@ -169,10 +169,10 @@ def _draw_sizes(result: Result, figure: FigureBase) -> None:
     times.errorbar(
         list(rows), [row["ratio"] for row in rows.values()], style.error_bars(result.rows), fmt="none", color=style.INK
     )
-    tied = [size for size, row in rows.items() if row["verdict"] != "slower"]
-    times.plot(
-        tied, [rows[size]["ratio"] for size in tied], "o", color=style.INK, mfc="white", label="tied for fastest"
-    )
+    looks_of = {"inconclusive": ("white", "undecided"), "same": (style.SKY, "tied with the fastest")}
+    for verdict, (face, name) in looks_of.items():
+        if sizes := [size for size, row in rows.items() if row["verdict"] == verdict]:
+            times.plot(sizes, [rows[size]["ratio"] for size in sizes], "o", color=style.INK, mfc=face, label=name)
     style.finish_ratio_axis(times, [row["ratio"] for row in rows.values()])
     times.set_ylabel("against the fastest size")
     _draw_memory_axis(memory, [row["peak_bytes"] for row in rows.values()], budget)
