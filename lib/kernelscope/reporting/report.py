@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelscope.errors import UsageError
 from kernelscope.files import write_atomically
-from kernelscope.quantities import join_words
+from kernelscope.quantities import join_words, plural
 from kernelscope.reporting import evidence, folders
 from kernelscope.reporting.execution import Failure, execute
 from kernelscope.reporting.notebooks import Notebook
@@ -65,7 +65,7 @@ def _index(runs: Sequence[NotebookRun], started: str) -> str:
     found = [(run, finding) for run in runs for finding in run.result.findings]
     found.sort(key=lambda pair: whole.findings.index(pair[1]))
     machines = on_what(leaf.machine for leaf in whole._leaves())
-    several = f"{subjects}, for {join_words([run.title.lower() for run in runs])}, with {machines}."
+    several = f"{subjects}, in {plural(len(runs), 'notebook')}, with {machines}."
     return render(
         "index.html",
         title="Verdicts",

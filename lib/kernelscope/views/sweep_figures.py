@@ -55,21 +55,19 @@ def draw_threads(result: Result, figure: FigureBase) -> None:
 
 
 def draw_sizes(result: Result, figure: FigureBase) -> None:
+    """Each line joins sizes that were timed together. A cliff is drawn from the timings that its finding quotes."""
     axes = figure.subplots()
-    screens = [list(rows) for _, rows in groupby(result.rows, lambda row: row["window"])]
-    # The machine's speed drifts between windows, so each is scaled to meet the one before it at their shared size.
-    curve: dict[int, float] = {}
-    for rows in sorted((rows for rows in screens if rows[0]["purpose"] == "screen"), key=lambda rows: rows[0]["size"]):
-        level = curve.get(rows[0]["size"], rows[0]["seconds"])
-        for row in rows:
-            curve[row["size"]] = level = level * row["ratio"]
-    axes.plot(list(curve), list(curve.values()), "o-", color=style.BLUE, markersize=3, label="chained paired timings")
+    screens = (row for row in result.rows if row["purpose"] == "screen")
+    for index, (_, together) in enumerate(groupby(screens, lambda row: row["window"])):
+        sizes, seconds = zip(*((row["size"], row["seconds"]) for row in together), strict=True)
+        axes.plot(sizes, seconds, "o-", color=style.BLUE, markersize=3, label=None if index else "first look")
     for finding in result.findings:
         if finding.kind == "cliff":
-            small, large = finding.data["sizes"]
-            name = f"cliff at {small:,} | {large:,}: {format_speed(finding.data['ratio'])}"
-            axes.axvline((small * large) ** 0.5, color=style.VERMILION, linestyle="--", linewidth=1.2, label=name)
+            sizes, slow = finding.data["sizes"], finding.data["slow_size"]
+            fast = sizes[0] if slow == sizes[1] else sizes[1]
+            name = f"cliff: {slow:,} is {format_speed(finding.data['ratio'])} than {fast:,}"
+            axes.plot(sizes, finding.data["seconds"], "s-", color=style.VERMILION, linewidth=2.5, label=name)
     axes.set_title(f"{style.label(result.subject)}: time against size")
     _time_axis(axes)
     _size_axis(axes, result)
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
