@@ -13,7 +13,15 @@ if TYPE_CHECKING:
     from kernelscope import kernels, tuner
     from kernelscope import widgets as widgets
     from kernelscope.errors import KernelscopeError
-    from kernelscope.investigations.check import check, check_empty, check_layouts
+    from kernelscope.investigations.check import (
+        check,
+        check_batch,
+        check_compile,
+        check_empty,
+        check_layouts,
+        check_precision,
+        check_repeat,
+    )
     from kernelscope.investigations.investigate import investigate
     from kernelscope.measure.compare import compare
     from kernelscope.measure.strides import explain_strides, repair_strides
@@ -35,8 +43,12 @@ __all__ = [
     "Result",
     "audit_search",
     "check",
+    "check_batch",
+    "check_compile",
     "check_empty",
     "check_layouts",
+    "check_precision",
+    "check_repeat",
     "compare",
     "diff",
     "explain_strides",
@@ -65,8 +77,12 @@ _HOMES = {
     "Session": "reporting.session",
     "audit_search": "tuner.audit",
     "check": "investigations.check",
+    "check_batch": "investigations.check",
+    "check_compile": "investigations.check",
     "check_empty": "investigations.check",
     "check_layouts": "investigations.check",
+    "check_precision": "investigations.check",
+    "check_repeat": "investigations.check",
     "compare": "measure.compare",
     "diff": "reporting.saved_runs",
     "explain_strides": "measure.strides",

@@ -15,6 +15,8 @@ MAX_LIST_LENGTH = 200
 MAX_COUNT = 2**40
 MAX_RANGES_NAMED = 4
 
+MAX_NAMED = 3
+
 
 def _quoted(value: object) -> str:
     return shorten(repr(value))
@@ -127,3 +129,10 @@ def tally(faulty: int, others: Mapping[str, int]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], noun: str) -> str:
+    """A few by name, or the first and how many more."""
+    if len(names) <= MAX_NAMED:
+        return join_words(names)
+    return f"{names[0]} and {plural(len(names) - 1, f'more {noun}')}"

@@ -132,7 +132,7 @@ class Watch(Mode):
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    dtype = {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(tensor.dtype, tensor.dtype)
+    dtype = torch.complex64 if tensor.is_complex() else torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -155,7 +155,7 @@ class SameDraws(Mode):
         for generator, state in zip(generators, before, strict=True):
             generator.set_state(state)
         made = dense_tensors(output)
-        if made and made[0].dtype == torch.float64 and any(arg.name == "dtype" for arg in op._schema.arguments):
+        if made and made[0].is_floating_point() and any(arg.name == "dtype" for arg in op._schema.arguments):
             plain_kwargs["dtype"] = torch.float32
         for tensor, plain in zip(made, dense_tensors(op(*plain_args, **plain_kwargs)), strict=True):
             tensor.copy_(plain)

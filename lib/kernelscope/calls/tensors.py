@@ -97,3 +97,14 @@ def leaves(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tupl
 
 def held_tensors(value: Any, path: str = "output") -> dict[str, Tensor]:
     return {name: leaf for name, leaf in leaves(value, path) if isinstance(leaf, Tensor) and not leaf.is_meta}
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether a write to one could change the other. Two views of one storage may lie apart."""
+    if not (a.numel() and b.numel()) or a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+    if a.element_size() != b.element_size():
+        return True
+    marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool, device="cpu")
+    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())

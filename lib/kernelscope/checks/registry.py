@@ -4,8 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelscope.calls.subject import Subject
+from kernelscope.checks.batch import check as batch
+from kernelscope.checks.compile import check as compiled
 from kernelscope.checks.empty import check as empty
 from kernelscope.checks.layouts import check as layouts
+from kernelscope.checks.precision import check as precision
+from kernelscope.checks.repeat import check as repeat
+from kernelscope.engine.checking import retests
 from kernelscope.engine.examination import Examination
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -24,11 +29,15 @@ class Check:
     run: Callable[[Examination], Result]
     retests: Callable[[Result, Finding], bool]  # whether a result of it would have shown a finding of it
     weight: float  # its claim on the allowance
+    is_basic: bool = False  # no pass is earned without it, so it is served before the others
+
+    def skipped(self, examination: Examination, summary: str, reason: str) -> Result:
+        untested = [Untested(self.title, reason, essential=examination.by_name)]
+        return examination.result(self.investigation, summary, decided=False, untested=untested)
 
     def result(self, examination: Examination) -> Result:
         if reason := self.why_not(examination.subject):
-            untested = [Untested(self.title, reason, essential=examination.by_name)]
-            return examination.result(self.investigation, "It does not apply.", decided=False, untested=untested)
+            return self.skipped(examination, "It does not apply.", reason)
         processes = examination.runner.processes
         processes.was_damaged = False
         result = self.run(examination)
@@ -49,8 +58,14 @@ class Check:
         return replace(first, summary=summary, untested=[Untested(self.title, DAMAGED, True), *first.untested])
 
 
-LAYOUTS = Check("layouts", "other layouts", layouts.INVESTIGATION, layouts.why_not, layouts.run, layouts.retests, 3)
-EMPTY = Check("empty", "empty inputs", empty.INVESTIGATION, empty.why_not, empty.run, empty.retests, 1)
+LAYOUTS = Check(
+    "layouts", "other layouts", layouts.INVESTIGATION, layouts.why_not, layouts.run, layouts.retests, 3, True
+)
+EMPTY = Check("empty", "empty inputs", empty.INVESTIGATION, empty.why_not, empty.run, empty.retests, 1, True)
+BATCH = Check("batch", "other batches", batch.INVESTIGATION, batch.why_not, batch.run, retests, 2)
+COMPILE = Check("compile", "compiled code", compiled.INVESTIGATION, compiled.why_not, compiled.run, retests, 4)
+PRECISION = Check("precision", "half precision", precision.INVESTIGATION, precision.why_not, precision.run, retests, 3)
+REPEAT = Check("repeat", "repeated runs", repeat.INVESTIGATION, repeat.why_not, repeat.run, retests, 1.5)
 
 # In the order in which their results are shown.
-CHECKS = {check.name: check for check in (LAYOUTS, EMPTY)}
+CHECKS = {check.name: check for check in (LAYOUTS, EMPTY, BATCH, COMPILE, PRECISION, REPEAT)}

@@ -121,9 +121,7 @@ class Expected:
             value, expected = other.values.get(ref), self.seen.values.get(ref)
             if value is None or expected is None:
                 errors[ref] = self._missing(ref, other)
-            elif other.forms[ref].shape != self.seen.forms[ref].shape or (
-                same_dtypes and value.dtype != expected.dtype
-            ):
+            elif same_dtypes and value.dtype != expected.dtype:
                 errors[ref] = math.inf
             else:
                 errors[ref] = distance(value, expected, self.scale(ref).size)

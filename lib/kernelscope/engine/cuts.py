@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice
 
+import torch
 from torch import Tensor
 
 from kernelscope.calls.operands import Operand
@@ -23,14 +24,18 @@ LARGE_ARGUMENT = 2**20
 
 @dataclass(frozen=True)
 class Cut:
-    """These arguments keep their first `size` items along `dim`."""
+    """These arguments keep their first `size` items along `dim`. If they have fewer, those are repeated."""
 
     paths: tuple[str, ...] = ()
     dim: int = 0
     size: int = 0
 
     def of(self, ref: Ref, values: Tensor) -> Tensor:
-        return values.narrow(self.dim, 0, self.size) if ref.kind == "tensor" and ref.path in self.paths else values
+        if ref.kind != "tensor" or ref.path not in self.paths:
+            return values
+        if self.size > values.shape[self.dim]:
+            return values.index_select(self.dim, torch.arange(self.size, device=values.device) % values.shape[self.dim])
+        return values.narrow(self.dim, 0, self.size)
 
     def source(self, path: str) -> str:
         return f"{path}.narrow({self.dim}, 0, {self.size})" if path in self.paths else path
@@ -43,7 +48,7 @@ class Cut:
 WHOLE = Cut()
 
 
-def _guesses(subject: Subject, first: Operand, dim: int, size: int) -> Iterator[Cut]:
+def guesses(subject: Subject, first: Operand, dim: int, size: int) -> Iterator[Cut]:
     """Which other arguments share that dimension. The most inclusive guess comes first."""
     length = first.values.shape[dim : dim + 1]
     others = [
@@ -57,7 +62,7 @@ def _guesses(subject: Subject, first: Operand, dim: int, size: int) -> Iterator[
 def to_batch_one(subject: Subject) -> Iterator[Cut]:
     first = next((operand for operand in subject.arguments if operand.values.ndim > 1), None)
     if first and len(first.values) > 1:
-        yield from _guesses(subject, first, 0, 1)
+        yield from guesses(subject, first, 0, 1)
 
 
 def to_less_work(subject: Subject) -> Iterator[Cut]:
@@ -68,6 +73,6 @@ def to_less_work(subject: Subject) -> Iterator[Cut]:
     largest = max(candidates, key=lambda operand: operand.values.numel())
     shape, share = largest.values.shape, SMALL_WORK / subject.habits.work
     if shape[0] > MIN_BATCH:
-        yield from _guesses(subject, largest, 0, max(MIN_BATCH, math.floor(share * shape[0])))
+        yield from guesses(subject, largest, 0, max(MIN_BATCH, math.floor(share * shape[0])))
     if largest.values.numel() >= LARGE_ARGUMENT and max(shape) > MIN_SIDE:
-        yield from _guesses(subject, largest, shape.index(max(shape)), max(MIN_SIDE, math.floor(share * max(shape))))
+        yield from guesses(subject, largest, shape.index(max(shape)), max(MIN_SIDE, math.floor(share * max(shape))))

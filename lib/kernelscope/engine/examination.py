@@ -13,7 +13,6 @@ import torch
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import FailsAsGiven, Outline, Subject
-from kernelscope.engine.findings import some
 from kernelscope.engine.likeness import missing_op
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.variant import Variant
@@ -26,7 +25,7 @@ from kernelscope.process import child
 from kernelscope.process.processes import REFUSED_IN_A_FORK, processes_for
 from kernelscope.process.runner import Allowance, Runner
 from kernelscope.process.watching import IN_PROCESS_VARIABLE, CannotBeSent, Limits, Outcome
-from kernelscope.quantities import parse_seconds
+from kernelscope.quantities import parse_seconds, some
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.versions import COMPILED_CALLS_SINCE, require_torch
@@ -47,12 +46,16 @@ IN_A_FRESH_PROCESS = (
 
 @dataclass(frozen=True)
 class Examination:
-    """What an investigation of a call is given. A check that the user asked for `by_name` is the stricter."""
+    """What an investigation of a call is given. A check that the user asked for `by_name` is the stricter.
+
+    Where the user has chosen the checks, it `insists` on each: one that is left undecided denies the pass.
+    """
 
     subject: Subject
     runner: Runner
     name: str
     by_name: bool = False
+    insists: bool = False
 
     def share(self, fraction: float) -> "Examination":
         return replace(self, runner=self.runner.share(fraction))

@@ -72,7 +72,7 @@ class Judge(References[V]):
     _with_other_text: set[V] = field(default_factory=set)
     _convicted: set[Ref] = field(default_factory=set)
 
-    def _against(self, reference: Reference[V], variant: V, options: Options) -> Compared | Verdict:
+    def compared(self, reference: Reference[V], variant: V, options: Options) -> Compared | Verdict:
         compared = self.against(reference, variant, options)
         if isinstance(compared, Verdict):
             return compared
@@ -119,10 +119,10 @@ class Judge(References[V]):
         reference = self.reference(variant.reference())
         if isinstance(reference, Verdict):
             return replace(reference, status="untested" if reference.status == "untested" else "skipped")
-        compared = self._against(reference, variant, Options())
+        compared = self.compared(reference, variant, Options())
         if isinstance(compared, Verdict):
             return compared
-        outputs = [d.share for d in _differences(compared.errors, reference) if d.ref.kind == "output"]
+        outputs = [d.share for d in differences_of(compared.errors, reference) if d.ref.kind == "output"]
         self.output_errors[variant] = max(outputs, default=0)
         errors = {}
         for ref, error in compared.errors.items():
@@ -141,25 +141,29 @@ class Judge(References[V]):
         else:
             # Many variants reach the same kernels and give the same bits.
             key = variant.reference(), tuple(errors.items())
-            verdict = Verdict("ok") if key in self._cleared else self._closer_look(variant, errors)
+            verdict = Verdict("ok") if key in self._cleared else self.closer_look(variant, errors)
             if verdict.status == "ok":
                 self._cleared.add(key)
         return Verdict("untested", TEXT) if verdict.status == "ok" and variant in self._with_other_text else verdict
 
-    def _closer_look(self, variant: V, errors: Errors) -> Verdict:
+    def closer_look(self, variant: V, errors: Errors) -> Verdict:
         reference, habits = self.reference(variant.reference()), self.subject.habits
         assert isinstance(reference, Reference)
         if habits.draws and not habits.replays:
             return Verdict("untested", RANDOM)
         if self.subject.is_large:
-            errors = self._beyond_jitter(self._beyond_rounding(errors, reference), reference, like_jitter=True)
+            errors = self.beyond_jitter(self.beyond_rounding(errors, reference), reference, like_jitter=True)
             if not errors:
                 return Verdict("ok")
-            known = _differences({ref: errors[ref] for ref in self._convicted & errors.keys()}, reference)
+            known = differences_of({ref: errors[ref] for ref in self._convicted & errors.keys()}, reference)
             if any(difference.share > GROSS for difference in known):
                 return Verdict("wrong", differences=known, shows_in_float64=True)
         exact = self._arbiter(variant)
-        verdict = exact and not self.subject.is_compiled and self._in_float64(variant, errors, reference, exact)
+        verdict = (
+            exact
+            and not (self.subject.is_compiled or variant.is_compiled)
+            and self._in_float64(variant, errors, reference, exact)
+        )
         if not verdict or verdict.status == "ok":
             verdict = self._as_it_runs(variant, errors, reference, exact, agrees_in_float64=bool(verdict))
         return self._unless_tied(variant, verdict) if verdict.differences else verdict
@@ -172,7 +176,7 @@ class Judge(References[V]):
         runs = (self.reference(variant.reference(), options) for options in tries)
         return next((run for run in runs if isinstance(run, Reference)), None)
 
-    def _beyond_rounding(self, errors: Errors, reference: Reference[V]) -> Errors:
+    def beyond_rounding(self, errors: Errors, reference: Reference[V]) -> Errors:
         beyond = {}
         for ref, error in errors.items():
             scale = reference.expected.scale(ref)
@@ -183,7 +187,7 @@ class Judge(References[V]):
                 beyond[ref] = error
         return beyond
 
-    def _beyond_jitter(self, errors: Errors, reference: Reference[V], *, like_jitter: bool = False) -> Errors:
+    def beyond_jitter(self, errors: Errors, reference: Reference[V], *, like_jitter: bool = False) -> Errors:
         """Those errors that jittering the reference's inputs does not come near. Each run is made once."""
         is_wide = reference.options.in_float64
         runs = FEW_JITTER_RUNS if like_jitter or (is_wide and not self.subject.is_small) else self.max_jitter_runs
@@ -197,7 +201,7 @@ class Judge(References[V]):
 
         while (errors := {ref: e for ref, e in errors.items() if e > explained(ref)}) and reference.jitter_runs < runs:
             options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=reference.seen.eps)
-            jittered = self._against(reference, reference.variant, options)
+            jittered = self.compared(reference, reference.variant, options)
             reference.jitter_runs += 1
             for ref, moved in jittered.errors.items() if isinstance(jittered, Compared) else ():
                 reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
@@ -205,7 +209,7 @@ class Judge(References[V]):
 
     def _in_float64(self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V]) -> Verdict | None:
         """Rounding shrinks with the precision, and a fault does not. None if the variant cannot run in float64."""
-        wide = self._against(exact, variant, Options(in_float64=True))
+        wide = self.compared(exact, variant, Options(in_float64=True))
         if isinstance(wide, Verdict):
             return None
         remaining = {}
@@ -215,9 +219,9 @@ class Judge(References[V]):
             share = FLOAT64_TOLERANCE if eps == FLOAT64_EPS else slight(eps)
             if ref in errors and error > (share * (scale.unit or 1) if scale.eps else 0):
                 remaining[ref] = error
-        if wrong := self._beyond_jitter(remaining, exact):
+        if wrong := self.beyond_jitter(remaining, exact):
             self._convicted |= wrong.keys()
-            differences = _differences({ref: errors[ref] for ref in wrong}, reference)
+            differences = differences_of({ref: errors[ref] for ref in wrong}, reference)
             return Verdict("wrong", differences=differences, shows_in_float64=True)
         # In a call that narrows inside, a gradient that should be zero stays noise. Nothing else may jump like that.
         is_pure = exact.seen.eps == FLOAT64_EPS and self.subject.habits.eps > FLOAT64_EPS
@@ -229,12 +233,12 @@ class Judge(References[V]):
         self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V] | None, agrees_in_float64: bool
     ) -> Verdict:
         """In the call's own precision, where a kernel may be wrong although its float64 twin is right."""
-        beyond_rounding = self._beyond_rounding(errors, reference)
-        differences = _differences(self._beyond_jitter(beyond_rounding, reference), reference)
+        beyond_rounding = self.beyond_rounding(errors, reference)
+        differences = differences_of(self.beyond_jitter(beyond_rounding, reference), reference)
         if differences and exact:
             differences = self._arbitrated(variant, differences, reference, exact)
         if not differences:
-            excused = _differences(beyond_rounding, reference)
+            excused = differences_of(beyond_rounding, reference)
             is_wide_open = any(d.is_whole or (d.ref.kind == "output" and d.share > GROSS) for d in excused)
             return Verdict("untested", SENSITIVE) if is_wide_open and not agrees_in_float64 else Verdict("ok")
 
@@ -252,7 +256,7 @@ class Judge(References[V]):
         self, variant: V, differences: tuple[Difference, ...], reference: Reference[V], exact: Reference[V]
     ) -> tuple[Difference, ...]:
         """Those in which one run is far less accurate than the other, whichever of the two that is."""
-        of_variant, of_reference = (self._against(exact, each, Options()) for each in (variant, reference.variant))
+        of_variant, of_reference = (self.compared(exact, each, Options()) for each in (variant, reference.variant))
         if isinstance(of_variant, Verdict) or isinstance(of_reference, Verdict):
             return differences
         lopsided = []
@@ -277,7 +281,7 @@ class Judge(References[V]):
         return verdict
 
 
-def _differences(errors: Errors, reference: Reference[V]) -> tuple[Difference, ...]:
+def differences_of(errors: Errors, reference: Reference[V]) -> tuple[Difference, ...]:
     """Outputs, then gradients, then what was written, and within each the order in which they were observed."""
     order = {ref: index for index, ref in enumerate(reference.seen.forms)}
     differences = []

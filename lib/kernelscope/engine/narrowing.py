@@ -4,26 +4,22 @@ A wrong value is traced by running the variant and its reference side by side: t
 different results from the same inputs. A failure is at the op that was under way.
 """
 
-import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, intercepted, site_of
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact, memory_of
+from kernelscope.calls.tensors import is_inexact
 from kernelscope.engine.judge import FLOAT64_TOLERANCE, leeway
 from kernelscope.engine.observation import workable
-from kernelscope.engine.observe import FILLS, Options, observe
+from kernelscope.engine.observe import FILLS, Options
 from kernelscope.engine.placement import Guarded
+from kernelscope.engine.trail import WATCHED_RUNS, Event, Place, Trail
 from kernelscope.engine.variant import Ref, Variant
-from kernelscope.engine.verdict import Verdict
-from kernelscope.errors import shorten
+from kernelscope.engine.verdict import ENDINGS, OF_VALUES, Verdict
 from kernelscope.measure.devices import synchronize
 from kernelscope.process import child
 from kernelscope.process.runner import Runner
@@ -37,14 +33,6 @@ MAX_ELEMENT = 1e4
 
 # An op has gone wrong once its results differ by this many times what jittering the call's inputs does to them.
 BEYOND_JITTER = 5
-
-# Watching every op takes this many times as long as a run.
-WATCHED_RUNS = 20
-
-
-class Place(NamedTuple):
-    site: Site
-    backward: bool = False
 
 
 class _Digest(NamedTuple):
@@ -65,38 +53,12 @@ def _digest(tensor: Tensor) -> _Digest:
 
 
 @dataclass
-class _Event:
-    """One op, or one node of its backward pass. `makers` has the site of the op that made each input."""
-
-    place: Place
-    inputs: list[_Digest]
-    outputs: list[_Digest]
-    makers: list[Site | None] = field(default_factory=list)
-    forward: object = None  # the key of the op whose backward pass this is
-
-
-@dataclass
-class _Trail:
-    """The handler of every op. Without `digests` it only says which op is under way."""
-
-    subject: Subject
-    digests: bool
-    events: dict[object, _Event] = field(default_factory=dict)
-    under_way: Place | None = None
-    raised: tuple[Place, str] | None = None  # the last op that raised, which other ops may follow in a `finally`
-    counts: Counter[object] = field(default_factory=Counter)
-    makers: dict[int, tuple[Site, object]] = field(default_factory=dict)
+class _Digests(Trail[_Digest]):
     of_weights: dict[tuple[int, int], _Digest] = field(default_factory=dict)
 
-    def _note(self, place: Place | None, *_: object) -> None:
-        if not self.digests:
-            synchronize()  # or a kernel's fault would be raised in a later op
-            child.leave_note(place)
-        self.under_way = place
-
-    def _digests(self, tensors: list[Tensor]) -> list[_Digest]:
+    def kept(self, tensors: list[Tensor]) -> list[_Digest]:
         digests = []
-        for tensor in tensors if self.digests else ():
+        for tensor in tensors:
             if isinstance(tensor, torch.nn.Parameter):
                 key = id(tensor), tensor._version
                 self.of_weights[key] = self.of_weights.get(key) or _digest(tensor)
@@ -105,69 +67,14 @@ class _Trail:
                 digests.append(_digest(tensor))
         return digests
 
-    def _made(self, place: Place, tensors: list[Tensor]) -> list[_Digest]:
-        return self._digests(tensors)
 
-    def _key(self, what: object) -> object:
-        """The same in two runs, as long as they take the same path."""
-        self.counts[what] += 1
-        return what, self.counts[what]
+class _UnderWay(Trail[None]):
+    """It keeps nothing, and tells the parent which op has begun."""
 
-    def __call__(self, op: Call) -> Any:
-        inputs = memory_of((op.args, op.kwargs))
-        if torch._C._current_graph_task_id() != -1:  # inside a backward pass, whose nodes are followed by hooks
-            return op()
-        site = site_of(op, self.subject.module_names)
-        if site.op.startswith("is_"):
-            return op()
-        for tensor in inputs:  # a custom Function makes its node outside any op
-            maker, key = self.makers.get(id(tensor), (site, None))
-            self._follow(tensor, maker, key, by_node_name=True)
-        writes = site.op.endswith("_") or site.op == "setitem" or "out" in op.kwargs
-        is_question = not writes and site.op in _QUESTIONS
-        before = [] if is_question else self._digests(inputs)
-        self._note(Place(site))
-        try:
-            output = op()
-        except Exception as error:
-            self.raised = Place(site), shorten(str(error))
-            raise
-        self._note(None)
-        if not is_question:
-            made, key = memory_of(output) + (inputs if writes else []), self._key(site)
-            makers = [self.makers.get(id(tensor), (None,))[0] for tensor in inputs]
-            self.events[key] = _Event(Place(site), before, self._made(Place(site), made), makers)
-            for tensor in made:
-                self.makers[id(tensor)] = site, key
-                self._follow(tensor, site, key)
-        return output
-
-    def _follow(self, tensor: Tensor, site: Site, key: object, *, by_node_name: bool = False) -> None:
-        """One op may make several nodes, and those of earlier ops have their hooks already."""
-        nodes: list[Any] = [tensor.grad_fn]
-        while nodes:
-            node = nodes.pop()
-            if node and node.next_functions and "place" not in node.metadata:
-                name = re.sub(r"Backward\d*$", "", node.name())
-                place = node.metadata["place"] = Place(replace(site, op=name) if by_node_name else site, True)
-                node.register_prehook(partial(self._note, place))
-                node.register_hook(partial(self._after_node, place, self._key((key, name)), key))
-                nodes += [earlier for earlier, _ in node.next_functions]
-
-    def _after_node(self, place: Place, key: object, forward: object, made: Any, incoming: Any) -> None:
-        self._note(None)
-        inputs, outputs = self._digests(memory_of(incoming)), self._made(place, memory_of(made))
-        self.events[key] = _Event(place, inputs, outputs, forward=forward)
-
-    def run(self, variant: Variant, options: Options) -> "_Trail":
-        seen = observe(self.subject, variant, replace(options, around=partial(intercepted, self)))
-        if not self.under_way and self.raised and self.raised[1] in seen.error:
-            self.under_way = self.raised[0]
-        return self
-
-
-# These ask about a tensor and compute nothing.
-_QUESTIONS = {"shape", "size", "ndim", "dim", "dtype", "device", "stride", "numel", "len", "requires_grad", "grad"}
+    def note(self, place: Place | None, *_: object) -> None:
+        synchronize()  # or a kernel's fault would be raised in a later op
+        child.leave_note(place)
+        self.under_way = place
 
 
 def _differ(ours: list[_Digest], theirs: list[_Digest], jittered: list[_Digest]) -> list[bool]:
@@ -190,7 +97,7 @@ def _origins(subject: Subject, variant: Variant, in_float64: bool) -> Origins:
     options = Options(in_float64=in_float64)
     jitter = replace(options, jitter=0, fill=FILLS[1], jitter_eps=0 if in_float64 else subject.habits.eps)
     runs = ((variant, options), (variant.reference(), options), (variant.reference(), jitter))
-    ours, theirs, jittered = (_Trail(subject, digests=True).run(*run).events for run in runs)
+    ours, theirs, jittered = (_Digests(subject).run(*run).events for run in runs)
     forward = backward = None
     spoiled = set()
     for key, event in ours.items():
@@ -219,7 +126,7 @@ def origins(subject: Subject, runner: Runner, variant: Variant, verdict: Verdict
 
 
 def _under_way(subject: Subject, variant: Variant, options: Options) -> Place | None:
-    return _Trail(subject, digests=False).run(variant, options).under_way
+    return _UnderWay(subject).run(variant, options).under_way
 
 
 def where_it_ends(
@@ -233,7 +140,7 @@ def where_it_ends(
 
 
 @dataclass
-class _GuardWatch(_Trail):
+class _GuardWatch(Trail[None]):
     """Looks at one tensor's guard bands whenever an op begins or ends."""
 
     overrun: Ref | None = None
@@ -243,7 +150,7 @@ class _GuardWatch(_Trail):
     def adopt(self, ref: Ref, guarded: Guarded) -> None:
         self.guarded = guarded if ref == self.overrun else self.guarded
 
-    def _note(self, place: Place | None, *_: object) -> None:
+    def note(self, place: Place | None, *_: object) -> None:
         with torch._C._DisableFuncTorch():
             if not self.culprit and self.guarded and self.guarded.stray_writes(keep_values=True):
                 # Between two ops it was code that torch does not see, and the next op gives the nearest line.
@@ -252,7 +159,7 @@ class _GuardWatch(_Trail):
 
 
 def _overrunning(subject: Subject, variant: Variant, overrun: Ref) -> Place | None:
-    watch = _GuardWatch(subject, digests=False, overrun=overrun)
+    watch = _GuardWatch(subject, overrun=overrun)
     watch.run(variant, Options(on_guarded=watch.adopt))
     return watch.culprit
 
@@ -262,12 +169,21 @@ def where_it_overruns(subject: Subject, runner: Runner, variant: Variant, verdic
     return runner.run(probe, runs=WATCHED_RUNS, confirm=False).value
 
 
-class _NanWatch(_Trail):
+def origins_of(subject: Subject, runner: Runner, variant: Variant, verdict: Verdict) -> Origins:
+    """For a fault of any kind."""
+    if verdict.status in OF_VALUES:
+        return origins(subject, runner, variant, verdict)
+    find = where_it_ends if verdict.status in ENDINGS else where_it_overruns
+    return Origins(find(subject, runner, variant, verdict))
+
+
+class _NanWatch(Trail[None]):
     """Stops the run at the first op or backward node that makes a NaN."""
 
     culprit: Place | None = None
 
-    def _made(self, place: Place, tensors: list[Tensor]) -> list[_Digest]:
+    def made(self, event: Event[None], tensors: list[Tensor]) -> list[None]:
+        place = event.place
         with torch._C._DisableFuncTorch():
             is_nan = "empty" not in place.site.op and any(workable(t).isnan().any() for t in tensors if is_inexact(t))
         if is_nan and not self.culprit:
@@ -277,7 +193,7 @@ class _NanWatch(_Trail):
 
 
 def _first_nan(subject: Subject, variant: Variant, options: Options) -> Place | None:
-    watch = _NanWatch(subject, digests=False)
+    watch = _NanWatch(subject)
     watch.run(variant, options)
     return watch.culprit
 

@@ -32,6 +32,7 @@ class Observation:
     stray_writes: dict[Ref, int] = field(default_factory=dict)
     eps: float = 0  # in a run that was watched, of the narrowest float that an op made from wider ones
     error: str = ""
+    error_classes: tuple[str, ...] = ()
     error_site: Site | None = None
     backward: bool = False  # whether the run got as far as a backward pass of ours
 

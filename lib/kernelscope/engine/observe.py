@@ -53,6 +53,7 @@ class Options:
     backward: bool = True  # again with gradients asked for, and then a backward pass of ours
     around: Around = nullcontext  # entered around the user's code
     on_guarded: Callable[[Ref, Guarded], None] | None = None  # told of each tensor that is laid out
+    on_output: Callable[[str], None] | None = None  # told each output's path, just before our last op on it
 
 
 def jittered(values: Tensor, seed: int, eps: float = 0) -> Tensor:
@@ -173,7 +174,9 @@ class _Run:
         _seed()
         with self._users_code():
             output = from_the_top(run)
-            for tensor in held_tensors(output).values():
+            for path, tensor in held_tensors(output).items():
+                if self.options.on_output:
+                    self.options.on_output(path)
                 from_the_top(tensor.detach)  # one last op, in which whatever watches the ops meets the outputs
         return output
 
@@ -242,6 +245,7 @@ class _Run:
             if is_out_of_memory(error) or is_device_fault(error):
                 raise
             self.seen.error = describe_exception(error)
+            self.seen.error_classes = tuple(kind.__name__ for kind in type(error).__mro__)
             self.seen.error_site = site_of_exception(error, self.subject.module_names)
         finally:
             del self.recorder  # it refers back to this run, and the cycle would keep every value until a collection
@@ -260,7 +264,7 @@ def observe(subject: Subject, variant: Variant, options: Options = Options()) ->
     is_deep = subject.is_large and subject.habits.ops > MANY_OPS
     fill_new_memory(None if is_deep and options.fill == FILLS[0] else options.fill)
     try:
-        with _default_dtype(torch.float64 if options.in_float64 else torch.get_default_dtype()):
+        with _default_dtype(torch.float64 if options.in_float64 else torch.get_default_dtype()), variant.settings():
             return _Run(subject, variant, options).run()
     finally:
         fill_new_memory(None)

@@ -22,6 +22,18 @@ class Geometry(NamedTuple):
     def expanded_dims(self, shape: Sequence[int]) -> list[int]:
         return [dim for dim, (size, stride) in enumerate(zip(shape, self.strides, strict=True)) if size > 1 > stride]
 
+    def for_another_shape(self, shape: Sequence[int], other: Sequence[int]) -> "Geometry":
+        """The same order of dimensions, with gaps where this one has them."""
+        strides, reach, new_reach = [0] * len(shape), 1, 1
+        for dim in sorted(range(len(shape)), key=lambda dim: (self.strides[dim], shape[dim])):
+            if stride := self.strides[dim]:
+                if stride < reach:
+                    strides[dim] = stride
+                    continue
+                strides[dim] = new_reach * (stride // reach) + stride % reach
+                reach, new_reach = stride * shape[dim], strides[dim] * other[dim]
+        return Geometry(tuple(strides), self.offset)
+
     @property
     def own_elements(self) -> tuple[slice, ...]:
         """An index that takes each element of the memory once."""

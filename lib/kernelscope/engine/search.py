@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from kernelscope.engine import narrowing
 from kernelscope.engine.judge import Judge
-from kernelscope.engine.narrowing import Origins, Place
+from kernelscope.engine.narrowing import Origins
+from kernelscope.engine.trail import Place
 from kernelscope.engine.variant import V
-from kernelscope.engine.verdict import ENDINGS, FAULTS, OF_VALUES, Difference, Verdict, wording
+from kernelscope.engine.verdict import FAULTS, OF_VALUES, Difference, Verdict, wording
 from kernelscope.process.runner import OutOfTime
 
 MAX_HANGS = 3
@@ -74,6 +74,8 @@ class Search(Generic[V]):
 
     judge: Judge[V]
     verdict_of: Callable[[V], Verdict]
+    origins_of: Callable[[Tried[V]], Origins]
+    narrows_each: bool = False  # variants that fail alike may well have different causes
     tried: list[Tried[V]] = field(default_factory=list)
     faults: list[Fault[V]] = field(default_factory=list)
     left: deque[V] = field(default_factory=deque)
@@ -119,7 +121,7 @@ class Search(Generic[V]):
         fault = Fault([first], first)
         self.faults.append(fault)
         self.narrowed += 1
-        origins = self._origins(first)
+        origins = self.origins_of(first)
         is_gradient = first.verdict.status in OF_VALUES and first.verdict.differences[0].ref.is_gradient
         fault.place = (origins.backward or origins.forward) if is_gradient else origins.forward
         fault = self._merged(fault)
@@ -134,7 +136,7 @@ class Search(Generic[V]):
         """An earlier fault that explains this one, so that it need not be narrowed."""
         alike = [fault for fault in self.faults if any(tried.symptom == other.symptom for other in fault.showing)]
         is_large = self.judge.subject.is_large
-        for fault in alike:
+        for fault in () if self.narrows_each else alike:
             same_tensors = set(fault.smallest.variant.varied) <= set(tried.variant.varied)
             same_layout = any(other.variant.name == tried.variant.name for other in fault.showing)
             if (
@@ -145,14 +147,6 @@ class Search(Generic[V]):
                 return fault
         is_costly = self.narrowed >= MAX_NARROWED or tried.verdict.status == "hang"
         return alike[0] if alike and is_costly else None
-
-    def _origins(self, tried: Tried[V]) -> Origins:
-        subject, runner = self.judge.subject, self.judge.runner
-        if tried.verdict.status in OF_VALUES:
-            return narrowing.origins(subject, runner, tried.variant, tried.verdict)
-        if tried.verdict.status in ENDINGS:
-            return Origins(narrowing.where_it_ends(subject, runner, tried.variant, tried.verdict))
-        return Origins(narrowing.where_it_overruns(subject, runner, tried.variant, tried.verdict))
 
     def _merged(self, new: Fault[V]) -> Fault[V]:
         """With an earlier fault of the same cause, if there is one. Without a place, the symptom must do."""

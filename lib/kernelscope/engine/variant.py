@@ -1,6 +1,7 @@
 """One other way of running a call, as data."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -67,6 +68,10 @@ class Variant:
         """The call to make. Whatever this does before it returns is not timed, and is undone after the run."""
         return call
 
+    def settings(self) -> AbstractContextManager[Any]:
+        """Entered around the whole run, with its backward pass."""
+        return nullcontext()
+
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
         """What must agree about a value that was observed."""
         return value
@@ -87,6 +92,10 @@ class Variant:
     @property
     def repeats_indices(self) -> bool:
         """Whether it makes the user's indices collide, so that a scatter has no one answer."""
+        return False
+
+    @property
+    def is_compiled(self) -> bool:
         return False
 
     def only(self, refs: Collection[Ref]) -> Self:

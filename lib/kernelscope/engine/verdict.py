@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from kernelscope.calls.sites import Site
@@ -30,6 +30,8 @@ class Difference:
     # Each run's error against the arbiter, if that could tell them apart.
     reference_error: float | None = None
     variant_error: float | None = None
+    sharing: str = ""  # the values agree, but it shares the memory of this in one run only
+    how: str = ""  # in words, where a check knows more of an infinite error
 
     @property
     def share(self) -> float:
@@ -40,6 +42,10 @@ class Difference:
         return (self.reference_error or 0) > (self.variant_error or 0)
 
     def __str__(self) -> str:
+        if self.how:
+            return self.how
+        if self.sharing:
+            return f"shares the memory of {self.sharing}"
         if not math.isfinite(self.error):
             return "has another shape or dtype, or NaN or infinity in other places"
         if self.is_whole:
@@ -56,8 +62,14 @@ class Verdict:
     differences: tuple[Difference, ...] = ()  # outputs, then gradients, then what was written
     backward: bool = False  # it failed in a backward pass of ours
     site: Site | None = None  # of an exception
+    classes: tuple[str, ...] = ()  # the names of that exception's class and its bases
     shows_in_float64: bool = False
     arbiter: str = ""  # what the two runs were held against: float64, or eager torch
+
+
+def described(verdict: Verdict, how: str) -> Verdict:
+    """With these words for its first difference."""
+    return replace(verdict, differences=(replace(verdict.differences[0], how=how), *verdict.differences[1:]))
 
 
 def percent(share: float) -> str:
@@ -83,5 +95,5 @@ def of_failed_run(seen: Observation) -> Verdict | None:
     for ref, count in seen.stray_writes.items():
         return Verdict("overrun", differences=(Difference(ref, count),), backward=seen.backward)
     if seen.error:
-        return Verdict("raises", seen.error, backward=seen.backward, site=seen.error_site)
+        return Verdict("raises", seen.error, backward=seen.backward, site=seen.error_site, classes=seen.error_classes)
     return None

@@ -1,5 +1,6 @@
 """`check`, and each correctness check by its own name."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,9 @@ import torch
 from kernelscope.calls.call import Call, as_call, name_of
 from kernelscope.calls.cases import Case, as_case
 from kernelscope.calls.subject import FailsAsGiven
-from kernelscope.checks.registry import CHECKS, EMPTY, LAYOUTS, Check
+from kernelscope.checks.compile.variants import CallToCompile
+from kernelscope.checks.precision.variants import HALVES, dtype_name
+from kernelscope.checks.registry import BATCH, CHECKS, COMPILE, EMPTY, LAYOUTS, PRECISION, REPEAT, Check
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.process.runner import Allowance
@@ -28,6 +31,7 @@ MIN_TIMING_SECONDS = 10
 ELSEWHERE = {"trace_model": LAYOUTS.title, "tune_chunks": "other chunk sizes"}
 
 Names = str | Iterable[str] | None
+Dtypes = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 
 def case_of(fn: Callable[..., Any] | Case | str, kwargs: Mapping[str, Any] | None, function: str) -> Case:
@@ -54,7 +58,7 @@ def _chosen(only: Names, skip: Names) -> list[Check]:
     return chosen
 
 
-def run_checks(checks: Sequence[Check], examination: Examination) -> list[Result]:
+def _in_turn(checks: Sequence[Check], examination: Examination) -> dict[Check, Result]:
     """The lightest first, so that the heavier get what it leaves. One that was cut short then gets what they leave."""
     results: dict[Check, Result] = {}
     had: dict[Check, float] = {}
@@ -67,7 +71,23 @@ def run_checks(checks: Sequence[Check], examination: Examination) -> list[Result
     for check in checks:
         if results[check].details.get("seconds_needed") and examination.runner.allowance.left > max(had[check], 0):
             results[check] = check.result(examination)
+    return results
+
+
+def run_checks(checks: Sequence[Check], examination: Examination, others_share: float = 1) -> list[Result]:
+    """The basic checks may take the whole allowance. The others get that share of what is left."""
+    results = _in_turn([check for check in checks if check.is_basic], examination)
+    others = [check for check in checks if not check.is_basic]
+    if examination.subject.habits.error:
+        reason = "the call raises with your inputs as they are."
+        results |= {check: check.skipped(examination, "NOT CHECKED.", reason) for check in others}
+    else:
+        results |= _in_turn(others, examination.share(others_share))
     return [results[check] for check in checks]
+
+
+def _insisting(checks: Sequence[Check], examination: Examination) -> list[Result]:
+    return run_checks(checks, replace(examination, insists=True))
 
 
 def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowance: Allowance) -> Result:
@@ -107,11 +127,12 @@ def check(
     max_seconds: float | None = None,
     name: str | None = None,
 ) -> Result:
-    """Run every correctness check on a call, and time nothing. `only` and `skip` take names: layouts, empty.
+    """Run every correctness check on a call, and time nothing.
 
+    `only` and `skip` take names: layouts, empty, batch, compile, precision, repeat.
     Without `args`, `fn` is a case or a target. Each check's own result is in `parts`.
 
-    >>> result = check(lambda x: x.exp().view(-1), (torch.randn(3, 4),))
+    >>> result = check(lambda x: x.exp().view(-1), (torch.randn(3, 4),), skip="compile")
     >>> result.ok, result.findings[0].cause
     (False, 'layouts:raises:view')
     """
@@ -126,7 +147,7 @@ def check(
     else:
         call = as_call(fn, args, kwargs)  # type: ignore[arg-type]
         name, make = name or name_of(call.fn), None
-    allowance, work = Allowance(seconds), partial(run_checks, checks)
+    allowance, work = Allowance(seconds), partial(run_checks if only is None else _insisting, checks)
     parts = examine(call, name, allowance, work, investigation=checks[0].investigation, make=make)
     return concluded(parts, investigation="check", name=name, allowance=allowance)
 
@@ -161,10 +182,16 @@ def check_layouts(
     return examine(call, name, allowance_of(max_seconds), work, investigation=LAYOUTS.investigation, by_name=True)[0]
 
 
-def _empty(examination: Examination) -> list[Result]:
+def _alone(check: Check, examination: Examination) -> list[Result]:
     if error := examination.subject.habits.error:
         raise FailsAsGiven(error)
-    return [EMPTY.result(examination)]
+    return [check.result(examination)]
+
+
+def _by_name(check: Check, call: Call, max_seconds: float | None, name: str | None, **options: Any) -> Result:
+    work = partial(_alone, replace(check, run=partial(check.run, **options)))
+    name, allowance = name or name_of(call.fn), allowance_of(max_seconds)
+    return examine(call, name, allowance, work, investigation=check.investigation, by_name=True)[0]
 
 
 def check_empty(
@@ -185,5 +212,102 @@ def check_empty(
     >>> [(finding.kind, finding.severity) for finding in result.findings], result.ok
     ([('refuses', 'warning')], True)
     """
-    call, name = as_call(fn, args, kwargs), name or name_of(fn)
-    return examine(call, name, allowance_of(max_seconds), _empty, investigation=EMPTY.investigation, by_name=True)[0]
+    return _by_name(EMPTY, as_call(fn, args, kwargs), max_seconds, name)
+
+
+def check_batch(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    mask: str | None = None,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Hold each sample's answer against its answer alone, in other batches, and with other padding.
+
+    `mask` names the argument that marks the padding. One called `attention_mask` is found by itself.
+
+    >>> result = check_batch(lambda x: x - x.mean(0), (torch.randn(4, 5),))
+    >>> result.findings[0].data["why"], result.findings[0].data["op"]
+    ('samples mixed', 'mean')
+    """
+    if not isinstance(mask, str | None):
+        raise UsageError(f'mask must be the name of an argument, as in mask="padding", not a {type(mask).__name__}.')
+    return _by_name(BATCH, as_call(fn, args, kwargs), max_seconds, name, mask=mask)
+
+
+def check_compile(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Hold `torch.compile` against eager torch, over a run of calls and in other layouts.
+
+    `options` are the keywords of `torch.compile`, and `fn` may be compiled already. The table also lists the graph
+    breaks and recompilations.
+
+    >>> check_compile(lambda x: x.sin() + 1, (torch.randn(4),), options={"backend": "eager"}).ok
+    True
+    """
+    if not isinstance(options, Mapping | None):
+        raise UsageError(f'options must be a dict, such as {{"dynamic": True}}, not a {type(options).__name__}.')
+    known = [keyword for keyword in inspect.signature(torch.compile).parameters if keyword != "model"]
+    for keyword in options or ():
+        if keyword not in known:
+            raise unknown_name("keyword of torch.compile", str(keyword), known)
+    call = as_call(fn, args, kwargs)
+    return _by_name(COMPILE, CallToCompile(call.fn, call.args, call.kwargs, dict(options or {})), max_seconds, name)
+
+
+def _halves(dtypes: Dtypes) -> list[torch.dtype]:
+    known = {dtype_name(dtype): dtype for dtype in HALVES}
+    if isinstance(dtypes, str | torch.dtype):
+        dtypes = re.findall(r"[^\s,;]+", str(dtypes))
+    names = [str(dtype).strip().lower().removeprefix("torch.") for dtype in (known if dtypes is None else dtypes)]
+    names = [{"half": "float16", "fp16": "float16", "bf16": "bfloat16"}.get(name, name) for name in names]
+    for name in names or ["none"]:
+        if name not in known:
+            raise unknown_name("16-bit dtype", name, known)
+    return [known[name] for name in names]
+
+
+def check_precision(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dtypes: Dtypes = None,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Run in float16 and bfloat16, cast and under autocast, and report what their rounding does not explain.
+
+    The table and the figure also show how near each layer comes to the limits of float16.
+
+    >>> result = check_precision(lambda x: x.exp().log(), (torch.tensor([1.0, 20.0]),))
+    >>> result.findings[0].data["why"], result.findings[0].data["op"]
+    ('overflow', 'exp')
+    """
+    return _by_name(PRECISION, as_call(fn, args, kwargs), max_seconds, name, dtypes=_halves(dtypes))
+
+
+def check_repeat(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Hold one run against another from the same state and seed, and one thread count against another.
+
+    >>> import os
+    >>> check_repeat(lambda x: x + int.from_bytes(os.urandom(2)), (torch.randn(3),)).findings[0].kind
+    'unrepeatable'
+    """
+    return _by_name(REPEAT, as_call(fn, args, kwargs), max_seconds, name)

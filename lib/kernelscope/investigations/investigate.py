@@ -31,6 +31,9 @@ from kernelscope.versions import require_torch
 
 QUICK_SECONDS = 20
 
+# Of what the basic checks leave. The rest is for speed.
+OTHER_CHECKS_SHARE = 0.4
+
 CAPS = (1, 2, 4, 8)
 
 
@@ -154,7 +157,9 @@ class _Investigation:
         return sorted(self.parts.values(), key=lambda part: ORDER.index(part.investigation))
 
     def _work(self, examination: Examination) -> list[Result]:
-        self.parts |= {part.investigation: part for part in run_checks(list(CHECKS.values()), examination)}
+        self.parts |= {
+            part.investigation: part for part in run_checks(list(CHECKS.values()), examination, OTHER_CHECKS_SHARE)
+        }
         if examination.subject.habits.error:
             return list(self.parts.values())
         recording = self._trace(examination)

@@ -21,7 +21,8 @@ def compile_apart(folder: Path) -> None:
     if config := sys.modules.get("torch._inductor.config"):
         config.compile_threads = 1  # type: ignore[attr-defined]
     if code_cache := sys.modules.get("torch._inductor.codecache"):
-        vars(code_cache).update(_HEADER_DIR=str(folder / "headers"), _HEADER_LOCK_DIR=str(folder / "headers/locks"))
+        headers = Path(getattr(code_cache, "default_cache_dir", tempfile.gettempdir)()) / "precompiled_headers"
+        vars(code_cache).update(_HEADER_DIR=str(headers), _HEADER_LOCK_DIR=str(headers / "locks"))
 
 
 def _submit_after_fork(pool: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:

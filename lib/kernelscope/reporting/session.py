@@ -13,12 +13,11 @@ from IPython.display import display
 
 from kernelscope.calls.call import as_call, name_of
 from kernelscope.calls.cases import Case, Pair, as_case
-from kernelscope.engine.findings import some
 from kernelscope.errors import KernelscopeError, UsageError, unknown_name
 from kernelscope.files import check_own
 from kernelscope.measure import machine
 from kernelscope.measure.state import preserved_state
-from kernelscope.quantities import plural
+from kernelscope.quantities import plural, some
 from kernelscope.reporting import notebooks, parameters
 from kernelscope.reporting.notebooks import RESULT_VARIABLE
 from kernelscope.results.finding import Untested

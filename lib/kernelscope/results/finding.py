@@ -14,6 +14,8 @@ class Finding:
     `key` is the same in every run and release that meets this kind of fault in this subject. `cause` is finer: the
     check, the kind, the op and the module. Where nothing finer is known it is the key. `data` holds the figures.
     `repro`, where one applies, is plain torch that shows the fault, given `fn`, `args` and `kwargs`.
+    `script` is a whole program that has been seen to end in an AssertionError or the crash. Where a fault has none,
+    `data["no_script"]` says why.
     """
 
     kind: str
@@ -24,6 +26,7 @@ class Finding:
     data: dict[str, Any] = field(default_factory=dict)
     repro: str | None = None
     cause: str = ""
+    script: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cause", self.cause or self.key)

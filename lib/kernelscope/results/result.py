@@ -97,6 +97,12 @@ class Result:
         lines = [f"  examined: {self.examined}"]
         for finding in self.findings:
             lines += [f"  {finding}", f"      {finding.advice}"]
+            if finding.script:
+                lines.append(
+                    f"      finding.script shows it in {len(finding.script.splitlines())} lines of plain torch."
+                )
+            elif reason := finding.data.get("no_script"):
+                lines.append(f"      There is no short script: {reason}.")
         return lines + [f"  untested: {item}" for item in self.untested]
 
     @property

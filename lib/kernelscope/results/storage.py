@@ -37,9 +37,9 @@ def _decode(value: dict[str, Any]) -> Any:
 
 
 def _without_defaults(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The first release had neither of these fields, and its files are written back as they were."""
+    """The first release had none of these fields, and its files are written back as they were."""
     values = dict(fields)
-    defaults = {"cause": values.get("key"), "essential": False}
+    defaults = {"cause": values.get("key"), "essential": False, "script": None}
     return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
 
 

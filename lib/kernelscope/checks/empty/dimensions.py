@@ -9,8 +9,7 @@ import torch
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.empty.sizes import Axis, Sizes, inputs
-from kernelscope.engine.findings import MAX_NAMED
-from kernelscope.quantities import join_words, plural
+from kernelscope.quantities import MAX_NAMED, join_words, plural
 
 # Every combination of this many axes of one size is tried. Beyond it, tensors of one shape move as one.
 MAX_AXES = 6

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from kernelscope.checks.empty.repro import repro
+from kernelscope.checks.empty.script import script
 from kernelscope.checks.empty.search import Emptied, EmptySearch
 from kernelscope.checks.empty.sizes import Sizes
 from kernelscope.checks.empty.verdict import ERRORS
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
+from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.verdict import wording
 from kernelscope.quantities import plural
 from kernelscope.results.finding import Finding, Severity
@@ -92,9 +94,15 @@ def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination)
     keys = [":".join(filter(None, (kind, name, "empty", _symptom(shown)))) for kind in kinds]
     is_in_a_library = verdict.place and verdict.place.site.library
     is_ambiguous = "unspecified dimension size -1" in verdict.detail and not is_in_a_library
+    severity = _severity(showing, shown, examination)
+    program = (
+        script(sizes, sizes.usual.at(shown.dimension.axes, 0), verdict, shown.backward)
+        if severity == "error"
+        else Script()
+    )
     return Finding(
         kind=verdict.status,
-        severity=_severity(showing, shown, examination),
+        severity=severity,
         key=keys[0],
         cause=_cause(shown),
         summary=_summary(sizes, shown, name),
@@ -107,8 +115,10 @@ def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination)
             "dimensions": list(dict.fromkeys(row(sizes, tried)["dimension"] for tried in showing)),
             "works_on_one": verdict.works_on_one,
             "keys": keys,
+            **program.data(),
         },
         repro=repro(sizes, shown),
+        script=program.text,
     )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from kernelscope.checks.empty.dimensions import Dimension, axes_by_size, dimensions
 from kernelscope.checks.empty.exceptions import judge_exception
+from kernelscope.checks.empty.script import first_wrong_shape
 from kernelscope.checks.empty.shapes import judge_shapes
 from kernelscope.checks.empty.sizes import BACKWARD, FORWARD, Resized, Sizes, results
 from kernelscope.checks.empty.values import can_see_unwritten, judge_values
@@ -16,6 +17,7 @@ from kernelscope.engine import cuts, narrowing
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import forms
+from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.engine.verdict import Verdict, of_lost_probe, wording
 from kernelscope.measure.devices import is_device_assertion
 from kernelscope.process.runner import OutOfTime
@@ -91,6 +93,10 @@ class EmptySearch:
             place = narrowing.where_it_ends(subject, runner, empty, ending, options)
         elif verdict.fault == "nan" or (verdict.works_on_one and is_reported):
             place = narrowing.first_nan(subject, runner, empty, options)
+        elif verdict.fault == "shape" and not backward:
+            probe = partial(first_wrong_shape, subject, empty, dimension.size)
+            place, shape = runner.run(probe, runs=3 * WATCHED_RUNS, confirm=False).value or (None, None)
+            verdict = replace(verdict, op_shape=shape)
         else:
             return
         self.tried[-1] = replace(self.tried[-1], verdict=replace(verdict, place=place))

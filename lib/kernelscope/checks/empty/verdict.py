@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelscope.engine.narrowing import Place
+from kernelscope.engine.trail import Place
 from kernelscope.engine.variant import Ref
 
 Status = Literal["ok", "undefined", "fixed", "refuses", "wrong", "raises", "crash", "hang", "untested"]
@@ -23,3 +23,4 @@ class EmptyVerdict:
     expected: tuple[int | None, ...] | str | int | None = None
     works_on_one: bool = False  # it raises or gives NaN on no items, though not on one
     place: Place | None = None
+    op_shape: tuple[int, ...] | None = None  # what the op at that place should have given

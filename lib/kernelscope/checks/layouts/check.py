@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import is_inexact
@@ -11,19 +12,17 @@ from kernelscope.checks.layouts import findings, variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine import cuts
+from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import cause_sentence, some
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge
-from kernelscope.engine.narrowing import first_nan
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.engine.references import Reference
-from kernelscope.engine.search import MAX_HANGS, Search, Tried
+from kernelscope.engine.search import Tried
 from kernelscope.engine.variant import Ref
-from kernelscope.engine.verdict import FAULTS, Verdict
-from kernelscope.process.runner import OutOfTime, Runner
-from kernelscope.quantities import join_words, plural
+from kernelscope.engine.verdict import Verdict
+from kernelscope.quantities import some
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 
@@ -31,15 +30,8 @@ INVESTIGATION = "check_layouts"
 
 OVERLAP = "refers to a single memory location"
 
-# For the estimate of what is needed, when time ran out before the variants were known.
-USUAL_RUNS = 100
-
 # The reference, a variant and two jittered runs, each with its backward pass.
 FULL_SIZE_RUNS = 12
-
-UNREPEATABLE = "two runs on the same input differ: it reads a clock, leaves memory unwritten, or keeps hidden state."
-NO_VALUES = "it returns no tensor or number, and writes none. If it returns a generator, wrap that in list()."
-VACUOUS = "it gives nothing but zeros, so agreement proves little. Use real weights and inputs."
 
 
 def why_not(subject: Subject) -> str:
@@ -47,24 +39,21 @@ def why_not(subject: Subject) -> str:
     return "" if has_elements else "no argument or weight is a dense tensor with elements."
 
 
-class _Check:
+class _Check(Checking[Laid]):
+    investigation, title, noun = INVESTIGATION, "layouts", "layout variant"
+    is_required = True
+
     def __init__(self, examination: Examination) -> None:
-        self.examination = examination
-        self.judge = Judge[Laid](examination.subject, examination.runner)
-        self.search = Search(self.judge, self._verdict)
-        self.untested: list[Untested] = []
+        super().__init__(examination, Judge(examination.subject, examination.runner))
         self.at_full_size: list[Laid] = []
-        self.seconds_needed = 0.0
 
-    @property
-    def subject(self) -> Subject:
-        return self.judge.subject
+    def is_common(self, variant: Laid) -> bool:
+        return variant.layout in COMMON
 
-    @property
-    def runner(self) -> Runner:
-        return self.judge.runner
+    def undecided(self, names: str) -> str:
+        return f"values in {names}"
 
-    def _verdict(self, variant: Laid) -> Verdict:
+    def verdict(self, variant: Laid) -> Verdict:
         writes_to_overlap = any(ref.path in self.subject.habits.written for ref, _ in variant.repeated)
         if writes_to_overlap and variant.layout != AS_GIVEN:
             screened = self.judge.screen(variant)
@@ -102,13 +91,12 @@ class _Check:
 
     def _main_reference(self, usual: Laid) -> Reference[Laid] | None:
         self.judge.subject, self.untested = with_gradients(self.subject, self.runner, usual)
-        main = self.judge.first_reference(usual)
-        if isinstance(main, Verdict):
+        if not (main := self.main_reference(usual)):
             self._first_that_runs([usual])
-            reason = f"the call does not run on copies of its tensors: {main.detail or main.status}"
-            self.untested.append(Untested("every layout", reason, essential=True))
             return None
-        self._note_unjudged(main)
+        held = self.subject.with_role("parameter", "buffer", "captured")
+        if unread := [operand.name for operand in held if operand.path in self.subject.habits.unread]:
+            self.untested.append(Untested(f"layouts of {some(unread, 'tensor')}", "no op of torch's reads them."))
         return main
 
     def _plan(self) -> list[Laid]:
@@ -125,41 +113,6 @@ class _Check:
         rest = (variant for variant in planned if replace(variant, layout=AS_GIVEN) != given)
         return [*first, *variants.likeliest_first(rest)]
 
-    def _note_unjudged(self, main: Reference[Laid]) -> None:
-        unrepeatable = [ref for ref in main.seen.forms if ref in self.judge.unrepeatable]
-        if unrepeatable:
-            essential = self.judge.cannot_judge(main)
-            what = "values" if essential else some([ref.name(self.subject) for ref in unrepeatable], "value")
-            self.untested.append(Untested(what, UNREPEATABLE, essential))
-        elif main.expected.with_nan:
-            place = first_nan(self.subject, self.runner, main.variant, Options(backward=False))
-            what = f"the NaN in {some([ref.name(self.subject) for ref in main.expected.with_nan], 'output')}"
-            reason = f"your inputs give NaN, which agrees with NaN and so proves nothing.{cause_sentence(place)}"
-            self.untested.append(Untested(what, reason, essential=main.expected.is_vacuous))
-        elif main.expected.is_vacuous:
-            self.untested.append(Untested("values", VACUOUS if main.seen.forms else NO_VALUES, essential=True))
-        held = self.subject.with_role("parameter", "buffer", "captured")
-        if unread := [operand.name for operand in held if operand.path in self.subject.habits.unread]:
-            self.untested.append(Untested(f"layouts of {some(unread, 'tensor')}", "no op of torch's reads them."))
-
-    def _note_left_over(self) -> None:
-        left, tried = self.search.left, self.search.tried
-        reasons: dict[str, list[str]] = {}
-        for each in tried:
-            if each.verdict.status == "untested":
-                reasons.setdefault(each.verdict.detail, []).append(each.variant.name)
-        for reason, layouts in reasons.items():
-            essential = any(layout in COMMON for layout in layouts)
-            self.untested.append(Untested(f"values in {join_words(list(dict.fromkeys(layouts)))}", reason, essential))
-        if left:
-            has_hung = self.runner.hangs >= MAX_HANGS
-            self.seconds_needed = 0 if has_hung else self.search.seconds_needed
-            reason = "too many had hung." if has_hung else self.runner.allowance.shortfall(self.seconds_needed)
-            essential = any(variant.layout in COMMON for variant in left)
-            self.untested.append(
-                Untested(f"{len(left)} of {len(left) + len(tried)} layout variants", reason, essential)
-            )
-
     def _at_full_size(self) -> None:
         """No pass waits for this, so it is begun only if it will end within the first third of the allowance."""
         allowance, needed = self.runner.allowance, FULL_SIZE_RUNS * self.runner.run_seconds
@@ -174,46 +127,15 @@ class _Check:
             )
             self.untested.append(Untested("layouts at full size", reason))
 
-    def run(self) -> Result:
-        try:
-            self.search.run(self._plan())
-            self._at_full_size()
-        except OutOfTime:
-            self.seconds_needed = USUAL_RUNS * (self.runner.run_seconds + 0.01)
-            self.untested.append(
-                Untested("layouts", self.runner.allowance.shortfall(self.seconds_needed), essential=True)
-            )
-        self._note_left_over()
-        tried = [each for each in self.search.tried if each.verdict.status != "skipped"]
-        found = findings.findings(self.search, self.examination)
-        passed = sum(each.verdict.status == "ok" for each in tried)
-        if not passed and not any(item.essential for item in self.untested):
-            self.untested.append(Untested("values", "no other layout could be judged.", essential=True))
-        return self.examination.result(
-            INVESTIGATION,
-            self._summary(tried, passed, found),
-            decided=True,
-            findings=found,
-            untested=self.untested,
-            details={"judged": passed, "seconds_needed": self.seconds_needed},
-            rows=[{"check": "values", **findings.row(self.search, each)} for each in self.search.tried],
-        )
+    def explore(self) -> None:
+        self.search.run(self._plan())
+        self._at_full_size()
 
-    def _summary(self, tried: list[Tried[Laid]], passed: int, found: list[Finding]) -> str:
-        total = plural(len(tried), "layout variant")
-        if any(finding.severity == "error" for finding in found):
-            faulty = sum(each.verdict.status in FAULTS for each in tried)
-            if found[0].data["as_given"]:
-                return f"WRONG with your inputs as they are, and in {faulty} of {total}."
-            return f"WRONG in {faulty} of {total}."
-        if any(item.essential for item in self.untested):
-            return f"NOT CHECKED in full: no fault in {plural(passed, 'layout variant')}." if passed else "NOT CHECKED."
-        imprecise = sum(each.verdict.status == "imprecise" for each in tried)
-        if imprecise:
-            return f"Correct in {passed} of {total}, and imprecise in {imprecise}."
-        if passed < (planned := len(tried) + len(self.search.left)):
-            return f"Correct in {passed} of {plural(planned, 'layout variant')}."
-        return f"Correct in {'all' if passed > 1 else 'its'} {total}."
+    def findings(self) -> list[Finding]:
+        return findings.findings(self.search, self.examination)
+
+    def row(self, tried: Tried[Laid]) -> dict[str, Any]:
+        return findings.row(self.search, tried)
 
 
 def run(examination: Examination) -> Result:
@@ -233,7 +155,7 @@ class _OneChoice(_Check):
     def _plan(self) -> list[Laid]:
         return [self.choice] if self._main_reference(variants.all_contiguous(self.subject)) else []
 
-    def _summary(self, tried: list[Tried[Laid]], passed: int, found: list[Finding]) -> str:
+    def summary(self, tried: list[Tried[Laid]], passed: int, found: list[Finding]) -> str:
         if found:
             return "WRONG in these layouts." if found[0].severity == "error" else "No error in these layouts."
         if any(item.essential for item in self.untested):

@@ -8,16 +8,18 @@ from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
 from kernelscope.checks.layouts.repro import repro
+from kernelscope.checks.layouts.script import script
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import MAX_NAMED, cause, cause_sentence, place_data, sentence, some
+from kernelscope.engine.findings import cause, cause_sentence, place_data, what_happens
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import Reference
+from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.search import Fault, Search, Tried
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.process.runner import OutOfTime
-from kernelscope.quantities import join_words, plural
+from kernelscope.quantities import MAX_NAMED, join_words, plural, some
 from kernelscope.results.finding import Finding, Severity
 
 SEVERITIES: dict[str, Severity] = {"imprecise": "warning", "refuses": "note"}
@@ -105,30 +107,12 @@ class _Report:
             return f"on contiguous tensors{batch}"
         return f"with {self._layout()}{batch}"
 
-    def _wrong_values(self) -> str:
-        assert self.first
-        what = "gradient" if self.first.ref.is_gradient else "update" if self.first.is_update else "result"
-        name = self.first.ref.name(self.subject)
-        text = f"{self.verdict.status.capitalize()} {what} {self._condition()}: {name} {self.first}"
-        if others := len(self.verdict.differences) - 1:
-            text += f", and {plural(others, 'other tensor')} {'differs' if others == 1 else 'differ'} too"
-        if self.first.reference_error is None:
-            return f"{text}."
-        agreeing = f"The run with {self._layout()}" if self.blames_contiguous else "The contiguous run"
-        return f"{text}. {agreeing} agrees with {self.verdict.arbiter}."
-
     def _summary(self) -> str:
-        verdict, condition = self.verdict, self._condition()
-        phase = " in the backward pass" if verdict.backward else ""
-        if verdict.status in OF_VALUES:
-            return self._wrong_values()
-        if self.first:
-            count, where = plural(int(self.first.error), "element"), self.first.ref.name(self.subject)
-            return f"{self.name} writes {count} outside {where}{phase} {condition}."
-        if verdict.status in ("crash", "hang"):
-            return f"{self.name} {verdict.detail} {condition}."
-        verb = f"raises{phase}" if verdict.status == "raises" else "refuses to write"
-        return sentence(f"{self.name} {verb} {condition}: {verdict.detail}")
+        text = what_happens(self.subject, self.name, self.verdict, self._condition())
+        if not self.first or self.first.reference_error is None:
+            return text
+        agreeing = f"The run with {self._layout()}" if self.blames_contiguous else "The contiguous run"
+        return f"{text} {agreeing} agrees with {self.verdict.arbiter}."
 
     def _to_make_contiguous(self) -> tuple[Ref, ...]:
         """With all of a variant's tensors contiguous it is the reference. Fewer are offered only once judged."""
@@ -180,9 +164,11 @@ class _Report:
         # A layout that spoils the output spoils the gradient too, though some variants show only the gradient.
         keys = sorted(dict.fromkeys(keys), key=lambda key: key.endswith(":gradient"))
         remedy = self._to_make_contiguous()
+        severity = "note" if self.is_far_fetched else SEVERITIES.get(kind, "error")
+        program = Script() if severity == "note" else script(subject, self.search.judge.runner, self.shown, fault.place)
         return Finding(
             kind=kind,
-            severity="note" if self.is_far_fetched else SEVERITIES.get(kind, "error"),
+            severity=severity,
             key=keys[0],
             cause=cause("layouts", kind, fault.place, self.shown.symptom[1]),
             summary=self._summary() + cause_sentence(fault.place),
@@ -199,8 +185,10 @@ class _Report:
                 "layouts": list(dict.fromkeys(tried.variant.layout for tried in fault.showing)),
                 "variants": len(fault.showing),
                 "keys": keys,
+                **program.data(),
             },
             repro=repro(subject, self.shown, self.incoming),
+            script=program.text,
         )
 
 

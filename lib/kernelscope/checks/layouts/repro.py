@@ -8,17 +8,11 @@ from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import ALIGNED_ELEMENTS
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine import repro as plain
-from kernelscope.engine.placement import GUARD_VALUE, Geometry, contiguous
+from kernelscope.engine.placement import GUARD_VALUE, contiguous
+from kernelscope.engine.scripts.text import LAY, laid
 from kernelscope.engine.search import Tried
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES
-
-LAY = f"""\
-def lay(t, strides, offset=0):  # the same values with these strides, among {GUARD_VALUE}s
-    memory = t.new_full((offset + sum(n * s for n, s in zip(t.shape, strides)) + t.numel() + 64,), {GUARD_VALUE})
-    new, own = memory.as_strided(t.shape, strides, offset), tuple(slice(None if s else 1) for s in strides)
-    new[own] = t.detach()[own]
-    return new"""
 
 COMPARISON = """\
 got, expected = attempt(True), attempt(False)
@@ -27,19 +21,15 @@ torch.testing.assert_close(got, expected, rtol=0, atol={atol:.2g}, equal_nan=Tru
 Incoming = Mapping[Ref, Sequence[int]]
 
 
-def _lay(value: str, geometry: Geometry) -> str:
-    return f"lay({value}, {geometry.strides}{f', {geometry.offset}' if geometry.offset else ''})"
-
-
 def _choice(tried: Tried[Laid], ref: Ref, value: str, shape: Sequence[int]) -> str:
     """An expression for the value in the variant's layout when `varied`, and otherwise in the reference's."""
     usual, chosen = tried.variant.reference().place(ref, shape), tried.variant.place(ref, shape)
     if tried.verdict.status == "overrun":  # room before the tensor too
         chosen = chosen._replace(offset=chosen.offset + ALIGNED_ELEMENTS)
     if chosen == usual:
-        return _lay(value, usual)
-    dense = _lay(value, chosen) if chosen.expanded_dims(shape) else value
-    return f"{_lay(value, chosen)} if varied else {_lay(dense, usual)}"
+        return laid(value, usual)
+    dense = laid(value, chosen) if chosen.expanded_dims(shape) else value
+    return f"{laid(value, chosen)} if varied else {laid(dense, usual)}"
 
 
 def _placing(subject: Subject, tried: Tried[Laid], observed: Ref | None) -> list[str]:

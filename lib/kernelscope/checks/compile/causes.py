@@ -1,0 +1,110 @@
+"""Finding what torch compiles wrongly: by compiling fewer and fewer modules, and then fewer and fewer ops.
+
+Watching every op would change what is fused, so only the final result of each part is judged.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from kernelscope.calls.subject import Subject
+from kernelscope.checks.compile.variants import Compiled, observe_compiled
+from kernelscope.engine.observe import Options
+from kernelscope.engine.recording import Recording, one_pass
+from kernelscope.engine.scripts.ops import NotPlain, literal
+from kernelscope.engine.scripts.program import Program, program_of
+from kernelscope.engine.scripts.text import Harness
+from kernelscope.engine.trail import Trail
+from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import Verdict, wording
+
+# More ops than this are not compiled again and again for a script.
+MAX_OPS = 200
+
+SHARED = """\
+def shared(f):  # for each result and argument, whether they are in the same memory
+    args = inputs()
+    return [y.untyped_storage().data_ptr() == x.untyped_storage().data_ptr() for y in f(*args) for x in args]
+expected = shared(f)"""
+
+
+def modules_that_run(subject: Subject, eager: Compiled) -> list[str]:
+    """Those in which an op is made, and the modules that call them. A mere list of modules is never called."""
+    trail = Trail[None](subject).run(eager, Options(backward=False))
+    busy = {f"{event.place.site.module}." for event in trail.events.values()}
+    callable_ones = (
+        node for node in subject.reached.of_type(nn.Module) if type(node.value).forward is not nn.Module.forward
+    )
+    return [node.name for node in callable_ones if any(name.startswith(f"{node.name}.") for name in busy)]
+
+
+def _outermost(modules: Sequence[str]) -> list[str]:
+    return [name for name in modules if not any(name.startswith(f"{other}.") for other in modules)]
+
+
+def narrowest_module(modules: Sequence[str], shows: Callable[[tuple[str, ...]], bool]) -> str | None:
+    """The innermost module that shows the fault when nothing else is compiled."""
+    culprit, candidates = None, _outermost(modules)
+    while candidates:
+        halves = [candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]]
+        if not (half := next((half for half in halves if half and shows(tuple(half))), None)):
+            break
+        candidates = half
+        if len(half) == 1:
+            culprit = half[0]
+            candidates = _outermost([name for name in modules if name.startswith(f"{culprit}.")])
+    return culprit
+
+
+def program(subject: Subject, eager: Compiled, module: str | None, gradients: bool) -> Program:
+    eager = replace(eager, inputs=replace(eager.inputs, times=1))
+    recording = Recording(subject).run(eager, one_pass(subject, gradients=gradients))
+    events = [
+        event for event in recording.calls if not module or f"{event.place.site.module}.".startswith(f"{module}.")
+    ]
+    if ends := [at for at, event in enumerate(events) if event.place.site.op == "backward"]:
+        events = events[: ends[0]]
+    events = [event for event in events if event.outputs]
+    if len(events) > MAX_OPS:
+        return Program(why_not=f"the fault could not be narrowed to fewer than {MAX_OPS} ops")
+    return program_of(recording, [events])
+
+
+def harness(keywords: dict[str, Any], verdict: Verdict, share: float, gradients: bool) -> Harness | None:
+    """None if the keywords cannot be written out."""
+
+    def written(value: Any) -> str:
+        is_dict = isinstance(value, dict)
+        return (
+            f"{{{', '.join(f'{key!r}: {literal(item)}' for key, item in value.items())}}}"
+            if is_dict
+            else literal(value)
+        )
+
+    try:
+        compiled = f"torch.compile({', '.join(['f', *(f'{name}={written(each)}' for name, each in keywords.items())])})"
+    except NotPlain:
+        return None
+    control, run = "expected = run(f, inputs())", f"run({compiled}, inputs())"
+    if verdict.status == "raises":
+        found = Harness.of_exception(control, run, wording(verdict.detail), gradients=gradients)
+    elif verdict.status == "crash":
+        found = Harness(control, run, gradients=gradients, crashes=True)
+    elif verdict.differences[0].sharing:
+        found = Harness(SHARED, f"assert shared({compiled}) == expected, 'the memory is shared in one run only'")
+    else:
+        found = Harness(control, f"compare({run}, expected)", share, gradients)
+    return replace(found, is_compiled=True)
+
+
+def is_same_to_torch(subject: Subject, variant: Compiled, ref: Ref) -> bool | None:
+    """The verdict of the rule that torch's maintainers go by, with a float64 run where the call admits one."""
+    same = importlib.import_module("torch._dynamo.utils").same
+    runs = [(variant.reference(), Options()), (variant, Options()), (variant.reference(), Options(in_float64=True))]
+    eager, compiled, exact = (observe_compiled(subject, *run).values.get(ref) for run in runs)
+    if eager is None or compiled is None:
+        return None
+    return eager.shape == compiled.shape and bool(same(eager, compiled, exact, equal_nan=True))

@@ -1,0 +1,192 @@
+"""A fault of compiled code with its cause and a remedy, and the graph breaks and recompilations."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from kernelscope.calls.operands import as_code
+from kernelscope.calls.sites import Site
+from kernelscope.checks.compile import causes
+from kernelscope.checks.compile.log import Entry
+from kernelscope.checks.compile.plan import CALLS_IN_A_ROW
+from kernelscope.checks.compile.variants import Compiled
+from kernelscope.engine.examination import Examination
+from kernelscope.engine.findings import finding_of, what_happens
+from kernelscope.engine.scripts.shrinking import Script, script_for
+from kernelscope.engine.scripts.text import share_of
+from kernelscope.engine.search import Tried
+from kernelscope.engine.trail import WATCHED_RUNS, Place
+from kernelscope.engine.verdict import OF_VALUES
+from kernelscope.process.runner import OutOfTime
+from kernelscope.quantities import format_seconds, plural, some
+from kernelscope.results.finding import Finding
+
+# torch's backends that stop early, by the part of the compiler that each is the first to use.
+STAGES = {"eager": "dynamo's tracing", "aot_eager": "AOTAutograd"}
+
+MAX_BREAKS_NAMED = 5
+
+
+@dataclass
+class Report:
+    """`shows` is whether a variant has this fault, and `passes` whether it has none."""
+
+    examination: Examination
+    tried: Tried[Compiled]
+    shows: Callable[[Compiled], bool]
+    passes: Callable[[Compiled], bool]
+    stage: str = ""
+    module: str | None = None
+    is_same_to_torch: bool | None = None
+
+    def _shortest_history(self) -> Compiled:
+        """With no earlier call if the fault needs none, or else with the first call only."""
+        variant = self.tried.variant
+        shorter = (replace(variant, before=variant.before[:count]) for count in range(min(2, len(variant.before))))
+        return next(filter(self.shows, shorter), variant)
+
+    def _locate(self, variant: Compiled) -> None:
+        """With the earliest backend that shows the fault, which is also the quickest."""
+        subject, runner = self.examination.subject, self.examination.runner
+        if variant.keywords(subject).get("backend", "inductor") == "inductor":
+            earlier = (replace(variant, changed=(("backend", backend),)) for backend in STAGES)
+            variant = next(filter(self.shows, earlier), variant)
+            self.stage = STAGES.get(dict(variant.changed).get("backend", ""), "inductor")
+        probe = partial(causes.modules_that_run, subject, variant.reference())
+        modules = runner.run(probe, runs=WATCHED_RUNS).value or []
+
+        def shows_inside(names: tuple[str, ...]) -> bool:
+            is_the_call = any(
+                node.name in names and node.value is subject.call.fn for node in subject.reached.of_type(nn.Module)
+            )
+            if is_shown := is_the_call or self.shows(replace(variant, inside=names)):
+                self.module = names[0] if len(names) == 1 else self.module
+            return is_shown
+
+        if modules and not (subject.is_compiled and self.shows(replace(variant, inside=()))):
+            causes.narrowest_module(modules, shows_inside)
+
+    def _script(self, variant: Compiled) -> Script:
+        subject, verdict = self.examination.subject, self.tried.verdict
+        gradients = verdict.backward or any(each.ref.is_gradient for each in verdict.differences[:1])
+        keywords = variant.keywords(subject) | ({"dynamic": True} if variant.before else {})
+        if verdict.status in ("hang", "overrun"):
+            return Script(why_not="such a fault does not end in an exception")
+        if not (harness := causes.harness(keywords, verdict, share_of(verdict), gradients)):
+            return Script(why_not="it needs your own options for torch.compile")
+        record = partial(causes.program, subject, variant.reference(), self.module, gradients)
+        return script_for(record, harness, self.examination.runner, runs=WATCHED_RUNS)
+
+    def _modules_to_leave_out(self, variant: Compiled) -> tuple[str, ...]:
+        modules = {node.name: node.value for node in self.examination.subject.reached.of_type(nn.Module)}
+        if not self.module or all(f"{name}.".startswith(f"{self.module}.") for name in modules):
+            return ()
+        alike = tuple(name for name, module in modules.items() if type(module) is type(modules[self.module]))
+        choices = dict.fromkeys([(self.module,), alike])
+        return next((names for names in choices if self.passes(replace(variant, left_out=names))), ())
+
+    def _remedy(self, variant: Compiled) -> tuple[str, dict[str, Any]]:
+        if variant.before and self.passes(replace(variant, changed=(("dynamic", False),))):
+            return "Compile with dynamic=False, which was right.", {"options": {"dynamic": False}}
+        if names := self._modules_to_leave_out(variant):
+            forward = f"{as_code(names[0])}.forward"
+            advice = f"Keep {some(names, 'module')} out of compile: {forward} = torch.compiler.disable({forward})."
+            return advice, {"leave_out": list(names)}
+        if variant.inputs.geometries:
+            return "Keep the inputs in the layout that you gave, in which it was right.", {}
+        if self.stage == "inductor" and self.passes(replace(variant, changed=(("backend", "aot_eager"),))):
+            advice = 'Run it eagerly until torch is fixed, or with backend="aot_eager", which was right.'
+            return advice, {"options": {"backend": "aot_eager"}}
+        return "Run it eagerly until that is fixed.", {}
+
+    def _summary(self, variant: Compiled, ops: Sequence[Site]) -> str:
+        subject, verdict = self.examination.subject, self.tried.verdict
+        label = variant.name if variant.before else variant.name.replace("after a change to", "with")
+        condition = "when compiled" if variant.name == "as given" else f"when compiled, {label}"
+        text = what_happens(subject, self.examination.name, verdict, condition)
+        if verdict.differences and verdict.differences[0].blames_the_reference:
+            text += " It is the compiled run that agrees with float64."
+        if self.is_same_to_torch is not None:
+            text += f" torch._dynamo.utils.same {'accepts it' if self.is_same_to_torch else 'rejects it too'}."
+        if self.stage:
+            text += f" It goes wrong in {self.stage}."
+        if len(ops) > 1:
+            text += f" It takes {some([site.op for site in ops], 'op')} together."
+        return text
+
+    def finding(self) -> Finding:
+        variant, verdict, subject = self.tried.variant, self.tried.verdict, self.examination.subject
+        with suppress(OutOfTime):
+            if verdict.status in OF_VALUES and not verdict.differences[0].sharing:
+                probe = partial(causes.is_same_to_torch, subject, variant, verdict.differences[0].ref)
+                self.is_same_to_torch = self.examination.runner.run(probe, runs=12).value
+            variant = self._shortest_history()
+            self._locate(variant)
+        advice, remedy = self._remedy(variant)
+        script = self._script(variant)
+        is_backward = verdict.backward or any(each.ref.is_gradient for each in verdict.differences[:1])
+        site = script.sites[-1] if script.sites else Site("", self.module) if self.module else verdict.site
+        is_between_outputs = any(each.sharing.startswith("output") for each in verdict.differences[:1])
+        found = finding_of(
+            "compile",
+            self.examination,
+            self.tried,
+            Place(site, is_backward) if site else None,
+            summary=self._summary(variant, script.sites),
+            advice=advice,
+            script=script,
+            as_given=subject.is_compiled and variant.name == "as given",
+            why="shared memory" if any(each.sharing for each in verdict.differences[:1]) else None,
+            stage=self.stage or None,
+            same=self.is_same_to_torch,
+            ops=[site.op for site in script.sites],
+            **remedy,
+        )
+        is_error = subject.is_compiled and verdict.status != "imprecise"
+        return replace(found, severity="warning" if is_between_outputs else "error" if is_error else found.severity)
+
+
+def _recompiles(examination: Examination, in_a_row: Sequence[Entry]) -> list[Finding]:
+    last = [entry for entry in in_a_row if entry.event == "recompilation" and entry.call == CALLS_IN_A_ROW]
+    if not last:
+        return []
+    entry, limit = last[0], importlib.import_module("torch._dynamo.config").cache_size_limit
+    finding = Finding(
+        kind="recompiles",
+        severity="warning" if examination.by_name or examination.subject.is_compiled else "note",
+        key=f"recompiles:{examination.name}",
+        cause="compile:recompiles",
+        summary=f"{examination.name} is compiled again on every call with the same inputs, for "
+        f"{format_seconds(sum(each.seconds for each in last))} each time. After {limit} times torch gives up and "
+        f"runs it eagerly. What no longer holds: {entry.reason} ({entry.source}).",
+        advice="Keep a value that changes from call to call in a tensor, or change it outside the compiled code.",
+        data=asdict(entry),
+    )
+    return [finding]
+
+
+def costs(examination: Examination, as_given: Sequence[Entry], in_a_row: Sequence[Entry]) -> list[Finding]:
+    """The table has them all. Recompiling for a new size or scalar is usual, and so no finding."""
+    breaks = {entry.source: entry for entry in reversed(as_given) if entry.event == "graph break"}
+    dearest = sorted(breaks.values(), key=lambda entry: -entry.seconds)
+    named = dearest[: MAX_BREAKS_NAMED if examination.by_name else 1]
+    more = f" The table lists {plural(len(breaks), 'break')} in all." if len(breaks) > len(named) else ""
+    notes = [
+        Finding(
+            kind="graph_break",
+            severity="note",
+            key=f"graph_break:{examination.name}",
+            cause=f"compile:graph_break:{entry.reason}",
+            summary=f"The graph breaks at {entry.source}: {entry.reason.rstrip('.')}. Compiling what follows it apart "
+            f"took {format_seconds(entry.seconds)}.{more}",
+            advice="Nothing is fused across a break. If this code is hot, move that line out of it.",
+            data=asdict(entry),
+        )
+        for entry in named
+    ]
+    return _recompiles(examination, in_a_row) + notes

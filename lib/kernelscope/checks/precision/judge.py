@@ -1,0 +1,74 @@
+"""The judge for 16-bit floats, where a large error may be mere rounding."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from kernelscope.checks.precision.mishaps import GRADIENT_OFF, Mishap, diagnose
+from kernelscope.checks.precision.variants import Precision
+from kernelscope.engine.compare import Errors
+from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, NARROW, RANDOM, Judge, differences_of
+from kernelscope.engine.observe import Options
+from kernelscope.engine.references import Compared, Reference
+from kernelscope.engine.trail import WATCHED_RUNS, Place
+from kernelscope.engine.verdict import Difference, Verdict
+
+MAX_DIAGNOSED = 6  # values
+
+NOT_FINITE = "has NaN or infinity"
+CHOICES = "whole numbers in the result differ, as rounding may make them do. Return the floats behind them too."
+
+
+@dataclass
+class HalfJudge(Judge[Precision]):
+    max_jitter_runs: int = FEW_JITTER_RUNS
+    causes: dict[Precision, Mishap | Place | None] = field(default_factory=dict)
+
+    def _suspects(self, errors: Errors, reference: Reference[Precision]) -> list[Difference]:
+        """What is not finite comes first. Left out is what is noise even in float32."""
+        differences = differences_of(self.beyond_jitter(errors, reference), reference)
+        large = [each for each in differences if each.share > GRADIENT_OFF or not each.ref.is_gradient]
+        return sorted(large, key=lambda each: math.isfinite(each.error))
+
+    def _is_explained(self, difference: Difference, variant: Precision, reference: Reference[Precision]) -> bool:
+        """Whether float32 moves as far, once its inputs are moved as this dtype's rounding moves them."""
+        for seed in range(2 * FEW_JITTER_RUNS):
+            options = Options(jitter=seed, jitter_eps=torch.finfo(variant.dtype).eps)
+            moved = self.compared(reference, reference.variant, options)
+            if isinstance(moved, Compared) and difference.error <= NARROW.sensitivity * moved.errors.get(
+                difference.ref, 0
+            ):
+                return True
+        return False
+
+    def closer_look(self, variant: Precision, errors: Errors) -> Verdict:
+        reference, habits = self.reference(variant.reference()), self.subject.habits
+        assert isinstance(reference, Reference)
+        if habits.draws and not habits.replays:
+            return Verdict("untested", RANDOM)
+        if not (suspects := self._suspects(errors, reference)):
+            return Verdict("ok")
+        suspects = [
+            each if math.isfinite(each.error) or each.is_whole else replace(each, how=NOT_FINITE) for each in suspects
+        ]
+        # One recording explains all gradients alike, and all that was written. Each output has its own way back.
+        chosen = {each.ref if each.ref.kind == "output" else each.ref.kind: each for each in reversed(suspects)}
+        errors_of = [(each.ref, each.error) for each in suspects if each in chosen.values()]
+        probe = partial(diagnose, self.subject, variant, errors_of[:MAX_DIAGNOSED])
+        outcome = self.runner.run(probe, runs=4 * WATCHED_RUNS)
+        ref, cause = outcome.value or (suspects[0].ref, None)
+        self.causes[variant] = cause
+        first = next(each for each in suspects if each.ref == ref)
+        if isinstance(cause, Mishap):
+            alike = [each for each in suspects if each is not first and each.ref.is_gradient == first.ref.is_gradient]
+            return Verdict("wrong", differences=(first, *alike))
+        if outcome.status != "done" and math.isfinite(suspects[0].error):
+            return Verdict("untested", f"its error could not be traced: {outcome.message}")
+        if not math.isfinite(suspects[0].error) and not suspects[0].is_whole:
+            return Verdict("wrong", differences=tuple(suspects[:1]))
+        outputs = [each for each in suspects if each.ref.kind == "output" and not each.is_whole and each.share > GROSS]
+        if outputs and not self._is_explained(outputs[0], variant, reference):
+            return Verdict("imprecise", differences=tuple(outputs))
+        return Verdict("untested", CHOICES) if any(each.is_whole for each in suspects) else Verdict("ok")

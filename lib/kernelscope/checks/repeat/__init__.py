@@ -1,0 +1,1 @@
+"""The check of repeated runs and of thread counts."""
