@@ -1,8 +1,9 @@
-"""Runs the repro of every error in a saved atlas, with kernelscope never imported.
+"""Runs the repro or the script of every error in a saved atlas, with kernelscope never imported.
 
     python benchmarks/atlas_confirm.py reports/latest/op_atlas.json
 
 An error is confirmed if its sample runs as torch gives it, and its repro then fails in the way that was reported.
+For batch, compile, precision and repeat, its script must end in an AssertionError or the crash.
 """
 
 import json
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 
-HANG_SECONDS = 20
+HANG_SECONDS = 120
 
 # The sample is built by the lines before this one.
 BODY = "import copy, torch\n"
@@ -58,6 +59,9 @@ def is_as_reported(finding: dict[str, Any], seen: str) -> bool:
 
 
 def confirm(finding: dict[str, Any]) -> tuple[bool, str]:
+    if finding["data"]["check"] not in ("layouts", "empty"):
+        seen = outcome(finding["script"]) if "script" in finding else f"no script: {finding['data']['no_script']}"
+        return seen.startswith("crash" if finding["kind"] == "crash" else "AssertionError"), seen
     repro = finding["repro"]
     if (control := outcome(repro.partition(BODY)[0] + "fn(*args, **kwargs)")) != "ran":
         return False, f"the sample itself fails. {control}"

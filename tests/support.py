@@ -125,3 +125,20 @@ def empty_headings(page):
     """Those that are followed at once by another of their rank or above, or by the page's end."""
     pairs = re.findall(r"<h(\d)[^>]*>([^<]*)</h\d>\s*(?=<h(\d)|</body)", page)
     return [text for rank, text, following in pairs if following <= rank]
+
+
+def only_error(result):
+    (finding,) = errors(result)
+    return finding
+
+
+def alarms(result):
+    return [finding for finding in result.findings if finding.severity != "note"]
+
+
+def run_script(finding):
+    """As its reader would, in a Python of its own."""
+    assert finding.script, finding.data["no_script"]
+    assert len(finding.script.splitlines()) <= 40
+    assert "kernelscope" not in finding.script
+    return python(finding.script)

@@ -20,7 +20,14 @@ from kernelscope.calls.walk import LIBRARIES
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.results.result import Result
 
-INVESTIGATIONS = ("check", "check_empty", "check_layouts", "investigate", "scan_threads", "trace_model", "tune_chunks")
+INVESTIGATIONS = (
+    "check",
+    *(f"check_{name}" for name in ("batch", "compile", "empty", "layouts", "precision", "repeat")),
+    "investigate",
+    "scan_threads",
+    "trace_model",
+    "tune_chunks",
+)
 
 USAGE = "Write %ks model(x), or name an investigation first: %ks check_layouts model(x)."
 

@@ -1,6 +1,7 @@
 """Every correctness check. `check`, `investigate`, the atlas and `diff` know them only from here."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from kernelscope.calls.subject import Subject
@@ -12,6 +13,7 @@ from kernelscope.checks.precision import check as precision
 from kernelscope.checks.repeat import check as repeat
 from kernelscope.engine.checking import retests
 from kernelscope.engine.examination import Examination
+from kernelscope.errors import unknown_name
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 
@@ -69,3 +71,15 @@ REPEAT = Check("repeat", "repeated runs", repeat.INVESTIGATION, repeat.why_not, 
 
 # In the order in which their results are shown.
 CHECKS = {check.name: check for check in (LAYOUTS, EMPTY, BATCH, COMPILE, PRECISION, REPEAT)}
+
+Names = str | Iterable[str] | None
+
+
+def named(names: Names) -> list[str]:
+    """As people type them, in a list or in one string."""
+    words = re.findall(r"[^\s,;]+", names) if isinstance(names, str) else list(map(str, names or ()))
+    words = [word.strip().lower().removeprefix("check_") for word in words]
+    for word in words:
+        if word not in CHECKS:
+            raise unknown_name("check", word, CHECKS)
+    return words

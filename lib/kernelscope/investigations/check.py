@@ -14,7 +14,7 @@ from kernelscope.calls.cases import Case, as_case
 from kernelscope.calls.subject import FailsAsGiven
 from kernelscope.checks.compile.variants import CallToCompile
 from kernelscope.checks.precision.variants import HALVES, dtype_name
-from kernelscope.checks.registry import BATCH, CHECKS, COMPILE, EMPTY, LAYOUTS, PRECISION, REPEAT, Check
+from kernelscope.checks.registry import BATCH, CHECKS, COMPILE, EMPTY, LAYOUTS, PRECISION, REPEAT, Check, Names, named
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.process.runner import Allowance
@@ -30,7 +30,6 @@ MIN_TIMING_SECONDS = 10
 # What was varied when an investigation that is no check met an error. The sweeps vary the size.
 ELSEWHERE = {"trace_model": LAYOUTS.title, "tune_chunks": "other chunk sizes"}
 
-Names = str | Iterable[str] | None
 Dtypes = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 
@@ -41,17 +40,8 @@ def case_of(fn: Callable[..., Any] | Case | str, kwargs: Mapping[str, Any] | Non
     return as_case(fn)
 
 
-def _named(names: Names) -> list[str]:
-    words = re.findall(r"[^\s,;]+", names) if isinstance(names, str) else list(map(str, names or ()))
-    words = [word.strip().lower().removeprefix("check_") for word in words]
-    for word in words:
-        if word not in CHECKS:
-            raise unknown_name("check", word, CHECKS)
-    return words
-
-
 def _chosen(only: Names, skip: Names) -> list[Check]:
-    wanted, unwanted = CHECKS if only is None else _named(only), _named(skip)
+    wanted, unwanted = CHECKS if only is None else named(only), named(skip)
     chosen = [check for name, check in CHECKS.items() if name in wanted and name not in unwanted]
     if not chosen:
         raise UsageError(f"only and skip leave no check to run. The checks are {join_words(list(CHECKS))}.")

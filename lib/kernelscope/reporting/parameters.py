@@ -40,6 +40,7 @@ class Parameters:
     device: str = "auto"
     measured: str | None = None
     only: list[str] | None = None
+    checks: list[str] | None = None
     progress_file: str | None = None
     run_a: str | None = None
     run_b: str | None = None
@@ -113,6 +114,7 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "device": _one_of("auto", "cpu", "cuda"),
     "measured": _text,
     "only": _names,
+    "checks": _names,
     "progress_file": _text,
     "run_a": _text,
     "run_b": _text,

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from matplotlib.figure import FigureBase
 from matplotlib.patches import Patch
 
-from kernelscope.investigations.atlas.entries import INVESTIGATION, UNTESTED
+from kernelscope.checks.registry import CHECKS
+from kernelscope.investigations.atlas.entries import INVESTIGATION, UNTESTED, checks_in
 from kernelscope.results.result import Result
 from kernelscope.views import style
 from kernelscope.views.layout_figures import BAD, COSTLY, FINE
 
 MAX_NAMED = 12
 FAMILIES = ("nn.functional", "linalg", "fft", "special", "masked")
-TITLES = {"layouts": "other layouts", "empty": "empty inputs"}
 
 # The label, colour and hatching of each status.
 LOOKS = {
@@ -37,7 +37,8 @@ def _groups(rows: Sequence[style.Row]) -> dict[str, list[style.Row]]:
 
 def draw_atlas(result: Result, figure: FigureBase) -> None:
     groups = _groups(result.rows)
-    for axes, (check, title) in zip(figure.subplots(1, 2, sharey=True), TITLES.items(), strict=True):
+    checks = checks_in(result.rows)
+    for axes, check in zip(figure.subplots(1, len(checks), sharey=True, squeeze=False).flat, checks, strict=True):
         for y, rows in enumerate(groups.values()):
             left = 0.0
             for status, (text, colour, hatch) in LOOKS.items():
@@ -52,7 +53,12 @@ def draw_atlas(result: Result, figure: FigureBase) -> None:
                         axes.text(left + share / 2, y, label, ha="center", va="center", size=9, bbox=ground)
                     left += share
         faulty = sum(row[check] == "error" for row in result.rows)
-        axes.set(title=f"{title}: {faulty or 'none'} with an error", xlim=(-0.01, 1.01), xticks=[])
+        title = (
+            f"{CHECKS[check].title}: {faulty or 'none'} with an error"
+            if len(checks) < 3
+            else f"{check}\n{faulty or 'none'} wrong"
+        )
+        axes.set(title=title, xlim=(-0.01, 1.01), xticks=[])
         axes.set_yticks(range(len(groups)), [style.tick_label(name) for name in groups], size=9)
         axes.set_ylim(len(groups) - 0.5, -0.5)
         axes.tick_params(length=0)

@@ -7,6 +7,7 @@ from kernelscope.measure.race import was_busy
 from kernelscope.quantities import format_seconds, format_speed
 from kernelscope.results.result import Result
 from kernelscope.views import (
+    answer_figures,
     atlas_figures,
     benchmark_figures,
     empty_figures,
@@ -58,6 +59,7 @@ DRAWINGS = {
     **model_figures.DRAWINGS,
     **tuner_figures.DRAWINGS,
     **empty_figures.DRAWINGS,
+    **answer_figures.DRAWINGS,
     **atlas_figures.DRAWINGS,
     **skipping_figures.DRAWINGS,
     **overlap_figures.DRAWINGS,

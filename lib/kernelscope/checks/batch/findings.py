@@ -36,7 +36,7 @@ NO_BATCH = " If these are not separate samples, skip this check."
 
 @dataclass
 class Report:
-    """`passes` judges a remedy. `single_passes` is whether a batch of 1 keeps its dimension and runs."""
+    """`passes` judges a remedy. `single_runs` is whether a batch of 1 does."""
 
     examination: Examination
     passes: Callable[[Batch], bool]
@@ -101,7 +101,7 @@ class Report:
             summary = what_happens(examination.subject, examination.name, tried.verdict, tried.variant.name)
             build = partial(finding_of, "batch", examination, tried, fault.place, why=why, advice=advice)
             variants = list(dict.fromkeys(each.variant.name for each in fault.showing))
-            found.append(
-                build(summary=f"{summary} {reason}".strip(), script=self._script(tried, cause), variants=variants)
-            )
+            varied = list(dict.fromkeys(each.variant.purpose for each in fault.showing))
+            summary, script = f"{summary} {reason}".strip(), self._script(tried, cause)
+            found.append(build(summary=summary, script=script, variants=variants, varied=varied))
         return found

@@ -127,7 +127,7 @@ class Compiled(Variant):
                 node.value.forward = torch.compiler.disable(node.value.forward)
             elif node.name in (self.inside or ()):
                 # Modules share code, so torch would take the second for a change of size in the first.
-                static = {} if self.before else {"dynamic": False}
+                static: dict[str, Any] = {} if self.before else {"dynamic": False}
                 node.value._compiled_call_impl = torch.compile(_with_its_hooks(node.value), **static | keywords)
         if self.inside is not None:
             return uncompiled(fn)

@@ -32,15 +32,23 @@ def entries_of(result: Result) -> dict[str, Entry]:
     return entries
 
 
+def checks_in(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each check that was run has a column."""
+    return [check for check in CHECKS if rows and all(check in row for row in rows)]
+
+
 def is_decided(row: Mapping[str, Any]) -> bool:
-    return any(row[check] != UNTESTED for check in CHECKS)
+    return any(row[check] != UNTESTED for check in checks_in([row]))
 
 
 def _summary(rows: Sequence[Mapping[str, Any]], left: int, earlier: int) -> str:
-    faulty = sum("error" in (row[check] for check in CHECKS) for row in rows)
-    decided = sum(map(is_decided, rows))
-    both = sum(all(row[check] != UNTESTED for check in CHECKS) for row in rows)
-    counts = [f"{faulty or 'none'} with an error", f"{decided} decided ({both} by both checks)"]
+    checks = checks_in(rows)
+    faulty = sum("error" in (row[check] for check in checks) for row in rows)
+    decided = f"{sum(map(is_decided, rows))} decided"
+    if len(checks) != 1:
+        by_all = sum(all(row[check] != UNTESTED for check in checks) for row in rows)
+        decided += f" ({by_all} by {'all' if len(checks) > 2 else 'both'} checks)"
+    counts = [f"{faulty or 'none'} with an error", decided]
     if left:
         counts.append(f"{left} not reached")
     taken = f" {earlier} taken from an earlier run." if earlier else ""

@@ -1,4 +1,4 @@
-"""Both checks on one operator.
+"""The checks of one operator.
 
 A worker for each sample would take long. So all of an operator's probes first share one process, and only a sample
 that shows something there is checked again with the usual isolation. No finding is reported from the shared process.
@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from kernelscope.calls.subject import FailsAsGiven, Subject
+from kernelscope.checks.batch.findings import SQUEEZED
 from kernelscope.checks.registry import CHECKS
 from kernelscope.engine.examination import Examination, begin
 from kernelscope.errors import shorten
@@ -23,7 +24,7 @@ from kernelscope.process.runner import Allowance, Runner
 from kernelscope.process.watching import Limits, Outcome
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 
-CHECK_SECONDS = 60
+CHECK_SECONDS = 180
 SILENCE = Limits(timeout=10)
 
 # The operators that a check leaves out. Some are documented to act on strides and storage, so another layout is
@@ -31,10 +32,19 @@ SILENCE = Limits(timeout=10)
 EXEMPT = {
     "layouts": re.compile(r"as_strided.*|resize_(as_)?|view(_as(_complex)?)?"),
     "empty": re.compile(r"resize_(as_)?"),
+    **dict.fromkeys(
+        ["batch", "compile", "precision", "repeat"], re.compile(r"as_strided.*|resize_(as_)?|(new_)?empty.*")
+    ),
 }
 
+# So many of an operator's samples get these checks, and none with `out=`. Compiling one takes a quarter of a minute.
+FIRST_SAMPLES = {"batch": 2, "compile": 1, "precision": 2, "repeat": 2}
+
 # An operator that refuses an input, or gives NaN for an undefined answer, does so on purpose.
-DELIBERATE = ("refuses", "undefined")
+# Nor is rounding a fault of an operator, or a graph break.
+DELIBERATE = ("refuses", "undefined", "rounding", "graph_break")
+
+NO_BATCH = "it works along its first dimension, which is then no batch."
 
 Job = tuple[str, int]  # a check, and a position among the chosen samples
 
@@ -50,7 +60,13 @@ class _Checked:
 
 def _standalone(finding: Finding, name: str, check: str, sample: Sample) -> Finding:
     data = {"operator": name, "check": check, "sample": sample.index, "call": shorten(str(sample))}
-    return replace(finding, data=data | finding.data, repro=f"{sample.setup}\n{finding.repro}")
+    return replace(finding, data=data | finding.data, repro=finding.repro and f"{sample.setup}\n{finding.repro}")
+
+
+def _has_no_batch(finding: Finding) -> bool:
+    """An operator that keeps its rows apart at one size, and gives them other values at another, does have a fault."""
+    is_by_size_alone = set(finding.data.get("varied", ())) <= {"size"}
+    return finding.kind == "raises" or finding.data.get("why") == SQUEEZED or not is_by_size_alone
 
 
 def _check(name: str, check: str, sample: Sample, *, isolated: bool) -> _Checked:
@@ -63,9 +79,11 @@ def _check(name: str, check: str, sample: Sample, *, isolated: bool) -> _Checked
             result = CHECKS[check].result(begun)
     except FailsAsGiven as failure:
         return _Checked(untested=[Untested(f"sample {sample.index}", f"it fails as given. {failure}")])
+    if check == "batch" and any(map(_has_no_batch, result.findings)):
+        return _Checked(untested=[Untested(f"sample {sample.index}", NO_BATCH)])
     faults = (finding for finding in result.findings if finding.kind not in DELIBERATE)
     findings = [_standalone(finding, name, check, sample) for finding in faults]
-    judged = sum(row["status"] not in ("untested", "skipped") for row in result.rows) if result.decided else 0
+    judged = sum(row.get("status") not in (None, "untested", "skipped") for row in result.rows) if result.decided else 0
     return _Checked(judged, findings, result.untested)
 
 
@@ -73,22 +91,26 @@ def _is_exempt(name: str, check: str) -> bool:
     return check in EXEMPT and bool(EXEMPT[check].fullmatch(name))
 
 
-def _jobs(name: str, chosen: Sequence[Sample]) -> list[Job]:
-    """Emptying needs an input with a dimension, and an `out=` is no input."""
-    checks = [check for check in CHECKS if not _is_exempt(name, check)]
-    return [
-        (check, at) for check in checks for at, sample in enumerate(chosen) if check != "empty" or sample.has_dimensions
-    ]
+def _takes(check: str, position: int, sample: Sample) -> bool:
+    if check in FIRST_SAMPLES:
+        return position < FIRST_SAMPLES[check] and not sample.has_out
+    return check != "empty" or sample.has_dimensions  # an `out=` is no input to empty
 
 
-def _outline(name: str) -> tuple[list[Job], list[bool]]:
+def _jobs(name: str, checks: Sequence[str], chosen: Sequence[Sample]) -> list[Job]:
+    usable = (check for check in checks if not _is_exempt(name, check))
+    return [(check, at) for check in usable for at, sample in enumerate(chosen) if _takes(check, at, sample)]
+
+
+def _outline(name: str, checks: Sequence[str]) -> tuple[list[Job], list[bool]]:
     chosen = samples.choose(name)
-    return _jobs(name, chosen), [sample.has_out for sample in chosen]
+    return _jobs(name, checks, chosen), [sample.has_out for sample in chosen]
 
 
-def _screen(name: str) -> tuple[dict[Job, _Checked], list[bool]]:
+def _screen(name: str, checks: Sequence[str]) -> tuple[dict[Job, _Checked], list[bool]]:
     chosen = samples.choose(name)
-    results = {(check, at): _check(name, check, chosen[at], isolated=False) for check, at in _jobs(name, chosen)}
+    jobs = _jobs(name, checks, chosen)
+    results = {(check, at): _check(name, check, chosen[at], isolated=False) for check, at in jobs}
     return results, [sample.has_out for sample in chosen]
 
 
@@ -96,11 +118,13 @@ def _one(name: str, job: Job, processes: Processes, *, isolated: bool) -> Outcom
     return processes.run_apart(lambda: _check(name, job[0], samples.choose(name)[job[1]], isolated=isolated), SILENCE)
 
 
-def _screened(name: str, processes: Processes) -> tuple[dict[Job, _Checked | None], list[bool], str]:
+def _screened(
+    name: str, checks: Sequence[str], processes: Processes
+) -> tuple[dict[Job, _Checked | None], list[bool], str]:
     """Each job's outcome, or None if it ended its process; which samples have `out=`; and why there are none."""
-    if whole := processes.run_apart(partial(_screen, name), SILENCE).value:
+    if whole := processes.run_apart(partial(_screen, name, checks), SILENCE).value:
         return dict(whole[0]), whole[1], ""
-    outline = processes.run_apart(partial(_outline, name), SILENCE)
+    outline = processes.run_apart(partial(_outline, name, checks), SILENCE)
     jobs, outs = outline.value or ([], [])
     return {job: _one(name, job, processes, isolated=False).value for job in jobs}, outs, outline.message
 
@@ -109,13 +133,13 @@ def _why_not_run(name: str, check: str, failure: str) -> str:
     if failure:
         return f"making its samples failed: {failure}"
     if _is_exempt(name, check):
-        return "it is documented to depend on the strides or the storage."
+        return "it is documented to depend on the strides or the storage, or to leave memory unwritten."
     return "torch has no CPU sample for it with an input tensor to vary."
 
 
-def examine(name: str, processes: Processes) -> Entry:
-    start, (screened, outs, failure) = time.perf_counter(), _screened(name, processes)
-    findings, judged, untested = dict[str, Finding](), dict.fromkeys(CHECKS, 0), dict[tuple[str, str], Untested]()
+def examine(name: str, checks: Sequence[str], processes: Processes) -> Entry:
+    start, (screened, outs, failure) = time.perf_counter(), _screened(name, checks, processes)
+    findings, judged, untested = dict[str, Finding](), dict.fromkeys(checks, 0), dict[tuple[str, str], Untested]()
     for job, checked in screened.items():
         if checked is None or any(finding.key not in findings for finding in checked.findings):
             outcome = _one(name, job, processes, isolated=True)
@@ -125,7 +149,7 @@ def examine(name: str, processes: Processes) -> Entry:
         for item in checked.untested:
             untested.setdefault((job[0], item.reason), Untested(f"{name}, {job[0]}, {item.what}", item.reason))
     row: dict[str, Any] = {"operator": name, "samples": outs.count(False), "out_forms": outs.count(True)}
-    for check in CHECKS:
+    for check in checks:
         if all(job[0] != check for job in screened):
             untested[check, ""] = Untested(f"{name}, {check}", _why_not_run(name, check, failure))
         found = {finding.severity for finding in findings.values() if finding.data["check"] == check}

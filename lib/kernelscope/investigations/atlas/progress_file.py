@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernelscope.checks.registry import CHECKS
 from kernelscope.errors import UsageError
 from kernelscope.files import PathLike
-from kernelscope.investigations.atlas.entries import INVESTIGATION, Entry, entries_of
+from kernelscope.investigations.atlas.entries import INVESTIGATION, Entry, checks_in, entries_of
 from kernelscope.kernels.build import cache_folder
 from kernelscope.results.result import load
 
@@ -17,12 +16,12 @@ from kernelscope.results.result import load
 BINDING_FACTS = ("torch", "kernelscope", "system", "cpu_capability")
 
 
-def default_path(patterns: Sequence[str], machine: Mapping[str, Any]) -> Path:
-    key = json.dumps([sorted(patterns), *(machine[fact] for fact in BINDING_FACTS)])
+def default_path(patterns: Sequence[str], checks: Sequence[str], machine: Mapping[str, Any]) -> Path:
+    key = json.dumps([sorted(patterns), checks, *(machine[fact] for fact in BINDING_FACTS)])
     return cache_folder() / "atlas" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
-def read(path: PathLike, machine: Mapping[str, Any]) -> dict[str, Entry]:
+def read(path: PathLike, checks: Sequence[str], machine: Mapping[str, Any]) -> dict[str, Entry]:
     """Nothing for a file that is missing or empty. Any other file than an atlas of this build is refused."""
     file = Path(path).expanduser()
     if not file.exists() or (file.is_file() and not file.stat().st_size):
@@ -39,7 +38,9 @@ def read(path: PathLike, machine: Mapping[str, Any]) -> dict[str, Entry]:
                 "Give another progress_file."
             )
     named = {row.get("operator") for row in result.rows if isinstance(row.get("operator"), str)}
-    is_whole = len(named) == len(result.rows) and all(check in row for row in result.rows for check in CHECKS)
+    is_whole = len(named) == len(result.rows) and (not result.rows or bool(checks_in(result.rows)))
     if not is_whole or any(str(finding.data.get("operator")) not in named for finding in result.findings):
         raise UsageError(f"{path} is damaged: its rows and findings do not match. Give another progress_file.")
+    if result.rows and (own := checks_in(result.rows)) != list(checks):
+        raise UsageError(f"{path} holds the checks {', '.join(own)}. Ask for those, or give another progress_file.")
     return entries_of(result)

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from kernelscope.checks.compile import toolchain
 from kernelscope.checks.empty import fakes
+from kernelscope.checks.registry import CHECKS, Names, named
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.files import PathLike
 from kernelscope.investigations.atlas import progress_file, samples
@@ -40,6 +42,7 @@ INTERRUPTED = f"the run was interrupted. {GO_ON}"
 @dataclass(frozen=True)
 class _Host:
     patterns: Sequence[str]
+    checks: Sequence[str]
     path: PathLike
     max_seconds: float
     facts: dict[str, Any]
@@ -53,8 +56,10 @@ class _Host:
             return error
 
     def _run(self, processes: Isolated) -> list[str]:
-        names, entries = samples.select(self.patterns), progress_file.read(self.path, self.facts)
+        names, entries = samples.select(self.patterns), progress_file.read(self.path, self.checks, self.facts)
         fakes.load()
+        if "compile" in self.checks:
+            toolchain.prepare()
 
         def save() -> float:
             kept = list(dict.fromkeys([*names, *entries]))
@@ -67,7 +72,7 @@ class _Host:
             child.report_progress(done / len(names))
             if name in entries:
                 continue
-            entries[name] = examine(name, processes)
+            entries[name] = examine(name, self.checks, processes)
             if entries[name].findings or time.perf_counter() - saved > SAVE_SECONDS:
                 saved = save()
             if time.perf_counter() - start > self.max_seconds:
@@ -76,8 +81,13 @@ class _Host:
         return names
 
 
-def survey(only: Sequence[str] | None = None, path: PathLike | None = None, max_seconds: float | None = None) -> Result:
-    """Check the layouts and the empty inputs of the operators that match `only`, or of them all.
+def survey(
+    only: Sequence[str] | None = None,
+    path: PathLike | None = None,
+    max_seconds: float | None = None,
+    checks: Names = None,
+) -> Result:
+    """Check the operators that match `only`, or them all. The `checks` are by default layouts and empty.
 
     Operators that the file at `path` holds are not checked again. Without a path, progress is kept in the cache until
     a run gets to its end. No operator is begun after `max_seconds`. Ctrl-C returns what was found so far.
@@ -89,20 +99,21 @@ def survey(only: Sequence[str] | None = None, path: PathLike | None = None, max_
         )
     seconds = math.inf if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
     patterns, facts = list(only or ()), machine.facts()
-    file = path or progress_file.default_path(patterns, facts)
-    earlier = progress_file.read(file, facts)
+    chosen = [name for name, check in CHECKS.items() if (name in named(checks) if checks else check.is_basic)]
+    file = path or progress_file.default_path(patterns, chosen, facts)
+    earlier = progress_file.read(file, chosen, facts)
     try:
         with progress_bar("atlas") as progress:
-            outcome = isolate(_Host(patterns, file, seconds, facts), timeout=SILENCE_SECONDS, progress=progress)
+            outcome = isolate(_Host(patterns, chosen, file, seconds, facts), timeout=SILENCE_SECONDS, progress=progress)
     except KeyboardInterrupt:
-        if (entries := progress_file.read(file, facts)).keys() == earlier.keys():
+        if (entries := progress_file.read(file, chosen, facts)).keys() == earlier.keys():
             raise
         return result_of(entries, load(file).details["chosen"], facts, stop=INTERRUPTED)
     if isinstance(names := outcome.value, UsageError):
         raise names
     if names is None:
         raise KernelscopeError(f"The atlas stopped: {outcome.message}. {GO_ON}")
-    entries = progress_file.read(file, facts)
+    entries = progress_file.read(file, chosen, facts)
     if not path and entries.keys() >= set(names):
         Path(file).unlink()
     stop = f"beyond max_seconds, {format_seconds(seconds)}. {GO_ON}"

@@ -1,0 +1,102 @@
+import pytest
+import torch
+from torch import nn, randn
+
+import kernelscope as ks
+from support import alarms, errors, only_error, run_script
+
+
+class Norm(nn.Module):
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def running_total(x):
+    total = torch.zeros_like(x[0])
+    for row in x:
+        total = total + row
+    return total
+
+
+def angles(positions):
+    return (positions.float()[:, None] @ torch.tensor([[1.0, 0.37]])).cos()
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "dtype", "why", "op"),
+    [
+        (lambda x: x.exp().log(), torch.tensor([1.5, 20.5]), "float16", "overflow", "exp"),
+        (lambda x: x.masked_fill(x < 0, -1e9).softmax(-1), randn(3, 9), "float16", "overflow", "masked_fill"),
+        (lambda x: x * 1e-5 * 1e-4 * 1e4 * 1e4, randn(8), "float16", "underflow", "mul"),
+        (lambda x: x / x.square().sum().sqrt(), randn(8) / 1e5, "float16", "underflow", "square"),
+        (nn.functional.normalize, torch.eye(3)[:, :2] * 0.3, "float16", "underflow", "normalize"),
+        (lambda p: (1 - p).log(), torch.tensor([0.5, 0.9999]), "bfloat16", "NaN", "log"),
+        (running_total, torch.rand(600, 2), "bfloat16", "stalled accumulation", "add"),
+        (angles, torch.arange(2048), "bfloat16", "whole numbers rounded", "matmul"),
+    ],
+)
+def test_each_mishap_is_named_at_its_first_op_with_a_script(fn, x, dtype, why, op):
+    finding = only_error(ks.check_precision(fn, (x,), dtypes=dtype))
+    assert (finding.data["why"], finding.data["op"]) == (why, op)
+    assert finding.script, finding.data
+
+
+def test_an_overflow_that_leaves_no_nan_names_the_module_to_keep_in_float32():
+    model, x = nn.Sequential(nn.Linear(16, 16), Norm(), nn.Linear(16, 4)), 900 * randn(8, 16)
+    finding = only_error(ks.check_precision(model, (x,)))
+    assert (finding.data["op"], finding.data["keep_in_float32"]) == ("square", ["model.1"])
+    assert "AssertionError" in run_script(finding).stderr
+    assert model[0].weight.dtype == torch.float32
+    assert "forward" not in vars(model[1])
+
+
+def test_a_gradient_that_overflows():
+    finding = only_error(ks.check_precision(torch.reciprocal, (torch.tensor([0.5, 1e-3]),)))
+    assert (finding.data["why"], finding.data["backward"], finding.data["dtype"]) == ("overflow", True, "float16")
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (randn(2, 5, 16),)),
+        (nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()), (randn(2, 3, 8, 8),)),
+        (lambda x: (x * 300).cos(), (randn(64),)),
+        (lambda x, keep: (x + (1 - keep) * -1e9).softmax(-1), (randn(3, 5), torch.ones(3, 5).tril())),
+    ],
+    ids=["attention with dropout", "batch norm", "far off by rounding alone", "a mask that becomes infinite"],
+)
+def test_what_the_dtype_explains_is_no_finding(fn, args):
+    result = ks.check_precision(fn, args)
+    assert (result.ok, result.findings) == (True, [])
+
+
+def test_the_table_has_each_layers_largest_value():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), 50 * randn(3, 4)
+    rows = [row for row in ks.check_precision(model, (x,)).rows if row["check"] == "range" and not row["backward"]]
+    expected = {"model.0": model[0](x).abs().max().item(), "model.1": model(x).abs().max().item()}
+    assert {row["layer"]: row["largest"] for row in rows} == pytest.approx(expected)
+
+
+def test_an_op_with_no_half_kernel_is_untested_and_the_others_go_on():
+    result = ks.check_precision(torch.linalg.det, (randn(3, 3),))
+    assert not errors(result)
+    assert any("cast to float16" in item.what and "Half" in item.reason for item in result.untested)
+    assert "ok" in result.table["status"].tolist()
+
+
+@pytest.mark.parametrize("how", ["cast", "autocast"])
+def test_inside_check_it_is_an_error_only_if_the_call_runs_so(how):
+    model, x = nn.Sequential(nn.Linear(16, 16), Norm()), 900 * randn(8, 16)
+    assert [each.severity for each in alarms(ks.check(model, (x,), only="precision"))] == ["warning"]
+    fn, x = (model.half(), x.half()) if how == "cast" else (torch.autocast("cpu", torch.float16)(model.forward), x)
+    assert only_error(ks.check(fn, (x,), only="precision")).data["as_given"]
+
+
+@pytest.mark.parametrize("dtypes", ["bf16", torch.bfloat16, [" BFloat16"], "torch.bfloat16"])
+def test_dtypes_as_people_type_them(dtypes):
+    assert ks.check_precision(torch.exp, (torch.tensor([20.5]),), dtypes=dtypes).ok
+
+
+def test_another_dtype_is_refused():
+    with pytest.raises(ks.KernelscopeError, match="Unknown 16-bit dtype 'float64'"):
+        ks.check_precision(torch.exp, (randn(2),), dtypes=[torch.float64])
