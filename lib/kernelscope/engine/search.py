@@ -75,7 +75,8 @@ class Search(Generic[V]):
     judge: Judge[V]
     verdict_of: Callable[[V], Verdict]
     origins_of: Callable[[Tried[V]], Origins]
-    narrows_each: bool = False  # variants that fail alike may well have different causes
+    # For two variants that fail alike. If they may, the second is filed with the first and is not narrowed.
+    may_share_a_cause: Callable[[Tried[V], Tried[V]], bool] | None = None
     tried: list[Tried[V]] = field(default_factory=list)
     faults: list[Fault[V]] = field(default_factory=list)
     left: deque[V] = field(default_factory=deque)
@@ -136,7 +137,11 @@ class Search(Generic[V]):
         """An earlier fault that explains this one, so that it need not be narrowed."""
         alike = [fault for fault in self.faults if any(tried.symptom == other.symptom for other in fault.showing)]
         is_large = self.judge.subject.is_large
-        for fault in () if self.narrows_each else alike:
+        for fault in alike:
+            if self.may_share_a_cause:
+                if self.may_share_a_cause(fault.smallest, tried):
+                    return fault
+                continue
             same_tensors = set(fault.smallest.variant.varied) <= set(tried.variant.varied)
             same_layout = any(other.variant.name == tried.variant.name for other in fault.showing)
             if (

@@ -65,12 +65,19 @@ def _of_size(base: Batch, size: int) -> Batch:
     return replace(base, samples=samples, against=base.samples, kept=base.samples[:size], label=f"at batch {size}")
 
 
+def _may_share_a_cause(one: Tried[Batch], other: Tried[Batch]) -> bool:
+    def traits(tried: Tried[Batch]) -> tuple[bool, bool]:
+        return tried.variant.purpose == "padding", all(math.isfinite(d.error) for d in tried.verdict.differences[:1])
+
+    return traits(one) == traits(other)
+
+
 class _Check(Checking[Batch]):
     investigation, title, noun = INVESTIGATION, "other batches", "batch variant"
 
     def __init__(self, examination: Examination, mask: str | None) -> None:
         super().__init__(examination, Judge(examination.subject, examination.runner))
-        self.search.narrows_each = True
+        self.search.may_share_a_cause = _may_share_a_cause
         self.mask = padding.find_mask(self.subject, mask)
         self.finder = Finder(self.subject, self.runner, (self.mask.path,) if self.mask else ())
         self.causes: dict[Batch, causes.Cause | None] = {}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.precision import mishaps
 from kernelscope.checks.precision.judge import HalfJudge
@@ -57,6 +58,12 @@ def _given_dtype(subject: Subject) -> torch.dtype | None:
     return next((dtype for dtype in HALVES if torch.finfo(dtype).eps == subject.habits.eps), None)
 
 
+def _is_a_mask(operand: Operand) -> bool:
+    """Or a label, or a position. Nobody asks for its gradient, which may well overflow."""
+    values = operand.values
+    return not (operand.requires_grad or values.is_complex()) and bool((values == values.round()).all())
+
+
 class _Check(Checking[Precision]):
     investigation, title, noun = INVESTIGATION, "half precision", "half-precision variant"
     usual_runs = 40 * SLOWDOWN
@@ -64,7 +71,7 @@ class _Check(Checking[Precision]):
     def __init__(self, examination: Examination, dtypes: Sequence[torch.dtype]) -> None:
         self.half_judge = HalfJudge(examination.subject, replace(examination.runner))
         super().__init__(examination, self.half_judge)
-        self.search.narrows_each = True
+        self.search.may_share_a_cause = lambda one, other: False
         self.dtypes, self.given = dtypes, _given_dtype(examination.subject)
         self.ranges: list[dict[str, Any]] = []
 
@@ -119,7 +126,9 @@ class _Check(Checking[Precision]):
         usual = next(filter(self._runs, (replace(usual, cut=cut) for cut in cuts.to_less_work(self.subject))), usual)
         if usual.cut.paths:
             self.untested.append(Untested("half precision at full size", "the inputs were cut down to save time."))
-        self.judge.subject, untested = with_gradients(self.subject, self.runner, usual)
+        subject, untested = with_gradients(self.subject, self.runner, usual)
+        wanted = (path for path in subject.habits.differentiated if not _is_a_mask(subject.operands[path]))
+        self.judge.subject = subject.knowing(differentiated=tuple(wanted))
         self.untested += untested
         if not self.main_reference(usual):
             return

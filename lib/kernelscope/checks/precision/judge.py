@@ -27,10 +27,10 @@ class HalfJudge(Judge[Precision]):
     causes: dict[Precision, Mishap | Place | None] = field(default_factory=dict)
 
     def _suspects(self, errors: Errors, reference: Reference[Precision]) -> list[Difference]:
-        """What is not finite comes first. Left out is what is noise even in float32."""
+        """Forward comes first, and then what is not finite. Left out is what is noise even in float32."""
         differences = differences_of(self.beyond_jitter(errors, reference), reference)
         large = [each for each in differences if each.share > GRADIENT_OFF or not each.ref.is_gradient]
-        return sorted(large, key=lambda each: math.isfinite(each.error))
+        return sorted(large, key=lambda each: (each.ref.is_gradient, math.isfinite(each.error)))
 
     def _is_explained(self, difference: Difference, variant: Precision, reference: Reference[Precision]) -> bool:
         """Whether float32 moves as far, once its inputs are moved as this dtype's rounding moves them."""
@@ -64,10 +64,11 @@ class HalfJudge(Judge[Precision]):
         if isinstance(cause, Mishap):
             alike = [each for each in suspects if each is not first and each.ref.is_gradient == first.ref.is_gradient]
             return Verdict("wrong", differences=(first, *alike))
-        if outcome.status != "done" and math.isfinite(suspects[0].error):
+        if not_finite := [each for each in suspects if each.how]:
+            self.causes[variant] = None
+            return Verdict("wrong", differences=tuple(not_finite[:1]))
+        if outcome.status != "done":
             return Verdict("untested", f"its error could not be traced: {outcome.message}")
-        if not math.isfinite(suspects[0].error) and not suspects[0].is_whole:
-            return Verdict("wrong", differences=tuple(suspects[:1]))
         outputs = [each for each in suspects if each.ref.kind == "output" and not each.is_whole and each.share > GROSS]
         if outputs and not self._is_explained(outputs[0], variant, reference):
             return Verdict("imprecise", differences=tuple(outputs))

@@ -127,8 +127,14 @@ class _Runs(NamedTuple):
         """As far back as both runs have the same ops."""
         return [event for event in way_back(start, self.theirs, badness) if event.key in self.theirs.events]
 
-    def underflow(self, user: Event[Value]) -> Mishap:
+    def underflow(self, user: Event[Value]) -> Mishap | None:
+        """None if the zeros are no tiny numbers in float32, but the difference of two that were rounded together."""
         way = self.origin(user, self.flushed)
+        other = self.theirs.events[way[-1].key]
+        pairs = zip([*way[-1].outputs, *way[-1].inputs], [*other.outputs, *other.inputs], strict=False)
+        lost = (b.tensor[self.is_flushed(a.tensor, b.tensor)] for a, b in pairs if _floats(a.tensor, b.tensor))
+        if not any((values.abs() < self.limits.tiny).any() for values in lost):
+            return None
         limit = f"{dtype_name(self.dtype)} loses digits below {self.limits.tiny:.1e}"
         return self.mishap("underflow", way[-1], f"values become 0 or nearly so, since {limit}", *way[:-1])
 
@@ -142,8 +148,9 @@ class _Runs(NamedTuple):
         other = self.theirs.events[event.key]
         if (size := max(_largest(other.outputs), _largest(other.inputs))) > self.limits.max:
             return self.overflow(event, size)
-        if not self.is_mended_by(event, "as they are") and self.is_mended_by(event, "not flushed"):
-            return self.underflow(event)
+        is_by_zeros = not self.is_mended_by(event, "as they are") and self.is_mended_by(event, "not flushed")
+        if is_by_zeros and (underflow := self.underflow(event)):
+            return underflow
         call = self.ours.calls.get(event)
         numbers = [each for each in pytree.tree_leaves((call.args, call.kwargs)) if type(each) is float] if call else []
         for number in numbers:
@@ -202,14 +209,14 @@ class _Runs(NamedTuple):
         if worst(event.inputs, other.inputs, _not_finite) is not None and self.is_mended_by(event, "finite"):
             return self.not_finite(event)
         if 0 < _largest(other.outputs) < self.limits.tiny:
-            return self.underflow(event)
+            return self.underflow(event) or event.place
         if self.is_mended_by(event, "as they are"):
             if any(name in event.place.site.op for name in SUMMING):
                 return self.mishap("stalled accumulation", event, f"it adds up in {dtype_name(self.dtype)}")
             if _share(event.outputs[0].tensor, other.outputs[0].tensor) > GRADIENT_OFF:
                 return self.mishap("inaccurate op", event, "in float32 it is right, on the same rounded inputs")
         elif self.is_mended_by(event, "not flushed"):
-            return self.underflow(event)
+            return self.underflow(event) or event.place
         return self.rounded_together(event) or event.place
 
     def forward(self, ref: Ref) -> Mishap | Place | None:
