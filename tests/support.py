@@ -19,6 +19,7 @@ from kernelscope.measure import race, timing
 from kernelscope.results.finding import Untested
 
 ROOT = Path(__file__).parents[1]
+BASIC = ("layouts", "empty")  # the checks that every pass needs
 HOSTILE = "<script>alert(1)</script> $\\bad{$ & {{ 7*7 }}"
 
 

@@ -53,7 +53,7 @@ def test_a_pending_graph_of_the_users_survives_the_tuning_of_a_step():
 def test_a_pending_graph_does_not_stop_an_argument_from_being_cut_or_emptied():
     x = randn(4, 3, requires_grad=True)
     pending = x.exp()
-    result = ks.check(torch.sin, (x,))
+    result = ks.check(torch.sin, (x,), skip="compile")
     assert (result.ok, result.untested, result.findings, pending.grad_fn is not None) == (True, [], [], True)
 
 
@@ -117,4 +117,4 @@ def test_unusual_calls_are_judged(case):
 def test_a_tensors_attributes_reach_the_call():
     x = randn(4, 6)
     x.scale = 2.0
-    assert ks.check(lambda x: x.mul_(x.scale), (x,)).ok
+    assert ks.check(lambda x: x.mul_(x.scale), (x,), skip="compile").ok

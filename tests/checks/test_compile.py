@@ -11,6 +11,7 @@ import kernelscope as ks
 from support import alarms, errors, kinds, only_error, python, run_script
 
 TRACED = {"backend": "eager"}
+UNTRACED = torch.compiler.disable(lambda x: x.sin())
 
 
 class Fickle(nn.Module):
@@ -128,7 +129,7 @@ def test_a_call_that_is_compiled_already_gets_an_error_inside_check():
     ("fn", "reason"),
     [
         (lambda x: x * 2 if x.sum() > 0 else x, "torch cannot compile it"),
-        (torch.compiler.disable(torch.sin), "compile"),
+        (lambda x: UNTRACED(x), "no graph"),
     ],
 )
 def test_what_torch_does_not_compile_is_untested(fn, reason):

@@ -12,9 +12,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
-from kernelscope.checks.registry import CHECKS
 from kernelscope.process.worker import can_fork
-from support import scrambles
+from support import BASIC, errors, scrambles
 
 
 def healthy(x):
@@ -135,7 +134,7 @@ SHAPES = {
 }
 
 every_shape = pytest.mark.parametrize("shape", SHAPES)
-every_check = pytest.mark.parametrize("check", CHECKS)
+every_check = pytest.mark.parametrize("check", BASIC)
 
 
 @pytest.fixture(autouse=True)
@@ -183,6 +182,41 @@ def test_the_healthy_twin_passes_with_its_values_judged(check, shape, route):
     result = ks.check(fn, (argument,), only=check)
     assert (result.ok, result.untested) == (True, []), result
     assert [finding for finding in result.findings if finding.severity != "note"] == []
+
+
+def differs_on_threads(x):
+    return x if torch.get_num_threads() == 1 else x.flip(-1)
+
+
+def differs_when_compiled(x):
+    return x.flip(-1) if torch.compiler.is_compiling() else x
+
+
+def overflows(x):
+    return x * 1000 * 1000 / 1000 / 1000 if x.is_floating_point() else x
+
+
+OTHER_WAYS = {
+    "batch": (ks.check_batch, centres_each_chunk),
+    "compile": (functools.partial(ks.check_compile, options={"backend": "aot_eager"}), differs_when_compiled),
+    "precision": (functools.partial(ks.check_precision, dtypes="float16"), overflows),
+    "repeat": (ks.check_repeat, differs_on_threads),
+}
+DOES_NOT_APPLY = {("batch", "training step"), ("precision", "8-bit")}
+
+
+@pytest.mark.parametrize("way", OTHER_WAYS)
+@every_shape
+def test_another_way_of_running_finds_its_fault_and_passes_the_twin(way, shape):
+    check, fault = OTHER_WAYS[way]
+    (faulty, argument), (twin, other) = (SHAPES[shape](op, False) for op in (fault, healthy))
+    found, passed = check(faulty, (argument,), max_seconds=300), check(twin, (other,), max_seconds=300)
+    assert not found.ok, found
+    if (way, shape) in DOES_NOT_APPLY:
+        assert (found.summary, passed.summary) == ("It does not apply.",) * 2
+    else:
+        assert errors(found), found
+        assert passed.ok, passed
 
 
 def in_chunks(fn, argument):

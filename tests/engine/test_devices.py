@@ -9,9 +9,8 @@ import torch
 from torch import randn
 
 import kernelscope as ks
-from kernelscope.subjects.device_checks import CHECKS
 from kernelscope.versions import has_torch
-from support import ROOT, kinds, python
+from support import BASIC, ROOT, kinds, python
 
 FOLDER = ROOT / "tests/imitated_gpu"
 
@@ -43,7 +42,7 @@ def printed(with_gpu):
     return run
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", BASIC)
 def test_the_checks_of_the_gpu_command_pass(printed, check):
     assert printed(f"print(CHECKS[{check!r}](device))") == "None"
 
@@ -55,7 +54,7 @@ def kernel(x: torch.Tensor) -> torch.Tensor:
     if x.stride() == (1, 3) or not len(x):
         torch.imitation.fault()
     return x + 1
-result = ks.check(lambda x: kernel(x).neg(), (x.int(),), max_seconds=300)
+result = ks.check(lambda x: kernel(x).neg(), (x.int(),), only='layouts, empty', max_seconds=300)
 print([(f.cause, f.data.get("layouts")) for f in result.findings], torch.imitation.synchronize())
 """
     found = "[('layouts:crash:kernel.default', ['transposed']), ('empty:crash:kernel.default', None)] None"

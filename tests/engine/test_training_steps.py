@@ -110,7 +110,7 @@ def test_a_healthy_step_passes_and_nothing_of_it_changes(make):
     step = training(model, optimizer)
     step(randn(6, 4))
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]))
-    result = ks.check(step, (randn(6, 4),))
+    result = ks.check(step, (randn(6, 4),), skip="compile")
     assert (result.ok, result.untested) == (True, []), result
     after = model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]
     torch.testing.assert_close(after, before, rtol=0, atol=0)

@@ -7,13 +7,13 @@ from torch import nn, randn
 from torch.nn import functional
 
 import kernelscope as ks
-from support import errors, fake_comparison, kinds, scrambles
+from support import BASIC, errors, fake_comparison, kinds, scrambles
 
 
 @pytest.mark.parametrize(
     ("options", "parts"),
     [
-        ({}, ["check_layouts", "check_empty"]),
+        ({"skip": "compile"}, [f"check_{name}" for name in ("layouts", "empty", "batch", "precision", "repeat")]),
         ({"only": " Empty "}, ["check_empty"]),
         ({"only": "empty, layouts", "skip": ["check_empty"]}, ["check_layouts"]),
     ],
@@ -25,7 +25,7 @@ def test_checks_are_chosen_by_name(options, parts):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"only": "layout"}, "Did you mean 'layouts'"), ({"skip": "layouts empty"}, "no check to run")],
+    [({"only": "layout"}, "Did you mean 'layouts'"), ({"only": "layouts", "skip": "layouts empty"}, "no check to run")],
 )
 def test_a_wrong_choice_names_its_cause(options, cause):
     with pytest.raises(ks.KernelscopeError, match=cause):
@@ -34,12 +34,12 @@ def test_a_wrong_choice_names_its_cause(options, cause):
 
 def test_a_target_is_checked():
     Path("ops.py").write_text("import torch\ndef flat(): return lambda x: x.view(-1), (torch.randn(3, 4),)")
-    assert ks.check("ops.py:flat").findings[0].data["source"] == "ops.py:2"
+    assert ks.check("ops.py:flat", only=BASIC).findings[0].data["source"] == "ops.py:2"
 
 
 def test_the_first_line_says_whether_it_is_right_what_was_not_checked_and_what_to_do():
     def first_line(fn, **options):
-        return str(ks.check(fn, (randn(3, 4),), name="f", **options)).splitlines()[0]
+        return str(ks.check(fn, (randn(3, 4),), name="f", only=BASIC, **options)).splitlines()[0]
 
     assert first_line(torch.exp).endswith("variants: other layouts and empty inputs. Nothing to fix.")
     assert first_line(lambda image: scrambles(image)).startswith(
@@ -63,7 +63,7 @@ def test_the_seconds_that_are_asked_for_are_enough():
 
 
 def test_a_check_that_does_not_apply_bars_no_pass_unless_none_applies():
-    assert ks.check(torch.exp, (torch.tensor(1.0),)).ok
+    assert ks.check(torch.exp, (torch.tensor(1.0),), skip="compile").ok
     assert not ks.check(abs, (-1,)).ok
     assert not ks.investigate(abs, (-1,), max_seconds=2).ok
 
@@ -102,8 +102,8 @@ def test_a_batch_that_captured_labels_would_fix_is_emptied_with_them():
 
 def test_a_function_without_arguments_is_checked_by_what_it_refers_to():
     model, x = nn.Linear(4, 2), randn(3, 4)
-    assert ks.check(lambda: model(x), ()).parts[1].ok
-    assert errors(ks.check(lambda: model(scrambles(x)), ()))
+    assert ks.check(lambda: model(x), (), only=BASIC).parts[1].ok
+    assert errors(ks.check(lambda: model(scrambles(x)), (), only=BASIC))
 
 
 def test_a_fault_that_needs_weights_with_gaps_is_an_error_only_by_name():

@@ -9,7 +9,7 @@ from torch import nn, randn
 import kernelscope as ks
 from kernelscope.cli import main
 from kernelscope.investigations.diff import diff
-from support import fake_comparison, kinds, scrambles
+from support import BASIC, fake_comparison, kinds, scrambles
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +62,13 @@ def test_unrelated_runs_and_a_run_that_decided_nothing_exit_with_3(runs):
 
 
 def test_a_new_fault_is_told_from_a_mended_one_of_the_same_kind():
-    a, b = (ks.check(fn, (randn(3, 4),), name="f") for fn in (lambda x: x.view(-1), lambda x: x.view(torch.uint8)))
+    a, b = (
+        ks.check(fn, (randn(3, 4),), name="f", only=BASIC)
+        for fn in (lambda x: x.view(-1), lambda x: x.view(torch.uint8))
+    )
     assert sorted(statuses(ks.diff(a, b))) == ["gone", "new"]
     models = [nn.Sequential(*layers) for layers in ((Careless(), nn.Tanh()), (nn.Tanh(), Careless()))]
-    a, b = (ks.check(model, (randn(3, 4),)) for model in models)
+    a, b = (ks.check(model, (randn(3, 4),), only=BASIC) for model in models)
     assert a.findings[0].key == b.findings[0].key
     assert [(row["status"], row["cause"][-7:]) for row in ks.diff(a, b).rows] == [
         ("new", "model.1"),

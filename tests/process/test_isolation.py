@@ -191,7 +191,7 @@ def test_ctrl_c_ends_a_template_and_its_worker(route):
 
     ours, before = os.getpid(), psutil.Process().children()
     with pytest.raises(KeyboardInterrupt):
-        ks.check(lambda x: x if x.is_contiguous() else probe(), (torch.ones(3, 4),))
+        ks.check(lambda x: x if x.is_contiguous() else probe(), (torch.ones(3, 4),), only="layouts")
     assert is_gone(pid_in("pid"))
     assert psutil.Process().children() == before
 

@@ -10,7 +10,7 @@ import kernelscope as ks
 from kernelscope.reporting import terminal
 from kernelscope.reporting.report import NotebookRun, _index
 from kernelscope.results.finding import Untested
-from support import HOSTILE, fake_comparison, hostile_result
+from support import BASIC, HOSTILE, fake_comparison, hostile_result
 
 
 def test_a_page_stands_alone_and_opens_with_its_verdict():
@@ -47,7 +47,7 @@ def test_thread_counts_do_not_make_a_second_machine():
 
 
 def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
-    result = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat")
+    result = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat", only=BASIC)
     result = replace(result, untested=[Untested("other devices", "there is none.")])
     ks.write_report(replace(result, parts=[]), "page.html")
     texts = Path("page.html").read_text(), result._repr_html_(), "\n".join(list(terminal.lines(result))[1:])

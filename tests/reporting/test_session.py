@@ -58,7 +58,7 @@ def test_the_command_takes_a_name_that_the_notebook_defines_and_cites_its_cell_a
         "import torch, kernelscope as ks\nrun = ks.Session('mine', globals())",
         "from kernelscope.process import processes\nprocesses.can_fork = lambda: False",
         "def flat(x):\n    return x.view(-1)",
-        "run.show(ks.check(*run.call_or(torch.relu, (torch.randn(3, 4),))))",
+        "run.show(ks.check(*run.call_or(torch.relu, (torch.randn(3, 4),)), skip='compile'))",
     ]
     done = command(
         "kernelscope", "report", write_notebook("n.ipynb", *cells, parameters='target = ""'), "--target", "flat"

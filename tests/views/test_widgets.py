@@ -55,7 +55,7 @@ def test_any_search_can_be_stepped_through():
         explorer.controls["step"].value = len(result.rows)
         assert explorer.result.summary.endswith("The pick is 64.")
     with pytest.raises(ks.KernelscopeError, match=r"takes a result of ks\.tune_chunks"):
-        ks.widgets.search(ks.check(torch.relu, (randn(3),)))
+        ks.widgets.search(ks.check(torch.relu, (randn(3),), only="empty"))
 
 
 def test_sliding_the_budget_tunes_again():

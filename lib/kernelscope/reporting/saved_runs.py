@@ -17,8 +17,8 @@ def diff(run_a: Run, run_b: Run) -> Result:
     """What is new, gone or changed from one run to another. Each is a result, a list of them, a file or a folder.
 
     >>> import torch, kernelscope as ks
-    >>> faulty = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat")
-    >>> mended = ks.check(lambda x: x.reshape(-1), (torch.randn(3, 4),), name="flat")
+    >>> faulty = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), only="layouts", name="flat")
+    >>> mended = ks.check(lambda x: x.reshape(-1), (torch.randn(3, 4),), only="layouts", name="flat")
     >>> diff(faulty, mended).summary
     'Findings: 0 new and 1 gone.'
     """

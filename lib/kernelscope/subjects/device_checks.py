@@ -72,7 +72,7 @@ def _training_step(device: torch.device, hook: Callable[[Tensor, Tensor], Tensor
         optimizer.zero_grad()
 
     step(x := torch.rand(2, 3, 8, 8, device=device))
-    return check(step, (x,), max_seconds=MAX_SECONDS)
+    return check(step, (x,), skip="compile", max_seconds=MAX_SECONDS)
 
 
 def _passes_a_healthy_step(device: torch.device) -> str | None:

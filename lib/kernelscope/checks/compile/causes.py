@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.compile.variants import Compiled, observe_compiled
@@ -17,7 +17,6 @@ from kernelscope.engine.recording import Recording, one_pass
 from kernelscope.engine.scripts.ops import NotPlain, literal
 from kernelscope.engine.scripts.program import Program, program_of
 from kernelscope.engine.scripts.text import Harness
-from kernelscope.engine.trail import Trail
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import Verdict, wording
 
@@ -32,13 +31,10 @@ expected = shared(f)"""
 
 
 def modules_that_run(subject: Subject, eager: Compiled) -> list[str]:
-    """Those in which an op is made, and the modules that call them. A mere list of modules is never called."""
-    trail = Trail[None](subject).run(eager, Options(backward=False))
-    busy = {f"{event.place.site.module}." for event in trail.events.values()}
-    callable_ones = (
-        node for node in subject.reached.of_type(nn.Module) if type(node.value).forward is not nn.Module.forward
-    )
-    return [node.name for node in callable_ones if any(name.startswith(f"{node.name}.") for name in busy)]
+    called: dict[str | None, None] = {}
+    with register_module_forward_pre_hook(lambda module, _: called.setdefault(subject.module_names.get(id(module)))):
+        observe_compiled(subject, eager, Options(backward=False))
+    return list(filter(None, called))
 
 
 def _outermost(modules: Sequence[str]) -> list[str]:
@@ -107,4 +103,6 @@ def is_same_to_torch(subject: Subject, variant: Compiled, ref: Ref) -> bool | No
     eager, compiled, exact = (observe_compiled(subject, *run).values.get(ref) for run in runs)
     if eager is None or compiled is None:
         return None
-    return eager.shape == compiled.shape and bool(same(eager, compiled, exact, equal_nan=True))
+    return eager.shape == compiled.shape and bool(
+        same(eager, compiled, exact, equal_nan=True, log_error=lambda *_: None)
+    )

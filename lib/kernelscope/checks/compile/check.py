@@ -47,6 +47,8 @@ RANDOM = "it draws random numbers, which compiled code may draw in another order
 
 
 def why_not(subject: Subject) -> str:
+    if not (subject.operands or subject.habits.ops):
+        return "it uses no tensors."
     return "" if has_torch(COMPILED_CALLS_SINCE) else f"this needs torch {COMPILED_CALLS_SINCE} or later."
 
 
@@ -65,7 +67,7 @@ class _CompileJudge(Judge[Compiled]):
     def screen(self, variant: Compiled) -> Verdict | Errors:
         screened = super().screen(variant)
         is_judged = not isinstance(screened, Verdict) or screened.status == "ok"
-        if is_judged and not self.seen[variant].graphs and variant.inside is None:
+        if is_judged and not self.seen[variant].graphs and variant.inside is None and not variant.left_out:
             return Verdict("untested", NOTHING_COMPILED)
         return screened
 

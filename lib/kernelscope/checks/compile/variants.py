@@ -1,6 +1,7 @@
 """A call compiled, whole or in part, after the calls that came before it."""
 
 import importlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -154,6 +155,8 @@ class Compiled(Variant):
         config = importlib.import_module("torch._inductor.config")
         importlib.import_module("torch._dynamo")
         with ExitStack() as settings:
+            logging.disable()  # torch's handlers would write into the user's own cell
+            settings.callback(logging.disable, logging.NOTSET)
             if self.is_eager:
                 settings.enter_context(eagerly())
             else:

@@ -44,7 +44,7 @@ NOT_PLACED = "no op of torch's could be blamed"
 
 
 def why_not(subject: Subject) -> str:
-    return ""
+    return "" if subject.operands or subject.habits.ops else "it uses no tensors."
 
 
 class _RepeatJudge(Judge[Threads]):
