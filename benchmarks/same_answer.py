@@ -69,18 +69,19 @@ FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def plant(model: Model, check: str) -> None:
-    victim, fault = model.module.get_submodule(model.victim), FAULTS[check]
-    forward = victim.forward
-    victim.forward = lambda x: fault(forward(x))
-
-
-def run(check: str, name: str, *, planted: bool) -> bool:
+def build(check: str, name: str, *, planted: bool) -> Model:
     torch.manual_seed(0)
     model = MODELS[name]()
     model.module.eval()
     if planted:
-        plant(model, check)
+        victim, fault = model.module.get_submodule(model.victim), FAULTS[check]
+        forward = victim.forward
+        victim.forward = lambda x: fault(forward(x))
+    return model
+
+
+def run(check: str, name: str, *, planted: bool) -> bool:
+    model = build(check, name, planted=planted)
     start = time.perf_counter()
     result = getattr(ks, f"check_{check}")(model.module, (), model.kwargs, max_seconds=MAX_SECONDS, name=name)
     alarms = [finding for finding in result.findings if finding.severity != "note"]
@@ -95,7 +96,7 @@ def run(check: str, name: str, *, planted: bool) -> bool:
     return is_right
 
 
-def main(words: list[str]) -> int:
+def main(words: list[str], run: Callable[..., bool]) -> int:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     checks, models, states = (
@@ -107,4 +108,4 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1:], run))
