@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
 from kernelscope.process.worker import can_fork
-from support import BASIC, errors, scrambles
+from support import BASIC, alarms, errors, scrambles
 
 
 def healthy(x):
@@ -193,7 +193,8 @@ def differs_when_compiled(x):
 
 
 def overflows(x):
-    return x * 1000 * 1000 / 1000 / 1000 if x.is_floating_point() else x
+    large = x * 1000 * 1000
+    return x + (large - large)
 
 
 OTHER_WAYS = {
@@ -204,19 +205,29 @@ OTHER_WAYS = {
 }
 DOES_NOT_APPLY = {("batch", "training step"), ("precision", "8-bit")}
 
+# These twins have a fault of their own: Adam's small updates and -1e9 do not fit float16, and torch compiles through
+# the cache, so that each call draws a new weight.
+WRONG_ANYWAY = {("precision", "training step"), ("precision", "masked"), ("compile", "unnamed")}
+
 
 @pytest.mark.parametrize("way", OTHER_WAYS)
 @every_shape
 def test_another_way_of_running_finds_its_fault_and_passes_the_twin(way, shape):
     check, fault = OTHER_WAYS[way]
-    (faulty, argument), (twin, other) = (SHAPES[shape](op, False) for op in (fault, healthy))
-    found, passed = check(faulty, (argument,), max_seconds=300), check(twin, (other,), max_seconds=300)
-    assert not found.ok, found
+
+    def checked(op):
+        fn, argument = SHAPES[shape](op, False)
+        return check(fn, (argument,), max_seconds=300)
+
     if (way, shape) in DOES_NOT_APPLY:
-        assert (found.summary, passed.summary) == ("It does not apply.",) * 2
+        assert checked(fault).summary == "It does not apply."
+    elif (way, shape) in WRONG_ANYWAY:
+        assert errors(checked(healthy))
     else:
+        found, twin = checked(fault), checked(healthy)
         assert errors(found), found
-        assert passed.ok, passed
+        assert alarms(twin) == [], twin
+        assert twin.ok is ((way, shape) != ("batch", "random")), twin  # in another place a sample draws other numbers
 
 
 def in_chunks(fn, argument):

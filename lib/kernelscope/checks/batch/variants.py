@@ -119,8 +119,10 @@ class Batch(Variant):
         dims, ndim = follows[0]
         if value.ndim != ndim or any(value.shape[dim] != len(self.samples) for dim in dims):
             return value.reshape(*[1] * ndim, -1)  # a shape that no right answer has
+        # Of several copies the last counts, which stands where the sample did, and so gets the same random numbers.
+        places = {number: place for place, number in enumerate(self.samples)}
         for dim in dims:
-            value = value.index_select(dim, torch.tensor([self.samples.index(number) for number in self.kept]))
+            value = value.index_select(dim, torch.tensor([places[number] for number in self.kept], device="cpu"))
         shape = dict(self.padding.shapes).get(ref.path) if self.padding else None
         return corner(value, shape, from_the_end=self.padding.on_the_left) if shape and self.padding else value
 

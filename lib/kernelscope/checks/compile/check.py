@@ -1,6 +1,7 @@
 """The check of compiled code: `torch.compile` must give what eager torch gives."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -92,6 +93,7 @@ class _Check(Checking[Compiled]):
         subject = examination.subject.knowing(replays=False, draws=False)
         self.compile_judge = _CompileJudge(subject, examination.runner, observe_compiled)
         super().__init__(examination, self.compile_judge)
+        self.put_off = 0  # the variants after the first that fails
 
     def is_common(self, variant: Compiled) -> bool:
         return variant.inputs == Inputs()
@@ -147,8 +149,8 @@ class _Check(Checking[Compiled]):
                 break
         if self.search.left:
             self.search.left.extend(waiting)
-        elif waiting and self.search.faults:
-            self.untested.append(Untested(plural(len(waiting), f"more {self.noun}"), "this fault comes first."))
+        else:
+            self.put_off = len(waiting)
         return None
 
     def _shows(self, tried: Tried[Compiled], variant: Compiled) -> bool:
@@ -159,19 +161,29 @@ class _Check(Checking[Compiled]):
         logs = (self.compile_judge.seen.get(t.variant) for t in self.search.tried if t.variant.inputs == inputs)
         return [entry for seen in logs if seen for entry in seen.log]
 
+    def _may_be_chance(self, tried: Tried[Compiled], finding: Finding) -> bool:
+        """Other random numbers are ruled out by a script that needs none, or by a backend that keeps their order."""
+        if not (self.examination.subject.habits.draws and tried.verdict.status in OF_VALUES):
+            return False
+        if finding.script and "dropout" not in finding.script and finding.data["ops"]:
+            return False
+        with suppress(OutOfTime):
+            return not self._shows(tried, replace(tried.variant, changed=(("backend", "eager"),)))
+        return True
+
     def findings(self) -> list[Finding]:
         examination, found = replace(self.examination, subject=self.subject, runner=self.runner), []
         for fault in list(self.search.faults[:1]):
             tried = fault.smallest
             finding = findings.Report(examination, tried, partial(self._shows, tried), self.passes).finding()
-            # Only a script, which has no random op in it, shows that other random numbers are not the reason.
-            is_by_chance = self.examination.subject.habits.draws and tried.verdict.status in OF_VALUES
-            if is_by_chance and not (finding.script and "dropout" not in finding.script and finding.data["ops"]):
+            if self._may_be_chance(tried, finding):
                 self.search.faults.clear()
                 self.search.tried[-1] = Tried(tried.variant, Verdict("untested", RANDOM))
                 self.give_up(self.title, RANDOM)
             else:
                 found.append(finding)
+        if found and self.put_off:
+            self.untested.append(Untested(plural(self.put_off, f"more {self.noun}"), "this fault comes first."))
         return found + findings.costs(examination, self._log(Inputs()), self._log(plan.IN_A_ROW))
 
     def rows(self) -> list[dict[str, Any]]:
