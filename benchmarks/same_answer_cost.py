@@ -30,7 +30,8 @@ def small(x: Tensor) -> Tensor:
 
 def by_check() -> None:
     result = ks.check_compile(small, (torch.randn(SHAPE),), max_seconds=600)
-    assert result.ok and result.details["judged"] == sum(map(len, _runs_of_calls())), result
+    assert result.ok, result
+    assert result.details["judged"] == sum(map(len, _runs_of_calls())), result
 
 
 def _runs_of_calls() -> list[list[Tensor]]:

@@ -1,5 +1,7 @@
 """pytest-torch on the models and planted faults of same_answer.py, with its default tolerances.
 
+Run it with the peer installed outside the project:
+
     pip install --no-deps --target FOLDER pytest-torch==1.1.1
     PYTHONPATH=FOLDER python benchmarks/same_answer_peer.py [CHECK...] [MODEL...] [healthy | planted]
 """
