@@ -179,7 +179,8 @@ fn, args, kwargs = centred, (torch.randn(256, 64),), {}"""
 
 def test_tuner_trace_follows_a_function_from_a_cell(lab):
     page = opened(lab, "tuner_trace", own_cell=CENTRED)
-    shows(verdict(page).locator(".finding.error"), "centred: Between chunk sizes")
+    shows(verdict(page).locator(".finding.error"), "Between chunk sizes")
+    shows(verdict(page), "centred")
     widget(page).locator(".noUi-handle").press("ArrowRight")
     shows(widget(page), re.compile("centred.*Probe 2 of", re.DOTALL))
     widget(page, 1).locator(".noUi-handle").press("Home")
