@@ -28,7 +28,7 @@ def angles(positions):
         (lambda x: x.exp().log(), torch.tensor([1.5, 20.5]), "float16", "overflow", "exp"),
         (lambda x: x.masked_fill(x < 0, -1e9).softmax(-1), randn(3, 9), "float16", "overflow", "masked_fill"),
         (lambda x: x * 1e-5 * 1e-4 * 1e4 * 1e4, randn(8), "float16", "underflow", "mul"),
-        (lambda x: x / x.square().sum().sqrt(), randn(8) / 1e5, "float16", "underflow", "square"),
+        (lambda x: x / x.square().sum().sqrt(), torch.linspace(-1e-5, 1e-6, 64), "float16", "underflow", "square"),
         (nn.functional.normalize, torch.eye(3)[:, :2] * 0.3, "float16", "underflow", "normalize"),
         (lambda p: (1 - p).log(), torch.tensor([0.5, 0.9999]), "bfloat16", "NaN", "log"),
         (running_total, torch.rand(600, 2), "bfloat16", "stalled accumulation", "add"),
@@ -100,3 +100,18 @@ def test_dtypes_as_people_type_them(dtypes):
 def test_another_dtype_is_refused():
     with pytest.raises(ks.KernelscopeError, match="Unknown 16-bit dtype 'float64'"):
         ks.check_precision(torch.exp, (randn(2),), dtypes=[torch.float64])
+
+
+@pytest.mark.parametrize("seed", [0, 9])
+def test_the_update_of_a_bias_before_a_batch_norm_is_noise_and_no_fault(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, foreach=True)
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(randn(6, 4))
+    assert alarms(ks.check(step, (randn(6, 4),), only="precision")) == []

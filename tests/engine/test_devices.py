@@ -9,8 +9,9 @@ import torch
 from torch import randn
 
 import kernelscope as ks
+from kernelscope.subjects.device_checks import CHECKS
 from kernelscope.versions import has_torch
-from support import BASIC, ROOT, kinds, python
+from support import ROOT, kinds, python
 
 FOLDER = ROOT / "tests/imitated_gpu"
 
@@ -42,7 +43,7 @@ def printed(with_gpu):
     return run
 
 
-@pytest.mark.parametrize("check", BASIC)
+@pytest.mark.parametrize("check", CHECKS)
 def test_the_checks_of_the_gpu_command_pass(printed, check):
     assert printed(f"print(CHECKS[{check!r}](device))") == "None"
 

@@ -9,7 +9,7 @@ from torch import nn, randn
 
 import kernelscope as ks
 from kernelscope.process.processes import isolate
-from support import errors, scrambles
+from support import alarms, errors, scrambles
 
 
 class Careless(torch.autograd.Function):
@@ -111,7 +111,8 @@ def test_a_healthy_step_passes_and_nothing_of_it_changes(make):
     step(randn(6, 4))
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]))
     result = ks.check(step, (randn(6, 4),), skip="compile")
-    assert (result.ok, result.untested) == (True, []), result
+    assert (result.ok, [item.what for item in result.untested]) == (True, ["other batches"]), result
+    assert alarms(result) == []  # the first bias has a gradient of 0, so its update is noise in any precision
     after = model.state_dict(), optimizer.state_dict()["state"], optimizer.param_groups[0]["lr"]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 

@@ -402,7 +402,9 @@ def test_a_model_of_transformers_arrives_with_its_own_attention_after_it_was_ask
         return model(torch.arange(4)[None], output_hidden_states=True).hidden_states[-1].detach()
 
     expected = probe()
-    torch.testing.assert_close(isolate(probe, timeout=120).value, expected)
+    outcome = isolate(probe, timeout=120)
+    assert outcome.value is not None, outcome.message
+    torch.testing.assert_close(outcome.value, expected)
 
 
 def test_a_call_that_takes_another_path_in_the_fresh_process_is_refused_and_not_passed():

@@ -60,7 +60,9 @@ def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
 
 def test_code_on_a_page_says_in_its_first_line_what_it_needs():
     ks.write_report(ks.check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False), "page.html")
-    (code,) = re.findall("<pre>(.*?)</pre>", Path("page.html").read_text(), re.DOTALL)
+    script, code = re.findall("<pre>(.*?)</pre>", Path("page.html").read_text(), re.DOTALL)
+    with pytest.raises(AssertionError, match="view size"):
+        exec(html.unescape(script), {})
     assert code.startswith("# Needs fn, args and kwargs")
     with pytest.raises(RuntimeError, match="view size"):
         exec(html.unescape(code), {"fn": lambda x: x.view(-1), "args": (torch.randn(3, 4),), "kwargs": {}})

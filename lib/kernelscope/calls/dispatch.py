@@ -91,6 +91,7 @@ class Watch(Mode):
         self._on_stranger = on_stranger
         self._familiar = {_storage(tensor) for tensor in known}
         self._read: set[int] = set()
+        self._written: set[int] = set()
         self.ops = self.work = 0
         self.eps = FLOAT64_EPS  # of the narrowest float that an op made
         self.narrowed_eps = FLOAT64_EPS  # the same, among ops that were given something else
@@ -98,6 +99,10 @@ class Watch(Mode):
 
     def has_read(self, tensor: Tensor) -> bool:
         return _storage(tensor) in self._read
+
+    def has_written_in_a_list(self, tensor: Tensor) -> bool:
+        """An optimizer's op on a list of tensors leaves their versions alone here, and a tiny update their values."""
+        return _storage(tensor) in self._written
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -108,6 +113,8 @@ class Watch(Mode):
                     self._on_stranger(tensor)
                 self._familiar.add(_storage(tensor))
             self._read.add(_storage(tensor))
+        if args and isinstance(args[0], list | tuple) and getattr(op, "__name__", "").partition(".")[0].endswith("_"):
+            self._written.update(map(_storage, dense_tensors(args[0])))
         is_foreign = getattr(op, "namespace", "") not in ("aten", "profiler")
         self.has_custom_ops |= is_foreign
         generators = _generators_of(args, kwargs) if _may_draw(op) or is_foreign else []

@@ -279,7 +279,9 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
         written = {
             path
             for path, tensor in fresh.tensors.items()
-            if tensor._version != versions[path] or not same(tensor.detach(), operands[path].values)
+            if tensor._version != versions[path]
+            or watch.has_written_in_a_list(memory[path])
+            or not same(tensor.detach(), operands[path].values)
         }
         stores = any(True for _ in subject.state.new_tensors(fresh.tensors.values()))
         changed = subject.state.changed_containers()

@@ -9,7 +9,7 @@ import torch
 from kernelscope.checks.precision.mishaps import GRADIENT_OFF, Mishap, diagnose
 from kernelscope.checks.precision.variants import Precision
 from kernelscope.engine.compare import Errors
-from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, NARROW, RANDOM, Judge, differences_of
+from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, NARROW, RANDOM, WIDE, Judge, differences_of
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import Compared, Reference
 from kernelscope.engine.trail import WATCHED_RUNS, Place
@@ -21,6 +21,15 @@ NOT_FINITE = "has NaN or infinity"
 CHOICES = "whole numbers in the result differ, as rounding may make them do. Return the floats behind them too."
 
 
+def _is_noise(difference: Difference, reference: Reference[Precision]) -> bool:
+    """As the gradient of a bias before a batch norm is, which should be 0, and so that bias's update too."""
+    if difference.ref.kind == "output" or difference.is_whole or not math.isfinite(difference.error):
+        return False
+    scale = reference.expected.scale(difference.ref)
+    is_in_the_last_digit = scale.unit < WIDE.at_once * scale.eps * scale.size
+    return is_in_the_last_digit or reference.moved.get(difference.ref, 0) > GROSS * scale.unit
+
+
 @dataclass
 class HalfJudge(Judge[Precision]):
     max_jitter_runs: int = FEW_JITTER_RUNS
@@ -29,7 +38,8 @@ class HalfJudge(Judge[Precision]):
     def _suspects(self, errors: Errors, reference: Reference[Precision]) -> list[Difference]:
         """Forward comes first, and then what is not finite. Left out is what is noise even in float32."""
         differences = differences_of(self.beyond_jitter(errors, reference), reference)
-        large = [each for each in differences if each.share > GRADIENT_OFF or not each.ref.is_gradient]
+        meaningful = (each for each in differences if not _is_noise(each, reference))
+        large = [each for each in meaningful if each.share > GRADIENT_OFF or not each.ref.is_gradient]
         return sorted(large, key=lambda each: (each.ref.is_gradient, math.isfinite(each.error)))
 
     def _is_explained(self, difference: Difference, variant: Precision, reference: Reference[Precision]) -> bool:

@@ -101,7 +101,11 @@ class _Runs(NamedTuple):
         return ((other.abs() < self.limits.tiny) | (own == 0)) & ((own.float() - other).abs() > OFF * other.abs())
 
     def flushed(self, own: Tensor, other: Tensor) -> float:
-        return float(self.is_flushed(own, other).sum()) if _floats(own, other) else 0
+        """The share that an element loses on average. A divisor of 0 thus outweighs many numbers that lose a digit."""
+        if not _floats(own, other):
+            return 0
+        lost = ((own.float() - other) / other).abs().clamp(max=1)
+        return float(lost[self.is_flushed(own, other)].sum()) / own.numel()
 
     def is_mended_by(self, event: Event[Value], inputs: Literal["as they are", "finite", "not flushed"]) -> bool:
         """Whether the op gives float32's result in float32, once its inputs are so."""

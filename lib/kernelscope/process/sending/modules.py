@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -62,6 +62,27 @@ class Global(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _global, tuple(self)
+
+
+def _namespace(module: str) -> dict[str, Any]:
+    return vars(import_module(module))
+
+
+class Namespace(NamedTuple):
+    """It is unpickled as the globals of this module."""
+
+    module: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _namespace, tuple(self)
+
+
+def library_of(function: FunctionType) -> Namespace | None:
+    """The globals of the installed module that it was defined in."""
+    name = function.__globals__.get("__name__", "")
+    if not is_importable(name) or _is_ours(name) or is_the_users(sys.modules[name]):
+        return None
+    return Namespace(name) if vars(sys.modules[name]) is function.__globals__ else None
 
 
 def is_marker(value: Any) -> bool:

@@ -74,7 +74,7 @@ def pack(resident: object, path: Path) -> None:
         (kernels, ops.modules_that_may_register("aten") if kernels else []),
         pickler.sources,
         cells.cell_numbers(),
-        [(module, _packed_patch(patch)) for module, patch in settings.patches()],
+        [(module, _packed_patch(patch)) for module, patch in settings.patches(pickler.classes)],
         Switches.of_this_process(with_compilers=reached.has_compiled_code),
     )
     path.with_suffix(".head").write_bytes(pickle.dumps(head))

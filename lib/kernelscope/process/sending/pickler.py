@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from kernelscope.calls.tensors import is_dense
 from kernelscope.calls.walk import is_the_users, names_used
 from kernelscope.process.sending import ops, tensors
-from kernelscope.process.sending.modules import global_named, is_importable, is_marker
+from kernelscope.process.sending.modules import global_named, is_importable, is_marker, library_of
 
 Reduced = tuple[Any, ...] | None
 
@@ -212,10 +212,18 @@ REDUCERS = (
 )
 
 
+def _with_its_own_globals(function: FunctionType, reduced: tuple[Any, ...]) -> Reduced:
+    """cloudpickle gives a library's inner function, such as a hook, copies that the rest of the library never sees."""
+    if not (namespace := library_of(function)):
+        return reduced
+    make, (code, _, *others), (attributes, slots), *rest = reduced
+    return make, (code, namespace, *others), (attributes, slots | {"__globals__": {}}), *rest
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Of the code that it sends by value, it notes the names `mentioned`, and the `sources` that are in no file.
 
-    `modules` has the names of those that anything in the pickle comes from.
+    `modules` has the names of those that anything in the pickle comes from, and `classes` each class as text.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -223,6 +231,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.mentioned: set[str] = set()
         self.sources: dict[str, Any] = {}
         self.modules: set[str] = set()
+        self.classes: set[str] = set()
 
     def _note(self, code: CodeType) -> None:
         self.mentioned.update(names_used(code)[1])
@@ -233,6 +242,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType | FunctionType | type):
             self.modules.add(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+        if isinstance(value, type):
+            self.classes.add(str(value))
         if isinstance(value, CodeType):
             self._note(value)
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name, which findings cite
@@ -244,7 +255,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for reducer in REDUCERS:
                 if reduced := reducer(value):
                     return reduced
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_by_value = type(value) is FunctionType and reduced is not NotImplemented
+        return _with_its_own_globals(value, reduced) if is_by_value else reduced
 
 
 class _Trial(Pickler):

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
@@ -24,7 +25,9 @@ class Setting(NamedTuple):
 
     def apply(self) -> None:
         if isinstance(self.owner, _Table):
-            vars(self.owner.holder)[self.owner.name][self.name] = self.value
+            table = vars(self.owner.holder)[self.owner.name]
+            # A subclass may turn what it is given into a key, and this is one already.
+            (OrderedDict if isinstance(table, OrderedDict) else dict).__setitem__(table, self.name, self.value)
             return
         old = vars(self.owner).get(self.name)
         if old is not self.value:
@@ -112,8 +115,12 @@ def _is_a_patch(value: Any, users: set[str]) -> bool:
     return issubclass(type(value), type) and value.__module__ in users
 
 
-def patches() -> Iterator[tuple[str, Setting]]:
-    """The user's functions and classes in a library's modules, classes and tables, each with its module's name."""
+def patches(classes: set[str]) -> Iterator[tuple[str, Setting]]:
+    """The user's functions and classes in a library's modules, classes and tables, each with its module's name.
+
+    Also what a table holds for one of the `classes`, each given as `str(cls)`. A model of transformers makes such an
+    entry in its constructor, which unpickling does not run, and has no hidden states without it.
+    """
     modules = dict(imported_modules())
     users = {"__main__", *(name for name, module in modules.items() if is_the_users(module))}
     for home, module in modules.items():
@@ -123,6 +130,7 @@ def patches() -> Iterator[tuple[str, Setting]]:
             for name, value in list(vars(owner).items()):
                 if _is_a_patch(value, users):
                     yield home, Setting(owner, name, value)
-                elif isinstance(value, dict) and not name.startswith("__") and "._" not in home:
-                    items = (item for item in list(dict.items(value)) if _is_a_patch(item[1], users))
-                    yield from ((home, Setting(_Table(owner, name), *item)) for item in items)
+                elif issubclass(type(value), dict) and not name.startswith("__") and "._" not in home:
+                    for key, item in list(dict.items(value)):
+                        if _is_a_patch(item, users) or (type(key) is str and key in classes):
+                            yield home, Setting(_Table(owner, name), key, item)
