@@ -127,3 +127,8 @@ def test_a_call_with_no_answer_for_one_sample_is_no_pass():
 def test_inside_check_it_is_a_warning():
     result = ks.check(lambda x: x - x.mean(0), (randn(4, 3),), only="layouts, batch")
     assert (result.ok, [finding.severity for finding in result.findings]) == (True, ["warning"])
+
+
+def test_a_dimension_that_an_op_squeezes_inside_is_not_called_mixing():
+    finding = only_error(ks.check_batch(torch.cov, (randn(3, 5),)))
+    assert finding.data["why"] == "dimension squeezed away"

@@ -115,3 +115,26 @@ def test_the_update_of_a_bias_before_a_batch_norm_is_noise_and_no_fault(seed):
 
     step(randn(6, 4))
     assert alarms(ks.check(step, (randn(6, 4),), only="precision")) == []
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda scores: scores[scores > 0.5] * 2, torch.linspace(0.49, 0.51, 400)),
+        (lambda x: x.unique(), torch.linspace(1, 1.01, 400)),
+        (lambda x: (-x) ** (x + 1e-3), torch.tensor([2.0, 3.0, -1.5])),
+    ],
+)
+def test_another_count_or_a_nan_that_float32_has_is_not_called_a_nan_of_half_precision(fn, x):
+    result = ks.check_precision(fn, (x,), dtypes="bfloat16")
+    assert (alarms(result), result.untested[-1].what) == ([], "cast to bfloat16")
+
+
+def test_a_complex_result_is_compared():
+    result = ks.check_precision(torch.view_as_complex, (randn(5, 2),), dtypes="float16")
+    assert (result.ok, result.findings) == (True, [])
+
+
+def test_an_overflow_beside_a_mask_has_a_script():
+    x = torch.tensor([1.5, 20.5, torch.inf])
+    assert only_error(ks.check_precision(torch.exp, (x,), dtypes="float16")).script

@@ -81,6 +81,7 @@ class _Check(Checking[Batch]):
         self.mask = padding.find_mask(self.subject, mask)
         self.finder = Finder(self.subject, self.runner, (self.mask.path,) if self.mask else ())
         self.causes: dict[Batch, causes.Cause | None] = {}
+        self.with_fewer_dims: set[Batch] = set()
         self.notes: list[Finding] = []
         self.still_draws = False
         self.applies = True
@@ -103,6 +104,8 @@ class _Check(Checking[Batch]):
         ours, theirs = (self.finder.shapes(each).forms.get(ref) for each in (variant, reference))
         if not (ours and theirs) or variant.padding:
             return verdict
+        if len(variant.samples) == 1 and len(ours.shape) < len(theirs.shape):
+            self.with_fewer_dims.add(variant)
         dims = next((dims for path, dims, _ in variant.carriers.outputs if path == ref.path), ())
         if len(ours.shape) != len(theirs.shape) or any(ours.shape[dim] != len(variant.samples) for dim in dims):
             return described(verdict, f"has shape {ours.shape}, and {theirs.shape} at batch {len(reference.samples)}")
@@ -225,7 +228,8 @@ class _Check(Checking[Batch]):
         singles = [tried.verdict for tried in self.search.tried if len(tried.variant.samples) == 1]
         single_runs = bool(singles) and all(verdict.status in ("ok", *OF_VALUES) for verdict in singles)
         examination = replace(self.examination, runner=self.runner)
-        found = Report(examination, self.passes, self.causes, single_runs).findings(self.search.faults)
+        report = Report(examination, self.passes, self.causes, single_runs, self.with_fewer_dims)
+        found = report.findings(self.search.faults)
         passed = (tried.variant for tried in self.search.tried if tried.verdict.status == "ok")
         rounded = {variant.name: self.judge.output_errors.get(variant, 0) for variant in passed}
         is_told = any(finding.data["why"] == TRAINING for finding in found)

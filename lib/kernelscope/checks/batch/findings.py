@@ -42,6 +42,7 @@ class Report:
     passes: Callable[[Batch], bool]
     causes: dict[Batch, Cause | None]
     single_runs: bool
+    with_fewer_dims: set[Batch]
 
     def _in_eval(self, tried: Tried[Batch], module: str | None) -> tuple[str, str] | None:
         """The reason and the advice, if eval mode mends it."""
@@ -70,7 +71,7 @@ class Report:
         if tried.variant.purpose == "padding":
             return MASK, REASONS[MASK], "Apply the mask at that op. Until then, run each sample without padding."
         why = SIZE
-        if cause and cause.squeezed is not None:
+        if (cause and cause.squeezed is not None) or tried.variant in self.with_fewer_dims:
             why = SQUEEZED
         elif tried.verdict.status in OF_VALUES and (cause or tried.variant.purpose != "size"):
             why = MIXED

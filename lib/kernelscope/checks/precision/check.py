@@ -203,8 +203,10 @@ class _Check(Checking[Precision]):
             share = float(f"{min(0.5, max(Precision.tolerance, verdict.differences[0].share / 2)):.1g}")
             harness = Harness(control, f"compare({run}, expected)", share, place.backward, keeps_scale=True)
             if cause.why in ("overflow", "NaN") or verdict.differences[0].how:
-                finite = "assert all(t.isfinite().all() for t in {})"
-                harness = Harness(finite.format("run(f, inputs())"), finite.format(run), gradients=place.backward)
+                stays_finite = (
+                    f"got = {run}\nassert all(a[b.isfinite()].isfinite().all() for a, b in zip(got, expected))"
+                )
+                harness = Harness(control, stays_finite, gradients=place.backward)
             record = partial(mishaps.program, self.subject, variant, cause)
         else:
             harness = Harness.of_exception(control, run, wording(verdict.detail), gradients=place.backward)

@@ -13,11 +13,14 @@ from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, NARROW, RANDOM, WID
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import Compared, Reference
 from kernelscope.engine.trail import WATCHED_RUNS, Place
+from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import Difference, Verdict
 
 MAX_DIAGNOSED = 6  # values
 
 NOT_FINITE = "has NaN or infinity"
+RESHAPED = "its result has another shape, as when rounding moves a value across a threshold."
+NAN_ANYWAY = "its result has NaN in float32 too, in other places."
 CHOICES = "whole numbers in the result differ, as rounding may make them do. Return the floats behind them too."
 
 
@@ -35,11 +38,22 @@ class HalfJudge(Judge[Precision]):
     max_jitter_runs: int = FEW_JITTER_RUNS
     causes: dict[Precision, Mishap | Place | None] = field(default_factory=dict)
 
+    def _is_of_gradients(self, ref: Ref) -> bool:
+        """An optimizer's state and its update are as rough as the gradients that they are made of."""
+        if ref.kind in ("tensor", "stored") and self.subject.habits.accumulates:
+            return ref.kind == "stored" or self.subject.operands[ref.path].role in ("parameter", "state")
+        return ref.is_gradient
+
+    def _reshaped(self, variant: Precision, reference: Reference[Precision]) -> set[Ref]:
+        compared = self.compared(reference, variant, Options())
+        ours, theirs = compared.seen.forms if isinstance(compared, Compared) else {}, reference.seen.forms
+        return {ref for ref in ours.keys() & theirs.keys() if ours[ref].shape != theirs[ref].shape}
+
     def _suspects(self, errors: Errors, reference: Reference[Precision]) -> list[Difference]:
         """Forward comes first, and then what is not finite. Left out is what is noise even in float32."""
         differences = differences_of(self.beyond_jitter(errors, reference), reference)
         meaningful = (each for each in differences if not _is_noise(each, reference))
-        large = [each for each in meaningful if each.share > GRADIENT_OFF or not each.ref.is_gradient]
+        large = [each for each in meaningful if each.share > GRADIENT_OFF or not self._is_of_gradients(each.ref)]
         return sorted(large, key=lambda each: (each.ref.is_gradient, math.isfinite(each.error)))
 
     def _is_explained(self, difference: Difference, variant: Precision, reference: Reference[Precision]) -> bool:
@@ -60,8 +74,12 @@ class HalfJudge(Judge[Precision]):
             return Verdict("untested", RANDOM)
         if not (suspects := self._suspects(errors, reference)):
             return Verdict("ok")
+        reshaped = set() if all(math.isfinite(each.error) for each in suspects) else self._reshaped(variant, reference)
         suspects = [
-            each if math.isfinite(each.error) or each.is_whole else replace(each, how=NOT_FINITE) for each in suspects
+            each
+            if math.isfinite(each.error) or each.is_whole or each.ref in reshaped
+            else replace(each, how=NOT_FINITE)
+            for each in suspects
         ]
         # One recording explains all gradients alike, and all that was written. Each output has its own way back.
         chosen = {each.ref if each.ref.kind == "output" else each.ref.kind: each for each in reversed(suspects)}
@@ -71,11 +89,15 @@ class HalfJudge(Judge[Precision]):
         ref, cause = outcome.value or (suspects[0].ref, None)
         self.causes[variant] = cause
         first = next(each for each in suspects if each.ref == ref)
+        if reshaped and not (isinstance(cause, Mishap) and cause.why in ("overflow", "NaN")):
+            return Verdict("untested", RESHAPED)
         if isinstance(cause, Mishap):
             alike = [each for each in suspects if each is not first and each.ref.is_gradient == first.ref.is_gradient]
             return Verdict("wrong", differences=(first, *alike))
         if not_finite := [each for each in suspects if each.how]:
             self.causes[variant] = None
+            if reference.expected.with_nan:
+                return Verdict("untested", NAN_ANYWAY)
             return Verdict("wrong", differences=tuple(not_finite[:1]))
         if outcome.status != "done":
             return Verdict("untested", f"its error could not be traced: {outcome.message}")

@@ -112,6 +112,8 @@ class Precision(Variant):
         )
 
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
+        if value.is_complex():
+            return value.to(torch.complex64)
         return value.float() if value.is_floating_point() else value
 
     def reference(self) -> Self:

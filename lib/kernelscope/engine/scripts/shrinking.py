@@ -188,7 +188,7 @@ def script_for(record: Callable[[], Program], harness: Harness, runner: Runner, 
     """`record` is a probe that takes as long as so many runs. A script is offered only once it has been run."""
     if not runner.processes.has_worker:
         return Script(why_not="it cannot be tried safely in your own process")
-    runner = replace(runner, is_apart=False)
+    runner, was_damaged = replace(runner, is_apart=False), runner.processes.was_damaged
     try:
         recorded = runner.run(record, runs=runs, confirm=False)
         if recorded.value is None:
@@ -196,3 +196,8 @@ def script_for(record: Callable[[], Program], harness: Harness, runner: Runner, 
         return _shrunk(recorded.value, harness, runner)
     except OutOfTime:
         return Script(why_not=f"it was {runner.allowance.shortfall().rstrip('.')}")
+    finally:
+        # A cut-down program is ours. That it damages its process says nothing about the user's call.
+        if runner.processes.was_damaged and not was_damaged:
+            runner.processes.was_damaged = False
+            runner.renew()
