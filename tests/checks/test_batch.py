@@ -132,3 +132,8 @@ def test_inside_check_it_is_a_warning():
 def test_a_dimension_that_an_op_squeezes_inside_is_not_called_mixing():
     finding = only_error(ks.check_batch(torch.cov, (randn(3, 5),)))
     assert finding.data["why"] == "dimension squeezed away"
+
+
+def test_an_argument_that_was_taken_for_a_weight_is_named_as_untested():
+    result = ks.check_batch(lambda guess, target: (guess - target).square().mean(1), (randn(4, 1), randn(4)))
+    assert [item.what for item in result.untested] == ["target as part of the batch"]

@@ -8,6 +8,8 @@ import torch
 from torch import nn, randn
 
 import kernelscope as ks
+from kernelscope.checks.compile.history import History
+from kernelscope.checks.compile.variants import Change, Compiled, Inputs
 from support import alarms, errors, kinds, only_error, python, run_script
 
 TRACED = {"backend": "eager"}
@@ -153,3 +155,23 @@ def test_a_short_allowance_says_how_long_compiling_needs():
 def test_a_misspelt_option_is_refused():
     with pytest.raises(ks.KernelscopeError, match="Did you mean 'dynamic'"):
         ks.check_compile(torch.sin, (randn(3),), options={"dinamic": True})
+
+
+def test_a_small_difference_does_not_hide_a_large_one_at_another_size():
+    def f(x):
+        return x * (1.002 if len(x) == 3 else 2) if torch.compiler.is_compiling() else x * 1
+
+    assert "size 4" in only_error(ks.check_compile(f, (randn(3, 4),), options=TRACED)).summary
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [(Change("scale", 2, 4), [((9, 5), 2), ((9, 5), 3)]), (Change("x", 2, 9, 0), [((2, 5), 4), ((3, 5), 4)])],
+)
+def test_a_script_makes_the_earlier_calls_with_the_other_values(change, expected):
+    before = Inputs(), Inputs(change=change._replace(new=3)), Inputs(change=Change("other", 1, 7))
+    made = []
+    names = {"torch": torch, "f": None, "run": lambda _, args: made.append((args[0].shape, args[1]))}
+    names["inputs"] = lambda: [randn(9, 5), 4 if change.dim is None else torch.tensor(4)]
+    exec(History.of(Compiled(Inputs(change=change), before)).calls("f"), names)
+    assert made == expected

@@ -165,6 +165,7 @@ class _Check(Checking[Batch]):
             base = self._base(carriers, evaluated)
             first = first or base
             if self._is_separate(replace(base, evaluated=tuple(training_modules(self.subject)))):
+                self._note_weights(first.carriers, carriers)
                 return base
         modules = sequence_first_modules(self.subject)
         for carriers in self.finder.candidates(1) if modules else ():
@@ -172,6 +173,15 @@ class _Check(Checking[Batch]):
                 self._note_sequence_first(modules)
                 return base
         return first
+
+    def _note_weights(self, likeliest: Carriers, taken: Carriers) -> None:
+        """No run can tell a weight from a value for each sample that is broadcast along the wrong dimension."""
+        if names := [self.subject.operands[path].name for path in likeliest.paths if path not in taken.paths]:
+            reason = (
+                "it has the batch's length, and was taken for a weight. If it holds a value for each sample, "
+                "then samples are mixed: check how it is broadcast."
+            )
+            self.untested.append(Untested(f"{some(names, 'argument')} as part of the batch", reason))
 
     def _note_sequence_first(self, modules: list[str]) -> None:
         if not type(self.subject.call.fn).__module__.startswith("torch.nn."):

@@ -11,6 +11,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from kernelscope.calls.subject import Subject
+from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.variants import Compiled, observe_compiled
 from kernelscope.engine.observe import Options
 from kernelscope.engine.recording import Recording, one_pass
@@ -55,7 +56,7 @@ def narrowest_module(modules: Sequence[str], shows: Callable[[tuple[str, ...]], 
     return culprit
 
 
-def program(subject: Subject, eager: Compiled, module: str | None, gradients: bool) -> Program:
+def program(subject: Subject, eager: Compiled, module: str | None, gradients: bool, history: History | None) -> Program:
     eager = replace(eager, inputs=replace(eager.inputs, times=1))
     recording = Recording(subject).run(eager, one_pass(subject, gradients=gradients))
     events = [
@@ -66,10 +67,13 @@ def program(subject: Subject, eager: Compiled, module: str | None, gradients: bo
     events = [event for event in events if event.outputs]
     if len(events) > MAX_OPS:
         return Program(why_not=f"the fault could not be narrowed to fewer than {MAX_OPS} ops")
-    return program_of(recording, [events])
+    found = program_of(recording, [events])
+    return history.adapted(found) if history else found
 
 
-def harness(keywords: dict[str, Any], verdict: Verdict, share: float, gradients: bool) -> Harness | None:
+def harness(
+    keywords: dict[str, Any], verdict: Verdict, share: float, gradients: bool, history: History | None
+) -> Harness | None:
     """None if the keywords cannot be written out."""
 
     def written(value: Any) -> str:
@@ -84,6 +88,7 @@ def harness(keywords: dict[str, Any], verdict: Verdict, share: float, gradients:
         compiled = f"torch.compile({', '.join(['f', *(f'{name}={written(each)}' for name, each in keywords.items())])})"
     except NotPlain:
         return None
+    earlier_calls, compiled = (history.calls(compiled), "compiled") if history else ("", compiled)
     control, run = "expected = run(f, inputs())", f"run({compiled}, inputs())"
     if verdict.status == "raises":
         found = Harness.of_exception(control, run, wording(verdict.detail), gradients=gradients)
@@ -93,7 +98,8 @@ def harness(keywords: dict[str, Any], verdict: Verdict, share: float, gradients:
         found = Harness(SHARED, f"assert shared({compiled}) == expected, 'the memory is shared in one run only'")
     else:
         found = Harness(control, f"compare({run}, expected)", share, gradients)
-    return replace(found, is_compiled=True)
+    keeps_sizes = history is not None and history.change.dim is not None
+    return replace(found, fault=earlier_calls + found.fault, is_compiled=True, keeps_sizes=keeps_sizes)
 
 
 def is_same_to_torch(subject: Subject, variant: Compiled, ref: Ref) -> bool | None:

@@ -145,7 +145,8 @@ class _Check(Checking[Compiled]):
         waiting = plan.variants(self.subject, self._runs)
         while waiting and not self.search.left:
             self.search.run([waiting.pop(0)])
-            if self.search.faults or (self.search.tried and self.search.tried[0].verdict.status == "untested"):
+            statuses = [tried.verdict.status for tried in self.search.tried]
+            if statuses[:1] == ["untested"] or set(statuses) & (set(FAULTS) - {"imprecise"}):
                 break
         if self.search.left:
             self.search.left.extend(waiting)
@@ -173,12 +174,15 @@ class _Check(Checking[Compiled]):
 
     def findings(self) -> list[Finding]:
         examination, found = replace(self.examination, subject=self.subject, runner=self.runner), []
-        for fault in list(self.search.faults[:1]):
-            tried = fault.smallest
+        failed = (tried for tried in self.search.tried if tried.verdict.status in FAULTS)
+        for tried in sorted(failed, key=lambda tried: tried.verdict.status == "imprecise")[:1]:
             finding = findings.Report(examination, tried, partial(self._shows, tried), self.passes).finding()
             if self._may_be_chance(tried, finding):
                 self.search.faults.clear()
-                self.search.tried[-1] = Tried(tried.variant, Verdict("untested", RANDOM))
+                self.search.tried[:] = [
+                    Tried(each.variant, Verdict("untested", RANDOM)) if each.verdict.status in FAULTS else each
+                    for each in self.search.tried
+                ]
                 self.give_up(self.title, RANDOM)
             else:
                 found.append(finding)

@@ -12,6 +12,7 @@ from torch import nn
 from kernelscope.calls.operands import as_code
 from kernelscope.calls.sites import Site
 from kernelscope.checks.compile import causes
+from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.log import Entry
 from kernelscope.checks.compile.plan import CALLS_IN_A_ROW
 from kernelscope.checks.compile.variants import Compiled
@@ -72,14 +73,21 @@ class Report:
             causes.narrowest_module(modules, shows_inside)
 
     def _script(self, variant: Compiled) -> Script:
+        """With the earlier calls written out, or else with `dynamic=True` in their place."""
+        # All that were made, since torch's disk cache may be why a shorter run of calls has shown the fault.
+        history = History.of(self.tried.variant) if variant.before else None
+        script = self._script_with(variant, history)
+        return script if script.text or not history else self._script_with(variant, None)
+
+    def _script_with(self, variant: Compiled, history: History | None) -> Script:
         subject, verdict = self.examination.subject, self.tried.verdict
         gradients = verdict.backward or any(each.ref.is_gradient for each in verdict.differences[:1])
-        keywords = variant.keywords(subject) | ({"dynamic": True} if variant.before else {})
+        keywords = variant.keywords(subject) | ({"dynamic": True} if variant.before and not history else {})
         if verdict.status in ("hang", "overrun"):
             return Script(why_not="such a fault does not end in an exception")
-        if not (harness := causes.harness(keywords, verdict, share_of(verdict), gradients)):
+        if not (harness := causes.harness(keywords, verdict, share_of(verdict), gradients, history)):
             return Script(why_not="it needs your own options for torch.compile")
-        record = partial(causes.program, subject, variant.reference(), self.module, gradients)
+        record = partial(causes.program, subject, variant.reference(), self.module, gradients, history)
         return script_for(record, harness, self.examination.runner, runs=WATCHED_RUNS)
 
     def _modules_to_leave_out(self, variant: Compiled) -> tuple[str, ...]:

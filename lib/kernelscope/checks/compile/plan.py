@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.compile.variants import Compiled, Inputs
+from kernelscope.checks.compile.variants import Change, Compiled, Inputs
 from kernelscope.engine import cuts
 from kernelscope.engine.placement import Geometry
 from kernelscope.measure.strides import channels_last_strides, contiguous_strides, dense_strides
@@ -30,7 +30,10 @@ def _other_scalars(subject: Subject, runs: Runs) -> Iterator[Inputs]:
     ]
     for key, name, value in scalars[:MAX_SCALARS]:
         others = [value + 1, value + 2, value - 1] if type(value) is int else [value / 2 or 0.5, value / 8 or 0.125]
-        choices = (Inputs(f"after a change to {name}={other:g}", scalars=((key, other),)) for other in others)
+        choices = (
+            Inputs(f"after a change to {name}={other:g}", scalars=((key, other),), change=Change(name, value, other))
+            for other in others
+        )
         yield from islice(filter(runs, choices), 2)
 
 
@@ -42,7 +45,9 @@ def _other_sizes(subject: Subject, runs: Runs) -> Iterator[Inputs]:
 
     def resized(dim: int, size: int) -> Inputs | None:
         label = f"after a change to size {size} in dimension {dim} of {first.name}"
-        return next(filter(runs, (Inputs(label, cut=cut) for cut in cuts.guesses(subject, first, dim, size))), None)
+        change = Change(first.name, first.values.shape[dim], size, dim)
+        guesses = (Inputs(label, cut=cut, change=change) for cut in cuts.guesses(subject, first, dim, size))
+        return next(filter(runs, guesses), None)
 
     def at(dim: int) -> list[Inputs]:
         size = first.values.shape[dim]

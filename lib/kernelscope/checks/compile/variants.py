@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,15 @@ class CallToCompile(Call):
     options: dict[str, Any] = field(default_factory=dict)
 
 
+class Change(NamedTuple):
+    """Of a scalar, or with a `dim` of a tensor's size."""
+
+    name: str
+    given: float
+    new: float
+    dim: int | None = None
+
+
 @dataclass(frozen=True)
 class Inputs:
     """How one call's arguments differ from those given. A scalar is known by its position or its keyword."""
@@ -39,6 +48,7 @@ class Inputs:
     geometries: tuple[tuple[str, Geometry], ...] = ()
     scalars: tuple[tuple[int | str, float], ...] = ()
     times: int = 1
+    change: Change | None = None
 
     def with_scalars(self, call: Call) -> Call:
         changed = dict(self.scalars)

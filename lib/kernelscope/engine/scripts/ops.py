@@ -1,6 +1,7 @@
 """One recorded op as Python source. Its tensors are left as fields, such as `{0}`, for `str.format`."""
 
 import math
+import re
 from types import ModuleType
 from typing import Any
 
@@ -87,3 +88,8 @@ def source(op: Call) -> str:
             if getattr(namespace, candidate, None) is op.fn:
                 return f"{prefix}.{candidate}({_arguments(op)})"
     raise NotPlain(name)
+
+
+def with_number(text: str, old: float, new: str) -> str:
+    """An op's text, with something else wherever this number stands in it."""
+    return re.sub(rf"(?<![\w.{{-]){re.escape(literal(old))}(?![\w.}}])", new, text)

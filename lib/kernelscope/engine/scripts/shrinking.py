@@ -1,6 +1,5 @@
 """Cutting a program down to the fewest ops and the smallest tensors that still show its fault."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 from kernelscope.calls.sites import Site
 from kernelscope.engine.scripts import text, trying
+from kernelscope.engine.scripts.ops import with_number
 from kernelscope.engine.scripts.program import Program, Step
 from kernelscope.engine.scripts.text import Draft, Harness
 from kernelscope.process.runner import OutOfTime, Runner
@@ -38,7 +38,7 @@ class Script:
 
 def _with_number(steps: tuple[Step, ...], old: int, new: int) -> tuple[Step, ...]:
     """A size may also stand in an op's arguments, as in a view."""
-    return tuple(replace(step, text=re.sub(rf"(?<![\w.{{-]){old}(?![\w.}}])", str(new), step.text)) for step in steps)
+    return tuple(replace(step, text=with_number(step.text, old, str(new))) for step in steps)
 
 
 def _smaller_sizes(size: int) -> Iterator[tuple[int, bool]]:
