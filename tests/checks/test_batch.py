@@ -85,7 +85,7 @@ def test_a_mask_that_marks_the_padding():
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
     result = ks.check_batch(layer, (randn(3, 9, 4),), {"src_key_padding_mask": MASK == 0}, mask="src_key_padding_mask")
     assert result.ok
-    assert "with its 4 items of padding" in result.table["variant"].tolist()
+    assert "with the shortest sample's 4 items of padding" in result.table["variant"].tolist()
 
 
 def test_a_misspelt_mask_is_refused_with_the_nearest_name():
@@ -137,3 +137,13 @@ def test_a_dimension_that_an_op_squeezes_inside_is_not_called_mixing():
 def test_an_argument_that_was_taken_for_a_weight_is_named_as_untested():
     result = ks.check_batch(lambda guess, target: (guess - target).square().mean(1), (randn(4, 1), randn(4)))
     assert [item.what for item in result.untested] == ["target as part of the batch"]
+
+
+def test_a_list_with_an_item_for_each_sample_is_untested_and_no_fault():
+    result = ks.check_batch(lambda x: (x.softmax(-1), x.argmax(-1).tolist(), list(x)), (randn(5, 7),))
+    assert (alarms(result), [item.what for item in result.untested]) == ([], ["output[1] and output[2]"])
+
+
+def test_a_mask_of_another_name_is_not_passed_over_in_silence():
+    result = ks.check_batch(lambda x, mask: x.mean(1), (randn(3, 10), torch.ones(3, 10)))
+    assert "mask='mask'" in result.untested[0].reason

@@ -138,3 +138,17 @@ def test_a_complex_result_is_compared():
 def test_an_overflow_beside_a_mask_has_a_script():
     x = torch.tensor([1.5, 20.5, torch.inf])
     assert only_error(ks.check_precision(torch.exp, (x,), dtypes="float16")).script
+
+
+def test_an_update_that_stalls_in_one_weight_only():
+    model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    assert torch.tensor(1 - 1e-3).bfloat16() == 1
+    finding = only_error(ks.check_precision(step, (randn(16, 32),), dtypes="bfloat16"))
+    assert (finding.data["why"], finding.data["op"]) == ("stalled accumulation", "addcdiv_")

@@ -35,7 +35,7 @@ RANDOM = "it draws random numbers where they cannot be replayed: in compiled cod
 SENSITIVE = "the results differ widely, but so do two runs on inputs that differ by rounding."
 TIES = "the values have ties, which may be broken either way."
 UNSTABLE = "the values have ties, or are as unstable as ties are."
-TEXT = "text in the output differs, which rounding might explain. Return the numbers behind it too."
+TEXT = "text in the output differs, which rounding might explain. Check the numbers behind it alone."
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,11 @@ from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import rounding_note
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.narrowing import Origins
+from kernelscope.engine.observe import Options
+from kernelscope.engine.references import Compared, Reference
 from kernelscope.engine.search import Tried
 from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, described
 from kernelscope.quantities import some
 from kernelscope.results.finding import Finding, Untested
@@ -33,7 +36,7 @@ MAX_SIZES = 8
 # A large call's batch is cut to this, which still has a first, a middle and a last sample.
 LARGE_BATCH = 4
 
-NO_SAMPLES = "no output has a dimension that follows the batch, so there is no answer for one sample."
+NO_SAMPLES = "no tensor that it returns has a dimension that follows the batch, so there is no answer for one sample."
 RANDOM = "it draws random numbers, and a sample in another place gets other ones."
 RAGGED = "the other dimensions of its output depend on the batch, as when all samples are as long as the longest."
 
@@ -41,7 +44,11 @@ RAGGED = "the other dimensions of its output depend on the batch, as when all sa
 def why_not(subject: Subject) -> str:
     if subject.habits.accumulates:
         return "a training step has no answer for one sample. Give the model's own call instead."
-    return "" if any(operand.values.ndim for operand in inputs(subject)) else "no argument can hold a batch."
+    return (
+        ""
+        if any(operand.values.ndim for operand in inputs(subject))
+        else "no argument is a tensor that can hold a batch."
+    )
 
 
 def _draws(subject: Subject, variant: Batch) -> bool:
@@ -65,6 +72,12 @@ def _of_size(base: Batch, size: int) -> Batch:
     return replace(base, samples=samples, against=base.samples, kept=base.samples[:size], label=f"at batch {size}")
 
 
+def _outermost(paths: list[str], followed: set[str]) -> list[str]:
+    """A list stands for its items, unless some of those do follow the batch."""
+    whole = [path for path in paths if not any(other.startswith(f"{path}[") for other in followed)]
+    return [path for path in whole if not any(path.startswith(f"{other}[") for other in whole)]
+
+
 def _may_share_a_cause(one: Tried[Batch], other: Tried[Batch]) -> bool:
     def traits(tried: Tried[Batch]) -> tuple[bool, bool]:
         return tried.variant.purpose == "padding", all(math.isfinite(d.error) for d in tried.verdict.differences[:1])
@@ -72,11 +85,21 @@ def _may_share_a_cause(one: Tried[Batch], other: Tried[Batch]) -> bool:
     return traits(one) == traits(other)
 
 
+class _BatchJudge(Judge[Batch]):
+    def compared(self, reference: Reference[Batch], variant: Batch, options: Options) -> Compared | Verdict:
+        """Only outputs that follow the batch count. A list with an item for each sample rightly changes its length."""
+        compared = super().compared(reference, variant, options)
+        if isinstance(compared, Verdict):
+            return compared
+        followed = {Ref("output", path) for path, _, _ in variant.carriers.outputs}
+        return replace(compared, errors={ref: error for ref, error in compared.errors.items() if ref in followed})
+
+
 class _Check(Checking[Batch]):
     investigation, title, noun = INVESTIGATION, "other batches", "batch variant"
 
     def __init__(self, examination: Examination, mask: str | None) -> None:
-        super().__init__(examination, Judge(examination.subject, examination.runner))
+        super().__init__(examination, _BatchJudge(examination.subject, examination.runner))
         self.search.may_share_a_cause = _may_share_a_cause
         self.mask = padding.find_mask(self.subject, mask)
         self.finder = Finder(self.subject, self.runner, (self.mask.path,) if self.mask else ())
@@ -218,6 +241,9 @@ class _Check(Checking[Batch]):
             yield from padding.variants(self.finder, base, base.carriers, self.mask)
         elif self.mask:
             self.give_up("padding", f"{self.mask.name} does not have the batch as its first dimension.")
+        elif name := padding.likely_mask(self.subject, base.carriers):
+            reason = f"if {name} marks the padding, call check_batch with mask={name!r}."
+            self.untested.append(Untested("padding", reason))
         yield from (_of_size(base, size) for size in self._sizes(base))
 
     def explore(self) -> None:
@@ -230,7 +256,8 @@ class _Check(Checking[Batch]):
         if main := self.main_reference(base.reference()):
             followed = {path for path, _, _ in carriers.outputs}
             outputs = [ref.path for ref in main.seen.forms if ref.kind == "output" and ref not in main.seen.numbers]
-            if others := [path for path in outputs if path not in followed]:
+            outputs += main.seen.lists
+            if others := _outermost([path for path in outputs if path not in followed], followed):
                 self.untested.append(Untested(some(others, "output"), "no dimension of it follows the batch."))
             self.search.run(self._plan(base))
 

@@ -26,7 +26,7 @@ TRAINING, MASK, SQUEEZED, MIXED, SIZE = (
     "batch size",
 )
 REASONS = {
-    MASK: "The padding reaches the real items, although the mask covers it.",
+    MASK: "The padding changes the answer for the real items.",
     SQUEEZED: "The batch's dimension is squeezed away.",
     MIXED: "Samples are mixed.",
     SIZE: "",

@@ -36,6 +36,12 @@ def find_mask(subject: Subject, name: str | None) -> Operand | None:
     return mask
 
 
+def likely_mask(subject: Subject, carriers: Carriers) -> str | None:
+    """By its name. It is not tried unasked, since a mask may as well pick out words or labels."""
+    operands = (subject.operands[path] for path in carriers.paths)
+    return next((each.name for each in operands if "mask" in each.name.lower() and each.values.ndim == 2), None)
+
+
 def _keep_value(mask: Operand) -> float:
     """What marks a real item. The longest sample has no padding, and otherwise the name must tell."""
     values = mask.values
@@ -80,6 +86,8 @@ def variants(finder: Finder, base: Batch, carriers: Carriers, mask: Operand) -> 
     given, extra = length - (none.stop - none.start), max(MIN_EXTRA, int(EXTRA_SHARE * length))
     if given:
         whole = replace(none, start=0, stop=length)
-        yield replace(alone, padding=whole, unpadded=none, label=f"with its {given:,} items of padding")
+        yield replace(
+            alone, padding=whole, unpadded=none, label=f"with the shortest sample's {given:,} items of padding"
+        )
     more = replace(none, start=0, stop=length, extra=extra)
     yield replace(alone, padding=more, unpadded=none, label=f"with {given + extra:,} items of padding")

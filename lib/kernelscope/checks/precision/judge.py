@@ -21,7 +21,7 @@ MAX_DIAGNOSED = 6  # values
 NOT_FINITE = "has NaN or infinity"
 RESHAPED = "its result has another shape, as when rounding moves a value across a threshold."
 NAN_ANYWAY = "its result has NaN in float32 too, in other places."
-CHOICES = "whole numbers in the result differ, as rounding may make them do. Return the floats behind them too."
+CHOICES = "whole numbers in the result differ, as rounding may make them do. Check the floats behind them alone."
 
 
 def _is_noise(difference: Difference, reference: Reference[Precision]) -> bool:
@@ -83,7 +83,9 @@ class HalfJudge(Judge[Precision]):
         ]
         # One recording explains all gradients alike, and all that was written. Each output has its own way back.
         chosen = {each.ref if each.ref.kind == "output" else each.ref.kind: each for each in reversed(suspects)}
-        errors_of = [(each.ref, each.error) for each in suspects if each in chosen.values()]
+        # An update that stalls is off by all of itself, and may do so in one weight only, such as a norm's ones.
+        updates = sorted((each for each in suspects if each.is_update), key=lambda each: abs(each.share - 1))
+        errors_of = [(each.ref, each.error) for each in suspects if each in (*chosen.values(), *updates[:2])]
         probe = partial(diagnose, self.subject, variant, errors_of[:MAX_DIAGNOSED])
         outcome = self.runner.run(probe, runs=4 * WATCHED_RUNS)
         ref, cause = outcome.value or (suspects[0].ref, None)

@@ -181,7 +181,9 @@ class _Runs(NamedTuple):
         for before, right_before in zip(event.inputs[:2], other.inputs, strict=False):
             if _floats(after, before.tensor) and _floats(right_after, right_before.tensor):
                 added = (right_after - right_before.tensor).abs()
-                if (lost := float(added[after == before.tensor].sum() / added.sum())) >= LOST:
+                # An epsilon that is added to many tensors is lost too, but would never have amounted to anything.
+                matters = is_update or turns * added.sum() > OFF * right_after.abs().sum()
+                if matters and (lost := float(added[after == before.tensor].sum() / added.sum())) >= LOST:
                     detail = f"{lost:.0%} of what is added is lost, being too small beside the total"
                     return Mishap("stalled accumulation", event.place, detail, (event.key,), max(turns, SCRIPT_TURNS))
         return None
