@@ -175,3 +175,9 @@ def test_a_script_makes_the_earlier_calls_with_the_other_values(change, expected
     names["inputs"] = lambda: [randn(9, 5), 4 if change.dim is None else torch.tensor(4)]
     exec(History.of(Compiled(Inputs(change=change), before)).calls("f"), names)
     assert made == expected
+
+
+@pytest.mark.parametrize(("fn", "more"), [(nn.Flatten(), ()), (torch.unsafe_split, (3,))])
+def test_a_view_of_the_input_in_both_runs_is_no_fault(fn, more):
+    result = ks.check_compile(fn, (randn(3, 4, 5), *more), options=TRACED)
+    assert (result.ok, alarms(result)) == (True, [])

@@ -91,7 +91,8 @@ def _with_its_hooks(module: nn.Module) -> Callable[..., Any]:
 
 
 def _shared(subject: Subject, call: Call, output: Any) -> frozenset[tuple[str, str]]:
-    given = dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
+    # The compiled function may have other names for its arguments.
+    given = dict(zip(subject.call.argument_names(), call.args, strict=True)) | call.kwargs
     others = {path: tensor for name, value in given.items() for path, tensor in held_tensors(value, name).items()}
     others |= {operand.name: operand.holder for operand in subject.with_role("parameter", "buffer")}
     pairs = set()
