@@ -112,7 +112,11 @@ def test_files_of_each_format_version_open_whole_and_draw(path):
     result = ks.load(path)
     result.save("again.json")
     assert json.loads(Path("again.json").read_text()) == json.loads(path.read_text())
-    assert len(result.plot().axes) >= max(1, len(result.parts))
+    figure = result.plot()
+    assert len(figure.axes) >= max(1, len(result.parts))
+    figure.draw_without_rendering()
+    labels = [label.get_text() for axes in figure.axes for label in (*axes.get_xticklabels(), *axes.get_yticklabels())]
+    assert not any("mathdefault" in label for label in labels)  # text is drawn as it is, so a formula would show raw
 
 
 def test_every_type_of_result_has_a_saved_file():
