@@ -69,9 +69,8 @@ def _draw_ranges(rows: list[style.Row], axes: Axes) -> None:
     nearest = max(rows, key=lambda row: row["largest"])
     axes.set_title(f"Nearest to the top: {style.label(nearest['layer'])}, at {nearest['largest']:.3g}")
     axes.set(yscale="log", ylabel="size in float32", xlim=(-0.6, len(layers) - 0.4))
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter("")
     axes.margins(y=0.12)
+    style.log_ticks(axes.yaxis, "{:g}".format)
     if len(layers) <= MAX_NAMED_LAYERS:
         labels = [style.tick_label(layer.partition(" (")[0]) for layer in layers]
         axes.set_xticks(range(len(layers)), labels, rotation=25, ha="right", size=8.5)
