@@ -101,7 +101,7 @@ class Watch(Mode):
         return _storage(tensor) in self._read
 
     def has_written_in_a_list(self, tensor: Tensor) -> bool:
-        """An optimizer's op on a list of tensors leaves their versions alone here, and a tiny update their values."""
+        """Under this mode, an op such as `_foreach_add_` bumps no version. A tiny update changes no value either."""
         return _storage(tensor) in self._written
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

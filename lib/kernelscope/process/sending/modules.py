@@ -50,8 +50,12 @@ class FileFinder(NamedTuple):
         return ModuleSpec(name, None, is_package=True) if is_package else None
 
 
+def _namespace(module: str) -> dict[str, Any]:
+    return vars(import_module(module))
+
+
 def _global(module: str, name: str) -> Any:
-    return vars(import_module(module))[name]
+    return _namespace(module)[name]
 
 
 class Global(NamedTuple):
@@ -62,10 +66,6 @@ class Global(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _global, tuple(self)
-
-
-def _namespace(module: str) -> dict[str, Any]:
-    return vars(import_module(module))
 
 
 class Namespace(NamedTuple):
