@@ -7,8 +7,8 @@ from statistics import geometric_mean
 import torch
 
 import kernelscope as ks
-from kernelscope.kernels.batched_matmul import grain_for
-from kernelscope.kernels.grain import SERIAL
+from kernelscope.kernels.batched_matmul.grain import SERIAL
+from kernelscope.kernels.batched_matmul.products import grain_for
 from kernelscope.measure.machine import usable_cores
 from kernelscope.subjects.baddbmm_check import operands
 

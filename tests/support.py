@@ -1,8 +1,10 @@
 """What several test files share."""
 
+import itertools
 import math
 import random
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -13,8 +15,10 @@ from pathlib import Path
 import nbformat
 import psutil
 import torch
+from click.testing import CliRunner
 
 import kernelscope as ks
+from kernelscope.cli import main
 from kernelscope.measure import race, timing
 from kernelscope.results.finding import Untested
 
@@ -99,6 +103,15 @@ def command(name, *arguments):
     return subprocess.run([program, *arguments], capture_output=True, text=True, timeout=400)
 
 
+def kernelscope(*arguments):
+    before = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        return CliRunner().invoke(main, arguments, catch_exceptions=False)
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
 def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200, **options)
 
@@ -143,3 +156,18 @@ def run_script(finding):
     assert len(finding.script.splitlines()) <= 40
     assert "kernelscope" not in finding.script
     return python(finding.script)
+
+
+def pasted(result, **names):
+    """The function that the result's code makes, given the user's own names."""
+    exec(result.code, names)
+    return names["planned"]
+
+
+def peak_of(fn, *args, **kwargs):
+    """By the profiler's own table of events, which kernelscope does not use."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fn(*args, **kwargs)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(sizes), default=0)

@@ -53,6 +53,7 @@ def test_the_line_as_people_type_it(line, name, code):
     assert LINE.fullmatch(line).group("name", "code") == (name, code)
 
 
+@pytest.mark.slow
 def test_it_works_in_a_terminals_ipython_and_cites_the_cell():
     done = python("""
 from IPython.terminal.interactiveshell import TerminalInteractiveShell

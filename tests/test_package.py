@@ -19,6 +19,7 @@ from support import ROOT, python
 LIB = ROOT / "lib"
 
 
+@pytest.mark.slow
 def test_measuring_and_saving_need_neither_jupyter_nor_matplotlib_nor_a_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     done = python("""
@@ -37,7 +38,10 @@ def test_the_wheel_carries_notebooks_kernel_sources_and_templates(tmp_path):
     carried = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     sources = [path for path in (ROOT / "lib").rglob("*") if path.is_file() and path.suffix != ".pyc"]
     assert {str(path.relative_to(ROOT / "lib")) for path in sources} <= carried
-    assert {"kernelscope/notebooks/grain_size.ipynb", "kernelscope/kernels/batched_matmul.cpp"} <= carried
+    assert {
+        "kernelscope/notebooks/grain_size.ipynb",
+        "kernelscope/kernels/batched_matmul/batched_matmul.cpp",
+    } <= carried
 
 
 def test_the_conda_environment_has_every_dependency():
@@ -85,6 +89,7 @@ def test_the_notebooks_parameters_are_those_that_the_docs_list():
     assert {name: re.findall(r"\w+", row) for name, row in listed.items()} == declared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [p for p in sorted(LIB.rglob("*.py")) if ">>>" in p.read_text()], ids=lambda p: p.stem)
 def test_docstring_examples_run(path):
     name = ".".join(path.relative_to(LIB).with_suffix("").parts).removesuffix(".__init__")
@@ -96,6 +101,7 @@ def test_docstring_examples_run(path):
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.stem)
 def test_the_examples_in_the_docs_run(page):
     done = python("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))

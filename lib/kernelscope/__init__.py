@@ -25,15 +25,20 @@ if TYPE_CHECKING:
     from kernelscope.investigations.investigate import investigate
     from kernelscope.measure.compare import compare
     from kernelscope.measure.strides import explain_strides, repair_strides
+    from kernelscope.plans.applying import apply
     from kernelscope.reporting.page import write_report
     from kernelscope.reporting.saved_runs import diff
     from kernelscope.reporting.session import Session as Session
     from kernelscope.results.finding import Finding
     from kernelscope.results.result import Result, load
+    from kernelscope.speed.fitting.fit import fit
+    from kernelscope.speed.fitting.trace_memory import trace_memory
     from kernelscope.speed.overlap import measure_overlap
     from kernelscope.speed.sizes import scan_sizes
+    from kernelscope.speed.speedup.speed_up import speed_up
     from kernelscope.speed.threads import scan_threads
     from kernelscope.speed.trace import trace_model
+    from kernelscope.speed.tuning.tune import tune
     from kernelscope.tuner.audit import audit_search
     from kernelscope.tuner.tune import tune_chunks
 
@@ -41,6 +46,7 @@ __all__ = [
     "Finding",
     "KernelscopeError",
     "Result",
+    "apply",
     "audit_search",
     "check",
     "check_batch",
@@ -52,6 +58,7 @@ __all__ = [
     "compare",
     "diff",
     "explain_strides",
+    "fit",
     "investigate",
     "kernels",
     "load",
@@ -59,7 +66,10 @@ __all__ = [
     "repair_strides",
     "scan_sizes",
     "scan_threads",
+    "speed_up",
+    "trace_memory",
     "trace_model",
+    "tune",
     "tune_chunks",
     "tuner",
     "write_report",
@@ -75,6 +85,7 @@ _HOMES = {
     "KernelscopeError": "errors",
     "Result": "results.result",
     "Session": "reporting.session",
+    "apply": "plans.applying",
     "audit_search": "tuner.audit",
     "check": "investigations.check",
     "check_batch": "investigations.check",
@@ -86,13 +97,17 @@ _HOMES = {
     "compare": "measure.compare",
     "diff": "reporting.saved_runs",
     "explain_strides": "measure.strides",
+    "fit": "speed.fitting.fit",
     "investigate": "investigations.investigate",
     "load": "results.result",
     "measure_overlap": "speed.overlap",
     "repair_strides": "measure.strides",
     "scan_sizes": "speed.sizes",
     "scan_threads": "speed.threads",
+    "speed_up": "speed.speedup.speed_up",
+    "trace_memory": "speed.fitting.trace_memory",
     "trace_model": "speed.trace",
+    "tune": "speed.tuning.tune",
     "tune_chunks": "tuner.tune",
     "write_report": "reporting.page",
 }

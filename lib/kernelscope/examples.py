@@ -7,6 +7,9 @@ from kernelscope.subjects.baddbmm_check import check_kernel as baddbmm_against_f
 from kernelscope.subjects.benchmarks.caches import beam_steps as benchmark_beam_steps
 from kernelscope.subjects.benchmarks.caches import searches as benchmark_cache_searches
 from kernelscope.subjects.benchmarks.growth import growth as benchmark_growth
+from kernelscope.subjects.benchmarks.preprocessing import preprocessing as benchmark_preprocessing
+from kernelscope.subjects.benchmarks.products import backward_products as benchmark_backward_products
+from kernelscope.subjects.benchmarks.products import large_products as benchmark_large_products
 from kernelscope.subjects.benchmarks.products import other_products as benchmark_other_products
 from kernelscope.subjects.benchmarks.products import small_products as benchmark_small_products
 from kernelscope.subjects.benchmarks.resizes import resizes as benchmark_resizes
@@ -14,6 +17,7 @@ from kernelscope.subjects.benchmarks.tuning import picks as benchmark_picks
 from kernelscope.subjects.chunk_searches import every_limit as searches_at_every_limit
 from kernelscope.subjects.chunk_searches import three_searches
 from kernelscope.subjects.chunk_study import AttentionStudy, audit_log
+from kernelscope.subjects.grain_map import map_grains
 from kernelscope.subjects.grain_rules import GrainStudy
 from kernelscope.subjects.memory_formats import kernel_against_torch as resize_against_torch
 from kernelscope.subjects.memory_formats import live_ops as ops_in_other_layouts
@@ -40,11 +44,14 @@ __all__ = [
     "audit_log",
     "baddbmm_against_float64",
     "baddbmm_against_torch",
+    "benchmark_backward_products",
     "benchmark_beam_steps",
     "benchmark_cache_searches",
     "benchmark_growth",
+    "benchmark_large_products",
     "benchmark_other_products",
     "benchmark_picks",
+    "benchmark_preprocessing",
     "benchmark_resizes",
     "benchmark_small_products",
     "bmm",
@@ -52,6 +59,7 @@ __all__ = [
     "decoder_steps",
     "has_spare_core",
     "identity_test",
+    "map_grains",
     "ops_in_other_layouts",
     "ops_on_empty_inputs",
     "photograph",

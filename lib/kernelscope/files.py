@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from kernelscope.errors import UsageError
@@ -12,6 +14,7 @@ PathLike = str | os.PathLike[str]
 
 # Every file that kernelscope writes names itself within this many bytes of its start.
 SIGNATURE_BYTES = 400
+PAGE_SIGNATURE = r'(?is)\s*<!doctype html>.*<meta name="generator" content="kernelscope">'
 
 
 def read_limited(path: PathLike, limit: int) -> bytes:
@@ -31,6 +34,8 @@ def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

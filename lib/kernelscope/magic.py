@@ -25,6 +25,8 @@ INVESTIGATIONS = (
     *(f"check_{name}" for name in ("batch", "compile", "empty", "layouts", "precision", "repeat")),
     "investigate",
     "scan_threads",
+    "speed_up",
+    "trace_memory",
     "trace_model",
     "tune_chunks",
 )

@@ -94,6 +94,7 @@ def test_tensors_are_named_as_the_code_names_them():
         assert eval(path, {"fn": step, "args": call.args, "kwargs": call.kwargs}) is operand.holder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

@@ -18,6 +18,7 @@ class Layer(nn.Module):
         return self.fn(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "op"),
     [
@@ -35,12 +36,14 @@ def test_mixed_samples_are_traced_to_the_op_and_its_module(fault, op):
     assert finding.script, finding.data
 
 
+@pytest.mark.slow
 def test_a_fault_at_the_size_of_another_dimension():
     finding = only_error(ks.check_batch(lambda a, b: torch.cross(a, b), (randn(4, 3), randn(4, 3))))
     assert (finding.data["variants"], finding.advice) == (["at batch 3"], "Name the dimension there: cross(dim=-1).")
     assert "AssertionError" in run_script(finding).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 4])
 def test_a_squeezed_batch_gets_the_dimension_to_name(size):
     finding = only_error(ks.check_batch(lambda x: x.sum(-1).squeeze(), (randn(size, 1, 5),)))
@@ -48,6 +51,7 @@ def test_a_squeezed_batch_gets_the_dimension_to_name(size):
     assert "squeeze(dim=1)" in finding.advice
 
 
+@pytest.mark.slow
 def test_a_forgotten_eval_is_one_finding_and_leaves_the_model_training():
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2))
     (finding,) = alarms(ks.check_batch(model, (randn(5, 6),)))
@@ -57,12 +61,14 @@ def test_a_forgotten_eval_is_one_finding_and_leaves_the_model_training():
     assert ks.check_batch(model.eval(), (randn(5, 6),)).ok
 
 
+@pytest.mark.slow
 def test_dropout_is_named_and_hides_no_other_fault():
     assert kinds(ks.check_batch(nn.Dropout(), (randn(4, 6),))) == ["training_mode"]
     model = nn.Sequential(nn.Dropout(), Layer(lambda x: x - x.mean(0)))
     assert only_error(ks.check_batch(model, (randn(4, 6),))).data["op"] == "mean"
 
 
+@pytest.mark.slow
 def test_token_ids_are_mixed_too():
     embedding = nn.Embedding(20, 6)
     assert not ks.check_batch(lambda ids: embedding(ids).softmax(0), (torch.randint(20, (3, 5)),)).ok
@@ -73,6 +79,7 @@ def masked_mean(x, keep):
     return (x * keep[..., None]).sum(1) / keep.sum(1, keepdim=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [MASK, MASK.flip(1), torch.ones_like(MASK)], ids=["right", "left", "unpadded"])
 def test_padding_under_a_mask(mask):
     x = randn(3, 9, 4) * mask[..., None]
@@ -108,6 +115,7 @@ def test_the_arguments_that_carry_the_batch_are_found(fn, args, batch):
     assert (result.ok, alarms(result), result.details["batch"]) == (True, [], batch)
 
 
+@pytest.mark.slow
 def test_a_sequence_first_module_has_its_batch_second():
     result = ks.check_batch(nn.LSTM(4, 5).eval(), (randn(7, 3, 4),))
     assert (result.ok, alarms(result), result.details["dim"]) == (True, [], 1)
@@ -124,11 +132,14 @@ def test_a_call_with_no_answer_for_one_sample_is_no_pass():
     assert (result.ok, result.summary, result.findings) == (False, "It does not apply.", [])
 
 
+@pytest.mark.slow
 def test_inside_check_it_is_a_warning():
     result = ks.check(lambda x: x - x.mean(0), (randn(4, 3),), only="layouts, batch")
     assert (result.ok, [finding.severity for finding in result.findings]) == (True, ["warning"])
+    assert result.summary.endswith("variants: other layouts. It goes wrong with other batches: 1 warning.")
 
 
+@pytest.mark.slow
 def test_a_dimension_that_an_op_squeezes_inside_is_not_called_mixing():
     finding = only_error(ks.check_batch(torch.cov, (randn(3, 5),)))
     assert finding.data["why"] == "dimension squeezed away"

@@ -12,6 +12,8 @@ from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.variants import Change, Compiled, Inputs
 from support import alarms, errors, kinds, only_error, python, run_script
 
+pytestmark = pytest.mark.slow
+
 TRACED = {"backend": "eager"}
 UNTRACED = torch.compiler.disable(lambda x: x.sin())
 

@@ -15,6 +15,8 @@ import kernelscope as ks
 from kernelscope.process.worker import can_fork
 from support import BASIC, alarms, errors, scrambles
 
+pytestmark = pytest.mark.slow
+
 
 def healthy(x):
     return x

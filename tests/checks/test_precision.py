@@ -22,6 +22,7 @@ def angles(positions):
     return (positions.float()[:, None] @ torch.tensor([[1.0, 0.37]])).cos()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "x", "dtype", "why", "op"),
     [
@@ -41,6 +42,7 @@ def test_each_mishap_is_named_at_its_first_op_with_a_script(fn, x, dtype, why, o
     assert finding.script, finding.data
 
 
+@pytest.mark.slow
 def test_an_overflow_that_leaves_no_nan_names_the_module_to_keep_in_float32():
     model, x = nn.Sequential(nn.Linear(16, 16), Norm(), nn.Linear(16, 4)), 900 * randn(8, 16)
     finding = only_error(ks.check_precision(model, (x,)))
@@ -50,11 +52,13 @@ def test_an_overflow_that_leaves_no_nan_names_the_module_to_keep_in_float32():
     assert "forward" not in vars(model[1])
 
 
+@pytest.mark.slow
 def test_a_gradient_that_overflows():
     finding = only_error(ks.check_precision(torch.reciprocal, (torch.tensor([0.5, 1e-3]),)))
     assert (finding.data["why"], finding.data["backward"], finding.data["dtype"]) == ("overflow", True, "float16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "args"),
     [
@@ -68,6 +72,13 @@ def test_a_gradient_that_overflows():
 def test_what_the_dtype_explains_is_no_finding(fn, args):
     result = ks.check_precision(fn, args)
     assert (result.ok, result.findings) == (True, [])
+
+
+@pytest.mark.slow
+def test_a_large_error_from_rounding_alone_is_a_note_among_other_checks():
+    result = ks.check(lambda x: (x * 300).cos(), (randn(64),), skip="layouts, empty, batch, compile, repeat")
+    (note,) = result.findings
+    assert (result.ok, note.kind, note.severity, note.data["difference"] > 0.1) == (True, "rounding", "note", True)
 
 
 def test_the_table_has_each_layers_largest_value():
@@ -84,6 +95,7 @@ def test_an_op_with_no_half_kernel_is_untested_and_the_others_go_on():
     assert "ok" in result.table["status"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cast", "autocast"])
 def test_inside_check_it_is_an_error_only_if_the_call_runs_so(how):
     model, x = nn.Sequential(nn.Linear(16, 16), Norm()), 900 * randn(8, 16)
@@ -135,11 +147,13 @@ def test_a_complex_result_is_compared():
     assert (result.ok, result.findings) == (True, [])
 
 
+@pytest.mark.slow
 def test_an_overflow_beside_a_mask_has_a_script():
     x = torch.tensor([1.5, 20.5, torch.inf])
     assert only_error(ks.check_precision(torch.exp, (x,), dtypes="float16")).script
 
 
+@pytest.mark.slow
 def test_an_update_that_stalls_in_one_weight_only():
     model = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)

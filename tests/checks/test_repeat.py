@@ -60,6 +60,7 @@ class Total(nn.Module):
         return x / self.op(x.detach(), self.locked)
 
 
+@pytest.mark.slow
 @needs_cores
 def test_a_race_in_cpp_is_an_error_and_its_locked_twin_is_none(total):
     x = torch.randint(1, 9, (2000,)).float()
@@ -89,6 +90,7 @@ def test_rounding_that_depends_on_the_count_is_a_note_with_its_size():
     assert result.findings[0].data["difference"] == pytest.approx(2**-22, rel=0.01)
 
 
+@pytest.mark.slow
 @needs_cores
 def test_seeded_randomness_and_state_repeat():
     result = ks.check_repeat(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()), (randn(8, 4),))

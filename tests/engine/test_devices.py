@@ -43,11 +43,13 @@ def printed(with_gpu):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_checks_of_the_gpu_command_pass(printed, check):
     assert printed(f"print(CHECKS[{check!r}](device))") == "None"
 
 
+@pytest.mark.slow
 def test_a_fault_that_is_raised_late_is_laid_to_its_own_variant_and_op(printed):
     code = """
 @torch.library.custom_op("planted::kernel", mutates_args=())
@@ -62,11 +64,13 @@ print([(f.cause, f.data.get("layouts")) for f in result.findings], torch.imitati
     assert printed(code) == found
 
 
+@pytest.mark.slow
 def test_an_index_into_what_was_emptied_is_a_refusal_as_on_the_cpu(printed):
     code = "print(ks.check_empty(lambda x, i: x[i], (x, torch.tensor([2, 0], device=device)), max_seconds=300).ok)"
     assert printed(code) == "True"
 
 
+@pytest.mark.slow
 def test_only_one_process_at_a_time_holds_the_model(printed):
     code = """
 model, user = nn.Conv2d(3, 4, 3).to(device), psutil.Process().pid
@@ -80,6 +84,7 @@ print([str(item) for item in result.untested if "failed" in item.reason], len(re
     assert printed(code) == "True ['check_layouts', 'check_empty'] imitation:0\n[] True"
 
 
+@pytest.mark.slow
 def test_timing_waits_for_a_gpu_that_is_not_the_current_one(printed):
     code = """
 y = torch.rand(3, device="imitation:1")
@@ -89,6 +94,7 @@ print(sorted(row["seconds"] >= 0.01 for row in ks.compare({"a": lambda: launch(y
     assert printed(code) == "True"
 
 
+@pytest.mark.slow
 def test_on_a_device_that_cannot_be_timed_or_guarded_there_is_no_verdict(printed):
     code = """
 def case(size=4):

@@ -16,6 +16,7 @@ class Flatten(nn.Module):
         return x.view(-1)
 
 
+@pytest.mark.slow
 def test_a_model_is_cut_down_to_one_op_on_a_tiny_tensor():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), Flatten(), nn.Sigmoid())
     finding = only_error(ks.check_layouts(model, (randn(2, 3, 12, 10),), timing=False))
@@ -26,6 +27,7 @@ def test_a_model_is_cut_down_to_one_op_on_a_tiny_tensor():
     assert "view size is not compatible" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_is_saved_and_shown_as_text(tmp_path):
     result = ks.check_layouts(Flatten(), (randn(3, 4),), timing=False, name=HOSTILE)
     result.save(tmp_path / "result.json")
@@ -43,6 +45,7 @@ def test_a_fault_in_a_custom_op_says_why_it_has_no_script():
     assert (finding.script, finding.data["no_script"]) == (None, "it needs the custom op planted.by_address.default")
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_the_users_own_patch_is_not_offered_as_a_script():
     patch = torch.library.Library("aten", "IMPL")
     with pytest.warns(UserWarning, match="Overriding"):
@@ -52,7 +55,7 @@ def test_a_fault_that_needs_the_users_own_patch_is_not_offered_as_a_script():
     finally:
         patch._destroy()
     assert errors(result)[0].script is None
-    assert "in a new Python" in errors(result)[0].data["no_script"]
+    assert "in a fresh Python process" in errors(result)[0].data["no_script"]
 
 
 @given(st.permutations(range(3)), st.lists(st.integers(2, 5), min_size=6, max_size=6), st.integers(1, 2))

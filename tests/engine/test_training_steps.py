@@ -70,6 +70,7 @@ def only_error(step, x):
     return finding
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_behind_dropout_that_the_step_clears_and_does_not_yet_use():
     model = nn.Sequential(Wave(), nn.Dropout(0.3), nn.Linear(4, 2))
     finding = only_error(training(model, torch.optim.Adam(model.parameters(), lr=0)), randn(4, 6).T)
@@ -77,6 +78,7 @@ def test_a_wrong_gradient_behind_dropout_that_the_step_clears_and_does_not_yet_u
     assert finding.cause == "layouts:wrong:Careless:model.0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("careless", "varied"), [("read", "model.weight.grad"), ("keep", "optimizer.state[model.weight]['velocity']")]
 )
@@ -89,6 +91,7 @@ def test_a_gradient_or_a_state_whose_layout_is_not_the_weights(careless, varied)
     assert only_error(step, randn(5, 4)).summary.startswith("Wrong")
 
 
+@pytest.mark.slow
 def test_a_wrong_running_statistic():
     class Tracker(nn.Linear):
         def __init__(self):
@@ -103,6 +106,7 @@ def test_a_wrong_running_statistic():
     assert "model.mean is off" in only_error(training(model, torch.optim.SGD(model.parameters())), randn(5, 4)).summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [torch.optim.AdamW, lambda weights: torch.optim.SGD(weights, 0.1, 0.9, foreach=True)])
 def test_a_healthy_step_passes_and_nothing_of_it_changes(make):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 2)).share_memory()
@@ -133,6 +137,7 @@ def test_a_step_that_updates_only_every_other_call_is_the_same_in_every_run():
     assert (result.ok, result.untested) == (True, []), result
 
 
+@pytest.mark.slow
 def test_a_step_that_takes_its_batch_from_an_iterator_is_judged():
     model, batches = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), iter(randn(999, 3, 4))
     step = training(model, torch.optim.Adam(model.parameters()))
@@ -140,6 +145,7 @@ def test_a_step_that_takes_its_batch_from_an_iterator_is_judged():
     assert (result.ok, result.untested) == (True, []), result
 
 
+@pytest.mark.slow
 def test_a_step_whose_data_no_run_can_repeat_is_no_pass():
     model = nn.Linear(4, 4)
     step = training(model, torch.optim.Adam(model.parameters()))
@@ -147,6 +153,7 @@ def test_a_step_whose_data_no_run_can_repeat_is_no_pass():
     assert (result.ok, result.findings) == (False, [])
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_be_forked_gives_the_same_verdicts(no_forks):
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
 

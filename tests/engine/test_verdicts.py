@@ -23,16 +23,19 @@ def layouts(fn, *args, **options):
     return ks.check_layouts(fn, args, timing=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beside", [lambda x: 1e6, lambda x: time.time(), lambda x: (x * 1e3).square().sum()])
 def test_one_value_does_not_hide_an_error_in_another(beside):
     assert errors(layouts(lambda x: (scrambles(x).softmax(-1), beside(x)), randn(4, 6)))
     assert layouts(lambda x: (x.softmax(-1), beside(x)), randn(4, 6)).ok
 
 
+@pytest.mark.slow
 def test_large_elements_do_not_hide_an_error_in_the_small_ones_of_one_tensor():
     assert errors(layouts(lambda x: torch.cat([scrambles(x).flatten() * 1e-3, x.exp().flatten() * 1e7]), randn(4, 6)))
 
 
+@pytest.mark.slow
 def test_a_gradient_that_should_be_zero_is_no_error_and_hides_none():
     def network(op):
         linear = nn.Linear(32, 32)
@@ -42,6 +45,7 @@ def test_a_gradient_that_should_be_zero_is_no_error_and_hides_none():
     assert errors(layouts(network(scrambles), randn(16, 32)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.bfloat16, 1.5), (torch.float16, 1.2), (torch.float32, 1.2)])
 def test_a_kernel_that_is_wrong_in_one_precision_only(dtype, factor):
     def scaled(x):
@@ -50,6 +54,7 @@ def test_a_kernel_that_is_wrong_in_one_precision_only(dtype, factor):
     assert errors(layouts(scaled, randn(4, 6).to(dtype)))
 
 
+@pytest.mark.slow
 def test_an_error_of_a_few_percent_where_float64_is_rejected():
     def row_sums(x):
         if x.dtype != torch.float32:
@@ -59,6 +64,7 @@ def test_an_error_of_a_few_percent_where_float64_is_rejected():
     assert errors(layouts(row_sums, torch.rand(16, 4096)))
 
 
+@pytest.mark.slow
 def test_an_error_of_one_part_in_ten_thousand():
     assert errors(
         layouts(lambda x: nn.functional.layer_norm(x, (6,), eps=1e-5 if x.is_contiguous() else 2e-4), randn(4, 6))
@@ -73,12 +79,14 @@ def test_only_bytes_with_many_levels_may_be_one_off():
     assert errors(layouts(brighter, torch.randint(3, (16, 16), dtype=torch.uint8)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.complex64, torch.bool])
 def test_outputs_of_every_dtype_are_judged(dtype):
     assert layouts(lambda x: (x * 9).abs().floor().to(dtype), randn(4, 6)).ok
     assert errors(layouts(lambda x: (scrambles(x).relu() * 9).floor().to(dtype), randn(4, 6)))
 
 
+@pytest.mark.slow
 def test_it_says_when_the_contiguous_run_is_the_wrong_one():
     def fast_path(x):
         return x * (3 if x.is_contiguous() and x.dtype == torch.float32 else 2)
@@ -89,6 +97,7 @@ def test_it_says_when_the_contiguous_run_is_the_wrong_one():
     assert "contiguous_format" not in finding.advice
 
 
+@pytest.mark.slow
 def test_a_gradient_that_one_layout_loses():
     (finding,) = errors(layouts(lambda x: (x if x.is_contiguous() else x.detach()) * 2, randn(4, 6)))
     assert "x.grad" in finding.summary
@@ -99,23 +108,27 @@ class Careless(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: scrambles(gradient) * 2)
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_is_not_dropped_for_a_wrong_output_beside_it():
     found = errors(layouts(lambda a, b: (scrambles(a).detach(), Careless.apply(b)), randn(3, 4), randn(3, 4)))
     assert sorted(finding.cause for finding in found) == ["layouts:wrong:Careless", "layouts:wrong:permute"]
 
 
+@pytest.mark.slow
 def test_a_cause_does_not_depend_on_the_name_or_the_line():
     first = layouts(lambda x: Careless.apply(x), randn(3, 4), name="first")
     second = layouts(lambda y: Careless.apply(y.sin()), randn(5, 2), name="second")
     assert [finding.cause for finding in first.findings] == [finding.cause for finding in second.findings]
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_tensor_does_not_hide_a_wrong_value_in_another():
     weights = nn.ParameterList(randn(3, 4) for _ in range(12))
     found = errors(layouts(lambda: weights[2].view(-1) + scrambles(weights[9]).flatten() + sum(weights).flatten()))
     assert sorted(finding.data["names"] for finding in found) == ["weights.2", "weights.9"]
 
 
+@pytest.mark.slow
 def test_a_fault_as_given_comes_first_and_its_remedy_names_the_tensor_that_matters():
     def two_faults(flat, careless, innocent):
         return flat.view(-1) + scrambles(careless).flatten() + innocent.flatten()
@@ -126,6 +139,7 @@ def test_a_fault_as_given_comes_first_and_its_remedy_names_the_tensor_that_matte
     assert result.summary.startswith("WRONG with your inputs as they are")
 
 
+@pytest.mark.slow
 def test_a_remedy_that_would_leave_the_fault_is_not_offered():
     result = layouts(lambda a, b: scrambles(a + b), randn(4, 3).T, randn(4, 3).T)
     shown = result.findings[0].data["make_contiguous"]
@@ -133,6 +147,7 @@ def test_a_remedy_that_would_leave_the_fault_is_not_offered():
     assert torch.equal(scrambles(a + b), a + b)
 
 
+@pytest.mark.slow
 def test_a_large_call_is_cut_down_and_its_fault_is_still_found():
     model = nn.Sequential(nn.Linear(512, 512), nn.Tanh())
     result = layouts(lambda x: model(scrambles(x)).square().sum(-1), randn(16_000, 512))
@@ -156,6 +171,7 @@ def test_a_backward_pass_that_fails_where_the_user_needs_it_is_no_pass():
     assert layouts(Broken.apply, randn(3, 4)).ok
 
 
+@pytest.mark.slow
 def test_a_slow_import_is_no_hang(tmp_path, monkeypatch):
     monkeypatch.setattr("kernelscope.process.runner.PATIENCE_SECONDS", 0.1)
     monkeypatch.syspath_prepend(tmp_path)
@@ -170,6 +186,7 @@ def test_a_slow_import_is_no_hang(tmp_path, monkeypatch):
     assert (result.ok, result.untested) == (True, [])
 
 
+@pytest.mark.slow
 def test_a_compiled_function_is_judged_against_eager_in_every_layout():
     def careless_back_end(graph, inputs):
         return lambda *args: graph(*(scrambles(arg) if torch.is_tensor(arg) else arg for arg in args))
@@ -187,6 +204,7 @@ def test_nan_in_the_output_as_given_is_named_with_its_op():
     assert "Cause: div" in result.untested[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("large", "small"), [(1e3, 0.1), (1e4, 1e-3)])
 def test_small_elements_are_judged_although_the_large_ones_reach_down_to_them(large, small):
     assert errors(layouts(lambda x: torch.cat([x * large, (scrambles(x) * small).float()], 1), randn(16, 24)))
@@ -207,6 +225,7 @@ class Meter:
         return x * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", ["total", "history", "array"])
 def test_what_a_call_keeps_in_python_is_judged(keep):
     meter, x = Meter(keep), randn(3, 4)

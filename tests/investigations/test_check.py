@@ -32,11 +32,13 @@ def test_a_wrong_choice_names_its_cause(options, cause):
         ks.check(torch.neg, (randn(3),), **options)
 
 
+@pytest.mark.slow
 def test_a_target_is_checked():
     Path("ops.py").write_text("import torch\ndef flat(): return lambda x: x.view(-1), (torch.randn(3, 4),)")
     assert ks.check("ops.py:flat", only=BASIC).findings[0].data["source"] == "ops.py:2"
 
 
+@pytest.mark.slow
 def test_the_first_line_says_whether_it_is_right_what_was_not_checked_and_what_to_do():
     def first_line(fn, **options):
         return str(ks.check(fn, (randn(3, 4),), name="f", only=BASIC, **options)).splitlines()[0]
@@ -51,6 +53,7 @@ def test_the_first_line_says_whether_it_is_right_what_was_not_checked_and_what_t
     assert "Not checked: whether the answers are right" in fake_comparison(a=1e-4, b=2e-4).headline
 
 
+@pytest.mark.slow
 def test_the_seconds_that_are_asked_for_are_enough():
     def slow(x):
         time.sleep(0.05)
@@ -62,6 +65,7 @@ def test_the_seconds_that_are_asked_for_are_enough():
     assert ks.check(slow, (randn(3, 4),), only="layouts", max_seconds=2 * enough).ok
 
 
+@pytest.mark.slow
 def test_a_check_that_does_not_apply_bars_no_pass_unless_none_applies():
     assert ks.check(torch.exp, (torch.tensor(1.0),), skip="compile").ok
     assert not ks.check(abs, (-1,)).ok
@@ -100,12 +104,14 @@ def test_a_batch_that_captured_labels_would_fix_is_emptied_with_them():
     )
 
 
+@pytest.mark.slow
 def test_a_function_without_arguments_is_checked_by_what_it_refers_to():
     model, x = nn.Linear(4, 2), randn(3, 4)
     assert ks.check(lambda: model(x), (), only=BASIC).parts[1].ok
     assert errors(ks.check(lambda: model(scrambles(x)), (), only=BASIC))
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_weights_with_gaps_is_an_error_only_by_name():
     scale = nn.Parameter(randn(4))
 

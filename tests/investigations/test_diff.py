@@ -61,6 +61,7 @@ def test_unrelated_runs_and_a_run_that_decided_nothing_exit_with_3(runs):
     assert ks.diff("mended.json", Path("faulty.json")).findings[0].severity == "error"
 
 
+@pytest.mark.slow
 def test_a_new_fault_is_told_from_a_mended_one_of_the_same_kind():
     a, b = (
         ks.check(fn, (randn(3, 4),), name="f", only=BASIC)

@@ -35,6 +35,7 @@ def _checks_only(monkeypatch):
         monkeypatch.setitem(investigate.STEPS, step, investigate.Step(step, 1, float("inf")))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_checks_only")
 @pytest.mark.parametrize(("op", "kind", "name"), [(careless_double, "wrong", "double"), (fragile, "crash", "fragile")])
 def test_an_error_in_a_model_is_narrowed_to_its_op(op, kind, name):
@@ -55,6 +56,7 @@ def test_what_does_not_fit_in_the_allowance_is_untested_and_no_pass():
     assert all("Raise max_seconds" in item.reason for item in result.untested)
 
 
+@pytest.mark.slow
 def test_the_allowance_goes_to_correctness_first():
     def slow(x):
         time.sleep(0.3)
@@ -63,6 +65,7 @@ def test_the_allowance_goes_to_correctness_first():
     assert kinds(ks.investigate(slow, (randn(3, 4),), max_seconds=10))[0] == "raises"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_checks_only")
 def test_a_function_with_a_chunk_size_is_tuned_and_then_checked():
     def rows(x, chunk_size):

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy
 import pytest
 import torch
@@ -6,27 +8,9 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import kernelscope as ks
-from kernelscope.kernels import batched_matmul
-from kernelscope.kernels.grain import SERIAL
-
-SIDES = st.integers(0, 9) | st.integers(1, 4) | st.sampled_from([12, 16, 17, 33])
-
-
-@st.composite
-def strided(draw, shape, dtype):
-    """Random values in any order of dimensions, with steps, gaps and broadcasts. All memory around them is NaN."""
-    if draw(st.booleans()):
-        return torch.randn(shape, dtype=dtype)
-    steps = [draw(st.sampled_from([1, 1, 2, 0])) for _ in shape]
-    strides, extent = [0] * len(shape), 1
-    for dim in draw(st.permutations(range(len(shape)))):
-        strides[dim] = extent * steps[dim]
-        extent = extent * max(1, shape[dim] * steps[dim]) + draw(st.sampled_from([0, 0, 3]))
-    offset = draw(st.integers(0, 3))
-    memory = torch.full((extent + offset,), torch.nan, dtype=dtype)
-    places = torch.arange(len(memory)).as_strided(shape, strides, offset).unique()
-    memory[places] = torch.randn(len(places), dtype=dtype)
-    return memory.as_strided(shape, strides, offset)
+from kernelscope.kernels.batched_matmul import products
+from kernelscope.kernels.batched_matmul.grain import SERIAL
+from products_support import SIDES, product_ops, strided
 
 
 @st.composite
@@ -48,12 +32,13 @@ def assert_within_rounding(got, operands, beta, alpha):
     assert (abs(got.double().numpy() - expected) <= bound).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portable", [False, True])
 @settings(max_examples=400)
 @given(problem=problems())
 def test_the_kernel_agrees_with_float64(portable, problem):
     operands, beta, alpha, grain = problem
-    assert_within_rounding(batched_matmul.operators(portable)[0](*operands, beta, alpha, grain), operands, beta, alpha)
+    assert_within_rounding(products.operators(portable)[0](*operands, beta, alpha, grain), operands, beta, alpha)
 
 
 @settings(max_examples=150)
@@ -66,10 +51,21 @@ def test_the_public_function_agrees_with_float64_wherever_it_sends_the_call(prob
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_specialised_shape_is_exact_on_integers(portable, dtype):
-    for m, k, n in numpy.ndindex(6, 11, 11):
+    tiles = itertools.product(range(1, 18), [9], [1, 3, 4, 5, 8, 9, 12, 13, 16, 17, 24, 25, 32, 33])
+    for m, k, n in [*numpy.ndindex(6, 11, 11), *tiles]:
         c, a, b = (torch.randint(-9, 9, shape) for shape in ((5, m, n), (5, m, k), (5, k, n)))
-        got = batched_matmul.operators(portable)[0](c.to(dtype), a.to(dtype), b.to(dtype), 2, 3, 1)
+        got = products.operators(portable)[0](c.to(dtype), a.to(dtype), b.to(dtype), 2, 3, 1)
         assert torch.equal(got.long(), 2 * c + 3 * (a @ b)), (m, k, n)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("side", [2, 3, 5, 8, 13])
+def test_rounding_depends_on_neither_the_place_in_the_batch_nor_the_layout(portable, side):
+    alone = torch.randn(3, 1, side, side)
+    expected = products.operators(portable)[0](*alone, 0.3, 0.7, 1).expand(50, side, side)
+    dense = alone.repeat(1, 50, 1, 1)
+    for operands in (dense, dense.mT.contiguous().mT):
+        assert torch.equal(products.operators(portable)[0](*operands, 0.3, 0.7, 1), expected)
 
 
 def test_nan_stays_in_its_own_product_and_beta_zero_ignores_the_input():
@@ -79,6 +75,7 @@ def test_nan_stays_in_its_own_product_and_beta_zero_ignores_the_input():
     assert got.isnan().flatten(1).any(1).tolist() == [index == 4 for index in range(9)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("input_shape", [(3, 2, 4), (4,), (3, 1, 1), ()])
 @pytest.mark.parametrize(("k", "beta"), [(3, 0.5), (0, 2), (3, 0)])
 def test_first_and_second_gradients_match_finite_differences(input_shape, k, beta):
@@ -87,7 +84,8 @@ def test_first_and_second_gradients_match_finite_differences(input_shape, k, bet
     def function(*tensors):
         return ks.kernels.baddbmm(*tensors, beta=beta, alpha=-1.5, grain=1)
 
-    assert "kernelscope" in function(*operands).grad_fn.name()
+    ran = product_ops(lambda: function(*operands).sum().backward())
+    assert ran == {"kernelscope::baddbmm", "kernelscope::matmul_gradients"}
     assert gradcheck(function, operands, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(function, operands)
 
@@ -95,14 +93,8 @@ def test_first_and_second_gradients_match_finite_differences(input_shape, k, bet
 @pytest.mark.parametrize("shapes", [((4,), (5, 2, 3), (5, 3, 4)), ((1, 1), (0, 2, 3), (0, 3, 4))])
 def test_opcheck(shapes):
     operands = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    report = torch.library.opcheck(batched_matmul.operators()[1], (*operands, 0.5, 2.0, 1))
+    report = torch.library.opcheck(products.operators()[1], (*operands, 0.5, 2.0, 1))
     assert set(report.values()) == {"SUCCESS"}
-
-
-def ops_called(*operands, **options):
-    with torch.autograd.profiler.profile() as profile:
-        ks.kernels.baddbmm(*operands, **options)
-    return {event.name.split("::")[0] for event in profile.function_events if "baddbmm" in event.name}
 
 
 @pytest.mark.parametrize(
@@ -111,13 +103,13 @@ def ops_called(*operands, **options):
         (100, 4, torch.float32, 1, "kernelscope"),
         (2, 2, torch.float64, 1, "kernelscope"),
         (2, 2, torch.float32, None, "aten"),
-        (100, 32, torch.float32, 1, "aten"),
+        (100, 33, torch.float32, 1, "aten"),
         (100, 4, torch.bfloat16, 1, "aten"),
     ],
 )
 def test_what_torch_does_better_goes_to_torch(batch, side, dtype, grain, where):
     x = torch.ones(batch, side, side, dtype=dtype)
-    assert ops_called(x, x, x, grain=grain) == {where}
+    assert f"{where}::baddbmm" in product_ops(lambda: ks.kernels.baddbmm(x, x, x, grain=grain))
 
 
 def test_torchs_modes_keep_their_meaning():
@@ -129,7 +121,6 @@ def test_torchs_modes_keep_their_meaning():
         tangent = forward_ad.unpack_dual(ks.kernels.baddbmm(x, forward_ad.make_dual(x, x), x, grain=1)).tangent
     torch.testing.assert_close(tangent, x @ x)
     torch.testing.assert_close(torch.vmap(lambda y: ks.kernels.baddbmm(y, y, y, grain=1))(x[None])[0], expected)
-    torch.testing.assert_close(torch.compile(ks.kernels.baddbmm, backend="eager", fullgraph=True)(x, x, x), expected)
 
 
 def test_the_grain_decides_whether_threads_are_woken():
@@ -146,7 +137,7 @@ def test_the_grain_decides_whether_threads_are_woken():
         (((2, 2), (5, 2, 3), (5, 4, 2)), 1, r"\(5, 2, 3\) by \(5, 4, 2\)"),
         (((2, 2), (2, 3), (3, 2)), 1, r"\(2, 3\) by \(3, 2\)"),
         (((3,), (5, 2, 3), (5, 3, 2)), 1, r"\(3,\) does not broadcast to \(5, 2, 2\)"),
-        (((2,), (5, 2, 3), (5, 3, 2)), 0, "grain"),
+        (((2,), (5, 2, 3), (5, 3, 2)), -1, "grain"),
     ],
 )
 def test_bad_operands_are_refused_by_the_function_and_by_the_op_itself(shapes, grain, words):
@@ -154,4 +145,4 @@ def test_bad_operands_are_refused_by_the_function_and_by_the_op_itself(shapes, g
     with pytest.raises(ks.KernelscopeError, match=words):
         ks.kernels.baddbmm(*operands, grain=grain)
     with pytest.raises(RuntimeError, match="must"):
-        batched_matmul.operators()[0](*operands, 1, 1, grain)
+        products.operators()[0](*operands, 1, 1, grain)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.kernels import embedding_cache_stages as stages
-from kernelscope.kernels.embedding_cache import EmbeddingCache
+from kernelscope.kernels.embedding_cache import stages
+from kernelscope.kernels.embedding_cache.cache import EmbeddingCache
 from kernelscope.subjects import cache_model
 from kernelscope.subjects.cache_search import CacheSearch
 from support import python
@@ -32,6 +32,7 @@ def _small_batches_are_shared_out(monkeypatch):
     monkeypatch.setattr(stages, "INDICES_PER_WORKER", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [EmbeddingCache, Portable, TorchOps])
 @pytest.mark.parametrize("cap", [1, 2, 3, 8, 64, None])
 def test_hits_evictions_and_locks_are_those_of_the_plain_model(kind, cap):
@@ -39,6 +40,7 @@ def test_hits_evictions_and_locks_are_those_of_the_plain_model(kind, cap):
         assert cache_model.difference_from_model(kind, 100 * (cap or 0) + seed, cap) is None
 
 
+@pytest.mark.slow
 def test_the_model_notices_a_cache_that_never_unlocks(monkeypatch):
     monkeypatch.setattr(stages.CppStages, "unlock", lambda self, lines: None)
     assert "locks" in cache_model.difference_from_model(EmbeddingCache, 0, 1)
@@ -109,6 +111,7 @@ def test_a_batch_ends_once():
         cache.update(batch, torch.ones(1, 2), 0.1)
 
 
+@pytest.mark.slow
 def test_the_triton_kernel_matches_the_model_in_the_interpreter_and_its_results_are_saved():
     code = """
 import sys
@@ -125,11 +128,12 @@ gpu_checks.run(quick=True, device="cpu").save("gpu.json")
     assert [part.investigation for part in measurements] == ["measure_overlap", "measure_overlap", "cache_hit_rates"]
 
 
+@pytest.mark.slow
 def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
-from kernelscope.kernels import embedding_cache_triton as source
+from kernelscope.kernels.embedding_cache import triton_kernels as source
 types = ["*i64", "*i32", "*i32", "*i64", "*i64", "i32", "i32", "i32", "constexpr", "constexpr"]
 signature = dict(zip(source.find_kernel.arg_names, types, strict=True))
 program = triton.compiler.ASTSource(source.find_kernel, signature, {"BLOCK": source.INDICES_PER_BLOCK, "WAYS": 32})

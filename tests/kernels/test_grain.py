@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.kernels import batched_matmul, grain
+from kernelscope.kernels.batched_matmul import grain, products
 from support import fake_machine
 
 
@@ -51,10 +51,11 @@ def test_one_lucky_batch_does_not_move_the_cut():
     assert 64 < grain.best_cut({8: 1.5, 16: 0.9, 32: 1.3, 64: 1.1, 128: 0.9, 256: 0.7}) < 128
 
 
+@pytest.mark.slow
 def test_a_real_calibration_gives_the_right_product_and_leaves_state_alone():
     x = torch.randn(5000, 3, 3)
     before = torch.get_rng_state()
     torch.testing.assert_close(ks.kernels.baddbmm(x, x, x), x + x @ x)
-    assert batched_matmul.grain_for((3, 3, 3)) >= 1
+    assert products.grain_for((3, 3, 3)) >= 1
     assert torch.equal(before, torch.get_rng_state())
     assert torch.get_num_threads() == 2

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.kernels import KVCache, beam_buffer
+from kernelscope.kernels.kv_cache import KVCache, beam_buffer
 
 
 class Walk:

@@ -10,27 +10,9 @@ from PIL import Image
 
 import kernelscope as ks
 from kernelscope.errors import KernelError
-from kernelscope.kernels import resize
+from kernelscope.kernels.resizing import images as resize
 from kernelscope.process.processes import isolate
-
-both_builds = pytest.mark.parametrize("portable", [False, True])
-
-SIDES = st.integers(1, 4) | st.integers(1, 70) | st.sampled_from([16, 32, 33, 64, 129, 257])
-
-
-def weight_matrix(inputs, outputs, antialias):
-    step = inputs / outputs
-    centres = step * (numpy.arange(outputs) + 0.5)
-    distances = abs(numpy.arange(inputs) + 0.5 - centres[:, None])
-    weights = (1 - distances / (max(step, 1) if antialias else 1)).clip(0)
-    return weights / weights.sum(1, keepdims=True)
-
-
-def in_float64(image, size, antialias):
-    down, across = (weight_matrix(*sides, antialias) for sides in zip(image.shape[-2:], size, strict=True))
-    values = image.numpy().astype(float)
-    tall = size[0] * image.shape[-1] > size[1] * image.shape[-2]
-    return down @ (values @ across.T) if tall else down @ values @ across.T
+from resize_support import SIDES, both_builds, images, in_float64, interleave, noise
 
 
 def assert_near_float64(got, image, size, antialias):
@@ -44,32 +26,7 @@ def run(portable, image, size, antialias=True):
     return resize.operator(portable)(image, *size, antialias, resize.is_interleaved(image))
 
 
-def noise(*shape):
-    return torch.randint(256, shape, dtype=torch.uint8)
-
-
-def interleave(image):
-    return image.movedim(-3, -1).contiguous().movedim(-1, -3)
-
-
-@st.composite
-def images(draw, batches=((), (1,), (1,), (2,), (0,))):
-    """Any order of dimensions, with steps, gaps, broadcasts and odd strides on size 1. Half are black and white."""
-    torch.manual_seed(draw(st.integers(0, 999)))
-    shape = (*draw(st.sampled_from(batches)), draw(st.sampled_from([3, 3, 1, 2, 4, 5, 19])), draw(SIDES), draw(SIDES))
-    dims = list(range(len(shape)))
-    order = draw(st.sampled_from([dims[::-1], [-3, -1, -2, *dims[:-3]]]) | st.permutations(dims))
-    dense = draw(st.booleans())
-    strides, extent = [0] * len(shape), 1
-    for dim in order:
-        step = 1 if dense else draw(st.sampled_from([1, 1, 2, 0]))
-        strides[dim] = draw(st.sampled_from([extent, 0, 1, 3, 10**6])) if shape[dim] == 1 else extent * step
-        extent = extent * max(1, shape[dim] * step) + (0 if dense else draw(st.sampled_from([0, 0, 1, 30])))
-    offset = draw(st.integers(0, 3))
-    memory = noise(extent + offset)
-    return (memory if draw(st.booleans()) else memory // 128 * 255).as_strided(shape, strides, offset)
-
-
+@pytest.mark.slow
 @both_builds
 @settings(max_examples=250)
 @given(image=images(), size=st.tuples(SIDES, SIDES), antialias=st.booleans(), interleaved=st.booleans())
@@ -93,6 +50,7 @@ def test_antialiased_resize_is_within_one_level_of_pillow(portable, image, size)
     assert abs(run(portable, image, size).numpy() - numpy.stack(planes).astype(int)).max() <= 1
 
 
+@pytest.mark.slow
 @both_builds
 @pytest.mark.parametrize(
     ("sides", "size"),
@@ -196,12 +154,13 @@ def test_nothing_is_read_beyond_either_end_of_the_image(portable):
         memory = torch.frombuffer(mmap.mmap(-1, 3 * page), dtype=torch.uint8)
         for start in (0, 2 * page):
             assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + start), page, 0) == 0
-        for channels, width in numpy.ndindex(4, 70):
+        for channels, width in numpy.ndindex(4, 150):
             count = (channels + 1) * 5 * (width + 1)
             for flat in (memory[page:][:count], memory[: 2 * page][-count:]):
                 for options in ((3, 1, True), (17, 40, True), (5, 1 + width // 5, False), (5, 3, False)):
-                    op(flat.view(-1, 5, width + 1), *options, False)
-                    op(flat.view(5, width + 1, -1).permute(2, 0, 1), *options, True)
+                    for filter in range(4):
+                        op(flat.view(-1, 5, width + 1), *options, False, filter)
+                        op(flat.view(5, width + 1, -1).permute(2, 0, 1), *options, True, filter)
         return "survived"
 
     assert isolate(between_unreadable_pages, timeout=60).value == "survived"

@@ -20,6 +20,7 @@ def verdict(seed, factor, jitter):
     return ks.compare(functions, clock=clock).rows[1]["verdict"], clock()
 
 
+@pytest.mark.slow
 def test_identical_functions_are_never_told_apart():
     assert {verdict(seed, 1, 0.2)[0] for seed in range(60)} <= {"same", "inconclusive"}
 

@@ -57,6 +57,7 @@ class TestUnderGlibc:
         assert threadpool.wakes_workers(small.neg) is False
         assert threadpool.wakes_workers(large.neg) is True
 
+    @pytest.mark.slow
     def test_a_block_over_32_mib_takes_fresh_pages_even_beside_holes(self):
         # In a new interpreter: one that has had an allocation fail uses another arena, where 31 MiB faults too.
         done = python("""

@@ -18,6 +18,7 @@ def tensors(draw):
     return torch.arange(10_000.0).as_strided(shape, strides)
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(tensors())
 def test_the_rule_is_torchs_own(x):

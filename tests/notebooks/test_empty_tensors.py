@@ -30,6 +30,7 @@ def test_the_built_in_report():
     assert Path("reports/latest/empty_tensors.html").read_text().count("<img alt=") == 6
 
 
+@pytest.mark.slow
 def test_a_target_is_all_that_is_studied_and_needs_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     Path("ops.py").write_text("import torch\ndef peak(): return lambda x: x.amax(0), (torch.randn(3, 4),)")
@@ -40,6 +41,7 @@ def test_a_target_is_all_that_is_studied_and_needs_no_compiler(monkeypatch):
     assert empty_headings(Path("reports/latest/empty_tensors.html").read_text()) == []
 
 
+@pytest.mark.slow
 def test_the_widget_follows_shapes_index_and_order():
     explorer = step_explorer()
     assert actions(explorer.result, "index_select") == ["skip gather"] * 3
@@ -51,6 +53,7 @@ def test_the_widget_follows_shapes_index_and_order():
     assert "skipped as empty and has none" in explorer.view.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", skipped_steps.INDICES)
 def test_whatever_the_widget_can_ask_agrees_with_eager(index):
     for beams, past, new in torch.cartesian_prod(*[torch.tensor([0, 1, 3])] * 3).tolist():

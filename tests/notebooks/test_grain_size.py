@@ -12,9 +12,12 @@ NOTEBOOK = ROOT / "notebooks/grain_size.ipynb"
 
 # Sleeping takes the same time on a busy machine, so this cliff is there for any run to find.
 TARGET = """
-import ctypes, time
+import ctypes, time, torch
 def planted(size=20):
-    return (ctypes.string_at, (0,)) if size == 40 else (time.sleep, (0.001 if size < 23 else 0.02,))
+    def wait(block=8):
+        ctypes.string_at(0) if size == 40 else time.sleep(0.001 if size < 23 else 0.02)
+        return torch.ones(3) + (block == 2)
+    return wait, ()
 """
 
 
@@ -53,7 +56,8 @@ def test_the_built_in_report():
     hurting = {row["name"] for row in parts["grain_rules"].rows if row["hurts"]}
     assert bool(parts["grain_rules"].findings) == bool(hurting)
     assert all(row["low"] > 1.04 for row in parts["grain_rules"].rows if row["hurts"])
-    assert {finding.kind for finding in result.findings} <= {"threads_hurt", "stays_serial", "cliff"}
+    assert {finding.kind for finding in result.findings} <= {"threads_hurt", "stays_serial", "cliff", "slow_grain"}
+    assert "softmax_in_blocks" in [part.subject for part in result.parts if part.investigation == "grain_map"]
 
     page = Path("reports/latest/grain_size.html").read_text()
     assert re.findall("<h2[^>]*>(.*?)</h2>", page) == [
@@ -73,29 +77,46 @@ def test_the_built_in_report():
         assert str(ROOT) + "/" not in path.read_text()
 
 
+@pytest.mark.slow
 def test_a_target_gets_its_own_findings_and_needs_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     Path("my {ops} é.py").write_text(TARGET)
-    done = command(
-        "kernelscope", "report", "grain_size", "--target", "my {ops} é.py:planted", "-p", "sizes", "20,26,40"
-    )
+    options = ["-p", "sizes", "20,26,40", "-p", "grain", "block", "-p", "grains", "2"]
+    done = command("kernelscope", "report", "grain_size", "--target", "my {ops} é.py:planted", *options)
     assert done.returncode == 0, done.stderr
     result = ks.load("reports/latest/grain_size.json")
     keys = [finding.key for finding in result.findings if finding.severity != "note"]
-    assert keys == ["crash:planted", "cliff:planted:22-23"]
+    assert keys == ["crash:planted", "wrong:planted:block", "cliff:planted:22-23"]
     assert "Three rules" not in (page := Path("reports/latest/grain_size.html").read_text())
+    assert "Which grain suits" in page
     assert ("def softmax" in page, empty_headings(page)) == (False, [])
 
 
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"grain": "blok"}, "Did you mean 'block'"),
+        ({"grains": "2,4"}, "grains needs grain"),
+        ({"grain": 64}, "Give its values as grains"),
+    ],
+)
+def test_a_wrong_grain_is_refused_before_any_sweep(given, cause):
+    Path("ops.py").write_text(TARGET)
+    with pytest.raises(ks.KernelscopeError, match=cause):
+        ks.Session("grain_size", {"target": "ops.py:planted", **given})
+
+
+@pytest.mark.slow
 def test_a_missing_compiler_is_one_message(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    done = command("kernelscope", "report", "grain_size")
+    done = command("kernelscope", "report", "grain_size", "--quick")
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert "need a C++ compiler" in line
     assert "Traceback" not in Path("reports/latest/grain_size.html").read_text()
 
 
+@pytest.mark.slow
 def test_plain_papermill_takes_parameters_as_typed_and_leaves_no_bar():
     Path("ops.py").write_text(TARGET)
     typed = {"target": "ops.py:planted", "sizes": "[2_3, 2.4e1]", "quick": "true", "max_memory": "1.5 GB"}
@@ -104,10 +125,12 @@ def test_plain_papermill_takes_parameters_as_typed_and_leaves_no_bar():
     assert done.returncode == 0, done.stderr
     used = ks.load("out.json").details["parameters"]
     assert (used["sizes"], used["quick"], used["max_memory"]) == ([23, 24], True, 1_500_000_000)
+    assert "grain_map" not in [part.investigation for part in ks.load("out.json").parts]  # no grain was named
     executed = Path("out.ipynb").read_text()
     assert "%|" not in executed  # each bar is cleared when its work is done
 
 
+@pytest.mark.slow
 def test_plain_papermill_refuses_an_unknown_parameter():
     done = command("papermill", NOTEBOOK, "out.ipynb", "-p", "treads", "2")
     assert done.returncode == 1

@@ -1,7 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 import kernelscope as ks
 from support import command, empty_headings, kinds, python
+
+pytestmark = pytest.mark.slow
 
 FLAT = "import torch\ndef flat(): return lambda x: x.exp().{}(-1), (torch.randn(3, 4),)"
 

@@ -110,6 +110,7 @@ def _closed_afterwards(lab):
         page.close()
 
 
+@pytest.mark.slow
 def test_the_lab_opens_on_a_notebook_that_goes_from_a_finding_to_a_page(lab):
     folder, server, browser = lab
     first = browser.new_page()
@@ -128,6 +129,7 @@ def stepped(size=16):
 case = stepped"""
 
 
+@pytest.mark.slow
 def test_grain_size_follows_a_case_from_a_cell(lab):
     page = opened(lab, "grain_size", "quick, max_seconds = True, 6", STEPPED)
     shows(verdict(page), "stepped at size=23 is")
@@ -146,6 +148,7 @@ def flattened(picture):
 fn, args, kwargs = flattened, (torch.randn(3, 4),), {}"""
 
 
+@pytest.mark.slow
 def test_memory_format_follows_a_function_and_its_widget_survives_an_interrupt_and_a_reload(lab):
     page = opened(lab, "memory_format", own_cell=FLATTENED)
     shows(verdict(page), "cell 3, line 5: return picture.view(-1)")
@@ -177,6 +180,7 @@ def centred(x, chunk_size):
 fn, args, kwargs = centred, (torch.randn(256, 64),), {}"""
 
 
+@pytest.mark.slow
 def test_tuner_trace_follows_a_function_from_a_cell(lab):
     page = opened(lab, "tuner_trace", own_cell=CENTRED)
     shows(verdict(page).locator(".finding.error"), "Between chunk sizes")
@@ -187,12 +191,14 @@ def test_tuner_trace_follows_a_function_from_a_cell(lab):
     shows(widget(page, 1), re.compile("centred.*No chunk size fits", re.DOTALL))
 
 
+@pytest.mark.slow
 def test_the_widget_of_empty_tensors_follows_its_length(lab):
     page = opened(lab, "empty_tensors")
     widget(page).locator(".noUi-handle").press("ArrowRight")
     shows(widget(page), "With input (1, 3, 4, 4): output has shape (1, 12, 2, 2).")
 
 
+@pytest.mark.slow
 def test_the_widget_of_overlap_follows_its_cap(lab):
     page = opened(lab, "overlap")
     widget(page).locator("select").select_option("4")

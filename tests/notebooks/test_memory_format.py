@@ -41,6 +41,7 @@ def test_the_built_in_report():
     assert Path("reports/latest/memory_format.html").read_text().count("<img alt=") == 6
 
 
+@pytest.mark.slow
 def test_a_target_gets_its_own_findings_and_needs_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     Path("ops.py").write_text("import torch\ndef flat(): return lambda x: x.view(-1), (torch.randn(3, 4),)")
@@ -50,6 +51,7 @@ def test_a_target_gets_its_own_findings_and_needs_no_compiler(monkeypatch):
     assert empty_headings(Path("reports/latest/memory_format.html").read_text()) == []
 
 
+@pytest.mark.slow
 def test_a_kernel_outlives_a_lambda_that_crashes_hangs_and_overruns():
     done = command("kernelscope", "report", write_notebook("n.ipynb", IN_A_CELL), "--out", "out")
     assert done.returncode == 0, done.stderr

@@ -9,6 +9,7 @@ from kernelscope.investigations.atlas.survey import survey
 from support import ROOT, command, python
 
 
+@pytest.mark.slow
 def test_a_slice_agrees_with_plain_torch_and_its_repros_fail():
     done = command("kernelscope", "report", "op_atlas", "-p", "only", "torch.kron, F.pixel_unshuffle, exp")
     assert (done.returncode, done.stderr) == (0, "")
@@ -24,6 +25,7 @@ def test_a_slice_agrees_with_plain_torch_and_its_repros_fail():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_stopped_run_keeps_what_it_found_and_the_next_goes_on():
     first = survey(["sin", "cos"], "progress.json", max_seconds=1e-3)
     assert (len(first.rows), first.untested[0].what) == (1, "1 operator from sin on")

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import torch
 
 import kernelscope as ks
@@ -22,6 +23,7 @@ def test_the_built_in_report_names_its_device_and_what_it_could_not_test():
     assert rates == sorted(set(rates))
 
 
+@pytest.mark.slow
 def test_a_users_pair_needs_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     Path("ops.py").write_text(
@@ -32,6 +34,7 @@ def test_a_users_pair_needs_no_compiler(monkeypatch):
     assert empty_headings(Path("reports/latest/overlap.html").read_text()) == []
 
 
+@pytest.mark.slow
 def test_a_saved_run_of_the_gpu_checks_is_drawn_and_marked_as_saved():
     saved = ROOT / "tests/results/saved/gpu_checks.json"
     parts = report("-p", "measured", str(saved)).parts

@@ -1,9 +1,12 @@
 from pathlib import Path
 
+import pytest
+
 import kernelscope as ks
 from support import command, empty_headings
 
 
+@pytest.mark.slow
 def test_the_lessons_find_their_faults():
     done = command("kernelscope", "report", "same_answer", "--quick")
     assert done.returncode == 0, done.stderr
@@ -12,6 +15,7 @@ def test_the_lessons_find_their_faults():
     assert (repeat.investigation, compiled.investigation) == ("check_repeat", "check_compile")
 
 
+@pytest.mark.slow
 def test_a_target_gets_all_four_checks(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     Path("ops.py").write_text("import torch\ndef centred(): return lambda x: x - x.mean(0), (torch.randn(3, 4),)")

@@ -52,6 +52,7 @@ def test_the_built_in_report(built_in):
     assert "Your target" not in page
 
 
+@pytest.mark.slow
 def test_a_target_and_a_log_are_studied_in_place_of_the_built_in_subject():
     Path("ops.py").write_text(TARGET)
     Path("a.log").write_text("Chunk size 8 is viable for f\nChunk size 4 is viable for f\n")
@@ -63,6 +64,27 @@ def test_a_target_and_a_log_are_studied_in_place_of_the_built_in_subject():
         ("audit_search", None),
     ]
     assert ("Which probes are wasted" in page, empty_headings(page)) == (False, [])
+
+
+STEP = """
+import torch
+def training(rows=96):
+    model = torch.nn.Linear(4, 4)
+    def step(x, block):
+        for part in x.split(block):
+            model(part).square().sum().backward()
+    return step, (torch.rand(rows, 4),), {"block": 8}
+"""
+
+
+@pytest.mark.slow
+def test_a_training_step_is_tuned_by_its_own_keyword_and_sizes():
+    Path("ops.py").write_text(STEP)
+    options = {"argument": "block", "candidates": "12,24,48", "objective": "largest", "budget": "1MiB"}
+    result, page = report("--target", "ops.py:training", *(word for pair in options.items() for word in ("-p", *pair)))
+    (tuned,) = result.parts
+    assert (tuned.chunk_size, tuned.details["grad_enabled"], tuned.ok, tuned.untested) == (48, True, True, [])
+    assert "block=48 is the largest" in page
 
 
 def test_a_target_that_cannot_be_tuned_is_untested():
@@ -83,6 +105,7 @@ def test_stepping_through_the_old_search_ends_on_its_repeat():
     assert not stepper.result.findings
 
 
+@pytest.mark.slow
 def test_moving_the_budget_moves_the_picks(built_in):
     explorer = budget_explorer(built_in[0].parts[-1])
     slider = explorer.controls["budget"]
@@ -92,6 +115,7 @@ def test_moving_the_budget_moves_the_picks(built_in):
     assert explorer.result.details["picks"][chunk_study.LARGEST] == chunk_study.QUICK_RESIDUES
 
 
+@pytest.mark.slow
 def test_a_size_that_was_not_told_from_the_fastest_is_not_called_tied(built_in):
     sweep = built_in[0].parts[-1]
     undecided = {"ratio": 2.5, "low": 0, "high": float("inf"), "verdict": "inconclusive"}

@@ -56,6 +56,7 @@ def test_a_probes_end_becomes_an_outcome(probe, status, words):
     assert words in outcome.message
 
 
+@pytest.mark.slow
 def test_a_hang_is_ended_along_with_what_it_started():
     def probe():
         Path("pid").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
@@ -118,6 +119,7 @@ def route(request):
         request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 def test_modes_and_a_target_file_carry_over(route):
     Path("ops é.py").write_text(
         "import torch\ndef modes():\n"
@@ -170,6 +172,7 @@ def test_a_probe_compiles_into_a_folder_that_goes_with_it(monkeypatch, tmp_path)
     assert not (tmp_path / "mine").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_keeps_its_process_until_a_probe_ends_it(route):
     before, limits = psutil.Process().children(), Limits(60)
     with Isolated(resident := [1, 2]) as processes:
@@ -183,6 +186,7 @@ def test_a_worker_keeps_its_process_until_a_probe_ends_it(route):
     assert psutil.Process().children() == before
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_template_and_its_worker(route):
     def probe():
         Path("pid").write_text(str(os.getpid()))

@@ -141,6 +141,7 @@ def case(faulty):
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", CELLS)
 def test_what_a_cell_defines_is_checked(cell):
     if cell == "Triton" and not importlib.util.find_spec("triton"):
@@ -150,6 +151,7 @@ def test_what_a_cell_defines_is_checked(cell):
     assert cell != "parametrized" or done.stdout.endswith("<cell>:3\n")
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_for_the_gpu_arrives_with_its_source():
     triton = pytest.importorskip("triton")
 
@@ -187,11 +189,13 @@ assert outcome.value == read(), (outcome, read())
 """
 
 
+@pytest.mark.slow
 def test_torchs_switches_reach_the_probe():
     done = python(SWITCHES)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_precision_that_was_set_the_new_way_reaches_it():
     if not hasattr(torch.backends, "fp32_precision"):
         pytest.skip("needs torch 2.9")
@@ -214,6 +218,7 @@ def own_module(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_what_was_set_after_an_import_is_set_there_too(own_module):
     settings = own_module("own_settings", "FAST = False\nclass Flags:\n    fused = False")
     model = own_module(
@@ -226,11 +231,13 @@ def test_what_was_set_after_an_import_is_set_there_too(own_module):
     assert isolate(lambda: model.run(0), timeout=60).value == (True, True, True, 2)
 
 
+@pytest.mark.slow
 def test_a_function_put_in_place_of_a_librarys_is_what_gets_checked(monkeypatch):
     monkeypatch.setattr(nn.Tanh, "forward", wraps(nn.Tanh.forward)(lambda self, x: scrambles(x).tanh()))
     assert kinds(layouts(nn.Tanh(), randn(3, 4))) == ["wrong"]
 
 
+@pytest.mark.slow
 def test_an_op_from_a_module_that_the_call_never_names_is_registered(own_module):
     own_module(
         "own_ops",
@@ -240,6 +247,7 @@ def test_an_op_from_a_module_that_the_call_never_names_is_registered(own_module)
     assert kinds(layouts(lambda x: torch.ops.sent.flat(x), randn(3, 4))) == ["raises"]
 
 
+@pytest.mark.slow
 def test_hooks_gradients_and_a_lock_arrive():
     model, lock, seen = nn.Linear(2, 1), threading.Lock(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -256,6 +264,7 @@ def test_hooks_gradients_and_a_lock_arrive():
     assert isolate(step, timeout=60).value == (11, ["step"])
 
 
+@pytest.mark.slow
 def test_a_slice_is_sent_with_its_strides_and_without_the_rest_of_its_storage():
     batch = randn(100_000, 8)[:4, ::2]
     values, strides, held = isolate(lambda: (batch, batch.stride(), batch.untyped_storage().nbytes()), timeout=60).value
@@ -270,6 +279,7 @@ def case(size=3):
 """
 
 
+@pytest.mark.slow
 def test_a_call_that_cannot_be_pickled_is_built_from_its_target():
     Path("ops.py").write_text(CANNOT_BE_PICKLED)
     assert [finding.kind for finding in errors(ks.check("ops.py:case", skip="compile"))] == ["raises"]
@@ -287,6 +297,7 @@ def test_without_a_target_it_is_refused_with_an_offer_that_works(monkeypatch):
     assert x.is_contiguous()
 
 
+@pytest.mark.slow
 def test_an_op_that_no_import_registers_is_not_blamed_on_the_call():
     done = python("""
 import torch, kernelscope as ks
@@ -313,6 +324,7 @@ def overrun(x):
     ctypes.memset(x.data_ptr() + x.nbytes, 0, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "kind"), [(segfault, "crash"), (hang, "hang"), (overrun, "overrun")])
 def test_without_forks_a_fault_is_found_and_no_innocent_variant_is_blamed(fault, kind, no_forks):
     def call(x):
@@ -325,6 +337,7 @@ def test_without_forks_a_fault_is_found_and_no_innocent_variant_is_blamed(fault,
     assert {row["layout"] for row in result.rows if row["status"] != "ok"} == {"transposed"}
 
 
+@pytest.mark.slow
 def test_a_sweep_sends_its_case_once():
     Path("ops.py").write_text(
         "import torch\nwith open('imports', 'a') as log:\n    log.write('.')\n"
@@ -357,6 +370,7 @@ read.fast = False
 """
 
 
+@pytest.mark.slow
 def test_a_setting_arrives_however_the_code_reads_it(own_module):
     late, own = own_module("own_late", "FAST = False"), own_module("own_flagged", FLAGGED)
     own.FAST = late.FAST = own.Options.fast = own.CONFIG.fast = own.LOGGED.fast = own.LOCAL.fast = own.read.fast = True
@@ -365,6 +379,7 @@ def test_a_setting_arrives_however_the_code_reads_it(own_module):
         assert isolate(partial(own.read, own.MISSING), timeout=60).value == (True,) * 11
 
 
+@pytest.mark.slow
 def test_hooks_and_wrapped_patches_arrive(monkeypatch):
     def doubling(module, args):
         return 2 * args[0]
@@ -388,6 +403,7 @@ def test_hooks_and_wrapped_patches_arrive(monkeypatch):
         assert isolate(probe, timeout=60).value == probe() == ([2, 2, 3, 5, 8], 0)
 
 
+@pytest.mark.slow
 def test_a_model_of_transformers_arrives_with_its_own_attention_after_it_was_asked_for_hidden_states(monkeypatch):
     transformers = pytest.importorskip("transformers")
 
@@ -407,14 +423,16 @@ def test_a_model_of_transformers_arrives_with_its_own_attention_after_it_was_ask
     torch.testing.assert_close(outcome.value, expected)
 
 
+@pytest.mark.slow
 def test_a_call_that_takes_another_path_in_the_fresh_process_is_refused_and_not_passed():
     if not can_fork_without_autograd():
         pytest.skip("needs a fork to compare with")
     weight = randn(3)
     fast = {id(weight)}
-    with pytest.raises(ks.KernelscopeError, match=r"there it does not run view \(test_sending.py"):
+    with pytest.raises(ks.KernelscopeError, match=r"the call runs view \(test_sending.py"):
         layouts(lambda x: x.view(-1) if id(weight) in fast else x.reshape(-1), randn(3, 4))
 
 
+@pytest.mark.slow
 def test_a_traced_module_is_not_taken_for_another_call():
     assert layouts(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4))), randn(3, 4)).ok

@@ -26,6 +26,7 @@ def both_runs(name):
     return ks.load(HERE / "runs" / f"{name}.json"), released_calls.run(name)
 
 
+@pytest.mark.slow
 @every_call
 def test_findings_keep_their_keys_and_figures(name):
     released, today = both_runs(name)
@@ -37,6 +38,7 @@ def test_findings_keep_their_keys_and_figures(name):
     assert today.ok == released.ok
 
 
+@pytest.mark.slow
 @every_call
 def test_tables_keep_their_columns(name):
     released, today = both_runs(name)
@@ -46,6 +48,7 @@ def test_tables_keep_their_columns(name):
             assert set(parts[part.investigation].table) >= set(part.table)
 
 
+@pytest.mark.slow
 @every_call
 def test_a_diff_against_the_release_shows_nothing_new_or_gone(name):
     from kernelscope.probes.run_diff import diff
@@ -55,6 +58,7 @@ def test_a_diff_against_the_release_shows_nothing_new_or_gone(name):
     assert {row["status"] for row in rows} <= {"unchanged"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "options", "status"),
     [
@@ -69,6 +73,7 @@ def test_check_keeps_its_exit_statuses(body, options, status):
     assert command("kernelscope", "check", "ops.py:case", *options).returncode == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b", "status"),
     [("healthy", "raises", 1), ("raises", "healthy", 0), ("raises", "raises", 0), ("raises", "", 2)],
@@ -92,6 +97,7 @@ def test_every_name_that_a_released_notebook_uses_is_there(path):
             assert hasattr(imported[node.value.id], node.attr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

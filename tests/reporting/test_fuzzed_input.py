@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ fields = texts | st.sampled_from(["a", "0", "4", "64"])
 lines = st.builds(str.format, st.sampled_from(LOG), fields, fields, fields)
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(st.sampled_from(list(parameters.PARSERS)), values)
 def test_a_parameter(name, value):
@@ -44,6 +46,7 @@ def test_a_parameter(name, value):
         assert parameters.parse(name, parsed) == parsed  # the notebook reads it a second time
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(st.sampled_from(["p.yaml", "p.json"]), texts.map(str.encode) | st.binary(max_size=12))
 def test_a_parameter_file(name, content):
@@ -52,6 +55,7 @@ def test_a_parameter_file(name, content):
         assert isinstance(parameters.read_file(Path(name)), dict)
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(st.lists(lines, max_size=6))
 def test_a_log(log):

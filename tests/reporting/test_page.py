@@ -13,6 +13,13 @@ from kernelscope.results.finding import Untested
 from support import BASIC, HOSTILE, fake_comparison, hostile_result
 
 
+@pytest.mark.parametrize("name", ["fit", "tune"])
+def test_a_plan_is_in_the_verdict_at_the_top(name):
+    result = ks.load(Path(__file__).parents[1] / f"results/saved/{name}.json")
+    ks.write_report(result, "page.html")
+    assert result.summary in html.unescape(Path("page.html").read_text().partition("Evidence")[0])
+
+
 def test_a_page_stands_alone_and_opens_with_its_verdict():
     ks.write_report([hostile_result(), fake_comparison(a=1e-4, b=3e-4)], "a {b} é/page.html", title=HOSTILE)
     page = Path("a {b} é/page.html").read_text()
@@ -46,6 +53,7 @@ def test_thread_counts_do_not_make_a_second_machine():
     assert re.findall("<th>threads</th><td>(.*?)<", Path("page.html").read_text()) == ["2, 1"]
 
 
+@pytest.mark.slow
 def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
     result = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat", only=BASIC)
     result = replace(result, untested=[Untested("other devices", "there is none.")])
@@ -58,6 +66,7 @@ def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
         assert places == sorted(places)
 
 
+@pytest.mark.slow
 def test_code_on_a_page_says_in_its_first_line_what_it_needs():
     ks.write_report(ks.check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False), "page.html")
     script, code = re.findall("<pre>(.*?)</pre>", Path("page.html").read_text(), re.DOTALL)

@@ -53,6 +53,7 @@ def test_after_an_error_in_the_parameters_no_cell_goes_on_with_the_last_run():
             use(names["run"])
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_name_that_the_notebook_defines_and_cites_its_cell_after_a_send():
     cells = [
         "import torch, kernelscope as ks\nrun = ks.Session('mine', globals())",

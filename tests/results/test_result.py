@@ -107,6 +107,7 @@ def test_a_missing_or_oversized_file_is_refused():
         ks.load("huge.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
 def test_files_of_each_format_version_open_whole_and_draw(path):
     result = ks.load(path)

@@ -125,6 +125,7 @@ def sharing(tensors):
     return [addresses.index(address) for address in addresses]
 
 
+@pytest.mark.slow
 def test_random_programs_with_writes_equal_eager_in_values_and_in_what_shares_memory():
     skips = 0
     for seed in range(300):

@@ -22,6 +22,7 @@ def cliffs(result):
     return sorted((*finding.data["sizes"], finding.data["slow_size"]) for finding in result.findings)
 
 
+@pytest.mark.slow
 def test_cliffs_in_both_directions_are_narrowed_to_adjacent_sizes(monkeypatch):
     result = scan(monkeypatch, lambda n: 1e-5 * n * (2 if 37 < n <= 333 else 1))
     assert cliffs(result) == [(37, 38, 38), (333, 334, 333)]
@@ -30,6 +31,7 @@ def test_cliffs_in_both_directions_are_narrowed_to_adjacent_sizes(monkeypatch):
     assert result.plot()._repr_png_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cost", "sizes"),
     [
@@ -79,7 +81,7 @@ def test_a_change_of_op_is_named(monkeypatch):
     x = torch.ones(20_000)
     result = scan(monkeypatch, step_at_70, [64, 80], work=lambda n: x.sinc() if n > 70 else x.digamma())
     assert result.findings[0].data["changed"] == ["ops"]
-    assert "only 70 calls aten::digamma; only 71 calls aten::sinc" in result.findings[0].summary
+    assert "only size 70 calls aten::digamma; only size 71 calls aten::sinc" in result.findings[0].summary
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc and libgomp")
@@ -88,15 +90,18 @@ class TestUnderGlibc:
     def parallel_above_70(n):
         torch.ones(40_000 if n > 70 else 30_000)
 
+    @pytest.mark.slow
     def test_going_parallel_is_named(self, monkeypatch):
         result = scan(monkeypatch, step_at_70, [64, 80], work=self.parallel_above_70)
         assert "only 71 goes parallel" in result.findings[0].summary
 
+    @pytest.mark.slow
     def test_going_parallel_on_busy_cores_is_untested(self, monkeypatch):
         result = scan(monkeypatch, step_at_70, [64, 80], work=self.parallel_above_70, control_scales=False)
         assert result.findings == []
         assert "cores were busy" in result.untested[0].reason
 
+    @pytest.mark.slow
     def test_page_faults_are_named(self, monkeypatch):
         def touch(n):
             torch.empty((33 if n > 70 else 31) * 2**20, dtype=torch.uint8)[::4096] = 1

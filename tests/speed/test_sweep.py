@@ -31,6 +31,7 @@ def test_a_crash_between_the_given_sizes_is_traced_to_its_size(monkeypatch):
     assert result.findings[0].data["sizes"] == [6]
 
 
+@pytest.mark.slow
 def test_an_endless_loop_is_a_hang_beside_a_size_that_is_quick(monkeypatch):
     monkeypatch.setattr(sweep, "HANG_FACTOR", 1)
     monkeypatch.setattr(sweep, "MIN_PATIENCE_SECONDS", 1)
@@ -60,7 +61,7 @@ def test_growth_stops_at_the_time_allowance(monkeypatch):
     result = ks.scan_threads(lambda n=1: (lambda: clock.spend(0.03 * n), ()), [1, 2, 4, 8, 64, 512])
     assert result.table["size"].max() <= 8
     assert "512" in result.untested[-1].what
-    assert "time allowance" in result.untested[-1].reason
+    assert "time limit" in result.untested[-1].reason
 
 
 def test_growth_stops_at_the_memory_allowance(monkeypatch):

@@ -19,6 +19,7 @@ def modelled(clock, *, fork, item, grain=0):
     return case
 
 
+@pytest.mark.slow
 def test_hurt_and_crossover_follow_the_cost_model(monkeypatch):
     monkeypatch.setattr("kernelscope.speed.sweep.wakes_workers", lambda call: call() or True)  # as the model does
     result = ks.scan_threads(modelled(fake_machine(monkeypatch), fork=1e-4, item=5e-7))

@@ -70,6 +70,7 @@ def test_an_exception_in_another_layout_is_an_error():
     assert [(finding.kind, finding.cause) for finding in result.findings] == [("raises", "layouts:raises:view")]
 
 
+@pytest.mark.slow
 def test_a_copy_that_takes_under_a_hundredth_of_the_time_is_no_finding():
     conv, large = nn.Conv2d(16, 16, 3), randn(1200, 1200)
     x = randn(1, 16, 8, 8).to(memory_format=torch.channels_last)

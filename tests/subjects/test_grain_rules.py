@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.kernels import batched_matmul
-from kernelscope.kernels.grain import fixed_rule
+from kernelscope.kernels.batched_matmul import products
+from kernelscope.kernels.batched_matmul.grain import fixed_rule
 from kernelscope.subjects import baddbmm_check
 from kernelscope.subjects.grain_rules import GrainStudy, old_rule
 from support import fake_machine, kinds
@@ -19,8 +19,8 @@ def fake_kernel(monkeypatch, **machine):
         split = len(a) > grain and torch.get_num_threads() > 1
         clock.spend(1e-5 + 5e-5 * split + 2e-7 * len(a) / (1 + split))
 
-    monkeypatch.setattr(batched_matmul, "operators", lambda: (op, op))
-    monkeypatch.setattr(batched_matmul, "grain_for", lambda shape: 500)
+    monkeypatch.setattr(products, "operators", lambda: (op, op))
+    monkeypatch.setattr(products, "grain_for", lambda shape: 500)
     return GrainStudy((4, 4, 4), 2, [2, 64, 4096])
 
 
@@ -57,8 +57,9 @@ def test_an_enormous_batch_is_refused():
         GrainStudy((4, 4, 4), 2, [10**9])
 
 
+@pytest.mark.slow
 def test_the_check_passes_the_kernel_and_catches_a_wrong_one(monkeypatch):
     assert baddbmm_check.check_kernel((3, 5, 7)).ok
-    monkeypatch.setattr(batched_matmul, "operators", lambda: [lambda c, a, b, beta, alpha, _: beta * c + alpha * a @ b])
+    monkeypatch.setattr(products, "operators", lambda: [lambda c, a, b, beta, alpha, _: beta * c + alpha * a @ b])
     result = baddbmm_check.check_kernel((3, 5, 7))
     assert (kinds(result), result.findings[0].data["inputs"]) == (["wrong"], ["NaN input, beta = 0"])

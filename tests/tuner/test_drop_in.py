@@ -185,6 +185,7 @@ for n in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_writers_that_race_and_are_killed_leave_whole_picks_for_the_next_process(folder):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER]) for _ in range(2)]
     try:

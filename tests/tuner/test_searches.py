@@ -8,6 +8,7 @@ import kernelscope as ks
 from kernelscope.subjects import chunk_searches
 from kernelscope.tuner import ChunkSizeTuner, NothingFitsError, chunk_layer
 from kernelscope.tuner.bisection import Bounds, candidates
+from kernelscope.tuner.choices import Choices
 from kernelscope.tuner.forecast import Forecast
 from kernelscope.tuner.prober import Prober
 from kernelscope.tuner.strategies import bisect
@@ -38,7 +39,7 @@ class PaperProber(Prober):
     """Answers without calling anything, so that every case can be searched."""
 
     def __init__(self, budget, maximum, limit):
-        super().__init__(SimpleNamespace(device=None), budget, maximum, None)
+        super().__init__(SimpleNamespace(device=None), budget, Choices(maximum), None)
         self.limit, self.bounds, self.forecast = limit, Bounds(), Forecast()
 
     def probe(self, size, purpose, reason):
@@ -48,6 +49,7 @@ class PaperProber(Prober):
             self.forecast.peaks[size] = size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("default_budget", [None, 2**12])
 def test_largest_is_right_and_frugal_for_every_maximum_and_limit(default_budget):
     for maximum in range(1, 2049):
@@ -123,6 +125,7 @@ with torch.no_grad():
 """
 
 
+@pytest.mark.slow
 def test_a_real_allocator_failure_is_recovered_from():
     done = python(REAL_FAILURE)
     assert done.stdout.splitlines() == ["256 True", "256 out_of_memory", "[1.0, 1.0, 1.0, 1.0] 64"], done.stderr

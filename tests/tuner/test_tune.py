@@ -55,6 +55,7 @@ def test_the_fastest_size_is_found_within_the_calls_allowed(chunked, best):
     assert not ks.audit_search(result).findings
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("objective", ["fastest", "largest"])
 @pytest.mark.parametrize(("kib", "size"), [(35, 2), (65, 4), (150, 8), (500, 32), (3000, 256)])
@@ -195,6 +196,7 @@ def in_chunks(layer):
     return lambda x, chunk_size: torch.cat([layer(part) for part in x.split(chunk_size)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "found", "reason"),
     [
@@ -260,6 +262,7 @@ def test_a_search_saved_by_the_first_release_opens(name):
     assert any(probe.size == result.chunk_size and probe.fitted for probe in result.trace)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_depends_on_the_chunk_size_is_an_error():
     def step(weigh):
         def chunked(x, weight, chunk_size):

@@ -37,6 +37,7 @@ def test_results_with_no_interval_or_no_measurement_still_draw():
     assert "nothing was measured" in replace(hurried, rows=[]).plot().texts[0].get_text()
 
 
+@pytest.mark.slow
 def test_each_control_measures_again():
     explorer = grain_explorer((2, 2, 2), 2)
     for name, value in {"k": 5, "grain": 256}.items():
@@ -47,7 +48,7 @@ def test_each_control_measures_again():
     assert explorer.result.details["shape"] == [2, 5, 2]
     assert 256 in set(explorer.result.table["grain"])
     explorer.controls["threads"].value = 1
-    assert "every grain does the same" in explorer.view.value
+    assert "needs at least two threads" in explorer.view.value
 
 
 def test_a_widgets_exception_is_shown_and_raised():

@@ -6,6 +6,7 @@ import kernelscope as ks
 from support import fake_machine, kinds, scrambles
 
 
+@pytest.mark.slow
 def test_each_tensor_has_its_own_layout_with_the_verdict_and_the_time(monkeypatch):
     clock, weight = fake_machine(monkeypatch), randn(4, 4)
 
@@ -21,6 +22,7 @@ def test_each_tensor_has_its_own_layout_with_the_verdict_and_the_time(monkeypatc
     assert (kinds(explorer.result), explorer.result.findings[0].data["names"]) == (["wrong"], "weight")
 
 
+@pytest.mark.slow
 def test_a_deep_models_further_weights_share_one_control():
     explorer = ks.widgets.layouts(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))), (randn(3, 4),))
     assert len(explorer.controls) == 9
@@ -28,6 +30,7 @@ def test_a_deep_models_further_weights_share_one_control():
     assert explorer.result.summary.startswith("It agrees with contiguous tensors.")
 
 
+@pytest.mark.slow
 def test_threads_of_a_case_follow_its_size_and_a_plain_call_has_none(monkeypatch):
     clock = fake_machine(monkeypatch)
     explorer = ks.widgets.threads(lambda rows=64: (clock.function(1e-4), ()))
@@ -47,6 +50,7 @@ def row_sums(x, chunk_size):
     return torch.cat([(part @ x.T).sum(1) for part in x.split(chunk_size)])
 
 
+@pytest.mark.slow
 def test_any_search_can_be_stepped_through():
     tuned = ks.tune_chunks(row_sums, (randn(1024, 8),), budget="300KiB", objective="largest")
     for result in (tuned, ks.audit_search([(256, False), (64, True), (256, False)], pick=64)):
@@ -54,15 +58,41 @@ def test_any_search_can_be_stepped_through():
         assert (len(explorer.result.rows), explorer.result.chunk_size) == (1, None)
         explorer.controls["step"].value = len(result.rows)
         assert explorer.result.summary.endswith("The pick is 64.")
-    with pytest.raises(ks.KernelscopeError, match=r"takes a result of ks\.tune_chunks"):
+    with pytest.raises(ks.KernelscopeError, match=r"takes a result of ks\.tune, "):
         ks.widgets.search(ks.check(torch.relu, (randn(3),), only="empty"))
 
 
+@pytest.mark.slow
 def test_sliding_the_budget_tunes_again():
     explorer = ks.widgets.budget(row_sums, (randn(1024, 8),), budget="300KiB", objective="largest")
     assert explorer.result.chunk_size == 64  # a row's product takes 4 KiB
     explorer.controls["budget"].label = "1 MiB"
     assert explorer.result.chunk_size == 128
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_budget_turns_gradients_on_only_for_a_training_step(trains):
+    model = nn.Linear(4, 4)
+
+    def fn(x, chunk_size):
+        loss = sum(model(part).sum() for part in x.split(chunk_size))
+        return loss.backward() if trains else loss
+
+    explorer = ks.widgets.budget(fn, (randn(16, 4),), objective="largest", max_chunk_size=4)
+    assert (explorer.result.details["grad_enabled"], explorer.result.chunk_size) == (trains, 4)
+
+
+def test_the_grain_of_a_users_kernel_is_judged_and_timed_again(monkeypatch):
+    spend = fake_machine(monkeypatch).function(1e-4)
+
+    def scaled(x, block=4):
+        spend()
+        return x * (3 if block == 16 else 2)
+
+    explorer = ks.widgets.kernel_grain(lambda rows=8: (scaled, (randn(rows),)), "block", [8])
+    assert [row["name"] for row in explorer.result.rows] == ["one thread", "4 (yours)"]
+    explorer.controls["grain"].value = 16
+    assert (kinds(explorer.result), explorer.status.value) == (["wrong"], "")
 
 
 def test_an_interrupted_widget_keeps_its_last_result_and_measures_again():

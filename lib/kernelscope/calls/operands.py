@@ -134,6 +134,8 @@ def lend(
     holder, requires_grad = operand.holder, operand.requires_grad or differentiated
     if not operand.values.is_inference():
         _lend_memory(operand, memory, undo)
+    if operand.role == "buffer" and not (requires_grad or written or operand.values.is_inference()):
+        return holder, holder  # as loaded from safetensors it is a view, and frozen code would not know its stand-in
     # A write can make a plain tensor part of the run's graph for good, and autograd refuses one to a leaf of ours.
     if not operand.is_tied and not (written and not operand.requires_grad and operand.role in _MAY_JOIN_A_GRAPH):
         return holder.requires_grad_(requires_grad), holder

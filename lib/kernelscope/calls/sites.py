@@ -20,7 +20,8 @@ from kernelscope.calls.walk import LIBRARIES
 from kernelscope.cells import cite
 
 _PACKAGE = Path(__file__).parents[1]
-_OURS = tuple(f"{_PACKAGE / folder}/" for folder in ("calls", "checks", "engine", "measure", "process", "speed"))
+_FOLDERS = ("calls", "checks", "engine", "measure", "plans", "process", "speed")
+_OURS = tuple(f"{_PACKAGE / folder}/" for folder in _FOLDERS)
 _TORCH = f"{Path(torch.__file__).parent}/"
 
 Handler = Callable[[Call], Any]

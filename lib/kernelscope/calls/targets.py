@@ -5,7 +5,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -60,17 +60,29 @@ def load_file(path: Path) -> ModuleType:
     return module
 
 
-def load_target(target: str) -> Callable[..., Any]:
-    place, name = split_target(target)
+def _import(place: Path | str, label: str) -> ModuleType:
     _add_to_path(_root())
     importlib.invalidate_caches()
-    label = place.name if isinstance(place, Path) else place
     try:
-        module = load_file(place) if isinstance(place, Path) else importlib.import_module(place)
+        return load_file(place) if isinstance(place, Path) else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise UsageError(f"The target {label} could not be imported. {describe_exception(error)}") from error
-    if not hasattr(module, name):
-        own = [key for key, value in inspect.getmembers(module, callable) if inspect.getmodule(value) is module]
-        raise unknown_name(f"function in {label}:", name, own)
-    function: Callable[..., Any] = getattr(module, name)
+
+
+def load_targets(targets: Iterable[str]) -> list[tuple[ModuleType, str]]:
+    """Each one's module, and the name of its function there. A file is run once, however many targets it has."""
+    modules: dict[Path | str, ModuleType] = {}
+    loaded = []
+    for place, name in map(split_target, targets):
+        label = place.name if isinstance(place, Path) else place
+        module = modules[place] = modules.get(place) or _import(place, label)
+        if not hasattr(module, name):
+            own = [key for key, value in inspect.getmembers(module, callable) if inspect.getmodule(value) is module]
+            raise unknown_name(f"function in {label}:", name, own)
+        loaded.append((module, name))
+    return loaded
+
+
+def load_target(target: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(*load_targets([target])[0])
     return function

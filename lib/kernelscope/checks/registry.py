@@ -1,7 +1,7 @@
 """Every correctness check. `check`, `investigate`, the atlas and `diff` know them only from here."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from kernelscope.calls.subject import Subject
@@ -75,11 +75,11 @@ CHECKS = {check.name: check for check in (LAYOUTS, EMPTY, BATCH, COMPILE, PRECIS
 Names = str | Iterable[str] | None
 
 
-def named(names: Names) -> list[str]:
+def named(names: Names, also: Sequence[str] = ()) -> list[str]:
     """As people type them, in a list or in one string."""
     words = re.findall(r"[^\s,;]+", names) if isinstance(names, str) else list(map(str, names or ()))
     words = [word.strip().lower().removeprefix("check_") for word in words]
     for word in words:
-        if word not in CHECKS:
-            raise unknown_name("check", word, CHECKS)
+        if word not in (*CHECKS, *also):
+            raise unknown_name("check", word, (*CHECKS, *also))
     return words

@@ -132,7 +132,9 @@ class Checking(Generic[V]):
         if left:
             has_hung = self.runner.hangs >= MAX_HANGS
             self.seconds_needed = 0 if has_hung else self.search.seconds_needed
-            reason = "too many had hung." if has_hung else self.runner.allowance.shortfall(self.seconds_needed)
+            reason = (
+                "too many earlier runs had hung." if has_hung else self.runner.allowance.shortfall(self.seconds_needed)
+            )
             what = f"{len(left)} of {plural(len(left) + len(tried), self.noun)}"
             self.untested.append(Untested(what, reason, any(map(self.is_common, left))))
 

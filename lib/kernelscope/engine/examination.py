@@ -49,6 +49,7 @@ class Examination:
     """What an investigation of a call is given. A check that the user asked for `by_name` is the stricter.
 
     Where the user has chosen the checks, it `insists` on each: one that is left undecided denies the pass.
+    In a gate a known fault may be accepted, so every place that has it is sought, and nothing is left to the clock.
     """
 
     subject: Subject
@@ -56,6 +57,12 @@ class Examination:
     name: str
     by_name: bool = False
     insists: bool = False
+    is_gate: bool = False
+
+    @property
+    def reports_errors(self) -> bool:
+        """Whether a fault is an error even in a way that the call does not run in."""
+        return self.by_name or (self.is_gate and self.insists)
 
     def share(self, fraction: float) -> "Examination":
         return replace(self, runner=self.runner.share(fraction))
@@ -79,8 +86,8 @@ def _inputs(subject: Subject) -> str:
 Work = Callable[[Examination], list[Result]]
 
 
-def allowance_of(max_seconds: float | None) -> Allowance:
-    return Allowance(parse_seconds(DEFAULT_MAX_SECONDS if max_seconds is None else max_seconds, "max_seconds"))
+def allowance_of(max_seconds: float | None, default: float = DEFAULT_MAX_SECONDS) -> Allowance:
+    return Allowance(parse_seconds(default if max_seconds is None else max_seconds, "max_seconds"))
 
 
 def _first_call(call: Call, known: frozenset[str], in_a_worker: bool) -> tuple[Outline, float] | FailsAsGiven:
@@ -111,7 +118,7 @@ def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) 
     """Make the call once. If its process is lost, twice for a crash, the outcome says how."""
     processes, allowance = runner.processes, runner.allowance
     probe = partial(_first_call, walked.call, walked.paths, processes.has_worker)
-    limits, start = Limits(max(MIN_FIRST_CALL_SECONDS, allowance.seconds)), time.perf_counter()
+    limits, start = Limits(max(MIN_FIRST_CALL_SECONDS, allowance.seconds), runner.max_memory), time.perf_counter()
     child.heartbeat(2 * limits.timeout)
     outcome = processes.warm_up(probe, limits)
     if outcome.status == "crashed" or (isinstance(outcome.value, FailsAsGiven) and processes.send_by_name()):
@@ -125,7 +132,7 @@ def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) 
     if site := missing_op(subject, processes, limits):
         if processes.send_by_name():
             return begin(walked, name, runner, by_name=by_name)
-        raise CannotBeSent(f"there it does not run {site}, as it does in your process")
+        raise CannotBeSent(f"the call runs {site} in your process, but not in the fresh one")
     allowance.refund(time.perf_counter() - start - outcome.seconds)  # a fresh process takes seconds to import torch
     return Examination(subject, replace(runner, run_seconds=seconds), name, by_name)
 
@@ -139,10 +146,13 @@ def examine(
     investigation: str,
     by_name: bool = False,
     make: Callable[[], Call] | None = None,
+    max_memory: int | None = None,
+    if_too_large: Callable[[Subject, Runner], list[Result]] | None = None,
 ) -> list[Result]:
     """Do the work. If the call cannot even be made, the one result says why, under the name of `investigation`.
 
-    `make` builds the call anew, for a fresh process that it cannot be sent to.
+    `make` builds the call anew, for a fresh process that it cannot be sent to. `if_too_large` takes the place of the
+    work when the call runs out of memory.
     """
     require_torch(investigation)
     grad_enabled = torch.is_grad_enabled()
@@ -156,15 +166,20 @@ def examine(
         if walked.is_compiled:
             require_torch(f"{investigation} of compiled code", COMPILED_CALLS_SINCE)
         if reason := why_unsupported(walked.reached.devices):
-            return [_not_checked(reason, name, investigation)]
+            return [not_checked(reason, name, investigation)]
         try:
-            begun = begin(walked, name, Runner(allowance, processes, progress=progress), by_name=by_name)
-            return work(begun) if isinstance(begun, Examination) else [_lost(begun, name, investigation)]
+            runner = Runner(allowance, processes, max_memory=max_memory, progress=progress)
+            begun = begin(walked, name, runner, by_name=by_name)
+            if isinstance(begun, Examination):
+                return work(begun)
+            if if_too_large and begun.status == "memory":
+                return if_too_large(walked, runner)
+            return [_lost(begun, name, investigation)]
         except FailsAsGiven as failure:
             raise KernelscopeError(f"{name} fails on its own arguments. {failure}") from None
 
 
-def _not_checked(reason: str, name: str, investigation: str) -> Result:
+def not_checked(reason: str, name: str, investigation: str) -> Result:
     return Result(
         investigation=investigation,
         subject=name,
@@ -190,9 +205,9 @@ def _lost(outcome: Outcome[Any], name: str, investigation: str) -> Result:
         )
         untested = [Untested("everything else", "the call itself crashes.")]
         return build(summary="WRONG: the call crashes as given.", decided=True, findings=[crash], untested=untested)
-    reason = f"the probe failed: {outcome.message}."
+    reason = f"the run failed: {outcome.message}."
     if outcome.status in ("timeout", "stalled"):
         reason = f"the call {outcome.message}."
     if outcome.status == "timeout":
         reason += " Raise max_seconds."
-    return _not_checked(reason, name, investigation)
+    return not_checked(reason, name, investigation)

@@ -80,7 +80,7 @@ def finding_of(
     first = tried.verdict.differences[0] if tried.verdict.differences else None
     return Finding(
         kind=kind,
-        severity="error" if kind != "imprecise" and (examination.by_name or as_given) else "warning",
+        severity="error" if kind != "imprecise" and (examination.reports_errors or as_given) else "warning",
         key=":".join(filter(None, (kind, examination.name, check, symptom))),
         cause=cause(check, kind, place, symptom),
         summary=summary + cause_sentence(place),

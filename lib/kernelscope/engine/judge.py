@@ -34,8 +34,8 @@ LIKE_JITTER = 2
 RANDOM = "it draws random numbers where they cannot be replayed: in compiled code, a custom op or another thread."
 SENSITIVE = "the results differ widely, but so do two runs on inputs that differ by rounding."
 TIES = "the values have ties, which may be broken either way."
-UNSTABLE = "the values have ties, or are as unstable as ties are."
-TEXT = "text in the output differs, which rounding might explain. Check the numbers behind it alone."
+UNSTABLE = "the values have ties, or are just as sensitive to rounding."
+TEXT = "text in the output differs, which rounding might explain. Check the numbers that it comes from."
 
 
 @dataclass(frozen=True)

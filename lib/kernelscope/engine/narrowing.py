@@ -4,6 +4,7 @@ A wrong value is traced by running the variant and its reference side by side: t
 different results from the same inputs. A failure is at the op that was under way.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -33,6 +34,8 @@ MAX_ELEMENT = 1e4
 
 # An op has gone wrong once its results differ by this many times what jittering the call's inputs does to them.
 BEYOND_JITTER = 5
+
+MAX_KEPT_BYTES = 2**30
 
 
 class _Digest(NamedTuple):
@@ -93,9 +96,14 @@ class Origins(NamedTuple):
     backward: Place | None = None
 
 
-def _origins(subject: Subject, variant: Variant, in_float64: bool) -> Origins:
+def _options(subject: Subject, in_float64: bool) -> tuple[Options, Options]:
+    """For a plain run, and for a jittered one."""
     options = Options(in_float64=in_float64)
-    jitter = replace(options, jitter=0, fill=FILLS[1], jitter_eps=0 if in_float64 else subject.habits.eps)
+    return options, replace(options, jitter=0, fill=FILLS[1], jitter_eps=0 if in_float64 else subject.habits.eps)
+
+
+def _origins(subject: Subject, variant: Variant, in_float64: bool) -> Origins:
+    options, jitter = _options(subject, in_float64)
     runs = ((variant, options), (variant.reference(), options), (variant.reference(), jitter))
     ours, theirs, jittered = (_Digests(subject).run(*run).events for run in runs)
     forward = backward = None
@@ -123,6 +131,62 @@ def _origins(subject: Subject, variant: Variant, in_float64: bool) -> Origins:
 def origins(subject: Subject, runner: Runner, variant: Variant, verdict: Verdict) -> Origins:
     probe = partial(_origins, subject, variant, verdict.shows_in_float64)
     return runner.run(probe, runs=3 * WATCHED_RUNS).value or Origins()
+
+
+@dataclass
+class _Values(_Digests):
+    """It also keeps each op's results, as far as they fit."""
+
+    values: dict[object, list[Tensor]] = field(default_factory=dict)
+    room: int = MAX_KEPT_BYTES
+
+    def made(self, event: Event[_Digest], tensors: list[Tensor]) -> list[_Digest]:
+        if (size := sum(tensor.numel() * tensor.element_size() for tensor in tensors)) <= self.room:
+            self.room -= size
+            with torch._C._DisableFuncTorch():
+                self.values[event.key] = [tensor.detach().clone() for tensor in tensors]
+        return self.kept(tensors)
+
+
+@dataclass
+class _Mending(_Digests):
+    """An op that goes wrong is noted and given the reference's results, so that it hides no later fault."""
+
+    reference: _Values | None = None
+    jittered: dict[object, Event[_Digest]] = field(default_factory=dict)
+    culprits: dict[object, Place] = field(default_factory=dict)
+
+    def made(self, event: Event[_Digest], tensors: list[Tensor]) -> list[_Digest]:
+        assert self.reference
+        digests, other = self.kept(tensors), self.reference.events.get(event.key)
+        if other is None:
+            return digests
+        moved = self.jittered.get(event.key, other)
+        if any(_differ(digests, other.outputs, moved.outputs)) and not any(
+            _differ(event.inputs, other.inputs, moved.inputs)
+        ):
+            if event.forward not in self.culprits:
+                self.culprits[event.key] = event.place
+            for tensor, right in zip(tensors, self.reference.values.get(event.key, ()), strict=False):
+                if tensor.shape == right.shape:
+                    with suppress(RuntimeError), torch._C._DisableFuncTorch():  # an expanded tensor cannot be written
+                        tensor.data.copy_(right)
+        return digests
+
+
+def _every_origin(subject: Subject, variant: Variant, in_float64: bool) -> list[Place]:
+    options, jitter = _options(subject, in_float64)
+    reference = _Values(subject).run(variant.reference(), options)
+    jittered = _Digests(subject).run(variant.reference(), jitter).events
+    return list(_Mending(subject, reference=reference, jittered=jittered).run(variant, options).culprits.values())
+
+
+def every_origin(subject: Subject, runner: Runner, variant: Variant, verdict: Verdict) -> list[Place]:
+    """Not only the first op that gives wrong values, but all. An exception or a crash has only the one."""
+    if verdict.status not in OF_VALUES:
+        return list(filter(None, origins_of(subject, runner, variant, verdict)))
+    probe = partial(_every_origin, subject, variant, verdict.shows_in_float64)
+    return runner.run(probe, runs=4 * WATCHED_RUNS).value or []
 
 
 def _under_way(subject: Subject, variant: Variant, options: Options) -> Place | None:

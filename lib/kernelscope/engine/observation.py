@@ -8,9 +8,10 @@ import numpy
 import torch
 from torch import Tensor
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.sites import Site
 from kernelscope.calls.subject import Fresh, Subject
-from kernelscope.calls.tensors import is_inexact, leaves, same
+from kernelscope.calls.tensors import held_tensors, is_dense, is_inexact, leaves, same, share_memory
 from kernelscope.engine.variant import Ref
 
 
@@ -65,6 +66,20 @@ def _plain(tensor: Tensor) -> Tensor:
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     is_plain_subclass = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return tensor.as_subclass(Tensor) if is_plain_subclass else tensor
+
+
+def shared_memory(subject: Subject, call: Call, output: Any) -> frozenset[tuple[str, str]]:
+    """Pairs of an output, and an argument, weight or other output whose memory it shares."""
+    # A compiled or wrapped function may have other names for its arguments.
+    given = dict(zip(subject.call.argument_names(), call.args, strict=True)) | call.kwargs
+    others = {path: tensor for name, value in given.items() for path, tensor in held_tensors(value, name).items()}
+    others |= {operand.name: operand.holder for operand in subject.with_role("parameter", "buffer")}
+    pairs = set()
+    for path, tensor in held_tensors(output).items():
+        if is_dense(tensor):
+            pairs |= {(path, name) for name, other in others.items() if is_dense(other) and share_memory(tensor, other)}
+            others[path] = tensor
+    return frozenset(pairs)
 
 
 def largest_change(before: Tensor, after: Tensor) -> float:

@@ -85,7 +85,7 @@ def of_lost_probe(outcome: Outcome[Any]) -> Verdict:
     if outcome.status in ("crashed", "timeout"):
         return Verdict("crash" if outcome.status == "crashed" else "hang", outcome.message)
     if outcome.status == "raised":
-        return Verdict("untested", f"the probe failed: {outcome.message}")
+        return Verdict("untested", f"the run failed: {outcome.message}")
     return Verdict(
         "untested", f"the probe {'ran out of memory: ' if outcome.status == 'memory' else ''}{outcome.message}."
     )

@@ -16,10 +16,11 @@ from kernelscope.checks.compile.variants import CallToCompile
 from kernelscope.checks.precision.variants import HALVES, dtype_name
 from kernelscope.checks.registry import BATCH, CHECKS, COMPILE, EMPTY, LAYOUTS, PRECISION, REPEAT, Check, Names, named
 from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.verdict import ENDINGS
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.process.runner import Allowance
 from kernelscope.quantities import join_words, plural
-from kernelscope.results.finding import Untested
+from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result, combine, tally
 from kernelscope.speed.layout_costs import with_costs
 from kernelscope.versions import require_torch
@@ -76,8 +77,19 @@ def run_checks(checks: Sequence[Check], examination: Examination, others_share: 
     return [results[check] for check in checks]
 
 
-def _insisting(checks: Sequence[Check], examination: Examination) -> list[Result]:
-    return run_checks(checks, replace(examination, insists=True))
+def _run_chosen(checks: Sequence[Check], insists: bool, is_gate: bool, examination: Examination) -> list[Result]:
+    results = run_checks(checks, replace(examination, insists=insists, is_gate=is_gate))
+    allowance = examination.runner.allowance
+    if is_gate and (allowance.left <= 0 or any(result.details.get("seconds_needed") for result in results)):
+        late = Untested("part of the checks", allowance.shortfall(), essential=True)  # a faster machine might fail
+        results[0] = replace(results[0], untested=[*results[0].untested, late])
+    return results
+
+
+def _is_mild_fault(finding: Finding) -> bool:
+    """A wrong answer in a way that the call does not run in. It is only a warning, but that way is not correct."""
+    is_basic = any(check.is_basic and finding.cause.startswith(f"{check.name}:") for check in CHECKS.values())
+    return finding.severity == "warning" and finding.kind in ("wrong", "race", *ENDINGS) and not is_basic
 
 
 def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowance: Allowance) -> Result:
@@ -95,15 +107,19 @@ def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowan
             else join_words(list(dict.fromkeys(failed)))
         )
         return replace(whole, summary=f"WRONG with {way}: {counted}.")
+    faulty = [part for part in parts if part.investigation in titles and any(map(_is_mild_fault, part.findings))]
+    judging = [part for part in judging if part not in faulty]
     if not judging and not any(item.essential for item in whole.untested):
-        nothing = Untested("whether the answers are right", "no correctness check applies to this call.", True)
-        whole = replace(whole, untested=[nothing, *whole.untested])
+        reason = "no check found the answers to agree." if faulty else "no correctness check applies to this call."
+        whole = replace(whole, untested=[Untested("whether the answers are right", reason, True), *whole.untested])
     variants = plural(sum(part.details["judged"] for part in judging), "variant")
     ways = join_words([titles[part.investigation] for part in judging])
     if whole.decided:
         summary = f"Correct in {variants}: {ways}."
     else:
         summary = f"NOT CHECKED in full. No error in {ways}." if judging else "NOT CHECKED."
+    if faulty:
+        counted = f"It goes wrong with {join_words([titles[part.investigation] for part in faulty])}: {counted}"
     return replace(whole, summary=f"{summary} {counted}." if whole.findings else summary)
 
 
@@ -126,6 +142,20 @@ def check(
     >>> result.ok, result.findings[0].cause
     (False, 'layouts:raises:view')
     """
+    return run_check(fn, args, kwargs, only, skip, max_seconds, name)
+
+
+def run_check(
+    fn: Callable[..., Any] | Case | str,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    only: Names,
+    skip: Names,
+    max_seconds: float | None,
+    name: str | None,
+    *,
+    is_gate: bool = False,
+) -> Result:
     require_torch("check")
     checks = _chosen(only, skip)
     seconds = allowance_of(max_seconds).seconds
@@ -137,7 +167,7 @@ def check(
     else:
         call = as_call(fn, args, kwargs)  # type: ignore[arg-type]
         name, make = name or name_of(call.fn), None
-    allowance, work = Allowance(seconds), partial(run_checks if only is None else _insisting, checks)
+    allowance, work = Allowance(seconds), partial(_run_chosen, checks, only is not None, is_gate)
     parts = examine(call, name, allowance, work, investigation=checks[0].investigation, make=make)
     return concluded(parts, investigation="check", name=name, allowance=allowance)
 

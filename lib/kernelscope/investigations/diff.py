@@ -31,6 +31,7 @@ ROW_NAMES: dict[str, Callable[[Row, Row], str | None]] = {
     "compare": lambda row, first: None if row is first else f"{row.get('name')} against {first.get('name')}",
     "scan_threads": lambda row, first: _thread_row(row) if row.get("confirmed") else None,
     "try_changes": lambda row, first: row.get("change"),
+    "speed_up": lambda row, first: row.get("change"),
     "measure_overlap": lambda row, first: f"{row.get('part')} at cap {row.get('cap')}",
 }
 
@@ -81,7 +82,8 @@ def _retests(part: Result, finding: Finding) -> bool:
         if part.investigation == check.investigation:
             is_cost = finding.kind in ("slow_layout", "hidden_copy", "format_lost")
             return _retests_cost(part, finding) if is_cost else check.retests(part, finding)
-    rules = {"scan_threads": _retests_threads, "try_changes": _retests_change, "trace_model": _retests_trace}
+    rules = {"scan_threads": _retests_threads, "trace_model": _retests_trace}
+    rules |= dict.fromkeys(("try_changes", "speed_up"), _retests_change)
     return rules.get(part.investigation, _covers_the_sizes)(part, finding)
 
 
@@ -211,7 +213,7 @@ class _Diff:
         self._add_row(found, GONE if is_gone else UNKNOWN)
         if not is_gone:
             essential = found.finding.severity == "error" and bool(self.b.like(found.home))
-            reason = "run A found it, and run B did not test the same again."
+            reason = "run A found it, and run B did not repeat that test."
             self.untested.append(Untested(found.finding.key, reason, essential))
 
     def ratio_rows(self) -> Iterator[Row]:
@@ -225,11 +227,11 @@ class _Diff:
     def note_undecided(self) -> None:
         a, b = self.a, self.b
         if not any(part.decided and any(other.decided for other in a.like(part)) for part in b.parts):
-            reason = "no investigation of one subject was decided in both runs."
+            reason = "no investigation reached a verdict on the same function or model in both runs."
             self.untested.insert(0, Untested("every comparison", reason, essential=True))
         for part in b.parts:
             if any(item.essential for item in part.untested) and not part.decided and a.like(part):
-                reason = "run B did not decide it, so a new fault may have gone unseen."
+                reason = "run B reached no verdict on it, so a new fault may have gone unseen."
                 self.untested.append(Untested(f"{part.investigation} of {part.subject}", reason, essential=True))
 
 
@@ -260,7 +262,7 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
     return Result(
         investigation="diff",
         subject="run B against run A",
-        summary=summary if are_related else "NOT COMPARED: the two runs have no subject in common.",
+        summary=summary if are_related else "NOT COMPARED: the two runs have no function or model in common.",
         decided=are_related,
         machine=machine.facts(),
         findings=compared.findings if are_related else [],

@@ -22,8 +22,8 @@ from kernelscope.results.result import Result, combine
 from kernelscope.speed.layout_costs import with_costs
 from kernelscope.speed.op_timing import time_ops
 from kernelscope.speed.overlap import measure_overlap
-from kernelscope.speed.ranking import try_changes
 from kernelscope.speed.sizes import scan_sizes
+from kernelscope.speed.speedup.speed_up import try_changes
 from kernelscope.speed.threads import scan_threads
 from kernelscope.speed.trace import Recording, traced
 from kernelscope.tuner.tune import tune_chunks
@@ -208,7 +208,8 @@ class _Investigation:
     def _changes(self, recording: Recording, examination: Examination) -> Result:
         pick = self.parts["tune_chunks"].details.get("chunk_size") if self.unchunked else None
         known = self.parts[LAYOUTS.investigation].findings
-        result = try_changes(examination, recording, chunk_size=None if pick == self.chunk_size else pick, faults=known)
+        size = None if pick == self.chunk_size else pick
+        result = try_changes(examination, recording, chunk_size=size, checks=self.parts)
         reported = {finding.kind for finding in known if finding.severity == "warning"}
         return replace(result, findings=[finding for finding in result.findings if finding.kind not in reported])
 

@@ -1,9 +1,11 @@
 """Compile a kernel against torch's stable ABI, cache it and load it.
 
-The compiler is called directly. Each build writes to a folder of its own and renames the result into place, so there
-is no lock for a killed or concurrent build to leave behind, as there is with torch.utils.cpp_extension.
+The compiler is called directly. Processes that want the same library take turns, by a lock that the system releases
+when its holder dies. The lock only saves work: each build writes to a folder of its own and renames the result into
+place, so two at once do no harm.
 """
 
+import fcntl
 import hashlib
 import os
 import platform
@@ -13,6 +15,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,9 +29,14 @@ from kernelscope.errors import KernelError, shorten
 from kernelscope.measure import machine
 from kernelscope.versions import require_torch
 
+KERNELS = Path(__file__).parent
 CACHE_VARIABLE = "KERNELSCOPE_CACHE"
 STABLE_ABI_SINCE = "2.10"
 BUILD_SECONDS = 300
+
+# A build takes seconds. One that holds the lock this long is stopped or stuck, and is not waited for.
+WAIT_SECONDS = 60
+POLL_SECONDS = 0.05
 
 # The kernels unroll and vectorise by hand, so -O3 would only double the time of the build.
 FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast")
@@ -53,31 +63,37 @@ def _command(portable: bool) -> list[str]:
     ]
 
 
-def _with_headers(source: str) -> list[str]:
-    code = Path(__file__).with_name(source).read_text(encoding="utf-8")
+def _with_headers(source: Path) -> list[str]:
+    code = source.read_text(encoding="utf-8")
     headers = re.findall(r'^#include "(.+)"', code, re.MULTILINE)
-    return [code, *(text for header in headers for text in _with_headers(header))]
+    return [code, *(text for header in headers for text in _with_headers(source.parent / header))]
 
 
 @cache
 def build_key(source: str, portable: bool = False) -> str:
     """Changes with anything that changes the binary or its speed."""
-    parts = [_with_headers(source), _command(portable), machine.cpu_name(), platform.platform(), str(torch.__version__)]
+    code = _with_headers(KERNELS / source)
+    parts = [code, _command(portable), machine.cpu_name(), platform.platform(), str(torch.__version__)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _compile(source: str, portable: bool, library: Path) -> None:
+def _compile(source: str, portable: bool, libraries: Sequence[str], library: Path) -> None:
     command, torch_folder = _command(portable), Path(torch.__file__).parent
     if not shutil.which(command[0]):
         raise KernelError(
             f"kernelscope's own kernels need a C++ compiler, and {command[0]!r} was not found. Install g++ or clang++, "
             "or set CXX to one. Investigating your own function needs no compiler."
         )
-    library.parent.mkdir(parents=True, exist_ok=True)
+    print(
+        f"kernelscope is building {Path(source).name} for this machine, once. It takes some seconds.", file=sys.stderr
+    )
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
         output = Path(folder, library.name)
-        command += [f"-I{torch_folder / 'include'}", str(Path(__file__).with_name(source)), "-o", str(output)]
+        command += [f"-I{torch_folder / 'include'}", str(KERNELS / source), "-o", str(output)]
+        # conda keeps torch's headers and libraries at the top of the environment.
+        command += ["-idirafter", str(Path(sys.prefix, "include"))]
         command += [f"-L{torch_folder / 'lib'}", f"-L{Path(sys.prefix, 'lib')}", "-ltorch_cpu"]
+        command += [f"-l{name}" for name in libraries]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=BUILD_SECONDS)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
@@ -93,14 +109,43 @@ def _is_whole(library: Path) -> bool:
     return hashlib.sha256(content[:-size]).digest() == content[-size:]
 
 
+@contextmanager
+def _turn_to_build(library: Path) -> Iterator[None]:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + WAIT_SECONDS
+    # The file stays. If it were deleted, one process could lock the old file while another locks a new one.
+    with library.with_suffix(".lock").open("a") as file:
+        while _is_held_elsewhere(file.fileno()) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it held by any child that was forked meanwhile
+
+
+def _is_held_elsewhere(descriptor: int) -> bool:
+    """Takes the lock if it is free. On a file system that has no locks, nobody holds it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 @cache
-def load(source: str, portable: bool = False) -> Any:
-    """The ops of a C++ file in this folder. `portable` gives the build that Arm gets, under a namespace of its own."""
+def load(source: str, portable: bool = False, libraries: tuple[str, ...] = ()) -> Any:
+    """The ops of a C++ file, whose path is absolute or starts from this folder. It is linked with `libraries`.
+
+    `portable` gives the build that Arm gets, in a namespace of its own.
+    """
     require_torch("Building kernelscope's own kernels", STABLE_ABI_SINCE, KernelError)
     library = cache_folder() / "kernels" / f"{Path(source).stem}-{build_key(source, portable)}.so"
     try:
         if not _is_whole(library):
-            _compile(source, portable, library)
+            with _turn_to_build(library):
+                if not _is_whole(library):
+                    _compile(source, portable, libraries, library)
         torch.ops.load_library(library)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise KernelError(

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import _autograd, _profiler
@@ -32,6 +32,9 @@ EXHAUSTED = re.compile(
 # Triton's, for blocks that need more shared memory or registers than the GPU has.
 TOO_LARGE_BLOCKS = "OutOfResources"
 
+# The share of the free memory that a probe may take. Beyond it, the system might end another process first.
+PROBE_SHARE = 0.8
+
 MARK = "kernelscope.mark"
 
 
@@ -39,6 +42,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     named = isinstance(error, RuntimeError) and bool(EXHAUSTED.search(str(error)))
     is_tritons = type(error).__name__ == TOO_LARGE_BLOCKS
     return named or is_tritons or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+
+
+class MemoryEvent(NamedTuple):
+    time_ns: int
+    address: int
+    size: int  # negative when the block is freed
+    around: tuple[Any, ...]  # the profiler's events that it happened in, from the outermost
 
 
 @dataclass(frozen=True)
@@ -101,13 +111,14 @@ def recorded_events(*, ops: bool = True, shapes: bool = False) -> Iterator[list[
                 roots += _autograd._disable_profiler().experimental_event_tree()
 
 
-def _memory_events(events: Iterable[Any], scope: str = "") -> Iterator[tuple[int, int, int, str]]:
+def memory_events(events: Iterable[Any], device: torch.device, around: tuple[Any, ...] = ()) -> Iterator[MemoryEvent]:
+    """In the order of the tree, which is that of time only within one thread."""
     for event in events:
         fields = event.extra_fields
         if not isinstance(fields, _profiler._ExtraFields_Allocation):
-            yield from _memory_events(event.children, scope or event.name)
-        elif fields.device == CPU:
-            yield event.start_time_ns, fields.ptr, fields.alloc_size, scope
+            yield from memory_events(event.children, device, (*around, event))
+        elif fields.device == device:
+            yield MemoryEvent(event.start_time_ns, fields.ptr, fields.alloc_size, around)
 
 
 def _fill_in(usage: Usage, roots: list[Any]) -> None:
@@ -115,12 +126,12 @@ def _fill_in(usage: Usage, roots: list[Any]) -> None:
     marks = sorted(root.start_time_ns for root in roots if root.name == MARK)
     start, end = marks[0] if marks else 0, marks[1] if marks[1:] else math.inf
     level = 0
-    for time, address, size, scope in sorted(_memory_events(roots), key=lambda event: event[0]):
+    for time, address, size, around in sorted(memory_events(roots, CPU), key=lambda event: event.time_ns):
         level -= held.pop(address, 0)
         if size > 0 and start <= time < end:
             held[address] = size
             level += size
-            usage.allocations.append(Allocation(size, level, scope))
+            usage.allocations.append(Allocation(size, level, around[0].name if around else ""))
     usage.peak, usage.kept = max((allocation.level for allocation in usage.allocations), default=0), level
 
 
@@ -176,3 +187,7 @@ def free_bytes(device: torch.device) -> int:
         return machine.free_memory()
     unused = gpu().memory_reserved(device) - gpu().memory_allocated(device)
     return int(gpu().mem_get_info(device)[0] + unused)
+
+
+def probe_memory_limit() -> int:
+    return int(PROBE_SHARE * machine.free_memory())

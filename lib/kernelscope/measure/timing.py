@@ -48,6 +48,7 @@ class Alternative:
     threads: int | None = None
     rewarm: bool = False  # make untimed calls before each sample, to refill caches and wake the thread pool
     sample_seconds: float | None = None
+    calls: int | None = None  # in a sample, for a call that is warm already and whose time is known
     own_heap: bool = False  # keep the blocks that the others freed from serving this one's large allocations
 
 
@@ -113,12 +114,18 @@ def _use_threads(alternative: Alternative) -> None:
         switch_threads(alternative.threads)
 
 
+def sample_seconds() -> float:
+    return CUDA_SAMPLE_SECONDS if gpu_in_use() else SAMPLE_SECONDS
+
+
 def _calibrate(alternative: Alternative, clock: Clock) -> int:
     """Warm the call up, and count how many calls fill a sample. Setup counts, so that a slow one leaves rounds."""
+    if alternative.calls:
+        return alternative.calls
     _use_threads(alternative)
     with DeviceWatch() if has_unsupported_accelerator() else nullcontext():
         sample(alternative, 1, clock)
-    target = alternative.sample_seconds or (CUDA_SAMPLE_SECONDS if gpu_in_use() else SAMPLE_SECONDS)
+    target = alternative.sample_seconds or sample_seconds()
     calls, each = 1, float("inf")
     for _ in range(4):
         start = clock()

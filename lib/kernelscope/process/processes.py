@@ -3,8 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,7 @@ class Processes(ExitStack):
     has_worker = False  # whether what a probe leaves in its process is still there for the next
     can_fork = False
     was_sent = False
+    is_timing = False
 
     # Set once a probe has crashed in a used worker and not in a new one: an earlier probe had damaged it.
     was_damaged = False
@@ -63,6 +64,17 @@ class Processes(ExitStack):
 
     def renew(self) -> None:
         """Let nothing that earlier probes have done reach the next."""
+
+    @contextmanager
+    def for_timing(self) -> Iterator[None]:
+        """Within it the worker has the usual heap, so that one worker can time many calls and keep what it compiles."""
+        if self.can_fork:
+            self.renew()
+        self.is_timing = True
+        try:
+            yield
+        finally:
+            self.is_timing = False
 
     def send_by_name(self) -> bool:
         """Have each fresh process make the resident for itself. False if there is no such way, or no need."""
@@ -148,7 +160,7 @@ class Isolated(Processes):
     def run(self, probe: Callable[[], T], limits: Limits) -> Outcome[T]:
         was_used = bool(self._worker and self._worker.is_running)
         # Without forks the same worker must time the call too, for which it needs the usual heap.
-        wrapped = partial(_on_a_worker, probe, self.can_fork, 2 if self.runs_twice else 1)
+        wrapped = partial(_on_a_worker, probe, self.can_fork and not self.is_timing, 2 if self.runs_twice else 1)
         outcome = self._answer(wrapped, limits)
         if outcome.status == "crashed" and was_used:
             outcome = self._answer(wrapped, limits)

@@ -57,7 +57,7 @@ class Allowance:
 
     def shortfall(self, needed: float | None = None) -> str:
         """The reason for leaving something out, with the seconds that it would take if they are known."""
-        reason = f"beyond the time allowance of {format_seconds(self.seconds)}"
+        reason = f"beyond the time limit of {format_seconds(self.seconds)}"
         if needed is None:
             return f"{reason}. Raise max_seconds."
         enough = math.ceil(max(self.seconds, self.spent) + MARGIN * needed)

@@ -92,7 +92,7 @@ class Watch:
         """None if the child ended without an answer, or on Ctrl-C."""
         while not (interrupt.arrived or self._has_message()):
             if time.perf_counter() > self.start + START_SECONDS:
-                raise KernelscopeError(f"A process for the probe did not start within {START_SECONDS} s.")
+                raise KernelscopeError(f"A process to run your call in did not start within {START_SECONDS} s.")
         self.start = time.perf_counter()
         with suppress(psutil.NoSuchProcess, EOFError, ConnectionError):
             return self._follow(interrupt)

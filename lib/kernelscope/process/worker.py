@@ -115,7 +115,7 @@ class Worker:
             outcome = self.run(probe, Limits(START_SECONDS), [ties.channel, ties.lifeline])
             if outcome.value:
                 return outcome.value
-        raise KernelscopeError(f"No process could be started for a probe: {outcome.message}")
+        raise KernelscopeError(f"No process could be started to run your call in: {outcome.message}")
 
     def wait(self, pid: int) -> int:
         code = self.run(partial(Fork(None).wait, pid), Limits(START_SECONDS)).value if self.is_running else None

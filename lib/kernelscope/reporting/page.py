@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from kernelscope.errors import UsageError, shorten
-from kernelscope.files import PathLike, write_own
+from kernelscope.files import PAGE_SIGNATURE, PathLike, write_own
 from kernelscope.quantities import plural
 from kernelscope.results.result import Result, combine
 from kernelscope.views.html import render
-
-SIGNATURE = r'(?is)\s*<!doctype html>.*<meta name="generator" content="kernelscope">'
 
 
 def _machines(result: Result) -> list[dict[str, Any]]:
@@ -28,6 +26,10 @@ def page_html(result: Result, title: str, **notebook_run: Any) -> str:
     """`notebook_run` may give the `blocks`, `failure` and `parameters` of a notebook, and `in_run` for a link up."""
     defaults: dict[str, Any] = {"blocks": None, "failure": None, "parameters": {}, "in_run": False}
     return render("page.html", result=result, title=title, machines=_machines(result), **defaults | notebook_run)
+
+
+def write_page(result: Result, path: PathLike, title: str, *, overwrite: bool = False) -> None:
+    write_own(path, page_html(result, title), signature=PAGE_SIGNATURE, overwrite=overwrite)
 
 
 def write_report(
@@ -53,4 +55,4 @@ def write_report(
     if isinstance(results, Mapping):
         parts = [replace(part, subject=str(name)) for name, part in results.items()]
     whole = combine(parts, investigation="report", subject=plural(len(parts), "result"), details={})
-    write_own(path, page_html(whole, title), signature=SIGNATURE, overwrite=overwrite)
+    write_page(whole, path, title, overwrite=overwrite)

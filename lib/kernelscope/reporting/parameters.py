@@ -14,6 +14,7 @@ from kernelscope.calls.targets import split_target
 from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.quantities import parse_bytes, parse_count, parse_counts, parse_seconds
+from kernelscope.tuner.keywords import parse_keyword
 
 MAX_FILE_BYTES = 64 * 2**10
 MAX_SIDE = 64
@@ -29,11 +30,15 @@ class Parameters:
     target: str | Callable[..., Any] | None = None
     sizes: list[int] | None = None
     threads: list[int] | None = None
+    grain: str | None = None
+    grains: list[int] | None = None
     shape: tuple[int, int, int] = (4, 4, 4)
     max_seconds: float | None = None
     max_memory: int | None = None
     budget: int | None = None
     max_chunk_size: int = 1024
+    argument: str = "chunk_size"
+    candidates: list[int] | None = None
     objective: str = "fastest"
     log: str | None = None
     caps: list[int] | None = None
@@ -92,6 +97,12 @@ def _threads(value: object, name: str) -> list[int]:
     return counts
 
 
+def _grain(value: object, name: str) -> str:
+    if str(value).strip()[:1].isdigit():
+        raise UsageError(f"{name} takes the name of the kernel's argument, such as grain. Give its values as grains.")
+    return parse_keyword(value, name)
+
+
 def _shape(value: object, name: str) -> tuple[int, ...]:
     sides = parse_counts(re.sub("[xX×]", ",", value) if isinstance(value, str) else value, name)
     if len(sides) not in (1, 3) or max(sides) > MAX_SIDE:
@@ -103,11 +114,15 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "target": _target,
     "sizes": parse_counts,
     "threads": _threads,
+    "grain": _grain,
+    "grains": parse_counts,
     "shape": _shape,
     "max_seconds": parse_seconds,
     "max_memory": parse_bytes,
     "budget": parse_bytes,
     "max_chunk_size": parse_count,
+    "argument": parse_keyword,
+    "candidates": parse_counts,
     "objective": _one_of("fastest", "largest"),
     "log": _text,
     "caps": parse_counts,

@@ -25,6 +25,8 @@ from kernelscope.results.opening import topic
 from kernelscope.results.result import Result, combine
 from kernelscope.results.storage import SIGNATURE
 from kernelscope.speed.sweep import DEFAULT_MAX_SECONDS, planned_sizes
+from kernelscope.subjects.grain_kernel import as_kernel
+from kernelscope.subjects.grain_map import parse_grains
 
 # What --quick allows one sweep of a target, and one of the several sweeps of a built-in subject.
 QUICK_SECONDS = 8
@@ -121,8 +123,21 @@ class Session:
             case = as_case(target)
             case.check(pair=self._pair)
             planned_sizes(case, self.parameters.sizes if "sizes" in self._names else None)
+            self._check_grain(case)
             self._case_of = target, case
         return self._case_of[1]
+
+    def _check_grain(self, case: Case) -> None:
+        """Now, and not after the sweeps that come before the map."""
+        given = self.parameters
+        if "grains" in self._names and given.grains:
+            parse_grains(given.grains)
+            if not given.grain:
+                raise UsageError(
+                    f"grains needs grain as well: the name of the argument of {case.name} that takes the grain."
+                )
+        if "grain" in self._names and given.grain:
+            as_kernel(case, given.grain)
 
     def _plain_function(self) -> Function | None:
         """A target in the notebook that needs arguments is no case, and is given the notebook's own."""

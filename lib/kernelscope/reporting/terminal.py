@@ -1,25 +1,9 @@
 """Results as plain text, for the commands that need no Jupyter."""
 
-import textwrap
 from collections.abc import Iterator
 
-from kernelscope.measure.statistics import Ratio
-from kernelscope.quantities import format_bytes
+from kernelscope.results import listing
 from kernelscope.results.result import Result
-
-
-def _changes(result: Result) -> Iterator[str]:
-    for row in result.rows:
-        figures = []
-        if row["ratio"] is not None:
-            figures.append(Ratio.of(row).against())
-        if row["difference"] is not None:
-            figures.append(f"outputs differ by {row['difference']:.2g}")
-        if row["memory_bytes"] is not None:
-            figures.append(f"memory {'+' if row['memory_bytes'] >= 0 else ''}{format_bytes(row['memory_bytes'])}")
-        yield f"  {row['change']}: {row['outcome']}. {', '.join(figures)}"
-        if row["recommended"]:
-            yield textwrap.indent(row["line"], " " * 6)
 
 
 def _differences(result: Result) -> Iterator[str]:
@@ -43,4 +27,4 @@ def lines(result: Result) -> Iterator[str]:
     yield from result._opening()
     for part in result.parts:
         yield f"{part.investigation}: {part.summary}"
-        yield from _changes(part) if part.investigation == "try_changes" else ()
+        yield from listing.lines(part)

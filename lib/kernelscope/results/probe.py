@@ -1,7 +1,7 @@
-"""One call that a search over chunk sizes made."""
+"""One step of a search: over chunk sizes, or over the settings of any knobs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Outcome = Literal["fits", "over_budget", "out_of_memory", "error"]
 Purpose = Literal["fit", "memory", "time"]
@@ -29,3 +29,15 @@ class Probe:
     @property
     def fitted(self) -> bool:
         return self.outcome == "fits"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One setting that `tune` tried, why, and what came of it. docs/tuning.md lists the outcomes."""
+
+    setting: dict[str, Any]
+    outcome: str
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    reason: str = ""
+    detail: str = ""

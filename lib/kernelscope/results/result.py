@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from kernelscope.files import PathLike
 from kernelscope.quantities import join_words, plural
-from kernelscope.results import opening, storage
+from kernelscope.results import listing, opening, storage
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
-from kernelscope.results.probe import Probe
+from kernelscope.results.probe import Attempt, Probe
+from kernelscope.results.values import decode
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 # These decide nothing about correctness, and their first line says so.
 TIMING_ONLY = ("compare", "measure_overlap", "scan_sizes", "scan_threads", "time_ops", "trace_model")
+
+# Here "Nothing to fix" would read as if nothing could be gained.
+WITHOUT_A_VERDICT = ("compare", "grain_map", "speed_up", "trace_memory")
+
+APPLY = "To do: call ks.apply(result, fn) in place of fn, or paste result.code."
 
 MAX_GAPS_NAMED = 3
 
@@ -66,9 +72,13 @@ class Result:
         sentences = [self.summary, f"Not checked: {'; '.join(missing)}."] if missing else [self.summary]
         if gaps and not self.decided:
             sentences.append(f"Why: {gaps[0].reason}")
+        elif self.details.get("code") and self.ok:
+            sentences.append(APPLY)
         elif self.findings and self.findings[0].label in ("error", "warning"):
             sentences.append(f"To do: {self.findings[0].advice}")
-        elif self.decided:
+        elif self.decided and any(part.details.get("code") for part in self.parts):
+            sentences.append(APPLY)
+        elif self.decided and self.investigation not in WITHOUT_A_VERDICT:
             sentences.append("Nothing to fix.")
         return " ".join(sentences)
 
@@ -119,13 +129,28 @@ class Result:
         return size
 
     @property
-    def trace(self) -> list[Probe]:
-        """Every probe of a search over chunk sizes, in order."""
+    def trace(self) -> list[Any]:
+        """Every probe of a search over chunk sizes, or every setting that `tune` tried, in order."""
+        if self.investigation == "tune":
+            attempts = self._search_detail("trace")
+            return [Attempt(**each | {"setting": decode(each["setting"], texts=True)}) for each in attempts]
         return [Probe(**probe) for probe in self._search_detail("trace")]
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The pick of `tune`, by knob. In a loaded result, a value that JSON cannot hold is its text."""
+        setting: dict[str, Any] | None = decode(self._search_detail("best"), texts=True)
+        return setting
+
+    @property
+    def code(self) -> str:
+        """The plan of `tune`, `fit` or `speed_up` as code to paste. It is empty if there is nothing to change."""
+        planning = next((part for part in (self, *self.parts) if "plan" in part.details), self)
+        return str(planning.details.get("code", "")) if planning._search_detail("plan") else ""
 
     def _search_detail(self, name: str) -> Any:
         if name not in self.details:
-            raise AttributeError(f"A result of {self.investigation} has no {name}: it is no search over chunk sizes.")
+            raise AttributeError(f"A result of {self.investigation} has no {name}: it is not that kind of search.")
         return self.details[name]
 
     def plot(self) -> Figure:
@@ -146,7 +171,8 @@ class Result:
         ]
 
     def __repr__(self) -> str:
-        return "\n".join([f"{self.investigation} of {self.subject}: {self.headline}", *self._opening()])
+        headline = f"{self.investigation} of {self.subject}: {self.headline}"
+        return "\n".join([headline, *self._opening(), *listing.lines(self)])
 
     def _repr_html_(self) -> str:
         from kernelscope.views.html import result_html

@@ -43,20 +43,27 @@ def _without_defaults(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
 
 
-def write(result: Any, path: PathLike, *, overwrite: bool) -> None:
+def to_json(result: Any) -> str:
     document = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         **_encode(asdict(result, dict_factory=_without_defaults)),
     }
-    text = json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+    return json.dumps(document, allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def write(result: Any, path: PathLike, *, overwrite: bool) -> None:
+    text = to_json(result)
     if len(text) > MAX_FILE_BYTES:
         raise UsageError(f"This result is over the limit of {format_bytes(MAX_FILE_BYTES)}. Save its parts one by one.")
     write_own(path, text, signature=SIGNATURE, overwrite=overwrite)
 
 
 def read(kind: type[T], path: PathLike) -> T:
-    content = read_limited(path, MAX_FILE_BYTES)
+    return from_json(kind, read_limited(path, MAX_FILE_BYTES), path)
+
+
+def from_json(kind: type[T], content: str | bytes, path: PathLike) -> T:
     try:
         document = json.loads(content, object_hook=_decode)
     except (ValueError, TypeError, RecursionError) as error:

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor, fx, nn
 
-from kernelscope.kernels.beam_buffer import capacity_for
+from kernelscope.kernels.kv_cache.beam_buffer import capacity_for
 from kernelscope.runtime import nodes
 
 

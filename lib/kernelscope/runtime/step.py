@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from kernelscope.errors import describe_exception
-from kernelscope.kernels.gather import INDEX_TYPES, check_bounds, is_identity
+from kernelscope.kernels.gather.select import INDEX_TYPES, check_bounds, is_identity
 from kernelscope.runtime import memory, nodes
 from kernelscope.runtime.aliases import Aliases
 from kernelscope.runtime.decisions import Action, Decision, MissingBufferError

@@ -1,69 +1,126 @@
 """A call with some changes made, as a variant that can be judged, and the bench on which such calls are timed."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from importlib import import_module
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import from_the_top, intercepted
+from kernelscope.calls.dispatch import recompiling_freely
+from kernelscope.calls.sites import from_the_top
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_dense, twin
+from kernelscope.calls.tensors import is_inexact, twin
+from kernelscope.engine.cuts import WHOLE, Cut
 from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.measure.state import switch_threads
-from kernelscope.measure.strides import is_ambiguous, repair_strides
 from kernelscope.measure.timing import Alternative
+from kernelscope.plans.models import named_in
+from kernelscope.plans.plan import COMPILING, Step, build, in_order
+from kernelscope.plans.steps import Function, by_path
 
 Convert = Callable[[Tensor], Tensor]
+
+# A built plan may hold a copy of the weights. Compiled ones are kept besides, since they take long to build.
+MAX_BUILT = 6
+
+# It keeps a value positive, or below 1.
+OTHER_SCALE = 0.7
+
+_built: dict[object, tuple[Function, Function]] = {}
+
+
+@dataclass(frozen=True)
+class Padded:
+    """The mask's path, and the padded dimension of each output. What lies under the padding is not compared."""
+
+    mask: str
+    outputs: tuple[int | None, ...]
+
+    def blanked(self, run: Callable[[], Any], call: Call) -> Any:
+        is_padding = by_path(call.args, call.kwargs)[0][self.mask] == 0
+        leaves, structure = pytree.tree_flatten(run())
+        for index, dim in enumerate(self.outputs):
+            if dim:
+                shape = [size if each in (0, dim) else 1 for each, size in enumerate(leaves[index].shape)]
+                leaves[index] = leaves[index].masked_fill(is_padding.view(shape), 0)
+        return pytree.tree_unflatten(leaves, structure)
 
 
 @dataclass(frozen=True)
 class Change:
-    """Changes of one `group` exclude each other. `inputs` converts the arguments in each call, and is timed with it."""
+    """Changes of one `group` exclude each other. Only its `steps` can be part of a plan.
+
+    `geometries` and `inputs` are for studying a layout: the second converts the arguments, and is timed with the call.
+    """
 
     name: str
     group: str = ""
-    line: str = ""
+    steps: tuple[Step, ...] = ()
+    line: str = ""  # a one-line edit of the user's own code that does the same, if there is one
     layout: str = ""  # check_layouts' name for the layout that it leads to
+    is_lossy: bool = False
+    padded: Padded | None = None
     geometries: tuple[tuple[str, Geometry], ...] = ()  # of operands, by path
     inputs: Convert | None = None
-    repair_inside: bool = False
-    untied: tuple[str, str] | None = None  # a module's name, and the weight of which it gets a transposed copy
-    threads: int | None = None
-    chunk_size: int | None = None
 
 
-def repaired(tensor: Tensor) -> Tensor:
-    return repair_strides(tensor) if is_ambiguous(tensor) else tensor
+@dataclass(frozen=True)
+class OtherInput:
+    """These operands get other values of the same kind. Unless they are only scaled, they move along by one too."""
+
+    paths: tuple[str, ...] = ()
+    is_moved: bool = True
+    cut: Cut = WHOLE
+
+    def of(self, ref: Ref, values: Tensor) -> Tensor:
+        if ref.kind == "tensor" and ref.path in self.paths and 0 not in values.stride():
+            other = values.roll(1, -1) if self.is_moved and values.ndim else values
+            if is_inexact(values) and not bool((values.real == values.real.round()).all()):
+                other = other * OTHER_SCALE
+            values = twin(values).copy_(other)
+        return self.cut.of(ref, values)
 
 
-def repairing(op: Call) -> Any:
-    output = op()
-    return repaired(output) if type(output) is Tensor and is_dense(output) else output
+def _planned(subject: Subject, plan: tuple[Step, ...], fn: Function) -> Function:
+    """Built once in a process, unless the function or its weights are stand-ins that last for one run."""
+    key = plan, torch.get_default_dtype()
+    entry = _built.pop(key, None)
+    if not entry or entry[0] is not fn or any(weight.is_tied for weight in subject.with_role("parameter")):
+        entry = fn, build(plan, fn, named_in(subject.reached))
+    _built[key] = entry
+    plain = [old for old in _built if not any(step.kind in COMPILING for step in old[0])]  # type: ignore[index]
+    for old in plain[:-MAX_BUILT]:
+        del _built[old]
+    return entry[1]
 
 
-def _repairing_inside(call: Call) -> Any:
-    with intercepted(repairing):
-        return call()
-
-
-def _converting(call: Call, convert: Convert) -> Any:
-    return call.map_tensors(convert)()
+def forget_built_plans() -> None:
+    _built.clear()
 
 
 @dataclass(frozen=True)
 class Changed(Variant):
+    """It must give the answer of `baseline`, on the input as given or on the `other`."""
+
     changes: tuple[Change, ...] = ()
-    _copies: dict[tuple[int, torch.dtype], Tensor] = field(default_factory=dict, compare=False)
+    baseline: tuple[Change, ...] = ()
+    other: OtherInput = field(default_factory=OtherInput)
+    padded: Padded | None = None
 
     @cached_property
     def geometries(self) -> dict[str, Geometry]:
         return {path: geometry for change in self.changes for path, geometry in change.geometries}
+
+    @cached_property
+    def plan(self) -> tuple[Step, ...]:
+        return in_order(step for change in self.changes for step in change.steps)
 
     @property
     def name(self) -> str:
@@ -75,30 +132,43 @@ class Changed(Variant):
 
     @property
     def threads(self) -> int | None:
-        return next((change.threads for change in self.changes if change.threads), None)
+        return next((step.settings["threads"] for step in self.plan if step.kind == "with_threads"), None)
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(step.kind in COMPILING for step in self.plan)
+
+    @property
+    def is_lossy(self) -> bool:
+        return any(change.is_lossy for change in self.changes)
+
+    def values(self, ref: Ref, values: Tensor) -> Tensor:
+        return self.other.of(ref, values)
 
     def place(self, ref: Ref, shape: Sequence[int]) -> Geometry | None:
         return self.geometries.get(ref.path) if ref.kind == "tensor" else None
 
-    def _untie(self, module: nn.Module, attribute: str) -> None:
-        weight = getattr(module, attribute)
-        if (key := (weight.data_ptr(), weight.dtype)) not in self._copies:
-            self._copies[key] = weight.detach().t().contiguous().t()
-        setattr(module, attribute, nn.Parameter(self._copies[key]))
+    def settings(self) -> AbstractContextManager[Any]:
+        """If torch gave up compiling, it would be eager code that passed."""
+        if not self.is_compiled:
+            return nullcontext()
+        import_module("torch._dynamo")
+        return recompiling_freely()
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
-        if self.threads and self.threads != torch.get_num_threads():
-            torch.set_num_threads(self.threads)
-        for change in self.changes:
-            if change.chunk_size:
-                call = call.with_keywords(chunk_size=change.chunk_size)
-            if change.untied:
-                name, attribute = change.untied
-                self._untie(next(n.value for n in subject.reached.of_type(nn.Module) if n.name == name), attribute)
-        if any(change.repair_inside for change in self.changes):
-            return partial(_repairing_inside, call)
+        if self.plan:
+            call = Call(_planned(subject, self.plan, call.fn), call.args, call.kwargs)
+        if self.padded:
+            return partial(self.padded.blanked, call, call)
         convert = next((change.inputs for change in self.changes if change.inputs), None)
         return partial(_converting, call, convert) if convert else call
+
+    def reference(self) -> Self:
+        return replace(self, changes=self.baseline)
+
+
+def _converting(call: Call, convert: Convert) -> Any:
+    return call.map_tensors(convert)()
 
 
 AS_GIVEN = Changed()
@@ -106,6 +176,8 @@ AS_GIVEN = Changed()
 
 class Bench(ExitStack):
     """Switches a subject between sets of changes. Each tensor is laid out once, and shared among the sets."""
+
+    call: Call  # as the current set gets it
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()
@@ -121,20 +193,22 @@ class Bench(ExitStack):
 
     def prepare(self, changed: Changed) -> Callable[[], Any]:
         """Put everything in place, and return what is left to do in one call."""
-        if not self._current or self._current[0] is not changed or self.subject.habits.keeps_state:
-            threads = torch.get_num_threads()
+        before = self._current and self._current[0]
+        if not before or before.geometries != changed.geometries or self.subject.habits.keeps_state:
+            threads, before, self._current = torch.get_num_threads(), None, None
             self.close()
             if torch.get_num_threads() != threads:  # the race has set the count for the coming call
                 switch_threads(threads)
             memory = {path: self._memory(path, geometry) for path, geometry in changed.geometries.items()}
-            fresh = self.enter_context(self.subject.fresh(memory))
-            self._current = changed, changed.run(self.subject, fresh.call)
+            self.call = self.enter_context(self.subject.fresh(memory)).call
+        if not self._current or before is not changed:
+            self._current = changed, changed.run(self.subject, self.call)
         return self._current[1]
 
-    def alternative(self, changed: Changed, *, warm_each_time: bool = False) -> Alternative:
+    def alternative(self, changed: Changed, *, warm_each_time: bool = False, threads: int | None = None) -> Alternative:
         def setup() -> tuple[Callable[[], Any]]:
             if warm_each_time:
                 self.prepare(changed)()
             return (self.prepare(changed),)
 
-        return Alternative(changed.name, from_the_top, setup, changed.threads, rewarm=True)
+        return Alternative(changed.name, from_the_top, setup, threads, rewarm=True)

@@ -66,8 +66,10 @@ def _op_changes(side: Side, other: Side) -> list[str]:
     ours, theirs = side.ops.calls, other.ops.calls
     only = _notable(side.ops, set(ours) - set(theirs))
     repeated = _notable(side.ops, {name for name in theirs if ours[name] >= 2 * theirs[name]})
-    alone = [f"only {side.size:,} calls {join_words(only)}"] if only else []
-    return alone + [f"{side.size:,} calls {name} {ours[name]:,} times against {theirs[name]:,}" for name in repeated]
+    alone = [f"only size {side.size:,} calls {join_words(only)}"] if only else []
+    return alone + [
+        f"size {side.size:,} calls {name} {ours[name]:,} times against {theirs[name]:,}" for name in repeated
+    ]
 
 
 def explain(small: Side, large: Side) -> tuple[str, dict[str, Any]]:

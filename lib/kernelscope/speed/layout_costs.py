@@ -130,7 +130,7 @@ class _Costs:
         probe = partial(race_of, self.subject, [Changed((change,)) for change in changes], seconds, self.threads)
         outcome = self.runner.run(probe, runs=10 * len(names), seconds=3 * seconds, confirm=False)
         if not outcome.value:
-            self.untested.append(Untested("timing", f"the probe failed: {outcome.message}"))
+            self.untested.append(Untested("timing", f"the run failed: {outcome.message}"))
             return None
         if outcome.value.threads != self.threads:
             self.untested.append(on_one_thread(self.threads))
@@ -270,7 +270,7 @@ class _Costs:
                 key=f"hidden_copy:{self.name}",
                 summary=f"With {self.main.name} {name}, {self.name} copies {format_bytes(extra[name])} more than with "
                 f"it {leanest}, inside {join_words(list(ops)[:3])}. That takes {shares[name]:.0%} of the time.",
-                advice="Keep the op's tensors, weights included, in one layout that it takes as it is.",
+                advice="Keep the op's tensors, weights included, in one layout that the op reads without copying.",
                 data={"layout": name, "layouts": copying, "bytes": extra[name], "ops": ops, "share": shares[name]},
                 repro=self._repro(
                     [name, leanest],

@@ -125,7 +125,7 @@ def time_ops(recording: Recording, examination: Examination) -> Result:
             if threads != torch.get_num_threads():
                 untested.append(on_one_thread(torch.get_num_threads()))
         elif outcome:
-            reason = f"the probe failed: {outcome.message}"
+            reason = f"the run failed: {outcome.message}"
     if missed := [key for key in costliest if key not in timed]:
         count, share = sum(len(groups[key]) for key in missed), sum(shares[key] for key in missed)
         untested.append(Untested(f"layouts of {plural(count, 'op')} that take {share:.1%} of the time", reason))
@@ -173,7 +173,11 @@ def _findings(
                 severity="note",
                 key=f"slow_layout:{name}:{op_name}:{layout}",
                 summary=f"Timed alone, {sites[0]} is {first.ratios[layout].against()} in {layout}. "
-                + (f"It takes {share:.0%}" if len(sites) == 1 else f"With {len(sites) - 1} more such, {share:.0%}")
+                + (
+                    f"It takes {share:.0%}"
+                    if len(sites) == 1
+                    else f"It and {len(sites) - 1} more like it take {share:.0%}"
+                )
                 + " of the time.",
                 advice="An op's gain can be lost to conversions and to its neighbours. Go by the end-to-end changes.",
                 data=_row(groups[keys[0]], share, first, layout) | {"count": len(sites)},

@@ -16,12 +16,12 @@ from torch._C import _profiler
 from kernelscope.calls.call import Call
 from kernelscope.calls.sites import Site, from_the_top, intercepted, op_name, site_of
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import held_tensors, memory_of
+from kernelscope.calls.tensors import held_tensors, is_dense, memory_of
 from kernelscope.measure.devices import gpus_in_use, synchronize
 from kernelscope.measure.memory import recorded_events
-from kernelscope.measure.strides import is_ambiguous, loses_format
+from kernelscope.measure.strides import is_ambiguous, loses_format, repair_strides
 from kernelscope.speed import changes
-from kernelscope.speed.changed import AS_GIVEN, Bench, Changed, repairing
+from kernelscope.speed.changed import AS_GIVEN, Bench, Changed
 
 SCOPE, OWN_SCOPE = "kernelscope op ", "kernelscope's own work"
 
@@ -34,6 +34,9 @@ COPY_CALL_SECONDS, SLOWEST_BYTES_PER_SECOND = 50e-6, 1e8
 # Whoever calls these asks for a copy, so it is not hidden.
 COPYING = {"cat", "clone", "concat", "copy_", "deepcopy", "pad", "repeat", "setitem", "stack", "tensor", "tile", "to"}
 PRODUCTS = {"addmm", "einsum", "linear", "matmul", "mm", "mv"}
+
+# kernelscope's own products are tuned for matrices up to this side.
+MAX_OWN_SIDE = 32
 
 _CLONES = ("aten::clone", "aten::_to_copy")
 
@@ -57,12 +60,28 @@ class Op:
     makes_ambiguous: bool = False
     loses_format: bool = False
     output_bytes: int = 0
+    makes_graph: bool = False
+    has_own_kernel: bool = False  # among kernelscope's
     multiplies: str | None = None  # the name of a weight
     copies: list[Copy] = field(default_factory=list)
 
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _repairing(op: Call) -> Any:
+    output = op()
+    return repair_strides(output) if type(output) is Tensor and is_dense(output) and is_ambiguous(output) else output
+
+
+def _has_own_kernel(name: str, inputs: list[Tensor]) -> bool:
+    if not inputs or not inputs[0].is_cpu:
+        return False
+    if name == "interpolate":
+        return inputs[0].dtype == torch.uint8
+    is_small = max((side for tensor in inputs for side in tensor.shape[-2:]), default=0) <= MAX_OWN_SIDE
+    return name in ("baddbmm", "bmm", "matmul") and is_small and max(tensor.ndim for tensor in inputs) > 2
 
 
 def signature(op: Call) -> str:
@@ -89,7 +108,7 @@ class _Recorder:
         site = site_of(call, self.subject.module_names)
         with torch.profiler.record_function(f"{SCOPE}{len(self.ops)}"):
             start = time.perf_counter()
-            output = repairing(call) if self.repair else call()
+            output = _repairing(call) if self.repair else call()
             synchronize(self.gpus)
             op = Op(site, time.perf_counter() - start)
         self.ops.append(op)
@@ -106,6 +125,8 @@ class _Recorder:
         op.computes = bool(new) or in_place or "out" in call.kwargs or site.op in ("backward", "setitem")
         op.signature, op.has_layout = signature(call), any(tensor.ndim > 1 for tensor in inputs)
         op.output_bytes = sum(tensor.nbytes for tensor in outputs)
+        op.makes_graph = any(tensor.requires_grad for tensor in new)
+        op.has_own_kernel = _has_own_kernel(site.op, inputs)
         op.ambiguous_input = any(map(is_ambiguous, inputs))
         op.makes_ambiguous = not op.ambiguous_input and any(map(is_ambiguous, outputs))
         data = [tensor for tensor in inputs if _address(tensor) not in self.weights]

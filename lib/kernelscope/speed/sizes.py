@@ -173,7 +173,7 @@ class _Scan:
             return self._leave(span, "the case does not always run at these sizes.")
         control = sweep.threads > 1 and sweep.scouts[small].wakes_threads != sweep.scouts[large].wakes_threads
         agreeing: list[Window] = []
-        reason = f"repeated timings did not settle whether this step reaches {CLIFF} times."
+        reason = f"repeated timings did not settle whether the time jumps by a factor of {CLIFF} here."
         for _ in range(MAX_ATTEMPTS):
             if not (window := self._time(span, sizes[::-1] if agreeing else sizes, "confirm", control=control)):
                 return None

@@ -157,7 +157,7 @@ class Sweep:
                 if failure.status == "raised" and own:
                     raise KernelscopeError(f"The case {self.case.name} fails on its own arguments. {failure.message}")
                 if failure.status == "memory":
-                    stop = f"beyond the memory allowance of {format_bytes(self.max_memory)}. Raise max_memory."
+                    stop = f"beyond the memory limit of {format_bytes(self.max_memory)}. Raise max_memory."
                 if sum(other.status == "timeout" for other in self.failures.values()) >= MAX_TIMEOUTS:
                     stop = "smaller sizes did not finish."
 
@@ -215,7 +215,7 @@ class Sweep:
             severity="error",
             key=f"{kind}:{self.case.name}",
             summary=f"At {self.describe(sizes)}, {self.case.name} {message}, in two tries out of two.",
-            advice="Run that size alone, in a process that you can lose, and guard your code against it.",
+            advice="Run that size alone, in a separate process, and guard your code against it.",
             data={"sizes": sizes, "cause": message},
             repro=f"{self.repro_note(sizes[0])}fn(*args, **kwargs)",
         )
@@ -228,4 +228,4 @@ def _reason(failure: Outcome[Any]) -> str:
     if failure.status == "raised":
         return f"the case raised {failure.message}"
     remedy = "Raise max_seconds." if failure.status == "timeout" else "See max_memory."
-    return f"the probe failed: {failure.message}. {remedy}"
+    return f"the run failed: {failure.message}. {remedy}"

@@ -257,8 +257,8 @@ class _Scan:
         case = self.sweep.case
         shown = max(serial, key=lambda r: (r.size == case.default_size, r.serial_seconds))
         cause = {
-            False: "At these sizes it wakes no worker. Use an op that does, or split the work across threads yourself.",
-            True: "It wakes the workers to no avail: most of its time is serial, or bound by memory.",
+            False: "At these sizes it uses one thread. Use a parallel op, or split the work across threads yourself.",
+            True: "It uses several threads, but gains nothing: most of its time is serial, or bound by memory.",
             None: "Use an op that runs in parallel, or split the work across threads yourself.",
         }
         return self._finding(

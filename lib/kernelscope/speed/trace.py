@@ -48,6 +48,17 @@ class Recording:
     def seconds(self) -> float:
         return sum(op.seconds for op in self.ops)
 
+    def share(self, is_meant: Callable[[Op], object]) -> float:
+        return sum(op.seconds for op in self.ops if is_meant(op)) / self.seconds if self.seconds else 0
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of the time, by the kind of op, the costliest first."""
+        seconds = Counter[str]()
+        for op in self.ops:
+            seconds[op.site.op] += op.seconds  # type: ignore[assignment]
+        return {name: total / self.seconds for name, total in seconds.most_common()}
+
     @property
     def is_one_op(self) -> bool:
         return self.tensor_ops == 1
@@ -110,7 +121,7 @@ def _raises_in(examination: Examination, changed: Changed) -> Finding | None:
         key=f"raises:{examination.name}:layout:{wording(seen.error)}",
         cause=cause("layouts", "raises", place, wording(seen.error)),
         summary=sentence(f"{examination.name} raises {condition}: {seen.error}") + cause_sentence(place),
-        advice="Keep them as you passed them. ks.check_layouts finds which tensors it takes, and gives a repro.",
+        advice="Keep the layouts that you passed. ks.check_layouts finds the tensors at fault, and gives a repro.",
         data={"layout": changed.name, "layouts": [changed.name], **place_data(place)},
     )
 
@@ -122,7 +133,7 @@ def traced(examination: Examination) -> tuple[Result, Recording]:
     given, reason = Recording(call_seconds=runner.run_seconds), runner.allowance.shortfall()
     with suppress(OutOfTime):
         outcome = run(partial(_as_given, subject))
-        given, reason = outcome.value or given, f"the probe failed: {outcome.message}"
+        given, reason = outcome.value or given, f"the run failed: {outcome.message}"
         if outcome.value:
             reason = "torch.compile has replaced them. Give the uncompiled model." if given.compiled else "it has none."
     if not given.ops:
@@ -155,7 +166,7 @@ def traced(examination: Examination) -> tuple[Result, Recording]:
         decided=True,
         findings=faults + report.costs(),
         untested=untested,
-        details={"seconds": given.seconds, "ops": len(given.ops), "shares": report.shares()},
+        details={"seconds": given.seconds, "ops": len(given.ops), "shares": given.shares},
         rows=report.rows(),
     )
     return result, given
@@ -192,12 +203,6 @@ class _Report:
     def _is_avoidable(self, op: Op, copy: Copy) -> bool:
         return self.avoidable[op.site, bool(copy.weight)] > 0
 
-    def shares(self) -> dict[str, float]:
-        shares: dict[str, float] = {}
-        for op in self.given.ops:
-            shares[op.site.op] = shares.get(op.site.op, 0) + op.seconds / self.given.seconds
-        return dict(sorted(shares.items(), key=lambda item: -item[1]))
-
     def _row(self, event: str, site: Site, size: int, seconds: float | None, **more: Any) -> dict[str, Any]:
         share = None if seconds is None else seconds / self.given.seconds
         return {"event": event, **asdict(site), "bytes": size, "share": share, **more}
@@ -230,9 +235,9 @@ class _Report:
         avoidable = sum(self._is_avoidable(*pair) for pair in self.copies)
         size = format_bytes(sum(copy.bytes for _, copy in self.copies))
         clauses.append(
-            f"hidden copies number {len(self.copies):,} ({size}), of which another layout avoids {avoidable or 'none'}"
+            f"hidden copies: {len(self.copies):,} ({size}), of which another layout avoids {avoidable or 'none'}"
             if self.copies
-            else "no copy is hidden"
+            else "there are no hidden copies"
         )
         return f"In {plural(len(self.given.ops), 'op')} of {format_seconds(self.given.seconds)}, {'; '.join(clauses)}."
 
@@ -258,7 +263,8 @@ class _Report:
             severity="warning",
             key=f"format_lost:{self.name}:{op_name}",
             summary=f"Channels-last input comes out contiguous at {places([op.site for op in ops])}{why}.",
-            advice=f"{advice} That pays only if the ops after it are faster so: ks.investigate times it end to end.",
+            advice=f"{advice} That pays only if later ops are faster in channels-last: "
+            "ks.speed_up times that end to end.",
             data={
                 **self._row("format_lost", ops[0].site, ops[0].output_bytes, sum(op.seconds for op in ops)),
                 "count": len(ops),

@@ -1,226 +1,433 @@
-"""Trying changes to a model, alone and combined: what each does to the result, the memory and the whole call's time."""
+"""Trying changes to a call: what each costs, which leads, and whether a fresh race bears that out.
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import product
+`tune`, `fit` and `speed_up` differ only in which changes they propose.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from kernelscope.calls.subject import Subject
-from kernelscope.engine.gradients import with_gradients
-from kernelscope.engine.judge import Judge
-from kernelscope.engine.references import Reference
-from kernelscope.engine.verdict import Verdict
-from kernelscope.measure import machine
-from kernelscope.measure.devices import is_gpu
+from kernelscope.calls.tensors import dense_tensors
+from kernelscope.checks.compile import toolchain
+from kernelscope.engine.examination import Examination
+from kernelscope.engine.observation import shared_memory
+from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import Difference, Verdict, of_lost_probe
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.memory import peak_memory
-from kernelscope.measure.race import ATTEMPTS, BUSY, Control, Race, against_first, on_free_cores, on_one_thread
+from kernelscope.measure.race import ATTEMPTS, Race, between_controls, race
+from kernelscope.measure.state import thread_count
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio, rounds_needed
-from kernelscope.measure.timing import sample
-from kernelscope.process.runner import OutOfTime, Runner
-from kernelscope.quantities import join_words
+from kernelscope.measure.strides import FORMATS
+from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Alternative, Effort, sample, sample_seconds
+from kernelscope.plans.plan import COPYING_WEIGHTS
+from kernelscope.process.runner import OutOfTime
 from kernelscope.results.finding import Untested
-from kernelscope.speed import changes
-from kernelscope.speed.changed import AS_GIVEN, Bench, Change, Changed
-from kernelscope.speed.changes import INPUT, THREADS, WEIGHTS
-from kernelscope.speed.trace import Recording, places
+from kernelscope.speed.changed import Bench, Changed, forget_built_plans
+from kernelscope.speed.proofs import Proofs
 
-# The shares of the time left that go to the first race, and then to the race of thread counts.
-SCREEN_SHARE = 0.5
-THREADS_SHARE = 0.3
+# A change that looks this much slower than the leader in a rough timing is not raced. It takes the larger factor
+# for a fast call, whose timing is rougher, and where there are only a few changes to try.
+CLEAR_LOSS, SURE_LOSS = 1.15, 1.5
+MAX_RACED = 4
 
-# However fast the call, more rounds than this many seconds hold settle nothing further.
-CALLS_PER_TRIAL = 150
-MIN_RACE_SECONDS = 1.0
+# A fast call's rough time is the least of this many.
+ROUGH_SAMPLES = 3
 
-# The last race leaves this share of the time unused, since a race that is cut short gives nothing.
-SPARE_SHARE = 0.25
+# A short race only steers the search. Fast calls get more rounds, as many as fit in this time for each runner.
+SHORT_ROUNDS, SHORT_SECONDS = 2, 0.006
+PLAYOFF_ROUNDS = 7
 
-MAX_FINALISTS = 4
+# One slow moment of the machine can drop a good change. So this many of the best are raced again, in a race that takes
+# at most such a share of the time that the search has taken.
+RECALLED, RECALL_SHARE = 10, 0.2
 
-UNJUDGED = "the call's results do not repeat, or are nothing but zeros and NaN."
+# On a noisy machine, a race for a place in a plan goes on until one side has won this many standard deviations more
+# rounds than the other. It takes at most so many rounds, and such a share of the spare time.
+CLEAR_LEAD, MOST_PLAYOFF_ROUNDS, PLAYOFF_SHARE = 1.8, 40, 0.12
+
+# The last race may take a few seconds, or this many times the rounds that an interval needs.
+USUAL_PATIENCE = 3
+# A gain is settled once its interval is no wider than this factor.
+QUOTED_WIDTH = 1.25
+MIN_RACE_SECONDS, LONG_RACE_SECONDS = 0.2, 4
+CONTROL_SECONDS = 0.8  # before and after it, with the settling of the heap
+
+# Judging a change makes about this many calls.
+JUDGING_CALLS = 4
+
+INTERRUPTED = "the search was interrupted."
+
+_prepare_compiler = cache(toolchain.prepare)
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one run with some changes made."""
+    """Of one call with some changes made. `held_bytes` stay allocated between calls, as copies of weights do."""
 
-    held_bytes: int
-    peak_bytes: int
     seconds: float
+    peak_bytes: int
+    held_bytes: int = 0
+    setup_seconds: float = 0  # what building the plan and the first call take beyond a later call
+    shared: frozenset[tuple[str, str]] = frozenset()
+    has_planar_images: bool = False  # among its outputs, which are all contiguous
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     changed: Changed
+    reason: str = ""
     cost: Cost | None = None
-    verdict: Verdict = field(default_factory=lambda: Verdict("untested"))
-    ratio: Ratio | None = None
-    seconds: float | None = None
-    confirmed: bool = False  # the ratio is from a second race, which the first did not influence
+    verdict: Verdict | None = None  # None until it is judged
+    is_out_of_memory: bool = False
+    objection: str = ""
+    seconds: float = math.inf  # the best estimate so far, on the scale of the leader's
+    ratio: Ratio | None = None  # against the baseline, from the last race alone
+    against_winner: Ratio | None = None
 
     @property
     def name(self) -> str:
         return self.changed.name
 
-    @property
-    def promising(self) -> bool:
-        return self.ratio is not None and self.ratio.ratio < 1 / (1 + NOISE_FLOOR)
+
+def _first_call(subject: Subject, changed: Changed) -> tuple[float, int]:
+    """The seconds that building the plan and one call take, and the bytes that stay held."""
+    copies = any(step.kind in COPYING_WEIGHTS for step in changed.plan)
+    with peak_memory(subject.device) if copies else nullcontext() as usage, Bench(subject) as bench:
+        start = time.perf_counter()
+        sample(bench.alternative(changed), 1)
+        seconds = time.perf_counter() - start
+    return seconds, usage.kept if usage else 0
 
 
-def _cost(subject: Subject, changed: Changed) -> Cost:
-    with Bench(subject) as bench:
-        seconds = min(sample(bench.alternative(changed), 1)[0] for _ in range(2))
-        run = bench.prepare(changed)
-        modules = subject.reached.of_type(nn.Module)
-        weights = {weight.data_ptr(): weight.nbytes for node in modules for weight in node.value.parameters(False)}
-        with peak_memory(subject.device) as usage:
-            run()
-    return Cost(sum(weights.values()), usage.peak, seconds)
+def _cost(subject: Subject, changed: Changed, threads: int | None, warms_up: bool) -> Cost:
+    if changed.is_compiled and (reason := _prepare_compiler()):
+        raise RuntimeError(reason)
+    outputs: list[Any] = []
+    with settled_heap(), thread_count(threads or torch.get_num_threads()):
+        first, held = _first_call(subject, changed) if warms_up else (0, 0)
+        with Bench(subject) as bench:
+            run = bench.prepare(changed)
+            with peak_memory(subject.device) as usage:
+                times = [sample(Alternative(changed.name, lambda: outputs.append(run())), 1)[0]]
+            shared, has_planar_images = (
+                shared_memory(subject, bench.call, outputs[0]),
+                _has_planar_images(outputs.pop()),
+            )
+            while len(times) < ROUGH_SAMPLES and (min(times) < REWARM_BELOW_SECONDS or changed.is_compiled):
+                times.append(sample(bench.alternative(changed), 1)[0])
+    return Cost(min(times), usage.peak, held, max(0, first - min(times)), shared, has_planar_images)
 
 
-def _race(subject: Subject, sets: Sequence[Changed], threads: int, seconds: float, each: float, attempts: int) -> Race:
-    """The first set is the baseline."""
-    counts = {changed.threads or threads for changed in sets}
-    torch.set_num_threads(threads)
+def _has_planar_images(output: Any) -> bool:
+    tensors = dense_tensors(output)
+    return any(tensor.ndim in FORMATS for tensor in tensors) and all(tensor.is_contiguous() for tensor in tensors)
+
+
+def round_seconds(racing: Sequence[Trial]) -> float:
+    """A call is warmed again after each change of the thread count."""
+    return sum(trial.seconds for trial in racing) * (2 if any(trial.changed.threads for trial in racing) else 1)
+
+
+def _at_once(so_far: Race) -> bool:
+    return True
+
+
+def _last_has_a_verdict(so_far: Race) -> bool:
+    last = len(so_far.samples) - 1
+    ratio = so_far.ratio(str(last), "0", last)
+    return ratio.high < QUOTED_WIDTH * ratio.low if ratio.verdict == "faster" else ratio.verdict != "inconclusive"
+
+
+def _each_wins_or_loses(margin: float, so_far: Race) -> bool:
+    first, *others = (so_far.samples[str(index)].seconds for index in range(len(so_far.samples)))
+    wins = (sum(own * (1 + margin) < lead for own, lead in zip(each, first, strict=True)) for each in others)
+    return all(abs(2 * won - len(first)) >= CLEAR_LEAD * math.sqrt(len(first)) for won in wins)
+
+
+def _race(
+    subject: Subject,
+    runners: Sequence[tuple[Changed, float, int | None]],
+    effort: Effort,
+    is_last: bool,
+    settled: Callable[[Race], bool],
+) -> tuple[Race, bool]:
+    """Each runner is a set of changes, its time and its thread count. Also, whether the cores were free."""
+    names = [str(index) for index in range(len(runners))]
+    switches = len({changed.threads or torch.get_num_threads() for changed, _, _ in runners}) > 1
     with settled_heap(), Bench(subject) as bench:
         # A new thread count empties oneDNN's cache.
-        alternatives = [bench.alternative(changed, warm_each_time=len(counts) > 1) for changed in sets]
-        if len(counts) > 1:
-            return against_first(alternatives, seconds, control=Control([max(counts)], each), attempts=attempts)
-        return on_free_cores(partial(against_first, alternatives, seconds), threads, attempts)
+        alternatives = [
+            replace(
+                bench.alternative(changed, warm_each_time=switches, threads=threads),
+                name=name,
+                calls=1 if seconds > sample_seconds() else None,
+            )
+            for name, (changed, seconds, threads) in zip(names, runners, strict=True)
+        ]
+        run = partial(race, alternatives, effort, settled)
+        return between_controls(run) if is_last else (run(), True)
 
 
 class Trials:
-    def __init__(self, subject: Subject, runner: Runner, recording: Recording) -> None:
-        self.subject, self.runner, self.recording = subject, runner, recording
-        self.judge = Judge[Changed](subject, runner)
-        self.threads = torch.get_num_threads()
-        self.given = Trial(AS_GIVEN)
-        self.tried: list[Trial] = []
+    """The `leader` is the fastest so far that is within the budget and was judged right. Until one is, the leanest.
+
+    A change must beat it by `margin`, or else by the noise. With `holds_threads`, a thread count is set before the
+    clock starts.
+    """
+
+    def __init__(
+        self,
+        examination: Examination,
+        proofs: Proofs,
+        *,
+        budget: int | None = None,
+        margin: float = 0,
+        holds_threads: bool = False,
+        warms_up: bool = True,
+        veto: Callable[[Changed], str] = lambda changed: "",
+    ) -> None:
+        self.subject, self.runner, self.proofs = examination.subject, examination.runner, proofs
+        self.budget, self.margin, self.veto = budget, margin, veto
+        self.holds_threads, self.warms_up = holds_threads, warms_up
+        self.given = Trial(Changed(proofs.baseline), "the baseline", verdict=Verdict("ok"))
+        self.leader: Trial | None = None
+        self.tried: dict[Changed, Trial] = {}
+        self._since_last_race: list[Trial] = []
         self.untested: list[Untested] = []
         self.samples: list[dict[str, Any]] = []
-        self.can_judge = False
+        self.set_aside, self._seconds = 0.0, self.runner.allowance.left  # for a later stage, and for everything
+        self.was_busy = self.was_interrupted = self.was_cut_short = False
 
-    def run(self, chunk_size: int | None, is_safe: Callable[[Trial], bool]) -> None:
+    @contextmanager
+    def running(self, *, keeps_what_it_learnt: bool = True) -> Iterator[None]:
+        """In one worker, which keeps what it has built. Ctrl-C and the end of the allowance end the block."""
         try:
-            self._judge_as_given()
+            with self.runner.processes.for_timing():
+                yield
         except OutOfTime:
-            self.untested.append(Untested("every change", self.runner.allowance.shortfall()))
-        if not self.given.cost:
-            return
-        self._time(self._planned(chunk_size), SCREEN_SHARE)
-        cores = machine.usable_cores()
-        if not is_gpu(self.subject.device) and self.threads == torch.get_num_threads():
-            counts = sorted({1, max(1, cores // 2), cores} - {self.threads})
-            self._time([Trial(Changed((changes.thread_change(count),))) for count in counts], THREADS_SHARE)
-        self._time(self._finalists(is_safe), 1 - SPARE_SHARE, confirming=True)
+            self.was_cut_short = True
+        except KeyboardInterrupt:
+            if not keeps_what_it_learnt:
+                raise
+            self.was_interrupted = True
+        finally:
+            forget_built_plans()
 
-    def _judge_as_given(self) -> None:
-        if self.subject.habits.returns_graph:
-            self.judge.subject, _ = with_gradients(self.subject, self.runner, AS_GIVEN)
-        reference = self.judge.first_reference(AS_GIVEN)
-        if isinstance(reference, Reference):
-            self.can_judge = not (reference.expected.is_vacuous or self.judge.cannot_judge(reference))
-        outcome = self.runner.run(partial(_cost, self.subject, AS_GIVEN), runs=3)
-        self.given.cost = outcome.value
+    def _threads(self, trial: Trial) -> int | None:
+        return trial.changed.threads if self.holds_threads else None
+
+    def measure(self, trial: Trial) -> Trial:
+        probe = partial(_cost, self.subject, trial.changed, self._threads(trial), self.warms_up)
+        runner = (
+            self.runner if trial is self.given else self.runner.share(self.spare_seconds / self.runner.allowance.left)
+        )
+        compiling = runner.allowance.left if trial.changed.is_compiled else 0
+        outcome = runner.run(probe, runs=ROUGH_SAMPLES, seconds=compiling, confirm=False)
+        if cost := outcome.value:
+            trial.cost, trial.seconds = cost, cost.seconds
+            self._since_last_race.append(trial)
+        else:
+            trial.is_out_of_memory = outcome.status == "memory"
+            trial.verdict = Verdict("raises", outcome.message) if outcome.status == "raised" else of_lost_probe(outcome)
+            trial.objection = "it runs out of memory" if trial.is_out_of_memory else f"it fails: {outcome.message}"
+        return trial
+
+    def attempt(self, changed: Changed, reason: str) -> Trial:
+        """Its cost, which is measured once."""
+        if changed not in self.tried:
+            self.tried[changed] = self.measure(Trial(changed, reason))
+        return self.tried[changed]
+
+    def fits(self, trial: Trial) -> bool:
+        return bool(trial.cost and trial.cost.peak_bytes <= (self.budget or math.inf))
+
+    def is_right(self, trial: Trial) -> bool:
+        if trial.verdict is None:
+            assert trial.cost
+            verdict = self.proofs.verdict(trial.changed)
+            new = sorted(trial.cost.shared - self.given.cost.shared) if self.given.cost else []
+            if verdict.status == "ok" and new:
+                sharing = Difference(Ref("output", new[0][0]), math.inf, sharing=new[0][1])
+                verdict = Verdict("wrong", differences=(sharing,))
+            trial.verdict, trial.objection = verdict, self.veto(trial.changed) or self.proofs.objection(verdict)
+        return not trial.objection
+
+    @property
+    def reserve(self) -> float:
+        """The seconds that must be left for judging, and once something fits, for the last race."""
+        given = self.given.seconds if self.given.cost else 0
+        racing = rounds_needed() * (given + self.leader.seconds) if self.leader and self.fits(self.leader) else 0
+        return MIN_RACE_SECONDS + 1.5 * (racing + JUDGING_CALLS * given)
+
+    @property
+    def spare_seconds(self) -> float:
+        """A search gets a third of its time even if that leaves the last race too few rounds."""
+        return max(0, self.runner.allowance.left - min(self.reserve + self.set_aside, 2 / 3 * self._seconds))
+
+    def has_time(self, seconds: float = 0) -> bool:
+        return self.spare_seconds > seconds
+
+    def _effort(self, racing: Sequence[Trial], rounds: int, patience: int) -> Effort:
+        each = round_seconds(racing)
+        if not patience:
+            least = SHORT_SECONDS * len(racing) * rounds / SHORT_ROUNDS
+            longer = min(MOST_PLAYOFF_ROUNDS * each, PLAYOFF_SHARE * self.spare_seconds) if self.margin else 0
+            return Effort(max(3 * least, 3 * rounds * each, longer), least, rounds)
+        most = max(LONG_RACE_SECONDS, patience * rounds * each)
+        left = self.runner.allowance.left
+        at_hand = max(1e-3, 0.8 * left - each - CONTROL_SECONDS, min(0.8 * left - each, 1.2 * rounds * each))
+        return Effort(min(most, at_hand), MIN_RACE_SECONDS, rounds)
+
+    def _race(
+        self, racing: Sequence[Trial], rounds: int, settled: Callable[[Race], bool], *, patience: int = 0
+    ) -> Race | None:
+        """Only the last race has `patience`."""
+        effort, is_last = self._effort(racing, rounds, patience), bool(patience)
+        runners = [(trial.changed, trial.seconds, self._threads(trial)) for trial in racing]
+        probe = partial(_race, self.subject, runners, effort, is_last, settled)
+        outcome = self.runner.run(probe, runs=len(racing), seconds=5 * effort.max_seconds, confirm=False)
         if not outcome.value:
-            self.untested.append(Untested("every change", f"the call as given failed: {outcome.message}"))
-        elif not self.can_judge:
-            self.untested.append(Untested("whether the changes alter the result", UNJUDGED))
+            self.untested.append(Untested(f"the timing of {racing[-1].name}", f"the run failed: {outcome.message}"))
+            return None
+        timed, were_free = outcome.value
+        self.was_busy = not were_free if is_last else self.was_busy
+        return timed
 
-    def _planned(self, chunk_size: int | None) -> list[Trial]:
-        shares: dict[str, float] = {}
-        for op in self.recording.ops:
-            if op.multiplies:
-                shares[op.multiplies] = shares.get(op.multiplies, 0) + op.seconds / self.recording.seconds
-        found = [changes.chunk_change(chunk_size)] if chunk_size else []
-        found += changes.storage_changes(self.subject, shares)
-        found += changes.weight_changes(self.subject)
-        found += changes.input_changes(self.subject)
-        if origins := places([op.site for op in self.recording.ops if op.makes_ambiguous]):
-            found.append(changes.repair_inside(origins))
-        pairs = product(*([change for change in found if change.group == group] for group in (INPUT, WEIGHTS)))
-        alike = [pair for pair in pairs if pair[0].layout == pair[1].layout]
-        return [Trial(Changed(made)) for made in (*((change,) for change in found), *alike)]
+    def _follow_drift(self, leader: Trial, seconds: float) -> None:
+        """The machine drifts, so every older estimate moves as the leader's time has."""
+        drift = seconds / leader.seconds
+        for trial in (self.given, *self.tried.values()):
+            if trial is leader or trial is self.given or trial not in self._since_last_race:
+                trial.seconds *= drift
+        self._since_last_race.clear()
 
-    def _finalists(self, is_safe: Callable[[Trial], bool]) -> list[Trial]:
-        """The best, then the best of each kind together, then the rest."""
-        promising = (trial for trial in self.tried if trial.promising)
-        ranked = sorted(promising, key=lambda trial: (not is_safe(trial), trial.ratio and trial.ratio.ratio))
-        together: list[Change] = []
-        for trial in filter(is_safe, ranked):
-            if _kinds(trial.changed.groups).isdisjoint(_kinds({change.group for change in together})):
-                together += trial.changed.changes
-        is_new = ranked and len(together) > len(ranked[0].changed.changes)
-        combined = [Trial(Changed(tuple(together)))] if is_new else []
-        return [*ranked[:1], *combined, *ranked[1:]][:MAX_FINALISTS]
+    def rank(self, racing: Sequence[Trial], rounds: int, settled: Callable[[Race], bool] = _at_once) -> None:
+        """A short race, which puts each one's `seconds` on the scale of the first."""
+        if len(racing) > 1 and (timed := self._race(racing, rounds, settled)):
+            self._follow_drift(racing[0], timed.samples["0"].typical_seconds)
+            for index, trial in enumerate(racing):
+                trial.seconds = racing[0].seconds * timed.ratio(str(index), "0").ratio
 
-    def _examine(self, trial: Trial) -> None:
-        """The whole observation is judged with the change in place: outputs, gradients and all that is written."""
-        trial.verdict = self.judge.verdict(trial.changed)
-        if trial.verdict.status == "ok" and not self.can_judge:
-            trial.verdict = Verdict("untested", UNJUDGED)
-        if trial.verdict.status not in ("raises", "crash", "hang"):
-            trial.cost = self.runner.run(partial(_cost, self.subject, trial.changed), runs=3).value
-        self.tried.append(trial)
+    def _standing(self, trial: Trial) -> tuple[bool, float]:
+        assert trial.cost
+        return (False, trial.seconds) if self.fits(trial) else (True, trial.cost.peak_bytes)
 
-    def _time(self, trials: Sequence[Trial], share: float, *, confirming: bool = False) -> None:
-        """As many of the trials as that share of the time has room for, from the first."""
-        assert self.given.cost
-        each, allowance = self.given.cost.seconds, self.runner.allowance.share(share)
-        racing: list[Trial] = []
-        with suppress(OutOfTime):
-            for trial in trials:
-                calls = rounds_needed(len(racing) + 1) + 4
-                if any(THREADS in other.changed.groups for other in (*racing, trial)):
-                    calls *= 2  # each timed call has an untimed one before it
-                if calls * each * (2 + len(racing)) > allowance.left:
+    def advance(self, proposals: Iterable[Changed], reason: str) -> bool:
+        """Measure those that are new, race the close ones, and judge the best. Returns whether the leader changed."""
+        new = []
+        for changed in dict.fromkeys(proposals):
+            if changed not in self.tried and changed != self.given.changed:
+                try:
+                    if not self.has_time(2 * self.leader.seconds if self.leader else 0):
+                        raise OutOfTime
+                    new.append(self.attempt(changed, reason))
+                except OutOfTime:
+                    self.was_cut_short = True
                     break
-                if trial not in self.tried:
-                    self._examine(trial)
-                if trial.cost:
-                    racing.append(trial)
-        if skipped := [trial.name for trial in trials if trial not in self.tried]:
-            self.untested.append(Untested(f"the speed of {join_words(skipped)}", allowance.shortfall()))
-        if racing:
-            enough = max(MIN_RACE_SECONDS, CALLS_PER_TRIAL * each * (1 + len(racing)))
-            if reason := self._race(racing, max(each, min(enough, allowance.left)), confirming):
-                what = "a second timing" if confirming else "timing"
-                self.untested.append(Untested(f"{what} of {join_words([trial.name for trial in racing])}", reason))
+        return self.promote(new)
 
-    def _race(self, racing: Sequence[Trial], seconds: float, confirming: bool) -> str:
-        """Returns why it gave nothing, if it did not."""
-        assert self.given.cost
-        sets, each = [trial.changed for trial in (self.given, *racing)], self.given.cost.seconds
-        attempts = max(1, min(ATTEMPTS, int(self.runner.allowance.left / seconds) - 1))
-        probe = partial(_race, self.subject, sets, self.threads, seconds, each, attempts)
-        try:
-            outcome = self.runner.apart().run(
-                probe, runs=20 * len(sets), seconds=2 * (attempts + 1) * seconds, confirm=False
+    def _faster_than(self, leader: Trial, group: Sequence[Trial]) -> list[Trial]:
+        """A change that would have to earn its place in a plan gets a second race, unless it is far ahead or behind."""
+        clear = CLEAR_LOSS if leader.seconds > REWARM_BELOW_SECONDS and not self.margin else SURE_LOSS
+        # Compiled code takes a few calls to reach its speed, and has cost too much to be dropped for one of those.
+        group = [t for t in group if self.fits(t) and (t.seconds < clear * leader.seconds or t.changed.is_compiled)]
+        self.rank([leader, *group], SHORT_ROUNDS)
+        group = [trial for trial in group if trial.seconds < CLEAR_LOSS * leader.seconds or trial.changed.is_compiled]
+        is_close = any(trial.seconds * clear > leader.seconds for trial in group)
+        if self.margin and is_close and self.has_time(PLAYOFF_ROUNDS * leader.seconds * (1 + len(group))):
+            self.rank([leader, *group], PLAYOFF_ROUNDS, partial(_each_wins_or_loses, self.margin))
+        return [trial for trial in group if trial.seconds * (1 + (self.margin or NOISE_FLOOR)) < leader.seconds]
+
+    def promote(self, trials: Iterable[Trial]) -> bool:
+        """The best of these takes the lead, if it beats the leader and is right. Returns whether one did."""
+        before = self.leader
+        waiting = sorted((trial for trial in trials if trial.cost and not trial.objection), key=self._standing)
+        while waiting:
+            leader = self.leader
+            if leader and self.fits(leader):
+                better, waiting = self._faster_than(leader, waiting[:MAX_RACED]), waiting[MAX_RACED:]
+                self.leader = next(filter(self.is_right, sorted(better, key=self._standing)), leader)
+                if self.leader is not leader or not better:
+                    break
+            else:
+                trial = waiting.pop(0)
+                is_better = not leader or self._standing(trial) < self._standing(leader)
+                if is_better and (not self.fits(trial) or self.is_right(trial)):
+                    self.leader = trial
+        return self.leader is not before
+
+    def race_the_best_again(self) -> bool:
+        """Returns whether one that had been dropped takes the lead."""
+        if not ((leader := self.leader) and self.fits(leader)):
+            return False
+        hopes = {
+            trial: min(trial.seconds, trial.cost.seconds)
+            for trial in self.tried.values()
+            if trial.cost and self.fits(trial) and not trial.objection and trial is not leader
+        }
+        racing, seconds = [leader], min(RECALL_SHARE * self.runner.allowance.spent, self.spare_seconds)
+        for trial in sorted(hopes, key=hopes.__getitem__)[:RECALLED]:
+            if PLAYOFF_ROUNDS * round_seconds([*racing, trial]) < seconds:
+                racing.append(trial)
+        self.rank(racing, PLAYOFF_ROUNDS)
+        ahead = [trial for trial in racing if trial.seconds * (1 + NOISE_FLOOR) < leader.seconds]
+        self.leader = next(filter(self.is_right, sorted(ahead, key=self._standing)), leader)
+        return self.leader is not leader
+
+    def finalists(self, count: int) -> list[Trial]:
+        """The leader and those close to it, all judged right, in the order of a longer race."""
+        if not (self.leader and self.fits(self.leader)):
+            return []
+        chosen = [self.leader]
+        for trial in sorted(filter(self.fits, self.tried.values()), key=self._standing):
+            is_close = trial.seconds < (1 + 3 * NOISE_FLOOR) * self.leader.seconds
+            has_room = len(chosen) < count and self.has_time(
+                (PLAYOFF_ROUNDS + rounds_needed()) * trial.seconds * (1 + len(chosen))
             )
-        except OutOfTime:
-            return self.runner.allowance.shortfall()
-        if not (race := outcome.value):
-            return f"the probe failed: {outcome.message}"
-        if not race.cores_were_free:
-            return BUSY
-        if race.threads != self.threads:
-            self.untested.append(on_one_thread(self.threads))
-            self.threads = race.threads
-        self.samples += race.saved(attempt=self.samples[-1]["attempt"] + 1 if self.samples else 1, threads=self.threads)
-        self.given.seconds = race.samples[AS_GIVEN.name].typical_seconds
-        for trial in racing:
-            trial.ratio = race.ratio(trial.name, AS_GIVEN.name, len(racing))
-            trial.seconds, trial.confirmed = race.samples[trial.name].typical_seconds, confirming
-        return ""
+            if trial is not self.leader and is_close and has_room and self.is_right(trial):
+                chosen.append(trial)
+        self.rank(chosen, PLAYOFF_ROUNDS)
+        chosen.sort(key=lambda trial: trial.seconds * (1 if trial is self.leader else 1 + self.margin))
+        self.leader = chosen[0]
+        return chosen
 
+    def confirm(self, winner: Trial, others: Sequence[Trial] = (), *, patience: int = 0) -> None:
+        """A fresh race against the baseline. The search has favoured the lucky, so only these ratios are quoted.
 
-def _kinds(groups: set[str]) -> set[str]:
-    """The layouts of input and weights were raced in pairs already, so they combine as one."""
-    return {INPUT if group == WEIGHTS else group for group in groups}
+        With `patience` it goes on until the winner's gain is settled, for up to that many times the fewest rounds.
+        """
+        settled = _last_has_a_verdict if patience else _at_once
+        racing = list(dict.fromkeys([*([self.given] if self.given.cost else []), *others, winner]))
+        comparisons = len(racing) - 1
+        for _ in range(ATTEMPTS if comparisons else 0):
+            start = time.perf_counter()
+            timed = self._race(racing, rounds_needed(comparisons), settled, patience=patience or USUAL_PATIENCE)
+            if not timed:
+                return
+            attempt = self.samples[-1]["attempt"] + 1 if self.samples else 1
+            self.samples += [
+                asdict(timed.samples[str(index)]) | {"name": trial.name, "attempt": attempt}
+                for index, trial in enumerate(racing)
+            ]
+            self._follow_drift(winner, timed.samples[str(racing.index(winner))].typical_seconds)
+            for index, trial in enumerate(racing):
+                trial.seconds = timed.samples[str(index)].typical_seconds
+                trial.ratio = timed.ratio(str(index), "0", comparisons) if self.given.cost else None
+                trial.against_winner = timed.ratio(str(index), str(racing.index(winner)), comparisons)
+            if not self.was_busy or self.runner.allowance.left < 1.5 * (time.perf_counter() - start):
+                return
+
+    def gaps(self, what: str) -> list[Untested]:
+        """All that was left untested. `what` names the part of the search that an early end leaves out."""
+        reason = (
+            INTERRUPTED if self.was_interrupted else self.runner.allowance.shortfall() if self.was_cut_short else ""
+        )
+        return [*([Untested(what, reason)] if reason else []), *self.proofs.untested, *self.untested]

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernelscope.kernels import batched_matmul
-from kernelscope.kernels.grain import SERIAL, Shape
+from kernelscope.kernels.batched_matmul import products
+from kernelscope.kernels.batched_matmul.grain import SERIAL, Shape
 from kernelscope.measure import machine
 from kernelscope.measure.compare import compare
 from kernelscope.results.finding import Finding
@@ -52,7 +52,7 @@ def _error_share(awkward: Awkward, shape: Shape, grain: int) -> float:
     given = awkward.change(*operands(BATCH, shape))
     c, a, b = (tensor.double() for tensor in given)
     kept = awkward.beta * c if awkward.beta else torch.zeros_like(c)
-    got = batched_matmul.operators()[False](*given, awkward.beta, ALPHA, grain)
+    got = products.operators()[False](*given, awkward.beta, ALPHA, grain)
     bound = (shape[1] + 2) * torch.finfo(torch.float32).eps * (kept.abs() + abs(ALPHA) * (a.abs() @ b.abs()))
     shares = (got - (kept + ALPHA * (a @ b))).abs() / bound.clamp(min=1e-30)
     return float(shares.nan_to_num(torch.inf, torch.inf).max())
@@ -84,6 +84,6 @@ def check_kernel(shape: Shape) -> Result:
 def against_torch(shape: Shape) -> Result:
     given = operands(BENCHMARK_BATCH, shape)
     result = compare(
-        {"torch.baddbmm": partial(torch.baddbmm, *given), "kernels.baddbmm": partial(batched_matmul.baddbmm, *given)}
+        {"torch.baddbmm": partial(torch.baddbmm, *given), "kernels.baddbmm": partial(products.baddbmm, *given)}
     )
     return replace(result, subject=f"{BENCHMARK_BATCH:,} products of {label(shape)}")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernelscope.kernels.embedding_cache import Batch, EmbeddingCache
-from kernelscope.kernels.embedding_cache_stages import WAYS
+from kernelscope.kernels.embedding_cache.cache import Batch, EmbeddingCache
+from kernelscope.kernels.embedding_cache.stages import WAYS
 
 MakeCache = Callable[[Tensor, int], EmbeddingCache]
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kernelscope.errors import KernelError
 from kernelscope.kernels import build
-from kernelscope.kernels.embedding_cache import EmbeddingCache
-from kernelscope.kernels.embedding_cache_stages import SOURCE, WAYS, TorchStages
+from kernelscope.kernels.embedding_cache.cache import EmbeddingCache
+from kernelscope.kernels.embedding_cache.stages import SOURCE, WAYS, TorchStages
 
 INDICES = 2_000_000
 SETS = 65_536

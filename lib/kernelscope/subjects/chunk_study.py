@@ -38,8 +38,7 @@ def _tuned(call: Call, name: str, **options: Any) -> Result:
     """A search that finds nothing is still shown, with its trace."""
     kwargs = {key: value for key, value in call.kwargs.items() if key != "chunk_size"}
     try:
-        with torch.no_grad():
-            return replace(tune_chunks(call.fn, call.args, kwargs, **options), subject=name)
+        return replace(tune_chunks(call.fn, call.args, kwargs, grad="auto", **options), subject=name)
     except NothingFitsError as error:
         return replace(error.result, subject=name)
 

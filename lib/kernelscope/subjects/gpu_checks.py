@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kernelscope.errors import KernelscopeError, describe_exception
-from kernelscope.kernels.embedding_cache import EmbeddingCache
-from kernelscope.kernels.embedding_cache_stages import NO_STEP, WAYS, TorchStages, TritonStages
+from kernelscope.kernels.embedding_cache.cache import EmbeddingCache
+from kernelscope.kernels.embedding_cache.stages import NO_STEP, WAYS, TorchStages, TritonStages
 from kernelscope.measure.lane import parse_device
 from kernelscope.measure.state import preserved_state
 from kernelscope.results.finding import Untested
@@ -113,6 +113,6 @@ def run(quick: bool = False, device: str = "cuda") -> Result:
     summary = " ".join(part.summary for part in parts[:2])
     if place.type == "cuda":
         parts.append(engine := device_checks.run(place))
-        summary += f" Of the engine's own, {engine.summary}"
+        summary += f" For kernelscope itself, {engine.summary}"
     result = combine(parts, investigation="gpu_checks", subject=checks.subject, details={"quick": quick})
     return replace(result, summary=summary)

@@ -10,29 +10,42 @@ import torch
 
 from kernelscope.calls.cases import Case
 from kernelscope.errors import UsageError
-from kernelscope.kernels import batched_matmul
-from kernelscope.kernels.grain import SAMPLE_SECONDS, SERIAL, TORCH_GRAIN, Shape, fixed_rule, measure_costs
+from kernelscope.kernels.batched_matmul import products
+from kernelscope.kernels.batched_matmul.grain import (
+    SAMPLE_SECONDS,
+    SERIAL,
+    TORCH_GRAIN,
+    Shape,
+    fixed_rule,
+    measure_costs,
+)
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.race import BUSY, Control, race
+from kernelscope.measure.race import BUSY
 from kernelscope.measure.state import thread_count
-from kernelscope.measure.statistics import Ratio, rounds_needed
-from kernelscope.measure.timing import Alternative, Effort, sample
-from kernelscope.quantities import format_bytes, format_seconds, format_sizes, plural
+from kernelscope.measure.statistics import Ratio
+from kernelscope.measure.timing import Alternative
+from kernelscope.quantities import format_bytes, format_seconds, format_sizes
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.speed.thread_readings import MATERIAL
 from kernelscope.speed.threads import scan_threads
 from kernelscope.subjects.baddbmm_check import label, operands
+from kernelscope.subjects.grain_race import (
+    ATTEMPTS,
+    BASELINE,
+    NO_THREADS,
+    ONE_THREAD_ONLY,
+    Row,
+    is_decided,
+    powers_of_four,
+    race_grains,
+    tally,
+)
 
 # These measurements run in the notebook's own process, so their operands are kept small.
 MAX_OPERAND_BYTES = 256 * 2**20
 MAX_WORK = 2**28
-
-SECONDS_PER_BATCH = 0.25
-ATTEMPTS = 3
-
-Row = dict[str, Any]
 
 
 def old_rule(shape: Shape) -> int:
@@ -68,15 +81,15 @@ class GrainStudy:
 
     def _case(self) -> Case:
         def build(batch: int = 2) -> tuple[Any, ...]:
-            return batched_matmul.operators()[False], (*operands(batch, self.shape), 1.0, 1.0, 1)
+            return products.operators()[False], (*operands(batch, self.shape), 1.0, 1.0, 1)
 
         return Case("baddbmm with grain 1", build, "batch", 2)
 
     def predict(self, **allowance: Any) -> Result:
         """Predict the crossover from the fork cost and the cost per item, then measure it."""
-        op = batched_matmul.operators()[False]
+        op = products.operators()[False]
         if self.threads == 1:
-            return self._result("grain_model", "Nothing could be decided about threads.", [], [], [])
+            return self._result("grain_model", NO_THREADS, [], [], [])
         with thread_count(self.threads):
             costs, timed = measure_costs(op, self.shape, torch.float32, ATTEMPTS)
         scan = scan_threads(self._case(), self._batches, threads=[self.threads], **allowance)
@@ -96,7 +109,7 @@ class GrainStudy:
     def compare_rules(self) -> Result:
         """The old rule, the fixed rule and the calibrated grain, each against staying on one thread."""
         with thread_count(self.threads):
-            calibrated = batched_matmul.grain_for(self.shape)
+            calibrated = products.grain_for(self.shape)
         grains = {"old rule": old_rule(self.shape), "fixed rule": fixed_rule(self.shape), "calibrated": calibrated}
         rows, samples, untested = self._time(grains, confirm=True)
         words = f"The old rule gives a grain of {grains['old rule']:,}"
@@ -105,8 +118,7 @@ class GrainStudy:
         return replace(result, findings=[finding for name in grains for finding in self._hurts(name, rows)])
 
     def map_grains(self) -> Result:
-        grains = [4**power for power in range(0, 8, 2 if self.quick else 1)]
-        return self._survey("grain_map", {f"{grain:,}": grain for grain in grains})
+        return self._survey("grain_map", {f"{grain:,}": grain for grain in powers_of_four(self.quick)})
 
     def try_grain(self, grain: int) -> Result:
         around = [batch for batch in (2 * grain, *self._batches) if _fits(batch, self.shape)]
@@ -114,25 +126,19 @@ class GrainStudy:
 
     def _survey(self, investigation: str, grains: Mapping[str, int]) -> Result:
         rows, samples, untested = self._time(grains, confirm=False)
-        verdicts = [row["verdict"] for row in rows if row["verdict"] != "baseline"]
-        summary = (
-            f"Of {plural(len(verdicts), 'pair')} of grain and batch on {self.threads} threads, "
-            f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lose to it, "
-            f"{verdicts.count('same')} match it and {verdicts.count('inconclusive')} are undecided."
-        )
-        return self._result(investigation, summary, rows, samples, untested)
+        return self._result(investigation, tally(rows, self.threads, "batch"), rows, samples, untested)
 
     def _result(
         self, investigation: str, summary: str, rows: list[Row], samples: list[Row], untested: list[Untested]
     ) -> Result:
         if self.threads == 1:
-            summary = "Nothing could be decided about threads."
-            untested = [Untested("grains", "on one thread, every grain does the same.")]
+            summary = NO_THREADS
+            untested = [ONE_THREAD_ONLY]
         return Result(
             investigation=investigation,
             subject=f"baddbmm, {label(self.shape)}",
             summary=summary,
-            decided=any(row["verdict"] not in ("baseline", "inconclusive") for row in rows),
+            decided=any(map(is_decided, rows)),
             machine=machine.facts(),
             untested=untested,
             details={"shape": list(self.shape), "threads": self.threads},
@@ -166,26 +172,14 @@ class GrainStudy:
         return rows, samples, [Untested(f"batch {format_sizes(busy, batches)}", BUSY)] if busy else []
 
     def _time_batch(self, batch: int, grains: Mapping[str, int]) -> tuple[list[Row], list[Row], bool]:
-        call = partial(batched_matmul.operators()[False], *operands(batch, self.shape), 1.0, 1.0)
-        grains = {"one thread": SERIAL, **grains}
-        alternatives = [
+        call = partial(products.operators()[False], *operands(batch, self.shape), 1.0, 1.0)
+        grains = {BASELINE: SERIAL, **grains}
+        baseline, *others = (
             Alternative(name, partial(call, grain), rewarm=True, sample_seconds=SAMPLE_SECONDS)
             for name, grain in grains.items()
-        ]
-        comparisons = len(grains) - 1
-        effort = Effort(
-            SECONDS_PER_BATCH, 0, rounds_needed(comparisons) * (2 if self.quick else 4), stretch_seconds=0.5
         )
-        timed = race(alternatives, effort, control=Control([self.threads], sample(alternatives[0], 1)[0]))
-        samples, valid = timed.samples, timed.cores_were_free
-        rows = []
-        for name, grain in grains.items():
-            baseline = name == "one thread"
-            ratio = timed.ratio(name, "one thread", comparisons)
-            verdict = "baseline" if baseline else ratio.verdict if valid else "inconclusive"
-            measured = {"seconds": samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
-            rows.append({"batch": batch, "name": name, "grain": grain, **measured})
-        return rows, [asdict(series) for series in samples.values()], valid
+        raced = race_grains(baseline, others, grains, self.threads, quick=self.quick)
+        return [{"batch": batch, **row} for row in raced.rows], raced.samples, raced.cores_were_free
 
     def _hurts(self, name: str, rows: Sequence[Row]) -> list[Finding]:
         hurting = [row for row in rows if row["name"] == name and row["hurts"]]

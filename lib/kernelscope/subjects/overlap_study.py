@@ -8,7 +8,7 @@ import torch
 from kernelscope.calls.cases import Case
 from kernelscope.calls.targets import user_path
 from kernelscope.errors import UsageError
-from kernelscope.kernels.embedding_cache_stages import BLOCKS_PER_MULTIPROCESSOR
+from kernelscope.kernels.embedding_cache.stages import BLOCKS_PER_MULTIPROCESSOR
 from kernelscope.measure import machine
 from kernelscope.measure.lane import parse_device
 from kernelscope.measure.state import preserved_state

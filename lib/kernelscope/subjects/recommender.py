@@ -7,8 +7,8 @@ from itertools import cycle, pairwise
 import torch
 from torch import Tensor
 
-from kernelscope.kernels.embedding_cache import Counters, EmbeddingCache
-from kernelscope.kernels.embedding_cache_stages import WAYS
+from kernelscope.kernels.embedding_cache.cache import Counters, EmbeddingCache
+from kernelscope.kernels.embedding_cache.stages import WAYS
 from kernelscope.measure import machine
 from kernelscope.measure.lane import device_facts
 from kernelscope.measure.state import thread_count

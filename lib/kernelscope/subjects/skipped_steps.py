@@ -97,9 +97,9 @@ def _summary(rows: Sequence[dict[str, Any]], steps: int, missing: int, wrong: in
     saved = format_bytes(sum(row["saved_bytes"] for row in rows))
     outcome = f"{steps - missing - wrong} of {plural(steps, 'step')} agree with eager torch"
     if missing:
-        outcome += f", and {missing} met a buffer that is absent"
+        outcome += f", and {missing} needed a buffer that does not exist"
     elif refusals:
-        outcome += f", in refusing too ({refusals[0]})"
+        outcome += f", including where both raise ({refusals[0]})"
     return f"{outcome}. Skipping spared {saved} of copies."
 
 

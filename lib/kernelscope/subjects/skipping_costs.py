@@ -65,7 +65,10 @@ def _sweep(
         decided=len(undecided) < len(rows) - len(sizes),
         machine=machine.facts(),
         untested=[
-            Untested(f"{row['name']}, at {row['size']:,}", "not told from the baseline in the time allowed.")
+            Untested(
+                f"{row['name']}, at {row['size']:,}",
+                "no clear difference from the baseline was shown in the time allowed.",
+            )
             for row in undecided
         ],
         rows=rows,

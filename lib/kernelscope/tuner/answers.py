@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from kernelscope.calls.call import name_of
 from kernelscope.calls.subject import Fresh, Subject
 from kernelscope.engine.judge import SLIGHT, Judge
 from kernelscope.engine.observation import Observation, Recorder
@@ -17,12 +18,12 @@ from kernelscope.engine.verdict import OF_VALUES, Verdict
 from kernelscope.process.processes import Processes
 from kernelscope.process.runner import Allowance, Runner
 from kernelscope.results.finding import Finding, Untested
+from kernelscope.tuner.choices import DEFAULT_ARGUMENT, spoken
 
 # A whole output, kept from one probe to the next, would take memory from the probes. Larger ones are sampled evenly.
 MAX_VALUES = 2**17
 MAX_VALUES_OF_A_WEIGHT = 2**12
 
-WHAT = "whether the output depends on the chunk size"
 VACUOUS = "the output is all zero or holds no finite number, so agreement shows nothing. Use real weights and inputs."
 
 
@@ -70,18 +71,25 @@ def sample_of(subject: Subject, fresh: Fresh, output: Any) -> Observation:
     return recorder.seen
 
 
-def _finding(subject: Subject, name: str, sizes: list[int], verdict: Verdict, *, has_repro: bool) -> Finding:
-    first = verdict.differences[0]
-    calls = [f"{each} = fn(*args, **kwargs, chunk_size={size})" for each, size in zip("ab", sizes, strict=True)]
+def what_is_judged(argument: str) -> str:
+    return f"whether the output depends on {spoken(argument)}"
+
+
+def _finding(subject: Subject, argument: str, sizes: list[int], verdict: Verdict, *, has_repro: bool) -> Finding:
+    first, name = verdict.differences[0], name_of(subject.call.fn)
+    between = f"chunk sizes {sizes[0]:,} and {sizes[1]:,}"
+    if argument != DEFAULT_ARGUMENT:
+        between = f"{argument}={sizes[0]} and {argument}={sizes[1]}"
+    calls = [f"{each} = fn(*args, **kwargs, {argument}={size})" for each, size in zip("ab", sizes, strict=True)]
     advice = "Look for a step that mixes the rows of a chunk, such as a mean or a softmax, and at the last chunk."
     if first.ref.is_gradient:
         advice = "Weigh each chunk's loss by its share of the rows before you call backward on it."
     return Finding(
         kind=verdict.status,
         severity="error" if verdict.status == "wrong" else "warning",
-        key=f"{verdict.status}:{name}:chunk_size",
+        key=f"{verdict.status}:{name}:{argument}",
         cause=f"chunks:{verdict.status}",
-        summary=f"Between chunk sizes {sizes[0]:,} and {sizes[1]:,}, {first.ref.name(subject)} {first}.",
+        summary=f"Between {between}, {first.ref.name(subject)} {first}.",
         advice=advice,
         data={"sizes": sizes, "where": first.ref.label(subject)},
         repro="\n".join(["import torch", *calls, "torch.testing.assert_close(a, b)"])
@@ -92,7 +100,7 @@ def _finding(subject: Subject, name: str, sizes: list[int], verdict: Verdict, *,
 
 def judge_sizes(
     subject: Subject,
-    name: str,
+    argument: str,
     seen: dict[int, Observation],
     pick: int,
     call_again: Callable[[int, Options], Observation],
@@ -100,10 +108,13 @@ def judge_sizes(
     writes: bool,
 ) -> Finding | Untested | None:
     """The sizes that ran in full, each against the pick."""
+    what = what_is_judged(argument)
     if len(seen) < 2:
-        return Untested(WHAT, "only one size ran in full.")
+        return Untested(what, "only one size ran in full.")
     if len({sum(ref.kind == "output" for ref in run.values) for run in seen.values()}) > 1:
-        return Untested(WHAT, "the number of its outputs does, as in a list of chunks. Join them with torch.cat.")
+        return Untested(
+            what, "the number of outputs changes with the size, as in a list of chunks. Join them with torch.cat."
+        )
     usual = pick if pick in seen else min(seen)
 
     def observe(_: Subject, variant: Chunked, options: Options) -> Observation:
@@ -115,10 +126,10 @@ def judge_sizes(
     for status in (*OF_VALUES, "untested"):
         for size, verdict in verdicts.items():
             if verdict.status == status == "untested":
-                return Untested(WHAT, verdict.detail)
+                return Untested(what, verdict.detail)
             if verdict.status == status:
-                return _finding(subject, name, sorted((size, usual)), verdict, has_repro=not writes)
+                return _finding(subject, argument, sorted((size, usual)), verdict, has_repro=not writes)
     if seen[usual].is_vacuous:
         has_results = any(ref.kind == "output" or seen[usual].steps.get(ref) for ref in seen[usual].values)
-        return Untested(WHAT, VACUOUS if has_results else "the function returns no tensor or number.")
+        return Untested(what, VACUOUS if has_results else "the function returns no tensor or number.")
     return None

@@ -41,7 +41,9 @@ def audit_search(
     searches = _searches(probes)
     if pick is not None:
         if len(searches) > 1:
-            raise UsageError(f"pick is for one search, and this log has {len(searches)}, which name their own picks.")
+            raise UsageError(
+                f"pick applies to a single search, but this log has {len(searches)}, which name their own picks."
+            )
         searches[0].pick = parse_count(pick, "pick")
     return audit(searches, searches[0].name if len(searches) == 1 else f"{len(searches):,} searches")
 

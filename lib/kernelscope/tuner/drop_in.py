@@ -17,8 +17,9 @@ from kernelscope.tuner import keys
 from kernelscope.tuner.answers import VACUOUS
 from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.cache import Pick, Picks
+from kernelscope.tuner.choices import DEFAULT_MAX_CHUNK_SIZE, Choices
 from kernelscope.tuner.prober import release_memory
-from kernelscope.tuner.tune import DEFAULT_MAX_CHUNK_SIZE, checked_call, parse_objective, tune
+from kernelscope.tuner.tune import checked_call, parse_objective, tune
 
 
 class ChunkSizeTuner:
@@ -129,9 +130,8 @@ class ChunkSizeTuner:
         try:
             with torch.set_grad_enabled(grad):
                 call = checked_call(fn, args, kwargs)
-                result = tune(
-                    call, self._budget, self._objective, maximum, time.perf_counter, measure=measure, minimum=minimum
-                )
+                choices = Choices(maximum, minimum)
+                result = tune(call, self._budget, self._objective, choices, time.perf_counter, measure=measure)
         except BaseException as error:
             self.trace = getattr(error, "trace", [])
             raise

@@ -22,7 +22,8 @@ from kernelscope.measure.timing import Clock
 from kernelscope.quantities import format_bytes
 from kernelscope.results.probe import Outcome, Probe, Purpose
 from kernelscope.tuner.answers import sample_of
-from kernelscope.tuner.bisection import Bounds, candidates
+from kernelscope.tuner.bisection import Bounds
+from kernelscope.tuner.choices import Choices
 from kernelscope.tuner.forecast import Forecast
 from kernelscope.tuner.rehearsal import CutShort, Scout, Watcher
 
@@ -55,9 +56,8 @@ class _Attempt:
 class Prober:
     """Holds all that the probes have shown. Without a budget it measures no memory and keeps no outputs."""
 
-    def __init__(self, subject: Subject, budget: int | None, maximum: int, clock: Clock, minimum: int = 1) -> None:
-        self.minimum = minimum
-        self.subject, self.budget, self.maximum, self._clock = subject, budget, maximum, clock
+    def __init__(self, subject: Subject, budget: int | None, choices: Choices, clock: Clock) -> None:
+        self.subject, self.budget, self.choices, self._clock = subject, budget, choices, clock
         self.progress: Progress = lambda share: None
         self.trace: list[Probe] = []
         self.bounds, self.forecast = Bounds(), Forecast()
@@ -80,7 +80,7 @@ class Prober:
 
     @property
     def sizes(self) -> list[int]:
-        return candidates(self.maximum, self.rows, self.minimum)
+        return self.choices.sizes(self.rows)
 
     @property
     def full_calls(self) -> int:
@@ -123,7 +123,7 @@ class Prober:
         self.trace.append(replace(probe, peak_bytes=peak, predicted_bytes=predicted, low=low, high=high, reason=reason))
         self.progress(len(self.trace) / USUAL_PROBES)
         if attempt.error and not (watcher.skipped and isinstance(attempt.error, Exception)):
-            attempt.error.add_note(f"Raised while the tuner tried chunk_size={size}.")
+            attempt.error.add_note(f"Raised while the tuner tried {self.choices.argument}={size}.")
             raise attempt.error
         if attempt.error:
             self.regular = False  # the stand-in rows may be the cause. If not, a full call will raise it again
@@ -170,7 +170,7 @@ class Prober:
             start = self.now()
             try:
                 with around:
-                    output = fresh.call.with_keywords(chunk_size=watcher.size)()
+                    output = fresh.call.with_keywords(**{self.choices.argument: watcher.size})()
             except CutShort:
                 attempt.cut = True
             except BaseException as error:
@@ -214,7 +214,7 @@ class Prober:
         if attempt.outcome != "error" and (full or attempt.outcome != "fits"):
             self.bounds.add(size, attempt.outcome == "fits")
         if attempt.usage and finished and not attempt.cut and len(watcher.race) < 2:
-            self.forecast.add(size, attempt.usage)
+            self.forecast.add(size, attempt.usage, full=full)
         if attempt.seen:
             outputs = (form for ref, form in attempt.seen.forms.items() if ref.kind == "output")
             self.output_bytes = sum(math.prod(form.shape) * form.dtype.itemsize for form in outputs)

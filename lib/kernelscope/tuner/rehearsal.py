@@ -1,5 +1,6 @@
 """Looking inside one call: counting the rows that `chunk_layer` is given, and running only a few chunks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
@@ -12,7 +13,8 @@ from kernelscope.measure.timing import Clock
 from kernelscope.tuner.chunking import RUNNER, Job
 from kernelscope.versions import is_compiling
 
-CHUNK_SCOPE = "kernelscope.chunks"
+# With its row count, this labels what a `chunk_layer` call allocates.
+ROWS_SCOPE = "kernelscope.rows="
 
 # Small chunks are run one after another for this long, but over no more than this share of the rows.
 SAMPLE_SECONDS = 0.01
@@ -23,6 +25,10 @@ MIN_ROUNDS, MAX_ROUNDS = 2, 7
 
 # Enough for the first few chunks of most loops.
 SCOUT_OPERATIONS = 500
+
+
+def rows_of_scope(scope: str) -> float:
+    return int(scope.removeprefix(ROWS_SCOPE)) if scope.startswith(ROWS_SCOPE) else math.inf
 
 
 class Watcher:
@@ -50,13 +56,14 @@ class Watcher:
             job.run_all(size)
             return
         self.rows, self.inside = max(self.rows or 0, job.rows), True
-        if self.race and 2 * min(self.race) <= job.rows:
-            self._rehearse(job)
-        else:
-            start = self.clock()
-            job.run_all(size)
-            seconds = self.clock() - start
-            self.estimates = {raced: total + seconds for raced, total in self.estimates.items()}
+        with torch.autograd.profiler.record_function(f"{ROWS_SCOPE}{job.rows}"):
+            if self.race and 2 * min(self.race) <= job.rows:
+                self._rehearse(job)
+            else:
+                start = self.clock()
+                job.run_all(size)
+                seconds = self.clock() - start
+                self.estimates = {raced: total + seconds for raced, total in self.estimates.items()}
         self.inside = False
 
     def _rehearse(self, job: Job) -> None:
@@ -68,7 +75,7 @@ class Watcher:
         position = 0
         # A race may run more rows than a real call does, and their graph would hold more memory.
         grad = torch.is_grad_enabled() and len(self.race) == 1
-        with torch.autograd.profiler.record_function(CHUNK_SCOPE), torch.set_grad_enabled(grad):
+        with torch.set_grad_enabled(grad):
             for index in range(rounds):
                 for size in self.race[:: -1 if index % 2 else 1]:
                     seconds_per_row, position = self._sample(job, min(size, job.rows), position)

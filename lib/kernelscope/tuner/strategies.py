@@ -1,9 +1,9 @@
 """Which size to probe next, and which to pick."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from kernelscope.tuner.bisection import most_probes, nearest_allowed
-from kernelscope.tuner.forecast import Forecast
 from kernelscope.tuner.prober import Prober
 
 # The full calls that `fastest` may make.
@@ -25,6 +25,9 @@ CONTENDER = 1.3
 
 # One stall can spoil a rough timing, so this many sizes are raced even if some look slow.
 RACED = 6
+
+# The user's own candidates may lie so close together that it takes further races to narrow them down.
+MAX_RACES = 3
 
 
 def bisect(prober: Prober) -> int | None:
@@ -51,7 +54,7 @@ def bisect(prober: Prober) -> int | None:
 
 def search(prober: Prober, objective: str) -> int | None:
     """The pick under a budget, or None if nothing fits."""
-    least = prober.minimum
+    least = prober.choices.minimum
     first = prober.probe(least, "memory", "the first few chunks of the smallest size", race=[least], scout=True)
     if first.outcome in ("over_budget", "out_of_memory"):
         return None
@@ -59,8 +62,7 @@ def search(prober: Prober, objective: str) -> int | None:
         if (pick := _search_chunked(prober, objective)) is not None:
             return pick
         # The rehearsals misled, so only full calls count from here on.
-        measured = {probe.size for probe in prober.trace if probe.full}
-        prober.forecast = Forecast({size: peak for size, peak in prober.forecast.peaks.items() if size in measured})
+        prober.forecast.keep_only({probe.size for probe in prober.trace if probe.full})
         prober.estimates.clear()
     return _search_opaque(prober, objective, first.peak_bytes or 0)
 
@@ -93,7 +95,7 @@ def _climb_in_full(prober: Prober, done: Callable[[], bool]) -> None:
             return False
         return prober.probe(size, "fit", "a step up, not predicted over budget").fitted
 
-    _climb(prober, prober.bounds.low or 0, prober.maximum, step, done)
+    _climb(prober, prober.bounds.low or 0, prober.choices.maximum, step, done)
 
 
 def _second_size(prober: Prober, pick: int) -> None:
@@ -111,7 +113,7 @@ def _search_chunked(prober: Prober, objective: str) -> int | None:
 
     # A chunk of more than half the rows is most of a full call, and has a peak of another make.
     half = (prober.rows or 0) // 2
-    reached = _climb(prober, prober.minimum, half, step, done)
+    reached = _climb(prober, prober.choices.minimum, half, step, done)
     if not prober.regular:
         return None
     beyond = [size for size in prober.sizes if size > reached and not done() and prober.allowed(size)]
@@ -135,16 +137,29 @@ def _shortlist(prober: Prober, reached: int, beyond: list[int]) -> list[int]:
         return (rough[below] * rough[above]) ** 0.5 if max(rough[below], rough[above]) > 0 else 0
 
     ranked = sorted((size for size in prober.sizes if size <= reached and prober.allowed(size)), key=outlook)
-    raced = sorted(ranked[:RACED])
-    if len(raced) > 2:
+    field, raced = sorted(ranked), sorted(ranked[:RACED])
+    for _ in range(MAX_RACES):
         reason = f"single chunks of sizes {', '.join(map(str, raced))}, in turns"
-        if prober.probe(raced[-1], "time", reason, race=raced).fitted:
-            prober.estimates = rough = {size: prober.estimates[size] for size in raced}
-            ranked = sorted(raced, key=outlook)
+        if len(raced) <= 2 or not prober.probe(raced[-1], "time", reason, race=raced).fitted:
+            break
+        prober.estimates = rough = {size: prober.estimates[size] for size in raced}
+        ranked = sorted(raced, key=outlook)
+        raced = _close_to(ranked[0], raced, field)
     ties = [size for size in ranked if outlook(size) <= TIE * outlook(ranked[0])]
     if reached in ties:
         return [ranked[0], *beyond[::-1], *ranked[1:2]][: CHUNKED_CALLS - 1]
     return ranked[: max(2, min(len(ties), CHUNKED_CALLS - 1))]
+
+
+def _close_to(best: int, raced: list[int], sizes: list[int]) -> list[int]:
+    """The field of another race, if sizes closer to the best than a factor of two were left out of the last."""
+    below = max([best / 2, *(size for size in raced if size < best)])
+    above = min([best * 2, *(size for size in raced if size > best)])
+    left_out = [size for size in sizes if below < size < above and size != best]
+    if not left_out:
+        return []
+    spread = left_out[:: math.ceil(len(left_out) / RACED)]
+    return sorted({best, *spread, *(size for size in raced if size in (below, above))})
 
 
 def _decide(prober: Prober, shortlist: list[int]) -> int | None:
@@ -171,10 +186,10 @@ def _repeat_contenders(prober: Prober, calls: int) -> int | None:
 
 def _first_size(prober: Prober, scouted: int) -> int:
     """A modest size that the first chunks of the least size, and if need be of size 2, show to be within budget."""
-    budget, least = prober.budget or 0, prober.minimum
+    budget, least = prober.budget or 0, prober.choices.minimum
     sizes = [size for size in prober.sizes if size <= MODEST_SIZE and prober.allowed(size)]
     size = max((size for size in sizes if size * scouted <= budget * least), default=least)
-    if least == 1 and size < 4 and 4 in sizes and not prober.trace[-1].full:
+    if least == 1 and size < 4 and {2, 4} <= set(sizes) and not prober.trace[-1].full:
         second = prober.probe(2, "memory", "the first few chunks, for the cost of a row", scout=True)
         per_row = max(0, (second.peak_bytes or 0) - scouted)
         # The square allows for growth that is not linear, and for what the rest of the call adds.
@@ -188,12 +203,13 @@ def _search_opaque(prober: Prober, objective: str, scouted: int) -> int | None:
         size = _first_size(prober, scouted)
         if size not in prober.bounds.fitted:
             prober.probe(size, "fit", "a modest size, to predict from")
-    least, bounds = prober.minimum, prober.bounds
+    least, bounds = prober.choices.minimum, prober.bounds
     if bounds.low is None and (least in bounds.failed or not prober.probe(least, "fit", "the least").fitted):
         return None
     low = bounds.low or least
-    if len(prober.forecast.peaks) < 2 and least < low < prober.sizes[-1] and not prober.safe(2 * low):
-        prober.probe(max(least, low // 2), "memory", "a second size, to predict from")
+    smaller, larger = [size for size in prober.sizes if size < low], [size for size in prober.sizes if size > low]
+    if len(prober.forecast.peaks) < 2 and smaller and larger and not prober.safe(max(2 * low, larger[0])):
+        prober.probe(_nearest(low / 2, smaller), "memory", "a second size, to predict from")
     if objective == "largest":
         _climb_in_full(prober, lambda: False)
         _second_size(prober, prober.bounds.low or 1)
@@ -209,10 +225,25 @@ def _search_opaque(prober: Prober, objective: str, scouted: int) -> int | None:
 
 
 def _untimed_neighbour(prober: Prober) -> int | None:
-    times, sizes = _best_times(prober), prober.sizes
-    best = min(times, key=times.__getitem__, default=prober.bounds.low or 1)
-    beside = [*[size for size in sizes if size > best][:1], *[size for size in sizes if size < best][-1:], best]
-    return next((size for size in beside if size not in times and prober.allowed(size)), None)
+    """Above or below the fastest size, halfway to the next that was timed, and about a factor of two away at most.
+
+    The side with the wider range of untimed sizes comes first.
+    """
+    times = _best_times(prober)
+    best = min(times, key=times.__getitem__, default=prober.bounds.low or prober.choices.minimum)
+    above = min((size for size in times if size > best), default=math.inf)
+    below = max((size for size in times if size < best), default=0)
+    larger = [size for size in prober.sizes if best < size < above and prober.allowed(size)]
+    smaller = [size for size in prober.sizes if below < size < best and prober.allowed(size)]
+    if larger and (not smaller or larger[-1] / best >= best / smaller[0]):
+        return _nearest(min(2 * best, math.sqrt(best * above)), larger)
+    if smaller:
+        return _nearest(max(best / 2, math.sqrt(best * below)), smaller)
+    return best if best not in times and prober.allowed(best) else None
+
+
+def _nearest(wish: float, sizes: list[int]) -> int:
+    return min(sizes, key=lambda size: abs(math.log(size / wish)))
 
 
 def tied_range(prober: Prober, pick: int) -> list[int]:

@@ -1,11 +1,11 @@
 """The fastest or the largest chunk size that fits a memory budget."""
 
-import inspect
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
@@ -19,16 +19,19 @@ from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import beside_busy_cores, own_cores_are_free
 from kernelscope.measure.state import autocast_dtypes
 from kernelscope.measure.timing import Clock
-from kernelscope.quantities import format_bytes, format_seconds, parse_bytes, parse_count, plural
+from kernelscope.quantities import parse_bytes
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.tuner import strategies
-from kernelscope.tuner.answers import WHAT, judge_sizes
+from kernelscope.tuner.answers import judge_sizes, what_is_judged
+from kernelscope.tuner.choices import DEFAULT_ARGUMENT, Choices, parse_choices, spoken
+from kernelscope.tuner.grad_mode import in_grad_mode
+from kernelscope.tuner.keywords import keywords_of, not_taken, position_in, takes
 from kernelscope.tuner.prober import Prober
+from kernelscope.tuner.summaries import NO_EFFECT, nothing_fits, summary
 from kernelscope.versions import require_torch
 
 OBJECTIVES = ("fastest", "largest")
-DEFAULT_MAX_CHUNK_SIZE = 1024
 
 # The share of free memory that the default budget leaves for fragmentation and for what torch does not count.
 HEADROOM = 0.2
@@ -36,11 +39,9 @@ HEADROOM = 0.2
 # Chunks this small are several for nearly any input, so the call would allocate otherwise than with large ones.
 SMALL_SIZE = 4
 
-NO_EFFECT = "every size made the same allocations."
-
 
 class NothingFitsError(KernelscopeError, RuntimeError):
-    """Not even size 1 fits. `trace` holds the probes, and `result` the whole search."""
+    """Not even the smallest size fits. `trace` holds the probes, and `result` the whole search."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -57,19 +58,19 @@ def parse_objective(objective: object) -> str:
 
 
 def takes_chunk_size(fn: Callable[..., Any]) -> bool:
-    """False only when the signature rules it out."""
-    if not (known := signature(fn)):
-        return not inspect.isbuiltin(fn)
-    parameters = known.parameters.values()
-    return any(p.kind is p.VAR_KEYWORD or (p.name == "chunk_size" and p.kind != p.POSITIONAL_ONLY) for p in parameters)
+    return takes(fn, DEFAULT_ARGUMENT)
 
 
-def checked_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+def checked_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, argument: str = DEFAULT_ARGUMENT
+) -> Call:
     call = as_call(fn, args, kwargs)
-    if kwargs and "chunk_size" in kwargs:
-        raise UsageError("kwargs holds chunk_size, which the tuner sets. Remove it, or give it as max_chunk_size.")
-    if not takes_chunk_size(fn):
-        raise UsageError(f"{name_of(fn)} takes no chunk_size. The tuner calls it as fn(*args, chunk_size=c).")
+    if argument in call.kwargs:
+        raise UsageError(f"kwargs holds {argument}, which the tuner sets. Remove it, or give it as max_chunk_size.")
+    if not takes(fn, argument):
+        raise UsageError(f"{not_taken(fn, argument)} The tuner calls it as fn(*args, {argument}=c).")
+    if (position := position_in(call, argument)) is not None:
+        raise UsageError(f"args[{position}] is {argument}, which the tuner sets. Give what follows it in kwargs.")
     return call
 
 
@@ -80,13 +81,18 @@ def tune_chunks(
     *,
     budget: int | float | str | None = None,
     objective: str = "fastest",
-    max_chunk_size: int = DEFAULT_MAX_CHUNK_SIZE,
+    max_chunk_size: int | None = None,
+    argument: str = DEFAULT_ARGUMENT,
+    candidates: Iterable[int] | None = None,
+    grad: bool | Literal["auto"] | None = None,
     clock: Clock = time.perf_counter,
 ) -> Result:
-    """Search for the `chunk_size` of `fn(*args, **kwargs, chunk_size=c)`, in the caller's grad mode.
+    """Search for the `chunk_size` of `fn(*args, **kwargs, chunk_size=c)`, or for the keyword that `argument` names.
 
+    The sizes are `candidates`, or else the powers of two up to `max_chunk_size`, which is 1,024 by default.
     `budget` limits the peak that a call allocates, its output included and its inputs not. By default it is most of
-    what is free. An exception that ends the search carries the probes so far as `trace`.
+    what is free. `grad` is the grad mode, by default the caller's. With `"auto"` it is off unless `fn` runs a backward
+    pass. An exception that ends the search carries the probes so far as `trace`.
 
     >>> def row_sums(x, chunk_size):
     ...     return torch.cat([(part @ x.T).sum(1) for part in x.split(chunk_size)])
@@ -94,25 +100,21 @@ def tune_chunks(
     64
     """
     limit = None if budget is None else parse_bytes(budget, "budget")
-    objective, maximum = parse_objective(objective), parse_count(max_chunk_size, "max_chunk_size")
-    result = tune(checked_call(fn, args, kwargs), limit, objective, maximum, clock)
+    objective, choices = parse_objective(objective), parse_choices(argument, candidates, max_chunk_size)
+    argument = choices.argument
+    result = in_grad_mode(
+        grad, partial(tune, checked_call(fn, args, kwargs, argument), limit, objective, choices, clock)
+    )
     if objective == "fastest" and clock is time.perf_counter and not own_cores_are_free():
         result = beside_busy_cores(result)
     known = signature(fn)
-    if result.details["has_no_effect"] and known and "chunk_size" not in known.parameters:
-        raise UsageError(f"chunk_size has no effect on {name_of(fn)}: its ** parameter takes it, and {NO_EFFECT}")
+    if result.details["has_no_effect"] and keywords_of(fn) is None and known and argument not in known.parameters:
+        raise UsageError(f"{argument} has no effect on {name_of(fn)}: its ** parameter takes it, and {NO_EFFECT}")
     return result
 
 
 def tune(
-    call: Call,
-    budget: int | None,
-    objective: str,
-    maximum: int,
-    clock: Clock,
-    *,
-    measure: bool = True,
-    minimum: int = 1,
+    call: Call, budget: int | None, objective: str, choices: Choices, clock: Clock, *, measure: bool = True
 ) -> Result:
     """Without `measure` there is no budget, not even the default one, and only a failed allocation limits the size."""
     require_torch("The tuner")
@@ -122,7 +124,7 @@ def tune(
         kind = "meta" if device == CPU else device.type
         raise UsageError(f"Peak memory is measured on CPU and CUDA, and {name} runs on {kind}.")
     limit = budget or (max(1, int((1 - HEADROOM) * free_bytes(device)) - copy_bytes) if measure else None)
-    prober = Prober(subject, limit, maximum, clock, minimum)
+    prober = Prober(subject, limit, choices, clock)
     start = clock()
     try:
         with progress_bar("tune_chunks") as prober.progress:
@@ -139,11 +141,11 @@ def tune(
     result = Result(
         investigation="tune_chunks",
         subject=name,
-        summary=_summary(details, findings) if pick else _nothing_fits(prober),
+        summary=summary(choices, details, findings) if pick else nothing_fits(prober),
         decided=pick is not None,
         machine=machine.facts(),
         findings=findings,
-        untested=untested if pick else [Untested("the chunk size", _nothing_fits(prober))],
+        untested=untested if pick else [Untested(spoken(choices.argument), nothing_fits(prober))],
         details=details,
         rows=[asdict(probe) for probe in prober.trace],
     )
@@ -156,6 +158,9 @@ def _details(prober: Prober, pick: int | None, objective: str, seconds: float) -
     own = [probe for probe in prober.trace if probe.size == pick and probe.full]
     return {
         "chunk_size": pick,
+        "argument": prober.choices.argument,
+        "at_cap": pick is not None and _is_at_cap(prober, pick),
+        "grad_enabled": torch.is_grad_enabled(),
         "objective": objective,
         "budget_bytes": prober.budget,
         "peak_bytes": own[-1].peak_bytes if own else None,
@@ -177,41 +182,12 @@ def _details(prober: Prober, pick: int | None, objective: str, seconds: float) -
     }
 
 
-def _summary(details: dict[str, Any], findings: list[Finding]) -> str:
-    within = f" in {format_bytes(details['budget_bytes'])}" if details["budget_bytes"] else ""
-    quality = "the fastest found" if details["objective"] == "fastest" else "the largest"
-    text = f"Size {details['chunk_size']:,} is {quality} that fits{within}"
-    if details["peak_bytes"] is not None:
-        text += (
-            f": {format_seconds(details['call_seconds'])} a call, at a peak of {format_bytes(details['peak_bytes'])}"
-        )
-    if (tied := details["tied"]) and tied[0] < tied[1]:
-        text += f". Sizes {tied[0]:,} to {tied[1]:,} are estimated to be tied"
-    text += (
-        f". Tuning took {format_seconds(details['tuning_seconds'])}, in {plural(details['full_calls'], 'full call')}"
-    )
-    if details["partial_calls"]:
-        text += f" and {plural(details['partial_calls'], 'partial one')}"
-    if any(finding.kind == "wrong" for finding in findings):
-        return text + ". Warning: the output depends on the size, so do not rely on this pick."
-    if details["is_vacuous"]:
-        return text + ". Warning: the output is all zero, so the sizes could not be checked to agree."
-    if details["has_no_effect"]:
-        return f"{text}. The chunk size seems to have no effect: {NO_EFFECT}"
-    return text + "."
-
-
-def _nothing_fits(prober: Prober) -> str:
-    least = min(prober.trace, key=lambda probe: (probe.fitted, probe.size))
-    if least.outcome == "out_of_memory":
-        held = f" with {format_bytes(least.peak_bytes)} allocated" if least.peak_bytes else ""
-        return f"No chunk size fits: size {least.size} already ran out of memory{held}. Free some, or shrink the input."
-    needed = f"size {least.size} already needs {'' if least.full else 'at least '}{format_bytes(least.peak_bytes or 0)}"
-    if least.size > prober.minimum:
-        needed = f"size {prober.minimum} is predicted to need {format_bytes(prober.forecast.at(prober.minimum) or 0)}"
-    output = f", of which the output is {format_bytes(prober.output_bytes)}" if prober.output_bytes else ""
-    hint = " If the real call needs no gradients, tune under torch.no_grad()." if torch.is_grad_enabled() else ""
-    return f"No chunk size fits in {format_bytes(prober.budget or 0)}: {needed}{output}. Raise the budget.{hint}"
+def _is_at_cap(prober: Prober, pick: int) -> bool:
+    """Whether it is the largest size on offer, and nothing shows that one chunk already holds every row."""
+    if pick < prober.choices.maximum or (prober.rows is not None and pick >= prober.rows):
+        return False
+    own = prober.allocations.get(pick)
+    return not (own and any(size < pick and other == own for size, other in prober.allocations.items()))
 
 
 def _untimed(prober: Prober) -> list[Untested]:
@@ -229,10 +205,10 @@ def _has_no_effect(prober: Prober) -> bool:
 
 
 def _check_outputs(prober: Prober, pick: int) -> tuple[list[Finding], list[Untested]]:
+    argument = prober.choices.argument
     if prober.draws_random and len(prober.seen) > 1:
-        return [], [Untested(WHAT, "the function draws random numbers, which each size deals out differently.")]
+        reason = "the function draws random numbers, and each size gives a row different ones."
+        return [], [Untested(what_is_judged(argument), reason)]
     subject = prober.subject.knowing(eps=torch.finfo(torch.bfloat16).eps if autocast_dtypes() else 0)
-    doubt = judge_sizes(
-        subject, name_of(subject.call.fn), dict(prober.seen), pick, prober.call_again, writes=prober.writes
-    )
+    doubt = judge_sizes(subject, argument, dict(prober.seen), pick, prober.call_again, writes=prober.writes)
     return [doubt] if isinstance(doubt, Finding) else [], [doubt] if isinstance(doubt, Untested) else []

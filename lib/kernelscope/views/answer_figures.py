@@ -67,7 +67,7 @@ def _draw_ranges(rows: list[style.Row], axes: Axes) -> None:
             color=style.VERMILION,
         )
     nearest = max(rows, key=lambda row: row["largest"])
-    axes.set_title(f"Nearest to the top: {style.label(nearest['layer'])}, at {nearest['largest']:.3g}")
+    axes.set_title(f"Nearest to overflow: {style.label(nearest['layer'])}, at {nearest['largest']:.3g}")
     axes.set(yscale="log", ylabel="size in float32", xlim=(-0.6, len(layers) - 0.4))
     axes.margins(y=0.12)
     style.log_ticks(axes.yaxis, "{:g}".format)
@@ -95,7 +95,7 @@ def _draw(result: Result, figure: FigureBase) -> None:
 
 
 _RANGES = (
-    " Below, each bar runs from a layer's smallest mean size to its largest element. "
+    " Where layers are shown, each bar runs from a layer's smallest mean size to its largest element. "
     "bfloat16 reaches as far as float32 does."
 )
 _VARIANTS = style.Drawing(_draw, CAPTION, 0.7, INCHES_PER_ROW, _count, matrix=_matrix)

@@ -15,6 +15,7 @@ from kernelscope.views import (
     layout_figures,
     model_figures,
     overlap_figures,
+    plan_figures,
     skipping_figures,
     style,
     sweep_figures,
@@ -43,7 +44,7 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
 _THREADS = Drawing(sweep_figures.draw_threads, INTERVALS, 4.8)
 _MAP = (
     "A number says how many times faster (blue) or slower (red) than one thread. "
-    "An equals sign is a tie, and a hatched cell is undecided."
+    "An equals sign is a tie, a hatched cell is undecided, and a black one is a fault."
 )
 
 DRAWINGS = {
@@ -58,6 +59,7 @@ DRAWINGS = {
     **layout_figures.DRAWINGS,
     **model_figures.DRAWINGS,
     **tuner_figures.DRAWINGS,
+    **plan_figures.DRAWINGS,
     **empty_figures.DRAWINGS,
     **answer_figures.DRAWINGS,
     **atlas_figures.DRAWINGS,

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Finding
+from kernelscope.results.listing import time_shares
 from kernelscope.results.opening import topic
 from kernelscope.results.result import Result, tally
 
@@ -86,6 +87,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone, "topic": topic}
 _TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
+_TEMPLATES.filters |= {"time_shares": time_shares}
 _TEMPLATES.globals |= {
     "tally": tally,
     "max_rows": MAX_ROWS_SHOWN,

@@ -50,8 +50,12 @@ def _draw_ops(result: Result, figure: FigureBase) -> None:
     _draw_gains(figure.subplots(), rows, names, [row["verdict"] == "faster" for row in rows])
 
 
+def _timed_changes(result: Result) -> Sequence[Row]:
+    return [row for row in result.rows if row["ratio"] is not None][:MAX_ROWS]
+
+
 def _draw_changes(result: Result, figure: FigureBase) -> None:
-    rows = [row for row in result.rows if row["ratio"] is not None]
+    rows = _timed_changes(result)
     names = ["\n+ ".join(map(style.label, row["change"].split(" + "))) for row in rows]
     _draw_gains(figure.subplots(), rows, names, [row["recommended"] for row in rows])
 
@@ -73,6 +77,14 @@ def _draw_diff(result: Result, figure: FigureBase) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
 
+_CHANGES = Drawing(
+    _draw_changes,
+    f"Blue changes are recommended. {INTERVALS}",
+    1.0,
+    0.5,
+    lambda result: len(_timed_changes(result)),
+)
+
 DRAWINGS = {
     "trace_model": Drawing(
         _draw_trace,
@@ -88,13 +100,8 @@ DRAWINGS = {
         0.42,
         lambda result: min(MAX_ROWS, len(result.rows)),
     ),
-    "try_changes": Drawing(
-        _draw_changes,
-        f"Blue changes are recommended. {INTERVALS}",
-        1.0,
-        0.45,
-        lambda result: sum(row["ratio"] is not None for row in result.rows),
-    ),
+    "try_changes": _CHANGES,
+    "speed_up": _CHANGES,
     "diff": Drawing(
         _draw_diff,
         "Ratios that both runs measured, changed ones first. Bars are 99.8% intervals.",

@@ -169,7 +169,8 @@ def ratio_ticks(axis: Axis, *, of_speeds: bool = False) -> None:
     )
     for factors in ladders:
         ticks = [tick for tick in sorted([1, *factors, *(1 / factor for factor in factors)]) if low <= tick <= high]
-        has_room = math.log(factors[1] / factors[0]) > math.log(high / low) / MAX_RATIO_TICKS / 1.5
+        gap = math.log(min(factors[0], factors[1] / factors[0]))
+        has_room = gap > math.log(high / low) / MAX_RATIO_TICKS / (1 if isinstance(axis, XAxis) else 1.5)
         if has_room and len(ticks) <= MAX_RATIO_TICKS and max(high, 1 / low) < 2.5 * factors[-1]:
             break
     names = [format_ratio(1 / tick if of_speeds else tick) for tick in ticks]

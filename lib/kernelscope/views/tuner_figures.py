@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.result import Result
+from kernelscope.tuner.choices import DEFAULT_ARGUMENT
 from kernelscope.views import style
 from kernelscope.views.style import Drawing, Row
 
@@ -19,9 +20,9 @@ LEGEND: dict[str, Any] = {"loc": "outside lower center", "ncols": 3, "markerscal
 
 
 def _size_ticks(axis: Axis, sizes: Sequence[int]) -> None:
-    """Powers of two, and the top size in place of one that it would overlap."""
-    top = max(sizes)
-    ticks = [2**power for power in range(min(sizes).bit_length() - 1, top.bit_length()) if 1.9 * 2**power < top]
+    """Doublings of the smallest size, and the top size in place of one that it would overlap."""
+    least, top = min(sizes), max(sizes)
+    ticks = [least * 2**power for power in range(top.bit_length()) if 1.9 * least * 2**power < top]
     ticks = [top, *ticks[::-1]][:: 1 + len(ticks) // MAX_TICKS]
     axis.set_ticks(ticks, [f"{size:,}" for size in ticks], fontsize=9)
     axis.set_minor_locator(NullLocator())
@@ -113,12 +114,15 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     details, rows, pick = result.details, result.rows, result.chunk_size
     sizes = [row["size"] for row in rows]
     _draw_trace(panels["trace"], rows, pick, sizes)
-    panels["trace"].set(ylabel="chunk size", title=style.label(result.subject))
+    argument = details.get("argument", DEFAULT_ARGUMENT)
+    size_name = "chunk size" if argument == DEFAULT_ARGUMENT else style.label(argument)
+    panels["trace"].set(ylabel=size_name, title=style.label(result.subject))
     weighed = [row for row in rows if row["peak_bytes"]]
     timed = [row for row in rows if row["full"] and row["seconds"] and row["outcome"] in ("fits", "over_budget")]
     for name, column, own in (("memory", "peak_bytes", weighed), ("time", "seconds", timed)):
         _mark_probes(panels[name], own, [row["size"] for row in own], [row[column] for row in own])
         _size_axis(panels[name], sizes)
+        panels[name].set_xlabel(size_name)
         panels[name].tick_params("x", rotation=90 if max(sizes) > 64 else 0)
         if pick:
             panels[name].axvline(pick, color=style.GREEN, linestyle="--", linewidth=1.2)

@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ipywidgets
-import torch
 
 from kernelscope.errors import UsageError
-from kernelscope.quantities import format_bytes
+from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.result import Result
 from kernelscope.subjects.chunk_searches import METHODS, REPORTED_LIMIT, run_search
 from kernelscope.subjects.chunk_study import with_budget
@@ -23,6 +23,8 @@ BUDGET_STEPS_PER_DOUBLING = 2
 
 # The slider goes up to this many times the largest peak that has been measured.
 BEYOND = 4
+
+SEARCHES = ("tune", "tune_chunks", "audit_search")
 
 OUTCOMES = {
     "fits": "fits",
@@ -46,12 +48,29 @@ def _up_to(result: Result, number: int, step: int) -> Result:
     return replace(result, summary=summary, rows=shown, findings=[], untested=[], details=result.details | details)
 
 
+def _settings_up_to(result: Result, step: int) -> Result:
+    """A result of `tune` with its first settings only, on the axes of the whole search."""
+    rows, last = result.rows[:step], result.rows[step - 1]
+    takes = f", at {format_seconds(last['seconds'])} a call" if last["seconds"] else ""
+    summary = (
+        f"Setting {step} of {len(result.rows)}: {last['setting']}. It is {last['outcome'].replace('_', ' ')}{takes}."
+    )
+    if last["detail"]:
+        summary = f"Setting {step} of {len(result.rows)}: with {last['setting']}, {last['detail'].rstrip('.')}."
+    times = [row["seconds"] for row in result.rows if row["seconds"]]
+    details = {"trace": result.details["trace"][:step], "steps": len(result.rows), "time_range": times, "code": ""}
+    summary += f" Why it was tried: {last['reason']}."
+    return replace(result, summary=summary, rows=rows, findings=[], untested=[], details=result.details | details)
+
+
 def search(result: Result) -> Explorer:
-    """Step through the probes of a result of `tune_chunks` or `audit_search`."""
-    if not isinstance(result, Result) or result.investigation not in ("tune_chunks", "audit_search") or not result.rows:
-        raise UsageError("This widget takes a result of ks.tune_chunks or ks.audit_search that has probes.")
+    """Step through the probes of a result of `tune`, `tune_chunks` or `audit_search`."""
+    if not isinstance(result, Result) or result.investigation not in SEARCHES or not result.rows:
+        raise UsageError("This widget takes a result of ks.tune, ks.tune_chunks or ks.audit_search that has probes.")
     lengths = Counter(row.get("search", 1) for row in result.rows)
     step = ipywidgets.IntSlider(1, min=1, max=max(lengths.values()), description="probe", continuous_update=False)
+    if result.investigation == "tune":
+        return Explorer(partial(_settings_up_to, result), step=step)
     controls = {"step": step}
     if len(lengths) > 1:
         names = {f"{number}. {result.details['searches'][number - 1]['name']}": number for number in lengths}
@@ -69,18 +88,18 @@ def _budgets(least: int, most: int, start: int) -> ipywidgets.SelectionSlider:
 def budget(
     fn: Callable[..., Any] | Result, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Explorer:
-    """Slide the memory budget. A call is tuned again under `no_grad`, with `options` for `tune_chunks`.
+    """Slide the memory budget. A call is tuned again, with `options` for `tune_chunks`.
 
-    Given the result of a sweep over every size, the picks are read off that.
+    Gradients are off unless it runs a backward pass. Given the result of a sweep over every size, the picks are read
+    off that.
     """
     if isinstance(fn, Result):
         return budget_explorer(fn)
 
     def measure(budget: int | None) -> Result:
-        chosen: dict[str, Any] = {**options, "budget": budget}
+        chosen: dict[str, Any] = {"grad": "auto", **options, "budget": budget}
         try:
-            with torch.no_grad():
-                return tune_chunks(fn, args, kwargs, **chosen)
+            return tune_chunks(fn, args, kwargs, **chosen)
         except NothingFitsError as error:
             return error.result
 

@@ -9,7 +9,7 @@ from unittest import mock
 import ipywidgets
 
 from kernelscope.errors import KernelscopeError
-from kernelscope.kernels.grain import Shape
+from kernelscope.kernels.batched_matmul.grain import Shape
 from kernelscope.measure import machine
 from kernelscope.measure.progress import QUIET_VARIABLE
 from kernelscope.results.result import Result
@@ -25,6 +25,11 @@ STALE = '<div style="opacity: 0.4">{}</div>'
 
 def slider(options: Mapping[str, Any], value: Any, description: str) -> ipywidgets.SelectionSlider:
     return ipywidgets.SelectionSlider(options=options, value=value, description=description, continuous_update=False)
+
+
+def threads_control(threads: int) -> ipywidgets.Dropdown:
+    counts = sorted({1, threads, *thread_counts(machine.usable_cores())})
+    return ipywidgets.Dropdown(options=counts, value=threads, description="threads")
 
 
 class Explorer(ipywidgets.VBox):  # type: ignore[misc]
@@ -77,10 +82,9 @@ def grain_explorer(shape: Shape, threads: int) -> Explorer:
         for name, side in zip("mkn", shape, strict=True)
     }
     grains = [2**power for power in range(16)]
-    counts = sorted({1, threads, *thread_counts(machine.usable_cores())})
     return Explorer(
         measure,
         **sides,
         grain=ipywidgets.SelectionSlider(options=grains, value=64, description="grain", continuous_update=False),
-        threads=ipywidgets.Dropdown(options=counts, value=threads, description="threads"),
+        threads=threads_control(threads),
     )

@@ -109,6 +109,7 @@ def test_an_empty_sum_that_leaves_out_as_it_was():
     assert only_error(total, randn(3, 5), out=randn(5)).data["fault"] == "value"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [lambda x: x.mean(0) * len(x), lambda x: x.exp().mean(0) * len(x)])
 def test_nan_for_an_empty_sum(total):
     assert only_error(total, randn(3, 5)).data["fault"] == "nan"
@@ -178,6 +179,7 @@ def test_a_crash_in_the_backward_pass():
     assert (finding.kind, finding.data["backward"]) == ("crash", True)
 
 
+@pytest.mark.slow
 def test_an_endless_loop(monkeypatch):
     monkeypatch.setattr(runner, "PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr(runner, "RETRY_FACTOR", 2)
@@ -188,6 +190,7 @@ def test_a_call_that_crashes_as_given():
     assert kinds(ks.check_empty(lambda x: ctypes.string_at(0), (randn(3),))) == ["crash"]
 
 
+@pytest.mark.slow
 def test_the_live_pixel_unshuffle_fault_is_one_finding_if_this_torch_has_it():
     if torch.pixel_unshuffle(randn(0, 3, 4, 4), 2).shape == (0, 12, 2, 2):
         pytest.skip("this torch has no such fault")

@@ -39,6 +39,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_no_error_and_nothing_untested(name):
     result = ks.check_empty(*HEALTHY[name]())

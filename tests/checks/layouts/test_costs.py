@@ -27,6 +27,7 @@ def test_a_slow_layout_is_a_warning_only_if_it_was_passed(monkeypatch, passed_sl
     assert shown["ratio"] == pytest.approx(4, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_copy_and_a_lost_format_are_named_and_a_copy_in_every_layout_is_not(monkeypatch):
     clock = fake_machine(monkeypatch)
     image = torch.arange(3 * 200 * 200, dtype=torch.int32).view(1, 3, 200, 200)

@@ -46,6 +46,7 @@ def check(fn, *args, **kwargs):
     return finding
 
 
+@pytest.mark.slow
 def test_a_wrong_output_among_nested_tensors():
     finding = check(lambda d, *, by: {"y": [by[0] * as_if_contiguous(d["x"])]}, {"x": randn(3, 4)}, by=[randn(4)])
     assert (finding.kind, finding.data["where"]) == ("wrong", "output['y'][0]")
@@ -62,21 +63,25 @@ def test_a_fault_that_needs_batch_one_and_the_unsqueezed_strides():
     assert (finding.data["layout"], finding.data["batch_one"]) == ("unsqueezed", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [-1e9, torch.finfo().min])
 def test_a_mask_does_not_hide_a_wrong_value(mask):
     hidden = torch.ones(3, 4).triu().bool()
     assert check(lambda x: as_if_contiguous(x).detach().masked_fill(hidden, mask), randn(3, 4)).kind == "wrong"
 
 
+@pytest.mark.slow
 def test_an_activation_as_input_and_an_object_as_output():
     activation = nn.Linear(2, 4)(randn(3, 2))
     assert check(lambda x: SimpleNamespace(y=as_if_contiguous(x)), activation).data["where"] == "output.y"
 
 
+@pytest.mark.slow
 def test_a_call_that_raises_only_in_the_layout_it_was_given():
     assert check(lambda x: x.view(-1), randn(3, 4).T).data["layout"] == "as given"
 
 
+@pytest.mark.slow
 def test_a_write_that_misses_its_argument():
     finding = check(lambda x: x.reshape(-1).add_(1).sum(), randn(3, 4))
     assert (finding.kind, finding.data["where"]) == ("wrong", "args[0]")
@@ -91,11 +96,13 @@ def test_an_out_tensor_that_is_wrong_in_float32_alone():
     assert (finding.kind, finding.data["tensors"]) == ("wrong", "kwargs['out']")
 
 
+@pytest.mark.slow
 def test_a_function_that_rejects_float64_is_judged_by_the_size_of_the_difference():
     weight = randn(4, 4)
     assert check(lambda x: as_if_contiguous(x) @ weight, randn(3, 4)).kind == "wrong"
 
 
+@pytest.mark.slow
 def test_lost_precision_is_a_warning():
     def lossy(x):
         return x + 0 if x.is_contiguous() or x.dtype == torch.float64 else x + 40_000 - 40_000
@@ -104,6 +111,7 @@ def test_lost_precision_is_a_warning():
     assert (finding.kind, finding.severity) == ("imprecise", "warning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "trigger"),
     [
@@ -118,6 +126,7 @@ def test_each_kind_of_layout_is_tried(layout, trigger):
     assert check(lambda x: x + trigger(x), x).data["layout"] == layout
 
 
+@pytest.mark.slow
 def test_an_exception_is_one_finding_however_many_layouts_raise_it():
     finding = check(lambda x: x.view(-1), randn(3, 4))
     assert finding.kind == "raises"
@@ -140,11 +149,13 @@ def test_a_segfault():
     assert check(lambda x: x + 1 if x.is_contiguous() else ctypes.string_at(0), randn(5)).kind == "crash"
 
 
+@pytest.mark.slow
 def test_an_endless_loop(monkeypatch):
     monkeypatch.setattr(runner, "PATIENCE_SECONDS", 0.5)
     assert check(lambda x: time.sleep(999) if x.stride(0) == 2 else x + 1, torch.arange(5)).kind == "hang"
 
 
+@pytest.mark.slow
 def test_one_of_hundreds_of_parameters_is_found_by_bisection():
     class Many(nn.Module):
         def __init__(self):
@@ -164,6 +175,7 @@ def test_refusing_to_write_to_overlapping_memory_is_a_note():
     assert (kinds(result), result.findings[0].severity, result.ok) == (["refuses"], "note", True)
 
 
+@pytest.mark.slow
 def test_the_live_batch_norm_fault_if_this_torch_has_it():
     def batch_norm(x):
         return functional.batch_norm(x, None, None, training=True)
@@ -175,6 +187,7 @@ def test_the_live_batch_norm_fault_if_this_torch_has_it():
     assert check(batch_norm, randn(2, 4, 6, 5)).data["where"] == "the gradient of args[0]"
 
 
+@pytest.mark.slow
 def test_the_advice_names_every_tensor_that_leads_to_the_fault():
     args = torch.randn(2, 4, 8, 8), torch.randn(6, 4, 3, 3)
     result = ks.check_layouts(lambda x, w: torch.conv2d(x, w).view(len(x), -1), args, timing=False)

@@ -19,6 +19,7 @@ def check(fn, *args, **kwargs):
     return ks.check_layouts(fn, args, kwargs, timing=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -61,6 +62,7 @@ def seeded_noise(x):
     return torch.rand_like(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -84,6 +86,7 @@ def noise_like(x: torch.Tensor) -> torch.Tensor:
     return torch.rand_like(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "x", "reason"),
     [
@@ -116,6 +119,7 @@ def test_indices_past_a_batch_of_one_are_no_overrun():
     assert check(torch.no_grad()(unchecked_fill), randn(4, 3), torch.tensor(2)).ok
 
 
+@pytest.mark.slow
 def test_the_callers_state_is_untouched():
     module, x = nn.BatchNorm1d(3), randn(4, 3)
     before = x.clone(), torch.get_rng_state(), module.weight.data_ptr()
@@ -144,6 +148,7 @@ def test_a_call_that_fails_as_given():
     assert kinds(check(lambda x: ctypes.string_at(0), randn(2))) == ["crash"]
 
 
+@pytest.mark.slow
 def test_a_call_that_needs_the_layout_it_was_given_is_judged_by_that():
     result = check(lambda x: x.T.view(-1) * 2, randn(3, 4).T)
     assert kinds(result) == ["raises"]

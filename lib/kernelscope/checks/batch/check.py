@@ -36,8 +36,8 @@ MAX_SIZES = 8
 # A large call's batch is cut to this, which still has a first, a middle and a last sample.
 LARGE_BATCH = 4
 
-NO_SAMPLES = "no tensor that it returns has a dimension that follows the batch, so there is no answer for one sample."
-RANDOM = "it draws random numbers, and a sample in another place gets other ones."
+NO_SAMPLES = "no tensor that it returns has a batch dimension, so there is no answer for one sample."
+RANDOM = "it draws random numbers, so a sample gets different ones at another position in the batch."
 RAGGED = "the other dimensions of its output depend on the batch, as when all samples are as long as the longest."
 
 
@@ -258,7 +258,9 @@ class _Check(Checking[Batch]):
             outputs = [ref.path for ref in main.seen.forms if ref.kind == "output" and ref not in main.seen.numbers]
             outputs += main.seen.lists
             if others := _outermost([path for path in outputs if path not in followed], followed):
-                self.untested.append(Untested(some(others, "output"), "no dimension of it follows the batch."))
+                self.untested.append(
+                    Untested(some(others, "output"), "none of its dimensions changes with the batch size.")
+                )
             self.search.run(self._plan(base))
 
     def findings(self) -> list[Finding]:

@@ -80,11 +80,11 @@ class Report:
         if why == MIXED:
             alone = " Until then, run one sample at a time." if self.single_runs else ""
             return why, REASONS[why], f"Check which dimension that op works along.{alone}{NO_BATCH}"
-        return why, REASONS[why], f"Until that is fixed, keep the batch at {tried.variant.carriers.size}."
+        return why, REASONS[why], f"Until that is fixed, keep the batch size at {tried.variant.carriers.size}."
 
     def _script(self, tried: Tried[Batch], cause: Cause | None) -> Script:
         if not cause:
-            return Script(why_not="no op of torch's could be blamed")
+            return Script(why_not="the fault could not be traced to a torch op")
         ref = tried.verdict.differences[0].ref if tried.verdict.status in OF_VALUES else None
         record = partial(causes.program, self.examination.subject, cause, ref)
         harness = causes.harness(cause, share_of(tried.verdict))

@@ -187,7 +187,11 @@ class _Check(Checking[Compiled]):
             else:
                 found.append(finding)
         if found and self.put_off:
-            self.untested.append(Untested(plural(self.put_off, f"more {self.noun}"), "this fault comes first."))
+            self.untested.append(
+                Untested(
+                    plural(self.put_off, f"more {self.noun}"), "fix the fault that was found first, then check again."
+                )
+            )
         return found + findings.costs(examination, self._log(Inputs()), self._log(plan.IN_A_ROW))
 
     def rows(self) -> list[dict[str, Any]]:

@@ -100,15 +100,15 @@ class Report:
 
     def _remedy(self, variant: Compiled) -> tuple[str, dict[str, Any]]:
         if variant.before and self.passes(replace(variant, changed=(("dynamic", False),))):
-            return "Compile with dynamic=False, which was right.", {"options": {"dynamic": False}}
+            return "Compile with dynamic=False, which gave the right answer.", {"options": {"dynamic": False}}
         if names := self._modules_to_leave_out(variant):
             forward = f"{as_code(names[0])}.forward"
             advice = f"Keep {some(names, 'module')} out of compile: {forward} = torch.compiler.disable({forward})."
             return advice, {"leave_out": list(names)}
         if variant.inputs.geometries:
-            return "Keep the inputs in the layout that you gave, in which it was right.", {}
+            return "Keep the inputs in the layout that you gave, where the compiled answer was right.", {}
         if self.stage == "inductor" and self.passes(replace(variant, changed=(("backend", "aot_eager"),))):
-            advice = 'Run it eagerly until torch is fixed, or with backend="aot_eager", which was right.'
+            advice = 'Run it eagerly until torch is fixed, or with backend="aot_eager", which gave the right answer.'
             return advice, {"options": {"backend": "aot_eager"}}
         return "Run it eagerly until that is fixed.", {}
 
@@ -124,7 +124,7 @@ class Report:
         if self.stage:
             text += f" It goes wrong in {self.stage}."
         if len(ops) > 1:
-            text += f" It takes {some([site.op for site in ops], 'op')} together."
+            text += f" The fault needs {some([site.op for site in ops], 'op')} together."
         return text
 
     def finding(self) -> Finding:
@@ -171,7 +171,7 @@ def _recompiles(examination: Examination, in_a_row: Sequence[Entry]) -> list[Fin
         cause="compile:recompiles",
         summary=f"{examination.name} is compiled again on every call with the same inputs, for "
         f"{format_seconds(sum(each.seconds for each in last))} each time. After {limit} times torch gives up and "
-        f"runs it eagerly. What no longer holds: {entry.reason} ({entry.source}).",
+        f"runs it eagerly. The guard that fails: {entry.reason} ({entry.source}).",
         advice="Keep a value that changes from call to call in a tensor, or change it outside the compiled code.",
         data=asdict(entry),
     )
@@ -190,7 +190,7 @@ def costs(examination: Examination, as_given: Sequence[Entry], in_a_row: Sequenc
             severity="note",
             key=f"graph_break:{examination.name}",
             cause=f"compile:graph_break:{entry.reason}",
-            summary=f"The graph breaks at {entry.source}: {entry.reason.rstrip('.')}. Compiling what follows it apart "
+            summary=f"The graph breaks at {entry.source}: {entry.reason.rstrip('.')}. Compiling the code after it "
             f"took {format_seconds(entry.seconds)}.{more}",
             advice="Nothing is fused across a break. If this code is hot, move that line out of it.",
             data=asdict(entry),

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import eagerly, recompiling_freely
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import held_tensors, is_dense, share_memory
 from kernelscope.checks.compile.log import Entry, graphs_compiled, logging_into
 from kernelscope.engine.cuts import WHOLE, Cut
-from kernelscope.engine.observation import Observation
+from kernelscope.engine.observation import Observation, shared_memory
 from kernelscope.engine.observe import Options, observe
 from kernelscope.engine.placement import Geometry
 from kernelscope.engine.variant import Ref, Variant
@@ -90,19 +89,6 @@ def _with_its_hooks(module: nn.Module) -> Callable[..., Any]:
     return lambda *args, **kwargs: module._call_impl(*args, **kwargs)
 
 
-def _shared(subject: Subject, call: Call, output: Any) -> frozenset[tuple[str, str]]:
-    # The compiled function may have other names for its arguments.
-    given = dict(zip(subject.call.argument_names(), call.args, strict=True)) | call.kwargs
-    others = {path: tensor for name, value in given.items() for path, tensor in held_tensors(value, name).items()}
-    others |= {operand.name: operand.holder for operand in subject.with_role("parameter", "buffer")}
-    pairs = set()
-    for path, tensor in held_tensors(output).items():
-        if is_dense(tensor):
-            pairs |= {(path, name) for name, other in others.items() if is_dense(other) and share_memory(tensor, other)}
-            others[path] = tensor
-    return frozenset(pairs)
-
-
 @dataclass(frozen=True)
 class Compiled(Variant):
     """It is made after the calls in `before`, since torch recompiles and generalises as it goes.
@@ -151,7 +137,7 @@ class Compiled(Variant):
             with logging_into(_here.log if is_first_pass else [], number):
                 output = call()
         if is_first_pass:
-            _here.shared = _shared(subject, call, output)
+            _here.shared = shared_memory(subject, call, output)
         return output
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:

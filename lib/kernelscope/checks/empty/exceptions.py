@@ -18,7 +18,7 @@ def judge_exception(sizes: Sizes, dimension: Dimension, error: str, backward: bo
     if dimension.other is None and not backward:
         if dimension.searched:
             return EmptyVerdict("fixed", error)
-        return EmptyVerdict("untested", "too many axes have this size to find those that share it.")
+        return EmptyVerdict("untested", "too many axes have this size to work out which must be emptied together.")
     on_one = sizes.at(dimension.axes, 1, backward).error if dimension.size > 1 else ""
     if wording(on_one) == wording(error):
         return EmptyVerdict("refuses", error)  # the call needs some size here, and 0 is only one that is too small

@@ -18,19 +18,19 @@ from kernelscope.results.finding import Finding, Severity
 
 GUARD = "Return the empty result yourself before the call when that size is 0."
 ADVICE = {
-    "refuses": "If this input can occur, handle it before it gets there.",
+    "refuses": "If this input can occur, handle it before it reaches the code that raises.",
     "undefined": "If this input can occur, decide what the answer should be, and return that early.",
     "raises": f"The op fails inside, on an input that it has accepted. {GUARD}",
-    "crash": f"Run the repro only in a process that you can lose. {GUARD}",
-    "hang": f"Look for a loop that only a non-zero size ends. {GUARD}",
+    "crash": f"Run the repro only in a separate process, since it crashes. {GUARD}",
+    "hang": f"Look for a loop that never ends when the size is 0. {GUARD}",
     "shape": "Look for an early return that skips the shape computation, and build the result with new_zeros.",
     "dtype": "Build the empty result with the dtype that the other sizes give.",
-    "missing": "Return empty tensors of the usual shapes, so that callers need no case of their own.",
+    "missing": "Return empty tensors of the usual shapes, so that callers need no special case.",
     "unwritten": "Look for an early return after torch.empty, and zero the result there.",
-    "nan": "Look for a division by the size, or a mean that stands for a sum. One such step ruins a weight for good.",
+    "nan": "Look for a division by the size, or a mean that stands for a sum. In training, one NaN ruins the weights.",
     "value": "Look for an early return that skips the initial value of the sum or product.",
 }
-RESHAPE = "-1 has no value when another size is 0. Write the size out, or use flatten and unflatten."
+RESHAPE = "A size of -1 cannot be inferred when another size is 0. Write the size out, or use flatten and unflatten."
 
 
 def row(sizes: Sizes, tried: Emptied) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _severity(showing: Sequence[Emptied], tried: Emptied, examination: Examinati
     if tried.verdict.status in ERRORS:
         nobody_passes_it = all(each.dimension.is_of_an_image(examination.subject) for each in showing)
         return "warning" if nobody_passes_it and not examination.by_name else "error"
-    return "warning" if examination.by_name and tried.verdict.works_on_one else "note"
+    return "warning" if examination.reports_errors and tried.verdict.works_on_one else "note"
 
 
 def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination) -> Finding:
@@ -144,10 +144,11 @@ def _as_one_note(notes: Sequence[Finding]) -> Finding:
 
 
 def findings(search: EmptySearch, examination: Examination) -> list[Finding]:
-    causes: dict[tuple[str, str], list[Emptied]] = {}
+    causes: dict[tuple[str, str, str | None], list[Emptied]] = {}
     for tried in search.tried:
         if _is_reported(search.sizes, tried):
-            causes.setdefault((_cause(tried), _symptom(tried)), []).append(tried)
+            place = tried.verdict.place if examination.is_gate else None
+            causes.setdefault((_cause(tried), _symptom(tried), place and place.site.source), []).append(tried)
     found = [_finding(search.sizes, showing, examination) for showing in causes.values()]
     notes = [finding for finding in found if finding.severity == "note"]
     if examination.by_name or not notes:

@@ -66,7 +66,7 @@ class EmptySearch:
         # It makes calls on other inputs too, so a crash here says nothing of the empty one.
         probe = partial(judge_values, sizes.subject, sizes.usual, dimension, backward)
         outcome = sizes.runner.run(probe, runs=VALUE_RUNS, confirm=False)
-        values = outcome.value or EmptyVerdict("untested", f"the probe of its values failed: {outcome.message}")
+        values = outcome.value or EmptyVerdict("untested", f"the run that checks its values failed: {outcome.message}")
         return values if verdict.status == "ok" or values.status == "wrong" else verdict
 
     def _has_indices(self, empty: Resized) -> bool:

@@ -111,7 +111,7 @@ class _Shapes:
         if trend is not None and on_one is not None and len(trend) != len(got) == len(on_one):
             return None  # the output has another rank below some size, and 0 only goes the way that 1 does
         if trend is not None and self._departs(ref, trend, by_values=self._depends_on_values):
-            return _wrong(ref, got, trend, "the other sizes lead to")
+            return _wrong(ref, got, trend, "the other sizes imply")
         if 0 in got:
             return None
         name = ref.name(self.sizes.subject)
@@ -136,7 +136,7 @@ class _Shapes:
         probe = partial(fakes.takes_another_path, self.sizes.subject, self.sizes.usual, self.empty)
         if not self.sizes.runner.run(probe, runs=FAKE_RUNS, confirm=False).value:
             return None
-        return _wrong(ref, self.seen.forms[ref].shape, trend, "the other sizes lead to")
+        return _wrong(ref, self.seen.forms[ref].shape, trend, "the other sizes imply")
 
 
 def judge_shapes(sizes: Sizes, dimension: Dimension, seen: Observation) -> EmptyVerdict:

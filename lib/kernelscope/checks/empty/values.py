@@ -152,7 +152,7 @@ class _Values:
             if ref.is_gradient and _close(usual, 0 * usual, expected):
                 continue  # a gradient that has vanished, as behind a saturated softmax, shows nothing
             if not _finite(value):
-                return EmptyVerdict("wrong", "is not finite, though an empty sum or product is", "nan", ref)
+                return EmptyVerdict("wrong", "is not finite, though an empty sum or product is finite", "nan", ref)
             error = distance(widened(value), widened(expected), 0)
             return EmptyVerdict("wrong", f"is off by {error:.2g} from an empty sum or product", "value", ref, neutral)
         if not _finite(value) and _close(2 * widened(usual), self.doubled[ref], usual, SURELY):
@@ -173,7 +173,7 @@ class _Values:
         if not _finite(value) and self.dimension.other:
             others = (self.given, self.uniform(0, appended=False))
             if all(_finite(other.get(ref, value)) for other in others):
-                return EmptyVerdict("wrong", "is not finite, though the output is", "nan", ref)
+                return EmptyVerdict("wrong", "is not finite, though the output is finite", "nan", ref)
         return self.against_neutral(ref, value)
 
     def undefined(self, seen: Observation, refs: Sequence[Ref]) -> EmptyVerdict:

@@ -96,7 +96,7 @@ class _Check(Checking[Laid]):
             return None
         held = self.subject.with_role("parameter", "buffer", "captured")
         if unread := [operand.name for operand in held if operand.path in self.subject.habits.unread]:
-            self.untested.append(Untested(f"layouts of {some(unread, 'tensor')}", "no op of torch's reads them."))
+            self.untested.append(Untested(f"layouts of {some(unread, 'tensor')}", "no torch op reads them."))
         return main
 
     def _plan(self) -> list[Laid]:
@@ -125,7 +125,7 @@ class _Check(Checking[Laid]):
             reason = (
                 f"the inputs were cut down to save time. For one layout at full size, raise max_seconds to {enough}."
             )
-            self.untested.append(Untested("layouts at full size", reason))
+            self.untested.append(Untested("layouts at full size", reason, essential=self.examination.is_gate))
 
     def explore(self) -> None:
         self.search.run(self._plan())
@@ -161,7 +161,9 @@ class _OneChoice(_Check):
         if any(item.essential for item in self.untested):
             return "NOT CHECKED."
         return (
-            "It agrees with contiguous tensors." if self.choice.varied else "All are contiguous, as the reference is."
+            "It agrees with contiguous tensors."
+            if self.choice.varied
+            else "All tensors are contiguous: nothing to compare."
         )
 
 

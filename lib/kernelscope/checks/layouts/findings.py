@@ -1,5 +1,6 @@
 """From the faults that the search found to findings, and from its variants to the table."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +13,12 @@ from kernelscope.checks.layouts.script import script
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import cause, cause_sentence, place_data, what_happens
+from kernelscope.engine.narrowing import every_origin
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.search import Fault, Search, Tried
+from kernelscope.engine.trail import Place
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.process.runner import OutOfTime
@@ -24,7 +27,10 @@ from kernelscope.results.finding import Finding, Severity
 
 SEVERITIES: dict[str, Severity] = {"imprecise": "warning", "refuses": "note"}
 
-FAR_FETCHED = "Your tensors are not laid out so. It matters only if you make them slices of a larger tensor."
+FAR_FETCHED = "Your tensors do not have this layout. It matters only if you make them slices of a larger tensor."
+
+# A gate looks for a fault's other places in this many of the variants that show it.
+MAX_FOLLOWED = 8
 
 CLONE = "clone(memory_format=torch.contiguous_format)"
 
@@ -130,7 +136,7 @@ class _Report:
         if self.blames_contiguous:
             return f"Until that op is fixed, call it with {self._layout()}."
         if not refs or self.variant.layout == CONTIGUOUS:
-            return "Run the repro in a process that you can lose, and look for the op that assumes a shape or a layout."
+            return "Run the repro in a separate process, and look for the op that assumes a shape or a layout."
         names, kinds = _names(self.subject, refs), {ref.kind for ref in refs}
         operands = [self.subject.operands[ref.path] for ref in refs if ref.kind == "tensor"]
         if kinds == {"incoming"}:
@@ -192,9 +198,39 @@ class _Report:
         )
 
 
+def _elsewhere(search: Search[Laid], fault: Fault[Laid], finding: Finding, known: set[Place]) -> Iterator[Finding]:
+    """The same fault at other ops and lines, which the search has filed with the first or never got to see."""
+    by_tensors = {tried.variant.varied: tried for tried in reversed(fault.showing)}
+    widest, *others = sorted(by_tensors.values(), key=lambda tried: -len(tried.variant.varied))
+    # One run shows every wrong op, but an exception only the first, so that needs each tensor by itself.
+    is_of_values = widest.verdict.status in OF_VALUES
+    for tried in [widest, *others][:MAX_FOLLOWED] if is_of_values else [*others[::-1], widest][:MAX_FOLLOWED]:
+        for place in every_origin(search.judge.subject, search.judge.runner, tried.variant, tried.verdict):
+            # Without float64, another op's difference may be a tie that rounding has broken the other way.
+            is_sure = not is_of_values or tried.verdict.shows_in_float64 or place.site.op == finding.data.get("op")
+            if place not in known and is_sure:
+                known.add(place)
+                condition = f"with {_names(search.judge.subject, tried.variant.varied)} {tried.variant.layout}"
+                yield Finding(
+                    kind=finding.kind,
+                    severity=finding.severity,
+                    key=finding.key,
+                    cause=cause("layouts", finding.kind, place, tried.symptom[1]),
+                    summary=f"The same kind of fault in another place, {condition}.{cause_sentence(place)}",
+                    advice="Make that op's tensors contiguous, and check again.",
+                    data={**row(search, tried), **place_data(place), "as_given": tried.variant.layout == AS_GIVEN},
+                )
+
+
 def findings(search: Search[Laid], examination: Examination) -> list[Finding]:
     """A fault in the call as given comes first."""
     refusals = [tried for tried in search.tried if tried.verdict.status == "refuses"]
     faults = [*search.faults, Fault(refusals, refusals[0])] if refusals else search.faults
     found = [_Report(search, fault, examination).finding() for fault in faults]
+    if examination.is_gate:
+        known = {fault.place for fault in faults if fault.place}
+        with suppress(OutOfTime):
+            for fault, finding in list(zip(faults, found, strict=True)):
+                if fault.place and finding.severity != "note" and finding.kind != "hang":
+                    found += _elsewhere(search, fault, finding, known)
     return sorted(found, key=lambda finding: (finding.severity != "error", not finding.data["as_given"]))

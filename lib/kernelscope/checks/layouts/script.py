@@ -46,7 +46,7 @@ def script(subject: Subject, runner: Runner, shown: Tried[Laid], place: Place | 
     if verdict.status == "hang":
         return Script(why_not="it would never end")
     if not place or not place.site.op:
-        return Script(why_not="no op of torch's could be blamed")
+        return Script(why_not="the fault could not be traced to a torch op")
     harness = _harness(verdict, place.backward)
     if verdict.differences and verdict.differences[0].blames_the_reference:
         harness = replace(harness, keeps_sizes=True)

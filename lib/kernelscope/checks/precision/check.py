@@ -36,6 +36,9 @@ from kernelscope.results.result import Result
 
 INVESTIGATION = "check_precision"
 
+# Rounding that moves the output by this share of its largest value can change a prediction.
+LARGE_ROUNDING = 0.1
+
 # A CPU without instructions for a dtype takes this many times as long as in float32, and that is no hang.
 SLOWDOWN = 10
 
@@ -94,7 +97,7 @@ class _Check(Checking[Precision]):
         if verdict.status == "raises" and SCALAR_OVERFLOW not in verdict.detail:
             where = f" {verdict.site.place}" if verdict.site and verdict.site.module else ""
             phase = " in the backward pass" if verdict.backward else ""
-            return Verdict("untested", f"it cannot run so. It raises{phase}{where}: {verdict.detail}")
+            return Verdict("untested", f"it cannot run in this precision. It raises{phase}{where}: {verdict.detail}")
         return verdict
 
     def origins(self, tried: Tried[Precision]) -> Origins:
@@ -173,7 +176,7 @@ class _Check(Checking[Precision]):
             return f"Multiply the loss by {scale:g} before backward, as GradScaler would.", {"loss_scale": scale}
         if kept := self._modules_to_keep(variant, place):
             how = (
-                "its weights and its inputs, with autocast off"
+                "cast its weights and inputs to float32, and turn autocast off"
                 if variant.way != "cast"
                 else "cast its inputs up, and its result back"
             )
@@ -185,14 +188,14 @@ class _Check(Checking[Precision]):
         passed = [tried.variant for tried in self.search.tried if tried.verdict.status == "ok"]
         if passed := [other for other in passed if self.judge.output_errors[other] < GROSS]:
             best = min(passed, key=lambda other: (other.way != variant.way, other.dtype != variant.dtype))
-            return f"Run it {best.name} instead, which was right.", {"instead": best.name}
+            return f"Run it {best.name} instead, which gave the right answer.", {"instead": best.name}
         return "Keep this call in float32, with autocast off.", {"instead": "float32"}
 
     def _script(self, tried: Tried[Precision], place: Place | None) -> Script:
         variant, verdict = tried.variant, tried.verdict
         cause = self.half_judge.causes.get(variant)
         if not place or not place.site.op or (verdict.status in OF_VALUES and not isinstance(cause, Mishap)):
-            return Script(why_not="no one op could be blamed")
+            return Script(why_not="the fault could not be traced to a single op")
         weights = [operand.values.dtype for operand in self.subject.operands.values()]
         if variant.way == "autocast" or (variant.way == "as given" and variant.dtype not in weights):
             run = f"run(torch.autocast('{self.subject.device.type}', {variant.dtype})(f), inputs())"
@@ -227,7 +230,9 @@ class _Check(Checking[Precision]):
             text = cause.detail if why in ("NaN", "whole numbers rounded") else f"{why}: {cause.detail}"
             summary += f" {text[0].upper()}{text[1:]}."
         elif tried.verdict.status == "imprecise":
-            summary += " That is far more than rounding the inputs explains, as when near numbers are subtracted."
+            summary += (
+                " That is far more than rounding the inputs explains, as when nearly equal numbers are subtracted."
+            )
         if names[1:]:
             summary += f" The same happens {join_words(names[1:])}."
         advice, remedy = self._remedy(variant, place, why)
@@ -247,17 +252,36 @@ class _Check(Checking[Precision]):
         )
 
     def findings(self) -> list[Finding]:
-        return [self._finding(fault) for fault in self.search.faults]
+        return [self._finding(fault) for fault in self.search.faults] or self._large_rounding()
+
+    def _rounding(self) -> dict[Precision, float]:
+        passed = (each.variant for each in self.search.tried if each.verdict.status == "ok")
+        return {variant: self.judge.output_errors.get(variant, 0) for variant in passed}
+
+    def _large_rounding(self) -> list[Finding]:
+        """By name, the summary says this. Among other checks, only a finding is seen."""
+        errors = self._rounding()
+        if self.examination.by_name or max(errors.values(), default=0) < LARGE_ROUNDING:
+            return []
+        worst = max(errors, key=errors.__getitem__)
+        note = Finding(
+            kind="rounding",
+            severity="note",
+            key=f"rounding:{self.examination.name}:precision",
+            cause="precision:rounding",
+            summary=f"No op is at fault, but rounding moves the output by up to {percent(errors[worst])} of its "
+            f"largest value, {worst.name}.",
+            advice="The call is that sensitive to rounding. Measure its accuracy before you run it in half precision.",
+            data={"variant": worst.name, "difference": errors[worst]},
+        )
+        return [note]
 
     def rows(self) -> list[dict[str, Any]]:
         return super().rows() + self.ranges
 
     def summary(self, tried: list[Tried[Precision]], passed: int, found: list[Finding]) -> str:
-        errors = {
-            each.variant: self.judge.output_errors.get(each.variant, 0) for each in tried if each.verdict.status == "ok"
-        }
-        summary = super().summary(tried, passed, found)
-        if found or not any(errors.values()):
+        errors, summary = self._rounding(), super().summary(tried, passed, found)
+        if self.search.faults or not any(errors.values()):
             return summary
         worst = max(errors, key=errors.__getitem__)
         return (

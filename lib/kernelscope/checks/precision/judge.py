@@ -21,7 +21,7 @@ MAX_DIAGNOSED = 6  # values
 NOT_FINITE = "has NaN or infinity"
 RESHAPED = "its result has another shape, as when rounding moves a value across a threshold."
 NAN_ANYWAY = "its result has NaN in float32 too, in other places."
-CHOICES = "whole numbers in the result differ, as rounding may make them do. Check the floats behind them alone."
+CHOICES = "integers in the result differ, which rounding might explain. Check the floats that they come from."
 
 
 def _is_noise(difference: Difference, reference: Reference[Precision]) -> bool:

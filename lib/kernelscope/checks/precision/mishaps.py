@@ -283,7 +283,7 @@ def program(subject: Subject, variant: Precision, mishap: Mishap) -> Program:
     recording = Recording(subject).run(variant.reference(), one_pass(subject, gradients=mishap.place.backward))
     events = [recording.events[key] for key in mishap.keys if key in recording.events][:MAX_STEPS]
     if not events:
-        return Program(why_not="no op of torch's could be blamed")
+        return Program(why_not="the fault could not be traced to a torch op")
     found = program_of(recording, [events[:1], events, *([*events, *more] for more in around(events[0])[1:])])
     return repeated(found, mishap.turns) if mishap.turns > 1 else found
 

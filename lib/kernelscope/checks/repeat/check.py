@@ -40,7 +40,7 @@ REPEATS_OF_SMALL, REPEATS, REPEATS_OF_LARGE = 20, 6, 2
 ODD_COUNT = 3
 
 ONE_CORE = "only one core is usable here, so threads cannot run at the same time."
-NOT_PLACED = "no op of torch's could be blamed"
+NOT_PLACED = "the fault could not be traced to a torch op"
 
 
 def why_not(subject: Subject) -> str:
@@ -104,7 +104,7 @@ class _Check(Checking[Threads]):
         self.judge.unrepeatable = set()
         self.search.run([Threads(again=True)])
         if self.search.faults:
-            self.untested.append(Untested("several threads", "the call does not repeat even on one."))
+            self.untested.append(Untested("several threads", "the result differs from run to run even on one thread."))
             return
         self.note_unjudged(main)
         for count in self._counts():
@@ -128,14 +128,14 @@ class _Check(Checking[Threads]):
 
     def _advice(self, variant: Threads, place: Place | None) -> str:
         if variant.again and self.passes(replace(variant, deterministic=True)):
-            return "With torch.use_deterministic_algorithms(True) it repeats."
+            return "With torch.use_deterministic_algorithms(True) every run gives the same result."
         if variant.count == 1:
             return "Look for a generator that is not seeded, a clock, or state that is kept outside the model."
         if place and not place.backward:
             remedied = replace(variant, alone=place)
             if self.passes(remedied) and self.passes(replace(remedied, again=False)):
                 return f"Until {place.site.op} is fixed, call torch.set_num_threads(1) around it alone."
-        return "Until that is fixed, call torch.set_num_threads(1). The call repeats on one thread."
+        return "Until that is fixed, call torch.set_num_threads(1). On one thread every run gives the same result."
 
     def _script(self, tried: Tried[Threads], place: Place | None) -> Script:
         if not (place and place.site.op and tried.verdict.status in OF_VALUES):
@@ -162,13 +162,13 @@ class _Check(Checking[Threads]):
         if variant.count == 1:
             kind, summary = "unrepeatable", f"Two runs from the same state and seed differ: {differs}."
         else:
-            kind, summary = "race", f"A race: it repeats on one thread, but from run to run on {threads} {differs}."
+            kind, summary = "race", f"A race: runs on one thread agree, but from run to run on {threads} {differs}."
         if is_rounding:
             summary += " That is no more than rounding: sums are taken in whichever order the threads arrive."
         is_noted = is_rounding and not by_name
         script = Script() if is_noted else self._script(tried, place)
         found = build(summary=summary, advice=self._advice(variant, place), script=script, as_given=as_given)
-        is_error = kind == "race" and (by_name or as_given)
+        is_error = kind == "race" and (self.examination.reports_errors or as_given)
         return replace(
             found,
             kind=kind,

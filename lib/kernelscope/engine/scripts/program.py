@@ -104,7 +104,7 @@ def program_of(recording: Recording, windows: Sequence[Sequence[Event[Value]]]) 
         for value in () if event.place.backward else event.inputs:
             readers.setdefault(value.variable, set()).add(position)
     steps: dict[Event[Value], Step] = {}
-    usable, why_not = [], "" if windows else "no op of torch's could be blamed"
+    usable, why_not = [], "" if windows else "the fault could not be traced to a torch op"
     for window in windows:
         events = sorted((event for event in set(window) if event in recording.calls), key=positions.__getitem__)
         values = (value.tensor for event in {*events, *steps} for value in event.inputs)

@@ -180,7 +180,9 @@ def _shrunk(program: Program, harness: Harness, runner: Runner) -> Script:
             return Script(why_not=f"it would take more than {MAX_LINES} lines", sites=sites)
         if runner.run(partial(trying.shows_by_itself, script, harness), seconds=RUN_SECONDS, confirm=False).value:
             return Script(script, sites=sites)
-        why_not = "it does not show the fault in a new Python, so that depends on something that you import or set"
+        why_not = (
+            "it does not show the fault in a fresh Python process, so the fault depends on something you import or set"
+        )
     return Script(why_not=why_not, sites=sites)
 
 

@@ -98,7 +98,7 @@ def survey(
             "The atlas reads torch's OpInfo database, which needs expecttest: pip install expecttest"
         )
     seconds = math.inf if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
-    patterns, facts = list(only or ()), machine.facts()
+    patterns, facts = [only] if isinstance(only, str) else list(only or ()), machine.facts()
     chosen = [name for name, check in CHECKS.items() if (name in named(checks) if checks else check.is_basic)]
     file = path or progress_file.default_path(patterns, chosen, facts)
     earlier = progress_file.read(file, chosen, facts)

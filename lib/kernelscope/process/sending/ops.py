@@ -74,13 +74,16 @@ def replace_kernels(wanted: set[str], modules: list[str]) -> None:
     waiting = iter(modules)
     while missing := wanted - replaced_kernels():
         if not (module := next(waiting, None)):
-            raise KernelscopeError(f"Importing your modules does not replace the kernel {min(missing)}, as you have.")
+            raise KernelscopeError(
+                f"Importing your modules does not repeat your replacement of the kernel {min(missing)}."
+            )
         import_module(module)
 
 
 def registrations(mentioned: Collection[str]) -> list[Registration]:
-    """Of each op that the code may look up as `torch.ops.namespace.name`."""
-    names = (name for name in torch._C._dispatch_get_all_op_names() if not name.startswith("aten::"))
+    """Of each op that the code may look up as `torch.ops.namespace.name`. Our own kernels load when they are called."""
+    built_in = ("aten::", "kernelscope::", "kernelscope_portable::")
+    names = (name for name in torch._C._dispatch_get_all_op_names() if not name.startswith(built_in))
     return [Registration.of(name) for name in names if all(p in mentioned for p in name.split(".")[0].split("::"))]
 
 

@@ -141,7 +141,7 @@ def verdict(rounds: Rounds, again: Rounds | None, subject: str, device: torch.de
     slowed, unsure = _slowdown(rounds, again) if rounds.overlapped() else (None, [])
     if apart := [cap for cap in rounds.caps if cap not in rounds.overlapped()]:
         reason = (
-            f"the two were under way together for at most {max(map(rounds.overlap, apart)):.0%} of the shorter one. "
+            f"the two overlapped for at most {max(map(rounds.overlap, apart)):.0%} of the shorter one's time. "
             "One may hold the GIL, be too short to hand over, or return before its work is done."
         )
         untested.append(Untested(f"overlap at {_caps(apart)}", reason))

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from kernelscope.kernels.kv_cache import KVCache
+from kernelscope.kernels.kv_cache.cache import KVCache
 from kernelscope.measure.state import thread_count
 from kernelscope.results.result import Result
 from kernelscope.subjects.benchmarks.races import Races, Rival, thread_counts

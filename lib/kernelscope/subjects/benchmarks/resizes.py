@@ -1,78 +1,73 @@
-"""resize_bilinear in each layout, beside each peer in the layout that suits the peer best."""
+"""Our resize in each layout, beside each peer in the layout that suits the peer best."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from kernelscope.kernels.resize import resize_bilinear
+from kernelscope.errors import UsageError
+from kernelscope.kernels.resizing.images import resize, resize_bilinear
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import thread_count
+from kernelscope.quantities import format_speed, join_words, plural
 from kernelscope.results.result import Result
-from kernelscope.subjects.benchmarks.races import Races, Rival, thread_counts
+from kernelscope.subjects.benchmarks import resize_peers
+from kernelscope.subjects.benchmarks.races import Races, Rival, mean_speed, thread_counts
+from kernelscope.subjects.benchmarks.resize_peers import Size
 
-Size = tuple[int, int]
-
-RESIZES = (((256, 256), (224, 224)), ((375, 500), (224, 224)), ((1080, 1920), (224, 224)), ((480, 640), (960, 1280)))
+FULL_HD = ((1080, 1920), (224, 224))
+RESIZES = (((256, 256), (224, 224)), ((375, 500), (224, 224)), FULL_HD, ((480, 640), (960, 1280)))
 LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "contiguous": lambda hwc: hwc.permute(2, 0, 1)[None].contiguous(),
     "channels_last": lambda hwc: hwc[None].permute(0, 3, 1, 2),
     "unsqueezed": lambda hwc: hwc.permute(2, 0, 1)[None],
 }
 
-# A peer's call, and how to read what it returns as height by width by channel.
-Peer = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+def noise(sides: Size) -> Tensor:
+    """Height by width by channel, and too grey to overshoot, which libraries clip in different orders."""
+    return torch.randint(80, 176, (*sides, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-def _torch(hwc: Tensor, size: Size, antialias: bool) -> Peer:
-    call = partial(interpolate, LAYOUTS["channels_last"](hwc), size, mode="bilinear", antialias=antialias)
-    return call, lambda output: output[0].permute(1, 2, 0)
+def _case(sides: Size, size: Size) -> str:
+    return "{}×{} to {}×{}".format(*sides, *size)
 
 
-def _pillow(hwc: Tensor, size: Size) -> Peer:
-    from PIL import Image
-
-    return partial(Image.fromarray(hwc.numpy()).resize, size[::-1], Image.Resampling.BILINEAR), numpy.array
-
-
-def _cykooz(hwc: Tensor, size: Size) -> Peer:
-    """It writes into an image that is made once, which spares it an allocation that the others make."""
-    import cykooz_resizer as library
-
-    source = library.ImageData(hwc.shape[1], hwc.shape[0], library.PixelType.U8x3, hwc.numpy().tobytes())
-    target = library.ImageData(size[1], size[0], library.PixelType.U8x3)
-    pool = library.ResizerThreadPool(threads) if (threads := torch.get_num_threads()) > 1 else None
-    options = library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear), thread_pool=pool)
-    call = partial(library.Resizer().resize, source, target, options)
-    return call, lambda _: numpy.frombuffer(target.get_buffer(), numpy.uint8).reshape(*size, 3).copy()
+def _in_floats(hwc: Tensor, size: Size, filter: str, antialias: bool) -> Tensor:
+    """What every resize is checked against, as height by width by channel."""
+    if not antialias:
+        return interpolate(LAYOUTS["contiguous"](hwc).double(), size, mode=filter)[0].permute(1, 2, 0)
+    planes = [Image.fromarray(plane.float().numpy()) for plane in hwc.unbind(2)]
+    resized = [numpy.asarray(plane.resize(size[::-1], Image.Resampling[filter.upper()])) for plane in planes]
+    return torch.from_numpy(numpy.dstack(resized)).double()
 
 
-def _opencv(hwc: Tensor, size: Size) -> Peer:
-    import cv2
-
-    cv2.setNumThreads(torch.get_num_threads())
-    return partial(cv2.resize, hwc.numpy(), size[::-1], interpolation=cv2.INTER_LINEAR), numpy.asarray
-
-
-def _rivals(races: Races, hwc: Tensor, size: Size, antialias: bool, exact: Tensor) -> list[Rival]:
-    makers: dict[str, Callable[[Tensor, Size], Peer]] = {"torch": partial(_torch, antialias=antialias)}
-    makers |= {"cykooz.resizer": _cykooz, "Pillow": _pillow} if antialias else {"OpenCV": _opencv}
+def _rivals(races: Races, hwc: Tensor, size: Size, filter: str, antialias: bool, exact: Tensor) -> list[Rival]:
     rivals = []
-    for name, make in makers.items():
+    for name, make in resize_peers.PEERS[filter, antialias].items():
         try:
-            call, read = make(hwc, size)
+            call, read = make(hwc, size, filter)
         except ImportError:
-            races.skip(name, "it is not installed: pip install cykooz.resizer opencv-python-headless")
+            races.skip(name, f"it is not installed: {resize_peers.INSTALL}")
             continue
-        # Peers round to a level between their two passes.
-        torch.testing.assert_close(torch.as_tensor(read(call())).double(), exact[0].permute(1, 2, 0), rtol=0, atol=2)
-        rivals.append(Rival(name, call, own_pool=name in ("cykooz.resizer", "OpenCV")))
-    if antialias:  # without it, a large image is not read whole
+        try:
+            output = read(call())
+        except (NotImplementedError, ValueError):  # as older torch has no Lanczos
+            races.skip(name, f"this version has no {filter} filter.")
+            continue
+        if name == "pic-scale":  # it weighs pixels a little differently, above all at the edges
+            assert (torch.as_tensor(output) - exact).abs().mean() < 1, "pic-scale is a level off on average"
+        else:  # peers round to a level between their two passes
+            torch.testing.assert_close(torch.as_tensor(output).double(), exact, rtol=0, atol=2)
+        rivals.append(Rival(name, call, own_pool=name in resize_peers.WITH_OWN_THREADS))
+    if antialias and filter == "bilinear":  # without antialiasing, a large image is not read whole
         words = hwc.view(-1)[: hwc.numel() // 4 * 4].view(torch.float32).abs().clamp_(1, 2).nan_to_num_(1)
         rivals.append(Rival("one read and one write", partial(_read_and_write, words, size), floor=True))
     return rivals
@@ -82,19 +77,44 @@ def _read_and_write(words: Tensor, size: Size) -> object:
     return words.sum(), torch.ones(*size, 3, dtype=torch.uint8)
 
 
-def resizes(antialias: bool, quick: bool = False) -> Result:
-    races = Races(f"resize_bilinear {'with' if antialias else 'without'} antialiasing", quick)
+def _against_the_fastest(rows: list[dict[str, Any]]) -> list[str]:
+    """For each thread count, a sentence on the geometric mean over each case's fastest peer."""
+    hardest: dict[int, dict[str, dict[str, dict[str, Any]]]] = {}
+    for row in sorted((row for row in rows if not row["floor"]), key=lambda row: row["ratio"]):
+        hardest.setdefault(row["threads"], {}).setdefault(row["ours"], {})[row["case"]] = row
+    sentences = []
+    for threads, layouts in sorted(hardest.items()):
+        speeds = [f"{format_speed(1 / mean_speed(list(layouts[name].values())))} ({name})" for name in LAYOUTS]
+        sentences.append(f"Against each case's fastest peer on {plural(threads, 'thread')}: {join_words(speeds)}.")
+    return sentences
+
+
+def _planar_against_opencv(rows: list[dict[str, Any]]) -> list[str]:
+    """OpenCV reads a third as many rows, since its image is interleaved. That makes this our hardest case."""
+    return [
+        f"Planar 1080p against OpenCV on {plural(row['threads'], 'thread')}: {format_speed(row['ratio'])}."
+        for row in rows
+        if (row["case"], row["ours"], row["rival"]) == (_case(*FULL_HD), "contiguous", "OpenCV")
+    ]
+
+
+def resizes(antialias: bool, quick: bool = False, filter: str = "bilinear") -> Result:
+    if (filter, antialias) not in resize_peers.PEERS:
+        raise UsageError(f"Only these pairs of filter and antialias have peers: {list(resize_peers.PEERS)}.")
+    function = resize_bilinear if filter == "bilinear" else partial(resize, filter=filter)
+    subject = "resize_bilinear" if filter == "bilinear" else f"{filter} resize"
+    races = Races(f"{subject} {'with' if antialias else 'without'} antialiasing", quick)
     work = list(product(thread_counts(), RESIZES[: 1 if quick else None]))
     with progress_bar(races.subject) as progress:
         for done, (threads, (sides, size)) in enumerate(work, 1):
-            hwc = torch.randint(256, (*sides, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-            ours = {
-                name: partial(resize_bilinear, lay(hwc), size, antialias=antialias) for name, lay in LAYOUTS.items()
-            }
-            exact = interpolate(LAYOUTS["contiguous"](hwc).double(), size, mode="bilinear", antialias=antialias)
+            hwc = noise(sides)
+            ours = {name: partial(function, lay(hwc), size, antialias=antialias) for name, lay in LAYOUTS.items()}
+            exact = _in_floats(hwc, size, filter, antialias)
             with thread_count(threads):
                 for call in ours.values():
-                    torch.testing.assert_close(call().double(), exact.round(), rtol=0, atol=1)
-                races.race("{}×{} to {}×{}".format(*sides, *size), ours, _rivals(races, hwc, size, antialias, exact))
+                    torch.testing.assert_close(call()[0].permute(1, 2, 0).double(), exact.round(), rtol=0, atol=1)
+                races.race(_case(sides, size), ours, _rivals(races, hwc, size, filter, antialias, exact))
             progress(done / len(work))
-    return races.result()
+    result = races.result()
+    sentences = [result.summary, *_against_the_fastest(races.rows), *_planar_against_opencv(races.rows)]
+    return replace(result, summary=" ".join(sentences))

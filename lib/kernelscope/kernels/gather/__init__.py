@@ -1,0 +1,1 @@
+"""A gather that skips the copy when its index changes nothing."""

@@ -1,0 +1,1 @@
+"""Resizing of uint8 images."""

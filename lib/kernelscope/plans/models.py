@@ -1,0 +1,93 @@
+"""The models and optimizers of a call, by name, and what a plan remembers of them and of the arguments."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.walk import Reached
+from kernelscope.plans.steps import by_path
+from kernelscope.quantities import plural
+from kernelscope.results.values import Named
+
+# A weight of 0 often switches off a part of the call, which is then not checked.
+ZERO = "0.0"
+
+
+class Part(NamedTuple):
+    """One module of a model."""
+
+    model: Named
+    path: str
+    module: nn.Module
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name}.{self.path}" if self.path else self.model.name
+
+
+def named_in(reached: Reached) -> dict[str, Any]:
+    """Each optimizer, and each module that is no part of another."""
+    nodes = reached.of_type((nn.Module, Optimizer))
+    inner = {id(child) for node in nodes if isinstance(node.value, nn.Module) for child in node.value.children()}
+    return {node.name: node.value for node in reversed(nodes) if id(node.value) not in inner}
+
+
+def models_in(named: Mapping[str, Any]) -> dict[str, nn.Module]:
+    return {name: named[name] for name in sorted(named) if isinstance(named[name], nn.Module)}
+
+
+def parts_of(reached: Reached) -> Iterator[Part]:
+    seen = set()
+    for name, model in models_in(named_in(reached)).items():
+        for path, module in model.named_modules():
+            if id(module) not in seen:
+                seen.add(id(module))
+                yield Part(Named(name), path, module)
+
+
+def pattern_of(path: str) -> str:
+    """`layers.*.mlp` for `layers.3.mlp`."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def describe(model: nn.Module) -> dict[str, str]:
+    """The same for the same architecture, whatever its weights hold."""
+    modules = list(model.named_modules())
+    layers = [
+        (
+            path,
+            type(module).__name__,
+            [(name, *weight.shape) for name, weight in module.named_parameters(recurse=False)],
+        )
+        for path, module in modules
+    ]
+    count = sum(weight.numel() for weight in model.parameters())
+    return {
+        "text": f"a {type(model).__name__} of {plural(len(modules), 'module')} and {plural(count, 'parameter')}",
+        "layers": _digest(layers),
+        "modes": _digest([module.training for _, module in modules]),
+    }
+
+
+def form_of(call: Call) -> dict[str, str]:
+    """What must stay the same about the arguments, for a split to be the one that was proved. Sizes may change."""
+    form = {}
+    for path, leaf in by_path(call.args, call.kwargs)[0].items():
+        if isinstance(leaf, Tensor):
+            form[path] = f"a tensor of {plural(leaf.ndim, 'dimension')}"
+        elif isinstance(leaf, bool):
+            form[path] = str(leaf)
+        elif isinstance(leaf, float) and leaf == 0:
+            form[path] = ZERO
+        elif isinstance(leaf, str):
+            form[path] = f"the text with the digest {_digest(leaf)}"
+    return form

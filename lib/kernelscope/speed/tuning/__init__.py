@@ -1,0 +1,1 @@
+"""`tune`: the fastest setting of the knobs that the user names."""
