@@ -2,12 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report test lab lint
+.PHONY: report test test-all lab lint
 
 report: $(READY)
 	$(BIN)/kernelscope report $(ARGS)
 
+# Two processes share the cores, so a thread that waits must not spin.
 test: $(READY)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lab: $(READY)

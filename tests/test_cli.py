@@ -10,27 +10,17 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from papermill.clientwrap import PapermillNotebookClient
 
 import kernelscope as ks
-from kernelscope.cli import main
-from support import HOSTILE, eventually, is_gone, pid_in, write_notebook
-
-
-def kernelscope(*arguments):
-    before = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGHUP)}
-    try:
-        return CliRunner().invoke(main, arguments, catch_exceptions=False)
-    finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
+from support import HOSTILE, eventually, is_gone, kernelscope, pid_in, write_notebook
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -59,6 +49,7 @@ def test_a_wrong_call_gets_one_line_and_leaves_nothing(arguments, words):
     assert os.listdir() == ["ops.py"]
 
 
+@pytest.mark.slow
 def test_failing_hanging_and_dying_notebooks_get_pages_and_the_others_still_run():
     causes = {
         "fails": (f"raise ValueError({HOSTILE!r})", f"ValueError: {HOSTILE}"),
@@ -94,6 +85,7 @@ def test_parameters_reach_this_interpreter_in_order_of_precedence(monkeypatch, t
     assert set(os.listdir("o {x} $é")) == {"index.html", *(f"my {{n}} é.{kind}" for kind in ("html", "ipynb", "json"))}
 
 
+@pytest.mark.slow
 def test_a_run_never_damages_an_earlier_one():
     first, second = write_notebook("first.ipynb", "1"), write_notebook("second.ipynb", "2")
     kernelscope("report", first)
@@ -111,6 +103,7 @@ def test_a_run_never_damages_an_earlier_one():
     assert "notes.html" in kernelscope("report", second, "--out", str(folder)).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_leaves_no_kernel_and_no_folder(ending):
     notebook = write_notebook("n.ipynb", "import os, time; open('pid', 'w').write(str(os.getpid()))", "time.sleep(99)")
@@ -122,6 +115,7 @@ def test_an_interrupted_run_leaves_no_kernel_and_no_folder(ending):
     assert not Path("reports").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["create_kernel_manager", "process_message", "set_widgets_metadata"])
 def test_an_interrupt_ends_the_run_wherever_it_lands_in_papermill(moment, monkeypatch):
     usual = getattr(PapermillNotebookClient, moment)

@@ -13,7 +13,7 @@ import click
 
 from kernelscope.calls.targets import ROOT_VARIABLE, split_target
 from kernelscope.errors import KernelscopeError, UsageError
-from kernelscope.files import check_own
+from kernelscope.files import check_own, write_own
 from kernelscope.quantities import parse_seconds
 from kernelscope.reporting import notebooks, parameters
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from kernelscope.results.result import Result
 
 FAILED, WRONG_CALL, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
+
+CHECK_NAMES = "layouts, empty, batch, compile, precision, repeat"
 
 CELL_SECONDS = 600
 LONG_CELL_SECONDS = {"op_atlas": 3600, "benchmarks": 3600}
@@ -146,22 +148,75 @@ def _exit_by(result: "Result") -> None:
     sys.exit(0 if result.ok else FAILED if result.decided else UNDECIDED)
 
 
+def _joined(names: tuple[str, ...]) -> str | None:
+    return ",".join(names) if names else None
+
+
 @main.command()
-@click.argument("target")
+@click.argument("targets", nargs=-1, required=True, metavar="TARGET...")
+@click.option("--only", multiple=True, metavar="NAMES", help=f"Run only these checks: {CHECK_NAMES}.")
+@click.option("--skip", multiple=True, metavar="NAMES", help="Run the other checks. `--skip speed` runs them all.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(["error", "warning"], case_sensitive=False),
+    default="error",
+    help="The mildest finding that fails: by default an error.",
+)
+@click.option("--accept", type=Path, metavar="FILE", help="The faults that you know of and accept, in TOML.")
+@click.option("--update-accepted", is_flag=True, help="Add new faults to that file, and remove those that are gone.")
+@click.option("--markdown", type=Path, metavar="FILE", help="Write a summary for a pull request.")
 @_JSON
-@click.option("--max-seconds", metavar="SECONDS", help="The time allowed: by default 120, or 20 with --quick.")
+@click.option("--max-seconds", metavar="SECONDS", help="For each target: 120, or 20 with --quick, or 1800 in a gate.")
 @_QUICK
-def check(target: str, json: Path | None, max_seconds: str | None, quick: bool) -> None:
-    """Investigate a case in the terminal, without Jupyter.
+def check(
+    targets: tuple[str, ...],
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    fail_on: str,
+    accept: Path | None,
+    update_accepted: bool,
+    markdown: Path | None,
+    json: Path | None,
+    max_seconds: str | None,
+    quick: bool,
+) -> None:
+    """Investigate cases in the terminal, without Jupyter.
 
-    TARGET is FILE.py:CASE or MODULE:CASE. The exit status is 1 if an error is found, and 3 if it is undecided.
+    TARGET is FILE.py:CASE or MODULE:CASE. With --only, --skip or --accept this is a gate for CI, which checks
+    correctness and times nothing. The exit status is 1 if a fault is found, and 3 if it is undecided.
     """
-    split_target(target)
+    from kernelscope.gate import outcomes, text
+    from kernelscope.gate.accept_file import AcceptFile
+    from kernelscope.results.storage import SIGNATURE
+
+    for target in targets:
+        split_target(target)
     seconds = None if max_seconds is None else parse_seconds(max_seconds, "--max-seconds")
+    if update_accepted and not accept:
+        raise UsageError("--update-accepted needs the file: add --accept FILE.")
+    file = AcceptFile.read(accept, will_update=update_accepted)
+    outputs = [(path, start) for path, start in ((json, SIGNATURE), (markdown, text.MARKDOWN_SIGNATURE)) if path]
+    paths = [check_own(*output) for output in outputs] + ([file.path.resolve()] if file.path else [])
+    if len(set(paths)) < len(paths):
+        raise UsageError("--accept, --markdown and --json each need a file of their own.")
 
-    from kernelscope.investigations.investigate import QUICK_SECONDS, investigate
+    from kernelscope.gate.command import Command
+    from kernelscope.investigations.investigate import QUICK_SECONDS
 
-    _exit_by(_conclude(partial(investigate, target, max_seconds=seconds or (QUICK_SECONDS if quick else None)), json))
+    _stop_as_on_ctrl_c()
+    seconds = seconds or (QUICK_SECONDS if quick else None)
+    command = Command(file, _joined(only), _joined(skip), fail_on, seconds, update_accepted, click.echo)
+    run = command.run(targets)
+    if update_accepted:
+        run, changes = run.updated()
+        click.echo(changes)
+    if command.is_gate or len(run.outcomes) > 1 or fail_on != "error":
+        click.echo("\n".join([*text.about_the_file(run), run.summary]))
+    if json:
+        run.as_found().save(json)
+    if markdown:
+        write_own(markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE, overwrite=False)
+    sys.exit({outcomes.PASSED: 0, outcomes.FAILED: FAILED, outcomes.UNDECIDED: UNDECIDED}[run.status])
 
 
 @main.command()

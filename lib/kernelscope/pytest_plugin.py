@@ -1,0 +1,196 @@
+"""The pytest plugin. Every suite loads it, so it imports the rest of kernelscope only when that is needed."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from kernelscope.errors import KernelscopeError
+
+if TYPE_CHECKING:
+    from kernelscope.checks.registry import Names
+    from kernelscope.gate.accept_file import AcceptFile
+    from kernelscope.results.result import Result
+
+LEVELS = ("error", "warning")
+
+# The targets and results of a test's checks, as text. They travel on its report, which pytest-xdist sends home.
+Checked = list[tuple[str, str]]
+CHECKED = pytest.StashKey[Checked]()
+ON_THE_REPORT = "kernelscope_checked"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("kernelscope").addoption
+    add("--ks-accept", type=Path, metavar="FILE", help="The faults that ks_check accepts, in TOML.")
+    add(
+        "--ks-update-accepted", action="store_true", help="Add new faults to that file, and remove those that are gone."
+    )
+    add("--ks-fail-on", choices=LEVELS, help="The mildest finding that fails a test: by default an error.")
+    add("--ks-report", type=Path, metavar="FILE", help="Write one HTML page of every ks_check in the run.")
+    add("--ks-markdown", type=Path, metavar="FILE", help="Write a summary for a pull request.")
+    parser.addini("ks_accept", "The default of --ks-accept, from the folder of this file.")
+    parser.addini("ks_fail_on", "The default of --ks-fail-on.", default=LEVELS[0])
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    gate = Gate(config)
+    try:
+        gate.refuse_mistakes()
+    except KernelscopeError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.pluginmanager.register(gate, "kernelscope-gate")
+
+
+class Gate:
+    """Tests are decided where they run. The whole run is summed up in the process that gets their reports."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.checked, self.messages = config, Checked(), list[str]()
+        self.updates: bool = config.getoption("ks_update_accepted")
+        self.fail_on: str = config.getoption("ks_fail_on") or config.getini("ks_fail_on")
+        self.report, self.markdown, self.accept = map(self._path, ("ks_report", "ks_markdown", "ks_accept"))
+        if not self.accept and config.getini("ks_accept"):
+            folder = config.inipath.parent if config.inipath else config.rootpath
+            self.accept = folder / Path(config.getini("ks_accept")).expanduser()
+
+    def _path(self, option: str) -> Path | None:
+        """A test may change the working folder."""
+        path: Path | None = self.config.getoption(option)
+        return path and self.config.invocation_params.dir / path.expanduser()
+
+    @cached_property
+    def file(self) -> AcceptFile:
+        from kernelscope.gate.accept_file import AcceptFile
+
+        return AcceptFile.read(self.accept, will_update=self.updates)
+
+    @property
+    def folder(self) -> Path:
+        return self.file.folder if self.accept else self.config.rootpath
+
+    def refuse_mistakes(self) -> None:
+        if self.fail_on not in LEVELS:
+            raise KernelscopeError(f"ks_fail_on is error or warning, not {self.fail_on!r}.")
+        if self.updates and not self.accept:
+            raise KernelscopeError("--ks-update-accepted needs the file: add --ks-accept FILE.")
+        if self.accept:
+            _ = self.file
+        if self.report or self.markdown:
+            from kernelscope.files import PAGE_SIGNATURE, check_own
+            from kernelscope.gate.text import MARKDOWN_SIGNATURE
+
+            for path, signature in ((self.report, PAGE_SIGNATURE), (self.markdown, MARKDOWN_SIGNATURE)):
+                if path:
+                    check_own(path, signature)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if checked := item.stash.get(CHECKED, None):
+            setattr(report, ON_THE_REPORT, checked[:])
+            checked.clear()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.checked += getattr(report, ON_THE_REPORT, [])
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(self.config, "workerinput"):
+            return
+        if self.checked:
+            try:
+                self._sum_up()
+            except KernelscopeError as error:
+                self.messages.append(f"Error: {error}")
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif self.report or self.markdown or self.updates:
+            self.messages.append("No test finished a ks_check, so nothing was written.")
+
+    def _sum_up(self) -> None:
+        from kernelscope.files import write_own
+        from kernelscope.gate import text
+        from kernelscope.gate.outcomes import Run, decide
+        from kernelscope.results import storage
+        from kernelscope.results.result import Result
+
+        results = [(target, storage.from_json(Result, saved, target)) for target, saved in sorted(self.checked)]
+        run = Run([decide(target, result, self.file, self.fail_on) for target, result in results], self.file)
+        if self.updates:
+            run, changes = run.updated()
+            self.messages.append(changes)
+        self.messages += [f"{each.target}: {each.summary}." for each in run.outcomes if each.summary != "passed"]
+        self.messages += [*text.about_the_file(run), run.summary]
+        if self.markdown:
+            write_own(self.markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE, overwrite=False)
+        if self.report:
+            from kernelscope.reporting.page import write_page
+
+            write_page(run.as_decided(), self.report, f"Checks: {run.status}")
+            self.messages.append(f"Report: {self.report}")
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.messages:
+            terminalreporter.section("kernelscope")
+            terminalreporter.write_line("\n".join(self.messages))
+
+
+class Checker:
+    """What the fixture `ks_check` gives."""
+
+    def __init__(self, gate: Gate, item: pytest.Item) -> None:
+        self.gate, self.item, self.names = gate, item, Counter[str]()
+
+    def _target_of_test(self, name: str | None) -> str:
+        """The test's id, with the check's name if it has one. A second check under one name is numbered."""
+        file = os.path.relpath(self.item.path.resolve(), self.gate.folder.resolve())
+        target = "::".join(filter(None, (file, self.item.nodeid.partition("::")[2], name)))
+        self.names[target] += 1
+        return target if self.names[target] == 1 else f"{target} #{self.names[target]}"
+
+    def __call__(
+        self,
+        fn: Callable[..., Any] | str,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        only: Names = None,
+        skip: Names = None,
+        max_seconds: float | None = None,
+        name: str | None = None,
+    ) -> Result:
+        from kernelscope.calls.targets import load_targets
+        from kernelscope.gate import targets, text
+        from kernelscope.gate.outcomes import PASSED, decide
+        from kernelscope.results import storage
+
+        __tracebackhide__ = True
+        gate, target = self.gate, None
+        if isinstance(fn, str):
+            with targets.seeded():
+                ((module, attribute),) = load_targets([fn])
+            target, case = targets.target_name(module, attribute, gate.folder), getattr(module, attribute)
+        else:
+            target, case = targets.name_of_case(fn, gate.folder) if args is None else None, fn
+        target = "::".join(filter(None, (target, name))) if target else self._target_of_test(name)
+        result = targets.check_for_gate(case, args, kwargs, only=only, skip=skip, max_seconds=max_seconds, name=name)
+        self.item.stash.setdefault(CHECKED, []).append((target, storage.to_json(result)))
+        outcome = decide(target, result, gate.file, gate.fail_on)
+        if gate.updates:
+            outcome = outcome.accepting_all()
+        if outcome.status != PASSED:
+            pytest.fail("\n".join(text.lines(outcome)), pytrace=False)
+        return result
+
+
+@pytest.fixture
+def ks_check(request: pytest.FixtureRequest) -> Checker:
+    """Takes what `kernelscope.check` takes, and fails the test if a fault is not accepted or it is undecided."""
+    gate = request.config.pluginmanager.get_plugin("kernelscope-gate")
+    assert isinstance(gate, Gate)
+    return Checker(gate, request.node)
