@@ -6,40 +6,27 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
-import torch
-
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import dense_tensors
-from kernelscope.checks.compile import toolchain
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.observation import shared_memory
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import Difference, Verdict, of_lost_probe
-from kernelscope.measure.heap import settled_heap
-from kernelscope.measure.memory import peak_memory
-from kernelscope.measure.race import ATTEMPTS, Race, between_controls, race
-from kernelscope.measure.state import thread_count
+from kernelscope.measure.race import ATTEMPTS, Race
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio, rounds_needed
-from kernelscope.measure.strides import FORMATS
-from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Alternative, Effort, sample, sample_seconds
-from kernelscope.plans.plan import COPYING_WEIGHTS
+from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Effort
 from kernelscope.process.runner import OutOfTime
 from kernelscope.results.finding import Untested
-from kernelscope.speed.changed import Bench, Changed, forget_built_plans
+from kernelscope.speed.changed import Changed, forget_built_plans
 from kernelscope.speed.proofs import Proofs
+from kernelscope.speed.trial_probes import ROUGH_SAMPLES, Cost, cost_of, race_changes
 
 # A change that looks this much slower than the leader in a rough timing is not raced. It takes the larger factor
 # for a fast call, whose timing is rougher, and where there are only a few changes to try.
 CLEAR_LOSS, SURE_LOSS = 1.15, 1.5
 MAX_RACED = 4
-
-# A fast call's rough time is the least of this many.
-ROUGH_SAMPLES = 3
 
 # A short race only steers the search. Fast calls get more rounds, as many as fit in this time for each runner.
 SHORT_ROUNDS, SHORT_SECONDS = 2, 0.006
@@ -65,20 +52,6 @@ JUDGING_CALLS = 4
 
 INTERRUPTED = "the search was interrupted."
 
-_prepare_compiler = cache(toolchain.prepare)
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Of one call with some changes made. `held_bytes` stay allocated between calls, as copies of weights do."""
-
-    seconds: float
-    peak_bytes: int
-    held_bytes: int = 0
-    setup_seconds: float = 0  # what building the plan and the first call take beyond a later call
-    shared: frozenset[tuple[str, str]] = frozenset()
-    has_planar_images: bool = False  # among its outputs, which are all contiguous
-
 
 @dataclass(eq=False)
 class Trial:
@@ -95,40 +68,6 @@ class Trial:
     @property
     def name(self) -> str:
         return self.changed.name
-
-
-def _first_call(subject: Subject, changed: Changed) -> tuple[float, int]:
-    """The seconds that building the plan and one call take, and the bytes that stay held."""
-    copies = any(step.kind in COPYING_WEIGHTS for step in changed.plan)
-    with peak_memory(subject.device) if copies else nullcontext() as usage, Bench(subject) as bench:
-        start = time.perf_counter()
-        sample(bench.alternative(changed), 1)
-        seconds = time.perf_counter() - start
-    return seconds, usage.kept if usage else 0
-
-
-def _cost(subject: Subject, changed: Changed, threads: int | None, warms_up: bool) -> Cost:
-    if changed.is_compiled and (reason := _prepare_compiler()):
-        raise RuntimeError(reason)
-    outputs: list[Any] = []
-    with settled_heap(), thread_count(threads or torch.get_num_threads()):
-        first, held = _first_call(subject, changed) if warms_up else (0, 0)
-        with Bench(subject) as bench:
-            run = bench.prepare(changed)
-            with peak_memory(subject.device) as usage:
-                times = [sample(Alternative(changed.name, lambda: outputs.append(run())), 1)[0]]
-            shared, has_planar_images = (
-                shared_memory(subject, bench.call, outputs[0]),
-                _has_planar_images(outputs.pop()),
-            )
-            while len(times) < ROUGH_SAMPLES and (min(times) < REWARM_BELOW_SECONDS or changed.is_compiled):
-                times.append(sample(bench.alternative(changed), 1)[0])
-    return Cost(min(times), usage.peak, held, max(0, first - min(times)), shared, has_planar_images)
-
-
-def _has_planar_images(output: Any) -> bool:
-    tensors = dense_tensors(output)
-    return any(tensor.ndim in FORMATS for tensor in tensors) and all(tensor.is_contiguous() for tensor in tensors)
 
 
 def round_seconds(racing: Sequence[Trial]) -> float:
@@ -150,30 +89,6 @@ def _each_wins_or_loses(margin: float, so_far: Race) -> bool:
     first, *others = (so_far.samples[str(index)].seconds for index in range(len(so_far.samples)))
     wins = (sum(own * (1 + margin) < lead for own, lead in zip(each, first, strict=True)) for each in others)
     return all(abs(2 * won - len(first)) >= CLEAR_LEAD * math.sqrt(len(first)) for won in wins)
-
-
-def _race(
-    subject: Subject,
-    runners: Sequence[tuple[Changed, float, int | None]],
-    effort: Effort,
-    is_last: bool,
-    settled: Callable[[Race], bool],
-) -> tuple[Race, bool]:
-    """Each runner is a set of changes, its time and its thread count. Also, whether the cores were free."""
-    names = [str(index) for index in range(len(runners))]
-    switches = len({changed.threads or torch.get_num_threads() for changed, _, _ in runners}) > 1
-    with settled_heap(), Bench(subject) as bench:
-        # A new thread count empties oneDNN's cache.
-        alternatives = [
-            replace(
-                bench.alternative(changed, warm_each_time=switches, threads=threads),
-                name=name,
-                calls=1 if seconds > sample_seconds() else None,
-            )
-            for name, (changed, seconds, threads) in zip(names, runners, strict=True)
-        ]
-        run = partial(race, alternatives, effort, settled)
-        return between_controls(run) if is_last else (run(), True)
 
 
 class Trials:
@@ -225,7 +140,7 @@ class Trials:
         return trial.changed.threads if self.holds_threads else None
 
     def measure(self, trial: Trial) -> Trial:
-        probe = partial(_cost, self.subject, trial.changed, self._threads(trial), self.warms_up)
+        probe = partial(cost_of, self.subject, trial.changed, self._threads(trial), self.warms_up)
         runner = (
             self.runner if trial is self.given else self.runner.share(self.spare_seconds / self.runner.allowance.left)
         )
@@ -292,7 +207,7 @@ class Trials:
         """Only the last race has `patience`."""
         effort, is_last = self._effort(racing, rounds, patience), bool(patience)
         runners = [(trial.changed, trial.seconds, self._threads(trial)) for trial in racing]
-        probe = partial(_race, self.subject, runners, effort, is_last, settled)
+        probe = partial(race_changes, self.subject, runners, effort, is_last, settled)
         outcome = self.runner.run(probe, runs=len(racing), seconds=5 * effort.max_seconds, confirm=False)
         if not outcome.value:
             self.untested.append(Untested(f"the timing of {racing[-1].name}", f"the run failed: {outcome.message}"))
@@ -319,6 +234,9 @@ class Trials:
     def _standing(self, trial: Trial) -> tuple[bool, float]:
         assert trial.cost
         return (False, trial.seconds) if self.fits(trial) else (True, trial.cost.peak_bytes)
+
+    def _best_that_is_right(self, trials: Iterable[Trial]) -> Trial | None:
+        return next(filter(self.is_right, sorted(trials, key=self._standing)), None)
 
     def advance(self, proposals: Iterable[Changed], reason: str) -> bool:
         """Measure those that are new, race the close ones, and judge the best. Returns whether the leader changed."""
@@ -354,7 +272,7 @@ class Trials:
             leader = self.leader
             if leader and self.fits(leader):
                 better, waiting = self._faster_than(leader, waiting[:MAX_RACED]), waiting[MAX_RACED:]
-                self.leader = next(filter(self.is_right, sorted(better, key=self._standing)), leader)
+                self.leader = self._best_that_is_right(better) or leader
                 if self.leader is not leader or not better:
                     break
             else:
@@ -379,7 +297,7 @@ class Trials:
                 racing.append(trial)
         self.rank(racing, PLAYOFF_ROUNDS)
         ahead = [trial for trial in racing if trial.seconds * (1 + NOISE_FLOOR) < leader.seconds]
-        self.leader = next(filter(self.is_right, sorted(ahead, key=self._standing)), leader)
+        self.leader = self._best_that_is_right(ahead) or leader
         return self.leader is not leader
 
     def finalists(self, count: int) -> list[Trial]:

@@ -27,7 +27,7 @@ from kernelscope.speed.speedup.layouts import INPUT, STORAGE, WEIGHTS
 from kernelscope.speed.speedup.structure import Structure, find_structure
 from kernelscope.speed.splits import BATCH
 from kernelscope.speed.trace import Recording
-from kernelscope.speed.trials import Cost
+from kernelscope.speed.trial_probes import Cost
 from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 
 THREADS, CHUNKS, COMPILER, KERNELS = "thread count", "chunk size", "compiler", "kernel"
