@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -254,25 +255,26 @@ class _Check(Checking[Precision]):
     def findings(self) -> list[Finding]:
         return [self._finding(fault) for fault in self.search.faults] or self._large_rounding()
 
-    def _rounding(self) -> dict[Precision, float]:
+    def _worst_rounding(self) -> tuple[float, str]:
+        """Among the variants that passed: how far the output moved, and in which."""
         passed = (each.variant for each in self.search.tried if each.verdict.status == "ok")
-        return {variant: self.judge.output_errors.get(variant, 0) for variant in passed}
+        errors = [(self.judge.output_errors.get(variant, 0), variant.name) for variant in passed]
+        return max(errors, key=itemgetter(0), default=(0, ""))
 
     def _large_rounding(self) -> list[Finding]:
         """By name, the summary says this. Among other checks, only a finding is seen."""
-        errors = self._rounding()
-        if self.examination.by_name or max(errors.values(), default=0) < LARGE_ROUNDING:
+        error, variant = self._worst_rounding()
+        if self.examination.by_name or error < LARGE_ROUNDING:
             return []
-        worst = max(errors, key=errors.__getitem__)
         note = Finding(
             kind="rounding",
             severity="note",
             key=f"rounding:{self.examination.name}:precision",
             cause="precision:rounding",
-            summary=f"No op is at fault, but rounding moves the output by up to {percent(errors[worst])} of its "
-            f"largest value, {worst.name}.",
+            summary=f"No op is at fault, but rounding moves the output by up to {percent(error)} of its "
+            f"largest value, {variant}.",
             advice="The call is that sensitive to rounding. Measure its accuracy before you run it in half precision.",
-            data={"variant": worst.name, "difference": errors[worst]},
+            data={"variant": variant, "difference": error},
         )
         return [note]
 
@@ -280,13 +282,10 @@ class _Check(Checking[Precision]):
         return super().rows() + self.ranges
 
     def summary(self, tried: list[Tried[Precision]], passed: int, found: list[Finding]) -> str:
-        errors, summary = self._rounding(), super().summary(tried, passed, found)
-        if self.search.faults or not any(errors.values()):
+        summary, (error, variant) = super().summary(tried, passed, found), self._worst_rounding()
+        if self.search.faults or not error:
             return summary
-        worst = max(errors, key=errors.__getitem__)
-        return (
-            f"{summary} Rounding moves the output by up to {percent(errors[worst])} of its largest value, {worst.name}."
-        )
+        return f"{summary} Rounding moves the output by up to {percent(error)} of its largest value, {variant}."
 
 
 def run(examination: Examination, dtypes: Sequence[torch.dtype] = HALVES) -> Result:
