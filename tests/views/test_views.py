@@ -3,6 +3,7 @@ import math
 import re
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,3 +106,10 @@ def test_an_untested_layout_is_not_drawn_like_one_that_passed():
     doubtful = replace(result, rows=[result.rows[0] | {"status": "untested"}, *result.rows[1:]])
     hatched = [sum(bool(patch.get_hatch()) for patch in each.plot().axes[0].patches) for each in (result, doubtful)]
     assert hatched[0] == 0 < hatched[1]
+
+
+def test_the_figure_of_a_plan_names_each_of_its_parts_in_full():
+    result = ks.load(Path(__file__).parents[1] / "results/saved/speed_up.json")
+    plan = "channels_last input + 53 batch norms folded into channels_last weights + torch.compile with freezing"
+    figure = replace(result, rows=[result.rows[0] | {"change": plan}]).plot()
+    assert plan in [" ".join(text.get_text().split()) for text in figure.findobj(Text)]

@@ -1,6 +1,7 @@
 """Figures for a whole model: where its time goes, its ops in other layouts, the changes tried, and two runs' ratios."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
@@ -54,10 +55,22 @@ def _timed_changes(result: Result) -> Sequence[Row]:
     return [row for row in result.rows if row["ratio"] is not None][:MAX_ROWS]
 
 
+def _change_labels(result: Result) -> list[str]:
+    """Each part of a plan starts a line, and a long one takes two."""
+    fill = textwrap.TextWrapper(style.MAX_LABEL_CHARACTERS, max_lines=2, placeholder="…").fill
+    parts = (style.drawable(row["change"]).split(" + ") for row in _timed_changes(result))
+    return ["\n+ ".join(map(fill, each)) for each in parts]
+
+
+def _change_lines(result: Result) -> int:
+    """Every row is as tall as the tallest label, and a line more."""
+    labels = _change_labels(result)
+    return len(labels) * max([3, *(label.count("\n") + 2 for label in labels)])
+
+
 def _draw_changes(result: Result, figure: FigureBase) -> None:
     rows = _timed_changes(result)
-    names = ["\n+ ".join(map(style.label, row["change"].split(" + "))) for row in rows]
-    _draw_gains(figure.subplots(), rows, names, [row["recommended"] for row in rows])
+    _draw_gains(figure.subplots(), rows, _change_labels(result), [row["recommended"] for row in rows])
 
 
 def _compared(result: Result) -> Sequence[Row]:
@@ -77,13 +90,7 @@ def _draw_diff(result: Result, figure: FigureBase) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
 
-_CHANGES = Drawing(
-    _draw_changes,
-    f"Blue changes are recommended. {INTERVALS}",
-    1.0,
-    0.5,
-    lambda result: len(_timed_changes(result)),
-)
+_CHANGES = Drawing(_draw_changes, f"Blue changes are recommended. {INTERVALS}", 1.0, 0.16, _change_lines)
 
 DRAWINGS = {
     "trace_model": Drawing(
