@@ -155,7 +155,12 @@ def _joined(names: tuple[str, ...]) -> str | None:
 @main.command()
 @click.argument("targets", nargs=-1, required=True, metavar="TARGET...")
 @click.option("--only", multiple=True, metavar="NAMES", help=f"Run only these checks: {CHECK_NAMES}.")
-@click.option("--skip", multiple=True, metavar="NAMES", help="Run the other checks. `--skip speed` runs them all.")
+@click.option(
+    "--skip",
+    multiple=True,
+    metavar="NAMES",
+    help="Leave out these checks. `--skip speed` runs all six, with no timing.",
+)
 @click.option(
     "--fail-on",
     type=click.Choice(["error", "warning"], case_sensitive=False),
@@ -224,10 +229,10 @@ def check(
 @click.argument("run_b")
 @click.option("--out", type=Path, metavar="DIR", help="Write a report here too.")
 def diff(run_a: str, run_b: str, out: Path | None) -> None:
-    """List the findings that are new, gone or changed from RUN_A to RUN_B.
+    """List what is new, gone or changed between two runs.
 
-    Each is a run's folder or a saved result. The exit status is 1 if RUN_B has a new error or warning, and 3 if the two
-    could not be compared.
+    RUN_A is the earlier. Each is a run's folder or a saved result. The exit status is 1 if RUN_B has a new error or
+    warning, and 3 if the two could not be compared.
     """
     from kernelscope.reporting import saved_runs
 
@@ -243,7 +248,10 @@ def diff(run_a: str, run_b: str, out: Path | None) -> None:
 @_JSON
 @_QUICK
 def gpu(json: Path | None, quick: bool) -> None:
-    """Check kernelscope's own GPU code and measure its overlap, without Jupyter."""
+    """Test kernelscope itself on this machine's GPU.
+
+    It checks the embedding cache and the engine, and measures how well the cache overlaps a training step.
+    """
     from kernelscope.subjects import gpu_checks
 
     _exit_by(_conclude(partial(gpu_checks.run, quick), json))
@@ -252,9 +260,10 @@ def gpu(json: Path | None, quick: bool) -> None:
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[DIR] [JUPYTERLAB OPTIONS]...")
 def lab(arguments: tuple[str, ...]) -> None:
-    """Copy the notebooks to DIR, never over a file, and open the first in JupyterLab.
+    """Open the notebooks in JupyterLab.
 
-    DIR defaults to kernelscope-notebooks. Targets stay relative to the folder where you ran this.
+    They are copied to DIR, by default kernelscope-notebooks, and no file there is replaced. Targets stay relative to
+    the folder where you ran this.
     """
     has_folder = bool(arguments) and not arguments[0].startswith("-")
     folder = Path(arguments[0] if has_folder else "kernelscope-notebooks").expanduser()

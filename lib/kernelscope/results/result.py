@@ -203,7 +203,8 @@ def _in_context(what: str, part: Result, subject: str) -> str:
     """By itself, `size 16` would read as if its answer had not been checked."""
     if part.subject != subject:
         return f"{part.subject}, {what}"
-    return f"{what} in {part.investigation}" if part.investigation in TIMING_ONLY else what
+    is_timing = part.investigation in TIMING_ONLY
+    return f"{what}, in the study of {opening.topic(part.investigation)}" if is_timing else what
 
 
 def combine(parts: Sequence[Result], *, investigation: str, subject: str, details: dict[str, Any]) -> Result:
