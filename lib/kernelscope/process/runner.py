@@ -34,6 +34,7 @@ class Allowance:
     seconds: float
     start: float = field(default_factory=time.perf_counter)
     end: float = math.inf
+    portion: float = 1  # of each further second that the user allows, this share gets so much
 
     def __post_init__(self) -> None:
         self.end = min(self.end, self.start + self.seconds)
@@ -48,7 +49,7 @@ class Allowance:
 
     def share(self, fraction: float) -> "Allowance":
         """That fraction of what is left."""
-        return replace(self, end=self.end - (1 - fraction) * max(self.left, 0))
+        return replace(self, end=self.end - (1 - fraction) * max(self.left, 0), portion=self.portion * fraction)
 
     def refund(self, seconds: float) -> None:
         """For time that bought nothing, as a hang's, and that must not be taken from the other probes."""
@@ -60,10 +61,10 @@ class Allowance:
         reason = f"beyond the time limit of {format_seconds(self.seconds)}"
         if needed is None:
             return f"{reason}. Raise max_seconds."
-        enough = math.ceil(max(self.seconds, self.spent) + MARGIN * needed)
-        return (
-            f"{reason}, and needs about {format_seconds(float(f'{needed:.2g}'))} more. Raise max_seconds to {enough}."
-        )
+        enough = math.ceil(max(self.seconds, self.spent) + MARGIN * needed / self.portion)
+        more = format_seconds(float(f"{needed:.2g}"))
+        shared = ", since other work shares that time" if self.portion < 1 else ""
+        return f"{reason}, and needs about {more} more. Raise max_seconds to {enough}{shared}."
 
 
 @dataclass
