@@ -51,7 +51,7 @@ def test_the_public_function_agrees_with_float64_wherever_it_sends_the_call(prob
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_specialised_shape_is_exact_on_integers(portable, dtype):
-    tiles = itertools.product(range(1, 18), [9], [1, 3, 4, 5, 8, 9, 12, 13, 16, 17, 24, 25, 32, 33])
+    tiles = itertools.product([*range(1, 18), 20, 32], [9], [1, 3, 4, 5, 8, 9, 12, 13, 16, 17, 24, 25, 32, 33, 41])
     for m, k, n in [*numpy.ndindex(6, 11, 11), *tiles]:
         c, a, b = (torch.randint(-9, 9, shape) for shape in ((5, m, n), (5, m, k), (5, k, n)))
         got = products.operators(portable)[0](c.to(dtype), a.to(dtype), b.to(dtype), 2, 3, 1)

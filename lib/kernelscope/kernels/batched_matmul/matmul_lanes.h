@@ -35,7 +35,7 @@ INLINE Vector<T, W> load(const T* from) {
 }
 
 template <typename T, typename Values>
-INLINE void store(T* to, const Values& values) {
+INLINE void store(T* to, Values values) {
   std::memcpy(to, &values, sizeof values);
 }
 
