@@ -8,12 +8,58 @@
 
 namespace {
 
+// A window shuffles up to kPicked bytes out of the kBytes that begin at `from` in a row. It takes about as long as
+// kPairs pairs that are copied one by one.
+#if defined(__AVX512BW__)
+
+// Each byte comes from its 16-bit word, which is then shifted by 0 or 8 bits.
+struct alignas(64) Window {
+  static constexpr int64_t kBytes = 128, kPicked = 32, kPairs = 5;
+
+  uint16_t words[32] = {}, shifts[32] = {};
+  int32_t from, to;
+
+  Window(int32_t from, int32_t to) : from(from), to(to) {}
+
+  void pick(int64_t place, int64_t source) { words[place] = source / 2, shifts[place] = source % 2 * 8; }
+
+  INLINE void copy(const uint8_t* source, uint8_t* target) const {
+    const __m512i low = _mm512_loadu_si512(source), high = _mm512_loadu_si512(source + 64);
+    const __m512i picked = _mm512_permutex2var_epi16(low, _mm512_load_si512(words), high);
+    const __m512i bytes = _mm512_srlv_epi16(picked, _mm512_load_si512(shifts));
+    _mm256_storeu_si256((__m256i*)target, _mm512_cvtepi16_epi8(bytes));
+  }
+};
+
+#elif defined(__AVX2__)
+
+// A shuffle stays within 16 bytes. So each 16 give their own bytes and zeros elsewhere, and the four are joined.
+struct alignas(32) Window {
+  static constexpr int64_t kBytes = 64, kPicked = 16, kPairs = 3;
+  static constexpr uint8_t kZero = 0x80;
+
+  uint8_t sources[kBytes];
+  int32_t from, to;
+
+  Window(int32_t from, int32_t to) : from(from), to(to) { std::fill_n(sources, kBytes, kZero); }
+
+  void pick(int64_t place, int64_t source) { sources[source / 16 * 16 + place] = source % 16; }
+
+  INLINE void copy(const uint8_t* source, uint8_t* target) const {
+    const Native halves = Native(NATIVE(shuffle_epi8, load(source), load(sources)) |
+                                 NATIVE(shuffle_epi8, load(source + kBlock), load(sources + kBlock)));
+    _mm_storeu_si128((__m128i*)target, _mm256_castsi256_si128(halves) | _mm256_extracti128_si256(halves, 1));
+  }
+};
+
+#endif
+
 // The pairs of pixels that one tile takes from each row. They are copied next to each other, `step` bytes apart.
 class Picks {
  public:
   // Each pair begins at one of `starts`, which rise by at least twice `step`, and has `span` bytes.
   Picks(std::vector<int32_t> given, int64_t span, int64_t step) : starts(std::move(given)), span(span), step(step) {
-#ifdef __AVX512BW__
+#ifdef __AVX2__
     cut_into_windows();
 #endif
   }
@@ -23,7 +69,7 @@ class Picks {
 
   // The next row that is needed lies `ahead` bytes on, and is prefetched.
   void copy(const uint8_t* from, int64_t ahead, uint8_t* to) const {
-#ifdef __AVX512BW__
+#ifdef __AVX2__
     if (!windows.empty()) return copy_windows(from, ahead, to);
 #endif
     for (int64_t at = starts.front(); at < starts.back(); at += kCacheLine) __builtin_prefetch(from + ahead + at);
@@ -43,43 +89,28 @@ class Picks {
     std::memcpy(to + last * stride, from + at[last], span);
   }
 
-#ifdef __AVX512BW__
-  static constexpr int64_t kWindowBytes = 128;
-  // A window takes about as long as this many pairs that are copied one by one.
-  static constexpr size_t kPairsPerWindow = 5;
-
-  // Up to 32 bytes are shuffled out of 128: each from its 16-bit word, which is then shifted by 0 or 8 bits.
-  struct alignas(64) Window {
-    uint16_t words[32], shifts[32];
-    int32_t from, to;
-  };
+#ifdef __AVX2__
   std::vector<Window> windows;
 
   void cut_into_windows() {
     const int64_t end = starts.back() + span, count = starts.size();
-    if (end < kWindowBytes) return;
+    if (end < Window::kBytes) return;
     for (int64_t i = 0; i < count;) {
-      Window window = {{}, {}, int32_t(std::min<int64_t>(starts[i], end - kWindowBytes)), int32_t(i * step)};
-      for (int64_t at = 0; i < count && at + span <= 32 && starts[i] + span <= window.from + kWindowBytes; at += step) {
-        for (int64_t byte = 0, source = starts[i++] - window.from; byte < span; ++byte, ++source) {
-          window.words[at + byte] = source / 2;
-          window.shifts[at + byte] = source % 2 * 8;
-        }
+      Window window(std::min<int64_t>(starts[i], end - Window::kBytes), i * step);
+      const int64_t limit = window.from + Window::kBytes;
+      for (int64_t at = 0; i < count && at + span <= Window::kPicked && starts[i] + span <= limit; at += step, ++i) {
+        for (int64_t byte = 0; byte < span; ++byte) window.pick(at + byte, starts[i] - window.from + byte);
       }
       windows.push_back(window);
-      if (windows.size() * kPairsPerWindow > starts.size()) return windows.clear();
+      if (windows.size() * Window::kPairs > starts.size()) return windows.clear();
     }
   }
 
   void copy_windows(const uint8_t* from, int64_t ahead, uint8_t* to) const {
     for (const Window& window : windows) {
-      const uint8_t* const at = from + window.from;
-      __builtin_prefetch(at + ahead);
-      __builtin_prefetch(at + ahead + kCacheLine);
-      const __m512i low = _mm512_loadu_si512(at), high = _mm512_loadu_si512(at + 64);
-      const __m512i words = _mm512_permutex2var_epi16(low, _mm512_load_si512(window.words), high);
-      const __m512i bytes = _mm512_srlv_epi16(words, _mm512_load_si512(window.shifts));
-      _mm256_storeu_si256((__m256i*)(to + window.to), _mm512_cvtepi16_epi8(bytes));
+      const uint8_t* const source = from + window.from;
+      UNROLL for (int64_t at = 0; at < Window::kBytes; at += kCacheLine) __builtin_prefetch(source + ahead + at);
+      window.copy(source, to + window.to);
     }
   }
 #endif
