@@ -68,6 +68,14 @@ def test_at_batch_one_the_modules_that_keep_tokens_apart_are_split():
 
 
 @torch.no_grad()
+def test_where_four_pieces_just_miss_the_budget_five_are_tried():
+    model, x = nn.Sequential(Block()), randn(1, 256, 8)
+    budget = 2 * 64 * 256 * 4  # the two hidden tensors of 64 tokens, with no room for anything else
+    rows = {row["change"].split("pieces of ")[-1].split()[0]: row for row in ks.fit(model, (x,), budget=budget).rows}
+    assert rows["52"]["peak_bytes"] <= budget < rows["64"]["peak_bytes"]
+
+
+@torch.no_grad()
 def test_convolutions_are_split_along_pixels_with_the_overlap_that_they_need():
     layers = [
         nn.Conv2d(1, 32, 5, padding=2),

@@ -1,5 +1,6 @@
 """The search for a plan within a budget: the batch first, then modules in pieces, or for training, checkpoints."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
@@ -17,6 +18,10 @@ from kernelscope.speed.trials import Trial, Trials
 
 # Smaller pieces stay in the cache, so this many halvings are timed beyond the first size that fits.
 SMALLER_SIZES = 2
+
+# Each piece of a module has a cost, and the last halving may have gone too far. So these are tried too: five or six
+# pieces in place of eight.
+ENLARGEMENTS = (8 / 5, 8 / 6)
 
 # Halving a module's pieces goes on while that takes this share off the peak.
 MIN_GAIN = 0.01
@@ -141,12 +146,21 @@ class Fitter:
                 sizes, trial = sizes | smaller, after
             else:
                 spent |= smaller.keys()
-        candidates = [trial]
+        candidates = [trial, *(self._in_fewer_pieces(base, sizes) if self.trials.fits(trial) else ())]
         for _ in range(SMALLER_SIZES if self.trials.fits(trial) else 0):
             sizes = {group: self._halved(group, sizes) for group in sizes}
             if self.trials.has_time(3 * trial.seconds):
                 candidates.append(self._in_pieces(base, sizes))
         self.trials.promote(dict.fromkeys(each for each in candidates if each is not self.trials.given))
+
+    def _in_fewer_pieces(self, base: tuple[Change, ...], sizes: Mapping[Group, int]) -> list[Trial]:
+        """The first that fits of the sizes between these and their doubles."""
+        seconds = self._in_pieces(base, sizes).seconds
+        for factor in ENLARGEMENTS:
+            larger = {group: min(math.ceil(factor * size), group.split.sizes[0]) for group, size in sizes.items()}
+            if self.trials.has_time(3 * seconds) and self.trials.fits(trial := self._in_pieces(base, larger)):
+                return [trial]
+        return []
 
     def _is_usable(self, trial: Trial) -> bool:
         """A plan that runs out of memory may still be on the way to one that does not."""
