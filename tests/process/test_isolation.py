@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import errno
 import os
 import resource
 import signal
@@ -205,3 +206,13 @@ def test_a_template_that_was_killed_is_replaced():
         template = processes.warm_up(os.getpid, Limits(60)).value
         os.kill(template, signal.SIGKILL)
         assert processes.run(os.getpid, Limits(60)).status == "done"
+
+
+def test_a_process_that_cannot_be_started_is_explained(monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+    monkeypatch.setattr(os, "fork", refuse)
+    monkeypatch.setattr(os, "posix_spawn", refuse)
+    with pytest.raises(ks.KernelscopeError, match=r"No process could be started .* Cannot allocate memory.* restart"):
+        isolate(int, timeout=5)

@@ -229,7 +229,8 @@ from torch import nn
 torch.set_grad_enabled(False); torch.set_num_threads(1); ks.fit
 model = nn.Sequential(nn.Linear(2, 2048), nn.ReLU(), nn.Linear(2048, 2))
 x = torch.randn(SHAPE)
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29, resource.RLIM_INFINITY))
+room = 480 * 2**20  # clearly less than the first layer's output, which the heap would otherwise take and keep
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, resource.RLIM_INFINITY))
 try:
     model(x); raise SystemExit("it ran as given")
 except RuntimeError:

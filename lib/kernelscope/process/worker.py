@@ -26,6 +26,12 @@ T = TypeVar("T")
 
 TRIAL_SECONDS = 10
 
+NO_PROCESS = "No process could be started to run your call in"
+AT_A_LIMIT = (
+    "Python may be at its limit of memory or of processes. If the call has run out of memory here, restart Python and "
+    "do not make that call first."
+)
+
 
 class _Process(ExitStack):
     """On closing it is ended, with all that it has started."""
@@ -42,7 +48,10 @@ class _Process(ExitStack):
             kept.callback(os.close, our_end)
             given_away.callback(os.close, lifeline)
             ties = child.Ties(self._folder, its_end.fileno(), lifeline)
-            self._pid = starter.start(ties, [self.channel.fileno(), our_end])
+            try:
+                self._pid = starter.start(ties, [self.channel.fileno(), our_end])
+            except OSError as error:
+                raise KernelscopeError(f"{NO_PROCESS}: {error.strerror}. {AT_A_LIMIT}") from None
             self.push(kept.pop_all())
         self._ending = self.enter_context(ExitStack())
         self._ending.callback(self._end)
@@ -115,7 +124,7 @@ class Worker:
             outcome = self.run(probe, Limits(START_SECONDS), [ties.channel, ties.lifeline])
             if outcome.value:
                 return outcome.value
-        raise KernelscopeError(f"No process could be started to run your call in: {outcome.message}")
+        raise KernelscopeError(f"{NO_PROCESS}: {outcome.message}")
 
     def wait(self, pid: int) -> int:
         code = self.run(partial(Fork(None).wait, pid), Limits(START_SECONDS)).value if self.is_running else None
