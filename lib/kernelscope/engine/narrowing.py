@@ -250,7 +250,7 @@ class _NanWatch(Trail[None]):
         place = event.place
         with torch._C._DisableFuncTorch():
             is_nan = "empty" not in place.site.op and any(workable(t).isnan().any() for t in tensors if is_inexact(t))
-        if is_nan and not self.culprit:
+        if is_nan and not self.culprit and event.of_output is None:
             self.culprit = place
             raise FloatingPointError
         return []

@@ -1,10 +1,10 @@
 """A run with the values of every op kept, so that a wrong value can be followed back, and an op made again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import is_dense, same, twin
 from kernelscope.engine.observe import Options
 from kernelscope.engine.trail import Event, Place, Trail
-from kernelscope.engine.variant import Ref, Variant
+from kernelscope.engine.variant import Ref
 from kernelscope.measure.machine import free_memory
 
 # Of the memory that is free. Two recordings are held at a time, beside the run itself.
@@ -66,7 +66,6 @@ class Recording(Trail[Value]):
     _values: Any = field(default_factory=WeakIdKeyDictionary)
     _writers: dict[int, Event[Value]] = field(default_factory=dict)  # by storage
     _variables: Iterator[int] = field(default_factory=count)
-    _next_output: str | None = None
     _room: float = field(default_factory=lambda: MEMORY_SHARE * free_memory())
 
     @cached_property
@@ -113,19 +112,13 @@ class Recording(Trail[Value]):
         super().note(place)
 
     def make(self, event: Event[Value], op: Call) -> Any:
-        if self._next_output is not None:
-            self.outputs[self._next_output], self._next_output = event, None
+        if event.of_output is not None:
+            self.outputs[event.of_output] = event
         elif event.key:
             self.calls[event] = Call(op.fn, *_without_tensors((op.args, op.kwargs)))
         output = super().make(event, op)
         self.results[event] = _without_tensors(output)
         return output
-
-    def _expect_output(self, path: str) -> None:
-        self._next_output = path
-
-    def run(self, variant: Variant, options: Options) -> Self:
-        return super().run(variant, replace(options, on_output=self._expect_output))
 
     def again(self, event: Event[Value], tensors: Sequence[Tensor]) -> list[Tensor]:
         """What the op gives for these inputs, in the order of the event's outputs. They may be written to."""

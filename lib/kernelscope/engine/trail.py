@@ -41,6 +41,7 @@ class Event(Generic[K]):
     outputs: list[K] = field(default_factory=list)
     makers: list[Site | None] = field(default_factory=list)
     forward: object = None  # the key of the op whose backward pass this is
+    of_output: str | None = None  # for our own last op on an output, that output's path. Such an op is never a cause
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Trail(Generic[K]):
     raised: tuple[Place, str] | None = None  # the last op that raised, which other ops may follow in a `finally`
     counts: Counter[object] = field(default_factory=Counter)
     makers: dict[int, tuple[Site, object]] = field(default_factory=dict)
+    _next_output: str | None = None
 
     def note(self, place: Place | None, *_: object) -> None:
         """An op begins, or with None it has ended."""
@@ -93,7 +95,8 @@ class Trail(Generic[K]):
             return self.make(Event(None, Place(site), []), op)
         makers = [self.makers.get(id(tensor), (None,))[0] for tensor in inputs]
         key = self._key(site)
-        event = self.events[key] = Event(key, Place(site), self.kept(inputs), makers=makers)
+        path, self._next_output = self._next_output, None
+        event = self.events[key] = Event(key, Place(site), self.kept(inputs), makers=makers, of_output=path)
         output = self.make(event, op)
         made = memory_of(output) + (inputs if writes else [])
         event.outputs = self.made(event, made)
@@ -119,8 +122,12 @@ class Trail(Generic[K]):
         event = self.events[key] = Event(key, place, self.kept(memory_of(incoming)), forward=forward)
         event.outputs = self.made(event, memory_of(made))
 
+    def _expect_output(self, path: str) -> None:
+        self._next_output = path
+
     def run(self, variant: Variant, options: Options) -> Self:
-        seen = observe(self.subject, variant, replace(options, around=partial(intercepted, self)))
+        options = replace(options, around=partial(intercepted, self), on_output=self._expect_output)
+        seen = observe(self.subject, variant, options)
         if not self.under_way and self.raised and self.raised[1] in seen.error:
             self.under_way = self.raised[0]
         return self

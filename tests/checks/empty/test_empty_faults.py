@@ -78,6 +78,18 @@ def test_an_early_return_with_the_wrong_shape_which_fake_tensors_follow(early):
     assert "(0, 7)" in only_error(lambda x: x @ weight if len(x) else early(x), randn(3, 4)).summary
 
 
+def test_no_op_is_blamed_for_an_input_that_is_returned_early():
+    weight = randn(4, 7)
+    finding = only_error(lambda x: x @ weight if len(x) else x, randn(3, 4))
+    assert (finding.data["op"], "Cause" in finding.summary) == (None, False)
+
+
+def test_no_op_is_blamed_for_a_nan_that_torch_did_not_make():
+    nan = torch.tensor(float("nan"))
+    finding = only_error(lambda x: x.sum() if len(x) else nan, randn(3))
+    assert (finding.data["fault"], finding.data["op"]) == ("nan", None)
+
+
 def test_a_wrong_shape_from_a_kernel_that_has_no_fake():
     op = custom("pairs", lambda x: torch.stack([x, x], -1) if len(x) else x.clone())
     assert "(0, 4, 2)" in only_error(op, randn(3, 4)).summary

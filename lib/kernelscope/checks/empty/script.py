@@ -40,6 +40,8 @@ def first_wrong_shape(subject: Subject, empty: Resized, given: int) -> tuple[Pla
     """The first op whose result leaves the line through the given size and its double, and the shape on that line."""
     none, once, twice = (_recorded(subject, empty.at(empty.axes, n * given), False).events for n in range(3))
     for key, event in none.items():
+        if event.of_output is not None:
+            continue
         if key in once and key in twice and event.outputs and once[key].outputs and twice[key].outputs:
             expected = _expected(once[key].outputs[0], twice[key].outputs[0])
             if min(expected, default=0) >= 0 and event.outputs[0].tensor.shape != expected:

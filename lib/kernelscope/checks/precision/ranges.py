@@ -25,7 +25,7 @@ class _Ranges(Trail[None]):
 
     def made(self, event: Event[None], tensors: list[Tensor]) -> list[None]:
         site, backward = event.place
-        if not site.place and site.op == "detach":
+        if event.of_output is not None:
             return []
         layer = site.module if site.module and len(self.subject.module_names) > 1 else str(site)
         for tensor in tensors:
