@@ -15,6 +15,7 @@ import kernelscope as ks
 from kernelscope.calls.call import Call
 from kernelscope.engine.examination import allowance_of, examine
 from kernelscope.measure import race
+from kernelscope.measure.heap import has_glibc
 from kernelscope.speed.speedup import catalogue
 from kernelscope.speed.speedup.speed_up import try_changes
 from kernelscope.speed.trace import traced
@@ -195,6 +196,16 @@ def test_a_graph_that_nothing_uses_is_not_built_and_one_that_is_returned_stays(c
         torch.testing.assert_close(fast(x), detached(x))
     result = ks.speed_up(scores, (x,))
     assert (kinds(result), result.code, "no autograd" in result.details["not_tried"]) == (["keeps_graph"], "", True)
+
+
+@pytest.mark.skipif(not has_glibc(), reason="the advice is for glibc")
+@pytest.mark.parametrize(("mib", "is_named"), [(1, False), (8, True)])
+def test_keeping_freed_memory_is_named_only_for_a_call_that_takes_much(clock, mib, is_named):
+    def spread(x):
+        clock.spend(1e-3)
+        return x.repeat(mib * 2**18).amax()
+
+    assert ("MALLOC_TRIM_THRESHOLD_" in repr(ks.speed_up(spread, (randn(1),)))) == is_named
 
 
 def test_a_graph_that_the_model_stores_is_kept(clock):

@@ -18,6 +18,9 @@ MANY_FAULTS = LARGE_BYTES // mmap.PAGESIZE // 2
 HEADER_BYTES = 8
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_PERTURB = -1, -3, -4, -6
 
+# The environment that gives a user's process about the heap of `settled_heap`. It holds on to up to 1 GiB.
+KEEPING_FREED_MEMORY = f"MALLOC_MMAP_THRESHOLD_={LARGE_BYTES} MALLOC_TRIM_THRESHOLD_={2**30}"
+
 NEVER = -1
 MAX_HOLES = 256
 
@@ -25,9 +28,13 @@ MAX_HOLES = 256
 MAX_SETTLING_CALLS = 16
 
 
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 @cache
 def _glibc() -> ctypes.CDLL | None:
-    if platform.libc_ver()[0] != "glibc":
+    if not has_glibc():
         return None
     libc = ctypes.CDLL(None)
     libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p

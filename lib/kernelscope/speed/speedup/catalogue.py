@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from kernelscope.engine.examination import Examination
 from kernelscope.measure import machine
 from kernelscope.measure.devices import is_gpu
+from kernelscope.measure.heap import KEEPING_FREED_MEMORY, has_glibc
 from kernelscope.plans import steps
 from kernelscope.plans.models import models_in, named_in
 from kernelscope.plans.plan import Step
@@ -96,6 +97,14 @@ class Catalogue:
         self._optimizers()
         self._kernels()
         self._threads()
+        self._allocator()
+
+    def _allocator(self) -> None:
+        if self.cost.peak_bytes >= CACHE_BYTES and not is_gpu(self.subject.device) and has_glibc():
+            self.not_tried["keeping freed memory"] = (
+                "it is a setting of the whole process, and these times already leave out the page faults that it "
+                f"saves. To try it, start Python with {KEEPING_FREED_MEMORY}."
+            )
 
     def _autograd(self) -> None:
         if self.wastes_a_graph:

@@ -181,10 +181,12 @@ class Ranking:
             )
         change = plan["memory_bytes"]
         memory = f"{format_bytes(abs(change))} {'more' if change > 0 else 'less'}" if change else "no more"
+        setup = "no time to set up"
+        if calls := plan["calls_to_repay"]:
+            setup = f"{format_seconds(plan['setup_seconds'])} once, which {plural(calls, 'call')} will repay"
         sentences = [
             f"{start} It is {self._gain(best)}.",
-            f"That takes {memory} memory, and {format_seconds(plan['setup_seconds'])} once, which "
-            f"{plural(max(1, plan['calls_to_repay']), 'call')} will repay.",
+            f"That takes {memory} memory, and {setup}.",
             *self._notes(best),
         ]
         if best.changed.is_lossy:
