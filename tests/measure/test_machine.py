@@ -1,6 +1,5 @@
 import ctypes
 import os
-import platform
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 from kernelscope.measure import machine, state, threadpool
+from kernelscope.measure.heap import has_glibc
 from support import python
 
 GIB = 2**30
@@ -50,7 +50,7 @@ def test_facts_name_no_path():
     assert "/" not in repr(machine.facts()).replace(machine.cpu_name(), "")
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc and libgomp")
+@pytest.mark.skipif(not has_glibc(), reason="about glibc and libgomp")
 class TestUnderGlibc:
     def test_a_parallel_region_is_seen(self):
         small, large = torch.ones(32_000), torch.ones(33_000)  # either side of torch's grain

@@ -1,11 +1,10 @@
 """On a fake clock, with cliffs planted where the tests know them to be."""
 
-import platform
-
 import pytest
 import torch
 
 import kernelscope as ks
+from kernelscope.measure.heap import has_glibc
 from support import fake_machine
 
 
@@ -84,7 +83,7 @@ def test_a_change_of_op_is_named(monkeypatch):
     assert "only size 70 calls aten::digamma; only size 71 calls aten::sinc" in result.findings[0].summary
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc and libgomp")
+@pytest.mark.skipif(not has_glibc(), reason="about glibc and libgomp")
 class TestUnderGlibc:
     @staticmethod
     def parallel_above_70(n):
