@@ -41,6 +41,13 @@ def test_cores_respect_affinity_and_quota(container, groups, files, cores):
     assert machine.usable_cores() == cores
 
 
+@pytest.mark.parametrize(("affinity", "quota", "can_race"), [(16, 150000, True), (2, 50000, True), (1, "max", False)])
+def test_affinity_and_not_a_quota_decides_whether_threads_can_race(container, monkeypatch, affinity, quota, can_race):
+    container("0::/", {"cpu.max": f"{quota} 100000"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(affinity))
+    assert (machine.usable_cores(), machine.can_run_threads_at_once()) == (1, can_race)
+
+
 def test_free_memory_respects_a_containers_limit_and_counts_its_file_cache(container):
     container("0::/", {"memory.max": GIB, "memory.current": GIB - 1000, "memory.stat": "anon 5\ninactive_file 200"})
     assert machine.free_memory() == 1200

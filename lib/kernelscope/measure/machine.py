@@ -49,9 +49,18 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             yield from (root / folder for folder in (relative, *relative.parents))
 
 
+def _cores_by_affinity() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def can_run_threads_at_once() -> bool:
+    """Whether two threads can race. A CPU quota does not prevent that: it limits their time, and not their cores."""
+    return _cores_by_affinity() > 1
+
+
 def usable_cores() -> int:
     """The cores that affinity and a container's CPU quota leave to this process."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = _cores_by_affinity()
     for folder in _cgroup_folders("cpu"):
         words = "".join(_text(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")).split()
         if len(words) == 2 and words[0].isdigit():
