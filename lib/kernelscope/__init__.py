@@ -8,6 +8,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kernelscope.systems import require_posix
+
 if TYPE_CHECKING:
     from kernelscope import examples as examples
     from kernelscope import kernels, tuner
@@ -78,6 +80,19 @@ __all__ = [
 # These need Jupyter, so `import *` leaves them out.
 _FOR_NOTEBOOKS = ["Session", "examples", "widgets"]
 
+# These start no worker and time nothing, so they work on Windows too.
+_ON_ANY_SYSTEM = {
+    "Finding",
+    "KernelscopeError",
+    "Result",
+    "apply",
+    "explain_strides",
+    "kernels",
+    "load",
+    "repair_strides",
+    "write_report",
+}
+
 # Names load on first use. The command line then answers a wrong call without waiting seconds for torch,
 # and a machine without matplotlib can still measure.
 _HOMES = {
@@ -114,15 +129,18 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name not in __dir__():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _ON_ANY_SYSTEM:
+        require_posix(f"ks.{name}")
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__ or name in _FOR_NOTEBOOKS:
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")
 
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext kernelscope` calls."""
+    require_posix("%ks")
     shell.register_magics(import_module(f"{__name__}.magic").KernelscopeMagics)
 
 

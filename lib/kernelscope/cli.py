@@ -13,7 +13,7 @@ import click
 
 from kernelscope.calls.targets import ROOT_VARIABLE, split_target
 from kernelscope.errors import KernelscopeError, UsageError
-from kernelscope.files import check_own, write_own
+from kernelscope.files import check_markdown, check_own, write_markdown
 from kernelscope.quantities import parse_seconds
 from kernelscope.reporting import notebooks, parameters
 
@@ -200,8 +200,11 @@ def check(
     if update_accepted and not accept:
         raise UsageError("--update-accepted needs the file: add --accept FILE.")
     file = AcceptFile.read(accept, will_update=update_accepted)
-    outputs = [(path, start) for path, start in ((json, SIGNATURE), (markdown, text.MARKDOWN_SIGNATURE)) if path]
-    paths = [check_own(*output) for output in outputs] + ([file.path.resolve()] if file.path else [])
+    paths = [file.path.resolve()] if file.path else []
+    if json:
+        paths.append(check_own(json, SIGNATURE))
+    if markdown:
+        paths.append(check_markdown(markdown, text.MARKDOWN_SIGNATURE))
     if len(set(paths)) < len(paths):
         raise UsageError("--accept, --markdown and --json each need a file of their own.")
 
@@ -220,7 +223,7 @@ def check(
     if json:
         run.as_found().save(json)
     if markdown:
-        write_own(markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE, overwrite=False)
+        write_markdown(markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE)
     sys.exit({outcomes.PASSED: 0, outcomes.FAILED: FAILED, outcomes.UNDECIDED: UNDECIDED}[run.status])
 
 

@@ -16,6 +16,9 @@ PathLike = str | os.PathLike[str]
 SIGNATURE_BYTES = 400
 PAGE_SIGNATURE = r'(?is)\s*<!doctype html>.*<meta name="generator" content="kernelscope">'
 
+# GitHub Actions names a file here. Every command of a step adds its part to that file.
+STEP_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
+
 
 def read_limited(path: PathLike, limit: int) -> bytes:
     try:
@@ -41,8 +44,11 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def check_own(path: PathLike, signature: str, *, overwrite: bool = False) -> Path:
-    """Refuse a file that is not empty and does not begin as the pattern `signature` says, unless `overwrite` is set."""
+def check_own(path: PathLike, signature: str, *, overwrite: bool | None = None) -> Path:
+    """Refuse a file that is not empty and does not begin as the pattern `signature` says, unless `overwrite` is true.
+
+    `overwrite` is None where the user has no such argument, as in a command.
+    """
     destination = Path(path).expanduser().resolve()
     if not os.path.exists(destination):
         return destination
@@ -54,13 +60,36 @@ def check_own(path: PathLike, signature: str, *, overwrite: bool = False) -> Pat
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
     if start and not re.match(signature, start.decode("utf-8-sig", errors="replace")) and not overwrite:
-        raise UsageError(f"{path} exists and holds something else. Give another name, or overwrite=True.")
+        remedy = "Give another name." if overwrite is None else "Give another name, or overwrite=True."
+        raise UsageError(f"{path} exists and holds something else. {remedy}")
     return destination
 
 
-def write_own(path: PathLike, text: str, *, signature: str, overwrite: bool) -> None:
+def write_own(path: PathLike, text: str, *, signature: str, overwrite: bool | None = None) -> None:
     destination = check_own(path, signature, overwrite=overwrite)
     try:
         write_atomically(destination, text)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _is_step_summary(path: Path) -> bool:
+    named = os.environ.get(STEP_SUMMARY_VARIABLE, "")
+    return bool(named) and Path(named).resolve() == path.expanduser().resolve()
+
+
+def check_markdown(path: Path, signature: str) -> Path:
+    """Refuse, before the work, a file that `write_markdown` would refuse after it."""
+    return check_own(path, signature, overwrite=True if _is_step_summary(path) else None)
+
+
+def write_markdown(path: Path, text: str, *, signature: str) -> None:
+    """GitHub's step summary is added to. Any other file is replaced, if it is an earlier one of ours."""
+    if not _is_step_summary(path):
+        write_own(path, text, signature=signature)
+        return
+    try:
+        with path.expanduser().open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"\n\n{text}" if file.tell() else text)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

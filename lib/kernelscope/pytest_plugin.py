@@ -1,17 +1,23 @@
-"""The pytest plugin. Every suite loads it, so it imports the rest of kernelscope only when that is needed."""
+"""The pytest plugin. Every suite loads it, so it imports the rest of kernelscope only when that is needed.
+
+For the same reason it uses nothing that pytest 6.2, the oldest that runs on Python 3.11, lacks.
+"""
 
 from __future__ import annotations
 
 import os
+import shlex
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from kernelscope.errors import KernelscopeError
+from kernelscope.systems import require_posix
 
 if TYPE_CHECKING:
     from kernelscope.checks.registry import Names
@@ -22,8 +28,21 @@ LEVELS = ("error", "warning")
 
 # The targets and results of a test's checks, as text. They travel on its report, which pytest-xdist sends home.
 Checked = list[tuple[str, str]]
-CHECKED = pytest.StashKey[Checked]()
 ON_THE_REPORT = "kernelscope_checked"
+
+FILE_OPTIONS = ("--ks-accept", "--ks-report", "--ks-markdown")
+
+# pytest looks for these to find the project and its settings.
+PROJECT_FILES = (
+    "pytest.toml",
+    ".pytest.toml",
+    "pytest.ini",
+    ".pytest.ini",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+    "setup.py",
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,10 +61,43 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     gate = Gate(config)
     try:
+        _refuse_wrong_settings(config)
         gate.refuse_mistakes()
     except KernelscopeError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(gate, "kernelscope-gate")
+
+
+def _project_around(paths: Sequence[Path]) -> Path | None:
+    """The nearest folder with one of PROJECT_FILES that holds all the paths."""
+    common = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
+    for folder in (common, *common.parents):
+        if any(os.path.isfile(folder / name) for name in PROJECT_FILES):
+            return folder
+    return None
+
+
+def _refuse_wrong_settings(config: pytest.Config) -> None:
+    """pytest finds its settings before it loads plugins, so it takes the FILE of `--ks-report FILE` for a test.
+
+    If that file exists, the search starts from it. A run without the project's settings could pass where it must fail.
+    """
+    here = config.invocation_params.dir
+    words = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, config.invocation_params.args)]
+    mistaken = {option: file for option, file in pairwise(words) if option in FILE_OPTIONS and os.path.exists(file)}
+    if not mistaken or config.getoption("inifilename"):
+        return
+    tests = [here / str(test).partition("::")[0] for test in config.getoption("file_or_dir")]
+    tests = [test for test in tests if os.path.exists(test)]
+    project = _project_around(tests or [here])
+    if config.inipath and config.inipath.parent == project:
+        return
+    if _project_around([*tests, *(here / file for file in mistaken.values())]) != project:
+        joined = " ".join(f"{option}={shlex.quote(file)}" for option, file in mistaken.items())
+        raise KernelscopeError(
+            f"pytest took {' and '.join(mistaken.values())} for a path of tests, and looked there for its settings "
+            f"instead of in your project. Write {joined}, with the equals sign."
+        )
 
 
 class Gate:
@@ -53,6 +105,7 @@ class Gate:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.checked, self.messages = config, Checked(), list[str]()
+        self.unreported: dict[str, Checked] = {}  # by the id of the test that is running
         self.updates: bool = config.getoption("ks_update_accepted")
         self.fail_on: str = config.getoption("ks_fail_on") or config.getini("ks_fail_on")
         self.report, self.markdown, self.accept = map(self._path, ("ks_report", "ks_markdown", "ks_accept"))
@@ -80,22 +133,24 @@ class Gate:
             raise KernelscopeError(f"ks_fail_on is error or warning, not {self.fail_on!r}.")
         if self.updates and not self.accept:
             raise KernelscopeError("--ks-update-accepted needs the file: add --ks-accept FILE.")
+        if self.accept or self.report or self.markdown:
+            require_posix("kernelscope's pytest plugin")
         if self.accept:
             _ = self.file
         if self.report or self.markdown:
-            from kernelscope.files import PAGE_SIGNATURE, check_own
+            from kernelscope.files import PAGE_SIGNATURE, check_markdown, check_own
             from kernelscope.gate.text import MARKDOWN_SIGNATURE
 
-            for path, signature in ((self.report, PAGE_SIGNATURE), (self.markdown, MARKDOWN_SIGNATURE)):
-                if path:
-                    check_own(path, signature)
+            if self.report:
+                check_own(self.report, PAGE_SIGNATURE)
+            if self.markdown:
+                check_markdown(self.markdown, MARKDOWN_SIGNATURE)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        if checked := item.stash.get(CHECKED, None):
-            setattr(report, ON_THE_REPORT, checked[:])
-            checked.clear()
+        if checked := self.unreported.pop(item.nodeid, None):
+            setattr(report, ON_THE_REPORT, checked)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.checked += getattr(report, ON_THE_REPORT, [])
@@ -113,7 +168,7 @@ class Gate:
             self.messages.append("No test finished a ks_check, so nothing was written.")
 
     def _sum_up(self) -> None:
-        from kernelscope.files import write_own
+        from kernelscope.files import write_markdown
         from kernelscope.gate import text
         from kernelscope.gate.outcomes import Run, decide
         from kernelscope.results import storage
@@ -127,7 +182,7 @@ class Gate:
         self.messages += [f"{each.target}: {each.summary}." for each in run.outcomes if each.summary != "passed"]
         self.messages += [*text.about_the_file(run), run.summary]
         if self.markdown:
-            write_own(self.markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE, overwrite=False)
+            write_markdown(self.markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE)
         if self.report:
             from kernelscope.reporting.page import write_page
 
@@ -148,7 +203,8 @@ class Checker:
 
     def _target_of_test(self, name: str | None) -> str:
         """The test's id, with the check's name if it has one. A second check under one name is numbered."""
-        file = os.path.relpath(self.item.path.resolve(), self.gate.folder.resolve())
+        path = getattr(self.item, "path", None) or self.item.fspath  # as pytest 6 calls it
+        file = os.path.relpath(Path(path).resolve(), self.gate.folder.resolve())
         target = "::".join(filter(None, (file, self.item.nodeid.partition("::")[2], name)))
         self.names[target] += 1
         return target if self.names[target] == 1 else f"{target} #{self.names[target]}"
@@ -179,7 +235,7 @@ class Checker:
             target, case = targets.name_of_case(fn, gate.folder) if args is None else None, fn
         target = "::".join(filter(None, (target, name))) if target else self._target_of_test(name)
         result = targets.check_for_gate(case, args, kwargs, only=only, skip=skip, max_seconds=max_seconds, name=name)
-        self.item.stash.setdefault(CHECKED, []).append((target, storage.to_json(result)))
+        gate.unreported.setdefault(self.item.nodeid, []).append((target, storage.to_json(result)))
         outcome = decide(target, result, gate.file, gate.fail_on)
         if gate.updates:
             outcome = outcome.accepting_all()
@@ -191,6 +247,7 @@ class Checker:
 @pytest.fixture
 def ks_check(request: pytest.FixtureRequest) -> Checker:
     """Takes what `kernelscope.check` takes, and fails the test if a fault is not accepted or it is undecided."""
+    require_posix("ks_check")
     gate = request.config.pluginmanager.get_plugin("kernelscope-gate")
     assert isinstance(gate, Gate)
     return Checker(gate, request.node)

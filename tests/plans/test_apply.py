@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn, randn
+from torch.nn.attention import SDPBackend
 
 import kernelscope as ks
 from kernelscope.calls.call import Call
@@ -15,7 +16,7 @@ from kernelscope.plans import steps
 from kernelscope.plans.applying import plan_details
 from kernelscope.plans.plan import KINDS, Step
 from kernelscope.results.values import Named
-from support import HOSTILE, ROOT, pasted
+from support import HOSTILE, ROOT, pasted, python
 
 MODEL = Named("model")
 BY_TWO = Step(steps.split, size=2, inputs={"args[0]": 0}, outputs=[0])
@@ -222,6 +223,83 @@ def test_flushing_reaches_every_thread_and_is_undone():
     tiny = torch.full((1_000_000,), 1e-39)
     assert steps.flushing_denormals(lambda: (tiny * 1.5).view(torch.int32).count_nonzero())() == 0
     assert (tiny * 1.5).view(torch.int32).count_nonzero() == len(tiny)
+
+
+def first_attention_kernel():
+    """The one that torch runs on a GPU, for inputs that every kernel takes."""
+    enabled = {
+        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
+    }
+    return next(each.name for each in map(SDPBackend, torch._C._get_sdp_priority_order()) if enabled.get(each))
+
+
+@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_the_chosen_attention_kernel_comes_first_and_only_during_the_call(backend):
+    before = first_attention_kernel()
+    assert steps.with_attention(first_attention_kernel, backend)() == backend
+    assert first_attention_kernel() == before
+
+
+def test_inputs_that_the_chosen_attention_kernel_does_not_take_still_run():
+    attend, x = nn.functional.scaled_dot_product_attention, randn(1, 2, 5, 8)
+    torch.testing.assert_close(steps.with_attention(attend, "CUDNN_ATTENTION")(x, x, x), attend(x, x, x))
+
+
+def trained(device):
+    """An optimizer that has taken one plain step."""
+    weight = torch.linspace(1, 2, 4, device=device).requires_grad_()
+    weight.grad = torch.linspace(-1, 1, 4, device=device)
+    optimizer = torch.optim.AdamW([weight], 0.1)
+    optimizer.step()
+    return weight, optimizer
+
+
+def test_a_fused_plan_finds_its_step_count_on_the_weights_device_after_a_checkpoint_is_loaded():
+    weight, optimizer = trained("meta")  # as on a GPU, the weight is on one device and the count on another
+    planned = steps.with_optimizer(lambda: optimizer.state[weight]["step"].device, optimizer, "fused")
+    assert planned() == weight.device
+    optimizer.load_state_dict(trained("cpu")[1].state_dict())
+    assert optimizer.state[weight]["step"].is_cpu
+    assert planned() == weight.device
+
+
+def test_a_fused_plan_goes_on_from_a_checkpoint_as_the_plain_optimizer_does():
+    (weight, optimizer), (expected, plain) = trained("cpu"), trained("cpu")
+    optimizer.load_state_dict(trained("cpu")[1].state_dict())
+    steps.with_optimizer(optimizer.step, optimizer, "fused")()
+    plain.step()
+    torch.testing.assert_close(weight, expected)
+    assert not optimizer.param_groups[0]["fused"]
+
+
+WITHOUT_POSIX = """
+import os, signal, sys
+import pandas, psutil, pytest, torch  # these know by themselves that this is not Windows
+sys.modules["fcntl"] = sys.modules["resource"] = None
+del os.fork, os.register_at_fork, os.sched_getaffinity, signal.SIGHUP, signal.SIGKILL, signal.SIGUSR1
+import kernelscope as ks
+from kernelscope.errors import KernelError, UsageError
+
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval()
+x, result = torch.randn(5, 3, 6, 6), ks.load("plan.json")
+with torch.no_grad():
+    torch.testing.assert_close(ks.apply(result, model)(x), model(x))
+for name in ("check", "check_layouts", "speed_up", "tuner"):
+    with pytest.raises(UsageError, match="WSL"):
+        getattr(ks, name)(model, (x,))
+with pytest.raises(KernelError, match="WSL"):
+    ks.kernels.resize(torch.ones(3, 8, 8, dtype=torch.uint8), (4, 4))
+"""
+
+
+@pytest.mark.slow
+def test_on_windows_a_saved_plan_applies_and_a_check_is_refused(x):
+    result_with(network(), (x,), BY_TWO, FOLD).save("plan.json")
+    done = python(WITHOUT_POSIX)
+    assert done.returncode == 0, done.stderr
 
 
 def nearest(queries, points, rows=32, columns=256):

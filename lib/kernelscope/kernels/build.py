@@ -5,7 +5,6 @@ when its holder dies. The lock only saves work: each build writes to a folder of
 place, so two at once do no harm.
 """
 
-import fcntl
 import hashlib
 import os
 import platform
@@ -27,7 +26,11 @@ import torch
 
 from kernelscope.errors import KernelError, shorten
 from kernelscope.measure import machine
+from kernelscope.systems import is_posix, require_posix
 from kernelscope.versions import require_torch
+
+if is_posix():  # `ks.apply` imports this module on Windows too
+    import fcntl
 
 KERNELS = Path(__file__).parent
 CACHE_VARIABLE = "KERNELSCOPE_CACHE"
@@ -139,6 +142,7 @@ def load(source: str, portable: bool = False, libraries: tuple[str, ...] = ()) -
 
     `portable` gives the build that Arm gets, in a namespace of its own.
     """
+    require_posix("Building kernelscope's own kernels", KernelError)
     require_torch("Building kernelscope's own kernels", STABLE_ABI_SINCE, KernelError)
     library = cache_folder() / "kernels" / f"{Path(source).stem}-{build_key(source, portable)}.so"
     try:

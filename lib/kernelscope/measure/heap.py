@@ -8,10 +8,14 @@ the heap if one fits, so two sizes timed in one process would hide each other's 
 import ctypes
 import mmap
 import platform
-import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+
+from kernelscope.systems import is_posix
+
+if is_posix():  # `ks.apply` imports this module on Windows too
+    import resource
 
 LARGE_BYTES = 32 * 2**20
 MANY_FAULTS = LARGE_BYTES // mmap.PAGESIZE // 2

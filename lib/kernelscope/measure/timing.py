@@ -1,7 +1,6 @@
 """Paired timing: short rounds in which every alternative runs once, in changing order."""
 
 import random
-import resource
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -16,6 +15,10 @@ from kernelscope.measure.devices import DeviceWatch, gpu_in_use, gpus_in_use, ha
 from kernelscope.measure.heap import holes_filled
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import switch_threads, thread_count
+from kernelscope.systems import is_posix
+
+if is_posix():  # `ks.apply` imports this module on Windows too
+    import resource
 
 # A sample repeats its call for about this long. Short samples share their noise with their neighbours in the round.
 SAMPLE_SECONDS = 3e-4

@@ -6,6 +6,7 @@ The code that a user pastes is cut from this file, so it may import nothing priv
 import contextlib
 import ctypes
 import functools
+import inspect
 import random
 import sys
 import threading
@@ -122,14 +123,25 @@ def with_attention(fn: Function, backend: str) -> Function:
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     # Inputs that the chosen kernel does not take still have the plain one.
-    return within(fn, lambda: sdpa_kernel([SDPBackend.__members__[backend], SDPBackend.MATH]))
+    backends = [SDPBackend.__members__[backend], SDPBackend.MATH]
+    # In torch's own order the plain one comes before cuDNN's. Before torch 2.6 that order cannot be changed.
+    in_order = {"set_priority": True} if "set_priority" in inspect.signature(sdpa_kernel).parameters else {}
+    return within(fn, lambda: sdpa_kernel(backends, **in_order))
 
 
 def with_optimizer(fn: Function, optimizer: torch.optim.Optimizer, kind: str) -> Function:
     """`kind` is fused or foreach. Passing that to the optimizer's constructor does the same."""
 
+    def move_step_counts() -> None:
+        """A fused step wants each count beside its weight. A plain step and load_state_dict leave it on the CPU."""
+        for weight, state in optimizer.state.items():
+            if isinstance(state.get("step"), Tensor) and state["step"].device != weight.device:
+                state["step"] = state["step"].to(weight.device, torch.float32)
+
     @contextlib.contextmanager
     def switched() -> Iterator[None]:
+        if kind == "fused":
+            move_step_counts()
         flags: list[dict[str, Any]] = [
             {name: group[name] for name in ("fused", "foreach") if name in group} for group in optimizer.param_groups
         ]

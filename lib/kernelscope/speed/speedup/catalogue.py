@@ -47,6 +47,9 @@ CACHE_BYTES = 4 * 2**20
 
 ATTENTION = "scaled_dot_product_attention"
 
+# An older torch prefers its plain attention kernel to cuDNN's, and has no way to change that.
+CUDNN_ATTENTION_SINCE = "2.6"
+
 USES_GRADIENTS = "the call's gradients are used, or its weights change, and this works on a copy of the weights."
 
 
@@ -155,13 +158,22 @@ class Catalogue:
         )
         self._add(STORAGE, min(0.8, recording.share(lambda op: op.multiplies)), storage)
 
+    def _attention_backends(self) -> list[str]:
+        if not is_gpu(self.subject.device):
+            return ["MATH"]  # on the CPU, torch takes its only other kernel wherever it can
+        backends = ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"]
+        if has_torch(CUDNN_ATTENTION_SINCE):
+            backends.append("CUDNN_ATTENTION")
+        else:
+            self.not_tried["the CUDNN_ATTENTION attention kernel"] = (
+                f"this needs torch {CUDNN_ATTENTION_SINCE} or later."
+            )
+        return backends
+
     def _attention(self) -> None:
         changes, share = [], self._share(ATTENTION)
         if share >= MIN_SHARE:
-            on_a_gpu = (
-                ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION") if is_gpu(self.subject.device) else ()
-            )
-            for backend in ("MATH", *on_a_gpu):  # on the CPU, torch takes its only other kernel wherever it can
+            for backend in self._attention_backends():
                 step = Step(steps.with_attention, backend=backend)
                 changes.append(Change(f"the {backend} attention kernel", "attention", (step,)))
         elif share:
