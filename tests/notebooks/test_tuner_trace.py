@@ -7,9 +7,8 @@ import nbformat
 import pytest
 
 import kernelscope as ks
-from kernelscope.calls.cases import as_case
-from kernelscope.subjects import chunk_study, chunked_workloads
-from kernelscope.views.tuner_widgets import budget_explorer, search_stepper
+from kernelscope.subjects import chunk_study
+from kernelscope.views.tuner_widgets import budget_explorer
 from support import empty_headings
 
 TARGET = """
@@ -85,24 +84,6 @@ def test_a_training_step_is_tuned_by_its_own_keyword_and_sizes():
     (tuned,) = result.parts
     assert (tuned.chunk_size, tuned.details["grad_enabled"], tuned.ok, tuned.untested) == (48, True, True, [])
     assert "block=48 is the largest" in page
-
-
-def test_a_target_that_cannot_be_tuned_is_untested():
-    plain = chunk_study.tune_case(as_case(lambda: (abs, (1,))), None, "fastest", 8)
-    starved = chunk_study.tune_case(as_case(chunked_workloads.convolutions), 1000, "fastest", 8)
-    for result, reason in ((plain, "takes no chunk_size"), (starved, "No chunk size fits in 1000 B")):
-        assert not result.ok
-        assert reason in result.untested[0].reason
-        assert reason in result._repr_html_()
-
-
-def test_stepping_through_the_old_search_ends_on_its_repeat():
-    stepper = search_stepper(1024)
-    assert [probe.size for probe in stepper.result.trace] == [1024]
-    stepper.controls["step"].value = 5
-    assert (stepper.result.chunk_size, stepper.result.rows[-1]["waste"]) == (128, "repeated_probe")
-    stepper.controls["method"].value = "kernelscope's search"
-    assert not stepper.result.findings
 
 
 @pytest.mark.slow

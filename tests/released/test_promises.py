@@ -1,9 +1,6 @@
-"""What the first release gave, and every later one must: its keys, columns, exit statuses and notebooks."""
+"""What the first release gave, and every later one must: its keys, columns and exit statuses."""
 
-import ast
-import json
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,7 +10,6 @@ import released_calls
 from support import command
 
 HERE = Path(__file__).parent
-NOTEBOOKS = sorted((HERE / "notebooks").glob("*.ipynb"))
 
 # These rest on timing, which a busy machine may leave undecided.
 TIMED = {"hidden_copy", "format_lost", "slow_layout", "threads_hurt"}
@@ -51,10 +47,8 @@ def test_tables_keep_their_columns(name):
 @pytest.mark.slow
 @every_call
 def test_a_diff_against_the_release_shows_nothing_new_or_gone(name):
-    from kernelscope.probes.run_diff import diff
-
     released, today = both_runs(name)
-    rows = [row for row in diff([released], [today]).rows if row["what"] == "finding" and row["kind"] not in TIMED]
+    rows = [row for row in ks.diff(released, today).rows if row["what"] == "finding" and row["kind"] not in TIMED]
     assert {row["status"] for row in rows} <= {"unchanged"}
 
 
@@ -81,33 +75,3 @@ def test_check_keeps_its_exit_statuses(body, options, status):
 def test_diff_keeps_its_exit_statuses(a, b, status):
     paths = [HERE / "runs" / f"layouts_{name}.json" for name in (a, b)]
     assert command("kernelscope", "diff", *paths).returncode == status
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_every_name_that_a_released_notebook_uses_is_there(path):
-    cells = json.loads(path.read_text())["cells"]
-    nodes = list(ast.walk(ast.parse("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"))))
-    imported = {}
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            exec(ast.unparse(node), imported)
-    assert imported["Session"] is import_module("kernelscope.reporting.session").Session
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in imported:
-            assert hasattr(imported[node.value.id], node.attr)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("investigate", ["-p", "max_seconds", "3"]),
-        ("compare_runs", []),
-        ("op_atlas", ["-p", "only", "exp"]),
-        *((name, ["--quick"]) for name in ("grain_size", "memory_format", "tuner_trace", "empty_tensors", "overlap")),
-    ],
-)
-def test_a_users_copy_runs_although_what_it_imports_has_moved(name, options):
-    done = command("kernelscope", "report", HERE / "notebooks" / f"{name}.ipynb", *options)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert ks.load(f"reports/latest/{name}.json").parts

@@ -36,10 +36,6 @@ def _results(run: Run | None, name: str) -> list[Result]:
     return [result for result in results if isinstance(result, Result)]
 
 
-def load_runs(run_a: str | None, run_b: str | None) -> tuple[list[Result], list[Result]]:
-    return _results(run_a, "run_a"), _results(run_b, "run_b")
-
-
 def _load_run(place: str) -> list[Result]:
     """A page or notebook of a run stands for the JSON beside it, and its index for the whole run."""
     path = user_path(place)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kernelscope.calls.call import Call, name_of
-from kernelscope.calls.cases import Case, as_case
+from kernelscope.calls.call import Call
+from kernelscope.calls.cases import as_case
 from kernelscope.calls.targets import user_path
 from kernelscope.measure import machine
 from kernelscope.measure.memory import peak_memory
@@ -17,13 +17,12 @@ from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import Ratio, paired_ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Effort, run_rounds
 from kernelscope.quantities import format_bytes, format_seconds
-from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 from kernelscope.subjects.chunk_searches import fixed_search
 from kernelscope.subjects.chunked_workloads import triangle_attention
 from kernelscope.tuner.audit import audit_search
 from kernelscope.tuner.bisection import candidates
-from kernelscope.tuner.tune import NothingFitsError, takes_chunk_size, tune_chunks
+from kernelscope.tuner.tune import NothingFitsError, tune_chunks
 
 RESIDUES, QUICK_RESIDUES = 160, 64
 SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 30, 1.5  # at most: it ends once there are rounds enough for an interval
@@ -41,23 +40,6 @@ def _tuned(call: Call, name: str, **options: Any) -> Result:
         return replace(tune_chunks(call.fn, call.args, kwargs, grad="auto", **options), subject=name)
     except NothingFitsError as error:
         return replace(error.result, subject=name)
-
-
-def tune_case(case: Case, budget: int | None, objective: str, maximum: int) -> Result:
-    with preserved_state():
-        call = case.build()
-    if takes_chunk_size(call.fn):
-        return _tuned(call, case.name, budget=budget, objective=objective, max_chunk_size=maximum)
-    reason = f"{name_of(call.fn)} takes no chunk_size, so there is nothing to tune."
-    return Result(
-        investigation="tune_chunks",
-        subject=case.name,
-        summary=reason,
-        decided=False,
-        machine=machine.facts(),
-        untested=[Untested("the chunk size", reason)],
-        details={"chunk_size": None, "trace": []},
-    )
 
 
 def audit_log(path: str) -> Result:

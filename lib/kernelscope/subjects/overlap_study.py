@@ -1,20 +1,17 @@
-"""What the overlap notebook measures: the built-in model, the user's own pair, or a run saved on another machine."""
+"""What the overlap notebook measures: the built-in model, or a run saved on another machine."""
 
 from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
 
-from kernelscope.calls.cases import Case
 from kernelscope.calls.targets import user_path
 from kernelscope.errors import UsageError
 from kernelscope.kernels.embedding_cache.stages import BLOCKS_PER_MULTIPROCESSOR
 from kernelscope.measure import machine
 from kernelscope.measure.lane import parse_device
-from kernelscope.measure.state import preserved_state
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result, load
-from kernelscope.speed.overlap import measure_overlap
 from kernelscope.speed.threads import thread_counts
 from kernelscope.subjects.recommender import UPSTREAM_CAP, Recommender
 
@@ -60,14 +57,6 @@ def with_spare_core(model: Recommender, caps: list[int] | None, max_seconds: flo
 
 def has_spare_core(model: Recommender) -> bool:
     return model.device.type == "cpu" and machine.usable_cores() > 1
-
-
-def own_pair(case: Case, caps: list[int] | None, device: str, max_seconds: float | None) -> Result:
-    with preserved_state():
-        foreground, background = case.build_pair()
-    expected = parse_device(device if device != "auto" else "cuda" if torch.cuda.is_initialized() else "cpu")
-    chosen = caps or usual_caps(expected)
-    return measure_overlap(foreground, background, chosen, device=device, max_seconds=max_seconds, name=case.name)
 
 
 def _leaves(result: Result) -> list[Result]:

@@ -57,10 +57,6 @@ def parse_objective(objective: object) -> str:
     return name
 
 
-def takes_chunk_size(fn: Callable[..., Any]) -> bool:
-    return takes(fn, DEFAULT_ARGUMENT)
-
-
 def checked_call(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, argument: str = DEFAULT_ARGUMENT
 ) -> Call:

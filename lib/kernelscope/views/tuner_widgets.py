@@ -12,10 +12,7 @@ import ipywidgets
 from kernelscope.errors import UsageError
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.result import Result
-from kernelscope.subjects.chunk_searches import METHODS, REPORTED_LIMIT, run_search
 from kernelscope.subjects.chunk_study import with_budget
-from kernelscope.tuner.audit import audit
-from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.tune import NothingFitsError, tune_chunks
 from kernelscope.views.widgets import Explorer, slider
 
@@ -107,26 +104,6 @@ def budget(
     peaks = [row["peak_bytes"] for row in first.rows if row["peak_bytes"]] or [first.details["budget_bytes"]]
     start = first.details["budget_bytes"] if options.get("budget") else max(peaks)
     return Explorer(measure, budget=_budgets(min(peaks), BEYOND * max(*peaks, start), start))
-
-
-def search_stepper(maximum: int) -> Explorer:
-    sizes = candidates(maximum)
-    longest = max(len(run_search(method, limit, maximum).probes) for method in METHODS for limit in [0, *sizes])
-
-    def measure(method: str, limit: int, step: int) -> Result:
-        search = run_search(method, limit, maximum)
-        done = step >= len(search.probes)
-        shown = replace(search, probes=search.probes[:step], pick=search.pick if done else None)
-        result = audit([shown], f"{method}, probe {len(shown.probes)} of {len(search.probes)}")
-        return replace(result, untested=[], details=result.details | {"candidates": sizes})
-
-    start = max(size for size in sizes if size <= REPORTED_LIMIT)
-    return Explorer(
-        measure,
-        method=ipywidgets.Dropdown(options=list(METHODS), description="search"),
-        limit=ipywidgets.SelectionSlider(options=[0, *sizes], value=start, description="fits up to"),
-        step=ipywidgets.IntSlider(1, min=1, max=max(1, longest), description="probe", continuous_update=False),
-    )
 
 
 def budget_explorer(sweep: Result) -> Explorer:

@@ -1,1 +1,0 @@
-"""The names that users' copies of the first release's notebooks import. Their code is in `investigations`."""

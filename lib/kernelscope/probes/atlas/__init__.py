@@ -1,1 +1,0 @@
-"""Kept for copies of the notebook `op_atlas`."""
