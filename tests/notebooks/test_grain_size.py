@@ -1,5 +1,7 @@
+import math
 import re
 from pathlib import Path
+from statistics import median
 
 import nbformat
 import pytest
@@ -52,10 +54,12 @@ def test_the_built_in_report():
     assert result.ok
     assert parts["check_kernel"].table["error_share"].between(0, 1).all()
     assert {(row["name"], row["grain"]) for row in parts["grain_rules"].rows} >= {("old rule", 1), ("fixed rule", 546)}
-    # Whether threads hurt is the machine's to say. Whatever was found must follow from the saved samples' rows.
-    hurting = {row["name"] for row in parts["grain_rules"].rows if row["hurts"]}
-    assert bool(parts["grain_rules"].findings) == bool(hurting)
-    assert all(row["low"] > 1.04 for row in parts["grain_rules"].rows if row["hurts"])
+    # Whether threads hurt is the machine's to say, but every ratio must follow from the samples that were saved.
+    last_attempts = {(each["batch"], each["name"]): each["seconds"] for each in parts["grain_rules"].samples}
+    for row in parts["grain_rules"].rows:
+        rounds = zip(last_attempts[row["batch"], row["name"]], last_attempts[row["batch"], "one thread"], strict=True)
+        typical = math.exp(median(math.log(own / serial) for own, serial in rounds))
+        assert row["ratio"] == pytest.approx(typical, rel=1e-3)
     assert {finding.kind for finding in result.findings} <= {"threads_hurt", "stays_serial", "cliff", "slow_grain"}
     assert "softmax_in_blocks" in [part.subject for part in result.parts if part.investigation == "grain_map"]
 
@@ -109,7 +113,7 @@ def test_a_wrong_grain_is_refused_before_any_sweep(given, cause):
 @pytest.mark.slow
 def test_a_missing_compiler_is_one_message(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    done = command("kernelscope", "report", "grain_size", "--quick")
+    done = command("kernelscope", "report", "grain_size", "--quick", "-p", "max_seconds", "0.5")
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert "need a C++ compiler" in line
@@ -120,7 +124,7 @@ def test_a_missing_compiler_is_one_message(monkeypatch):
 def test_plain_papermill_takes_parameters_as_typed_and_leaves_no_bar():
     Path("ops.py").write_text(TARGET)
     typed = {"target": "ops.py:planted", "sizes": "[2_3, 2.4e1]", "quick": "true", "max_memory": "1.5 GB"}
-    options = [word for pair in {**typed, "save_to": "out.json"}.items() for word in ("-p", *pair)]
+    options = [word for pair in {**typed, "max_seconds": "1", "save_to": "out.json"}.items() for word in ("-p", *pair)]
     done = command("papermill", NOTEBOOK, "out.ipynb", *options)
     assert done.returncode == 0, done.stderr
     used = ks.load("out.json").details["parameters"]

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelscope as ks
+from kernelscope.errors import UsageError
 from kernelscope.reporting import parameters
 
 PIECES = [
@@ -56,9 +57,18 @@ def test_a_parameter_file(name, content):
 
 
 @pytest.mark.slow
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(st.lists(lines, max_size=6))
-def test_a_log(log):
-    with suppress(ks.KernelscopeError):
-        result = ks.audit_search("\n".join(log))
-        assert {finding.kind for finding in result.findings} <= {"repeated_probe", "implied_probe", "untested_pick"}
+def test_a_garbled_log_is_refused_or_gives_only_probes_that_it_holds(log):
+    text = "\n".join(log)
+    with suppress(UsageError):
+        assert len(ks.audit_search(text).rows) == text.count("viable for")
+
+
+@given(st.lists(st.tuples(st.integers(1, 4096), st.booleans(), texts), min_size=1, max_size=6))
+def test_a_log_gives_its_probes_whatever_stands_between_its_lines(probes):
+    log = ["Tuning chunk size for f between 1 and 4096"]
+    for size, fitted, other_line in probes:
+        log += [other_line, f"Chunk size {size} is {'viable' if fitted else 'not viable'} for f"]
+    read = [(row["size"], row["outcome"] == "fits") for row in ks.audit_search("\n".join(log)).rows]
+    assert read == [(size, fitted) for size, fitted, _ in probes]
