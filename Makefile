@@ -2,17 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report test test-all lab lint
+.PHONY: report test test-all lab lint bytecode
 
 report: $(READY)
 	$(BIN)/kernelscope report $(ARGS)
 
 # Two processes share the cores, so a thread that waits must not spin.
-test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 
-test-all: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+test: bytecode
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: bytecode
+	$(PYTEST) $(ARGS)
+
+# The tests start hundreds of Pythons. Where PYTHONDONTWRITEBYTECODE is set, each would compile the package again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q lib
 
 lab: $(READY)
 	$(BIN)/kernelscope lab notebooks

@@ -1,10 +1,13 @@
+import inspect
 import os
+import re
 import signal
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kernelscope.engine.scripts import shrinking
 from kernelscope.process import processes
 from kernelscope.process.worker import Worker
 
@@ -13,17 +16,24 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+NAMES_A_SCRIPT = re.compile(r"(?<![a-z<])script")  # but not "description", or the HTML tag
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory, worker_id):
-    """Kernels are built anew for each run of the tests, and the user's calibrations are left alone."""
+    """Kernels are built anew for each run of the tests, and the user's calibrations are left alone.
+
+    Runs that follow each other, as in CI, can share what they build through the folder in TESTS_CACHE.
+    """
     own = tmp_path_factory.getbasetemp()
-    os.environ["KERNELSCOPE_CACHE"] = str((own if worker_id == "master" else own.parent) / "a {cache} é")
+    folder = os.environ.get("TESTS_CACHE") or (own if worker_id == "master" else own.parent)
+    os.environ["KERNELSCOPE_CACHE"] = os.path.join(folder, "a {cache} é")
 
 
 def pytest_addoption(parser):
     parser.addoption("--after-backward", action="store_true", help="Run a backward pass first, as users have.")
     parser.addoption("--device", default="cpu", help="Where the matrix of calls keeps its tensors.")
+    parser.addoption("--whole-matrix", action="store_true", help="Run every combination in the matrix of calls.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,3 +61,21 @@ def _same_start(tmp_path, monkeypatch):
     torch.set_num_threads(2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup makes them deaf to this
+
+
+@pytest.fixture(autouse=True)
+def _scripts_only_where_they_are_read(request, monkeypatch):
+    """Each error's script is cut down and then run in a new Python, which takes seconds.
+
+    A test gets scripts if its own source has the word, or if it has the mark `scripts`.
+    """
+    if request.node.get_closest_marker("scripts") or NAMES_A_SCRIPT.search(inspect.getsource(request.function)):
+        return
+    shrunk = shrinking._shrunk
+
+    def only_if_compiled(program, harness, runner):
+        if harness.is_compiled:  # that check learns the cause of a fault by cutting its script down
+            return shrunk(program, harness, runner)
+        return shrinking.Script(why_not="this test lacks the mark `scripts`")
+
+    monkeypatch.setattr(shrinking, "_shrunk", only_if_compiled)

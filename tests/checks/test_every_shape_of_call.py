@@ -1,4 +1,7 @@
-"""Every check against every way that people write a call, each with a planted fault and a healthy twin."""
+"""Every check against every way that people write a call, each with a planted fault and a healthy twin.
+
+`--whole-matrix` runs every combination. Without it, those that are slow run only as `FORKED` and `SENT` list them.
+"""
 
 import contextlib
 import dataclasses
@@ -13,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
 from kernelscope.process.worker import can_fork
-from support import BASIC, alarms, errors, scrambles
+from support import BASIC, alarms, errors, only_error, scrambles
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +34,7 @@ def centres_each_chunk(x):
     return x - x.float().mean(0).to(x.dtype)
 
 
-FAULTS = {"layouts": scrambles, "empty": loses_a_dimension, "chunks": centres_each_chunk}
+FAULTS = {"layouts": scrambles, "empty": loses_a_dimension}
 
 WEIGHT = OP = None
 
@@ -135,8 +138,53 @@ SHAPES = {
     "float16": lambda op, _: (lambda x: op(x).softmax(-1), randn(4, 6).half()),
 }
 
-every_shape = pytest.mark.parametrize("shape", SHAPES)
-every_check = pytest.mark.parametrize("check", BASIC)
+# These do not apply, or the twin has a fault of its own. Each has a test below.
+LEFT_OUT = {
+    ("batch", "training step"),
+    ("precision", "8-bit"),
+    ("precision", "training step"),
+    ("precision", "masked"),
+    ("compile", "unnamed"),
+}
+
+FORKED = {
+    "layouts": SHAPES,
+    "empty": SHAPES,
+    "batch": SHAPES,
+    "precision": SHAPES,
+    "repeat": SHAPES,
+    "compile": ["closure", "global", "dataclass", "training step", "checkpoint", "random", "bfloat16"],
+}
+
+# Every check sends a call in the same way, and each time a new Python has to import torch.
+SENT = {
+    "layouts": ["global", "unnamed", "method", "partial", "activation", "training step", "checkpoint"],
+    "empty": ["dataclass", "8-bit", "mask of bytes", "float16"],
+    "batch": ["mapping", "masked"],
+    "precision": ["module", "bfloat16"],
+    "repeat": ["random", "vmap"],
+    "compile": ["closure"],
+}
+
+
+def combinations(checks, is_whole):
+    for route, usual in {"forked": FORKED, "sent": SENT}.items():
+        for check in checks:
+            shapes = SHAPES if is_whole else usual[check]
+            yield from ((check, shape, route) for shape in shapes if (check, shape) not in LEFT_OUT)
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("matrix"):
+        chosen = list(combinations(mark.args, metafunc.config.getoption("--whole-matrix")))
+        metafunc.parametrize(("check", "shape", "route"), chosen, indirect=["route"])
+
+
+@pytest.mark.parametrize("usual", [FORKED, SENT], ids=["forked", "sent"])
+def test_by_either_route_every_check_and_every_shape_is_run(usual):
+    pairs = {(check, shape) for check, shapes in usual.items() for shape in shapes} - LEFT_OUT
+    assert {check for check, _ in pairs} == {*BASIC, *OTHER_WAYS}
+    assert {shape for _, shape in pairs} == set(SHAPES)
 
 
 @pytest.fixture(autouse=True)
@@ -146,12 +194,12 @@ def _device(request):
         yield
 
 
-@pytest.fixture(params=["as it comes", "sent"])
+@pytest.fixture
 def route(request):
     """A call that is sent is pickled, and rebuilt in a fresh process."""
-    if request.param == "sent":
-        if not can_fork():
-            pytest.skip("it is sent as it comes")
+    if request.param == "forked" and not can_fork():
+        pytest.skip("this process cannot fork")
+    if request.param == "sent" and can_fork():
         request.getfixturevalue("cannot_fork")
 
 
@@ -161,8 +209,7 @@ def state_of(fn, argument):
     return fn(argument)
 
 
-@every_check
-@every_shape
+@pytest.mark.matrix(*BASIC)
 def test_the_planted_fault_is_found_and_its_repro_shows_it(check, shape, route):
     fn, argument = SHAPES[shape](FAULTS[check], check == "layouts")
     result = ks.check(fn, (argument,), only=check)
@@ -177,8 +224,21 @@ def test_the_planted_fault_is_found_and_its_repro_shows_it(check, shape, route):
             exec(finding.repro, {"fn": fn, "args": (argument,), "kwargs": {}})
 
 
-@every_check
-@every_shape
+@pytest.mark.parametrize("shape", ["activation", "training step", "checkpoint", "random", "8-bit", "bfloat16"])
+def test_a_fault_in_the_ops_gets_a_script(shape):
+    fn, argument = SHAPES[shape](loses_a_dimension, False)
+    finding = only_error(ks.check(fn, (argument,), only="empty"))
+    assert finding.script, finding.data["no_script"]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_fault_in_the_python_between_the_ops_gets_no_script(shape):
+    """`scrambles` chooses its ops by the strides, and each of those ops is right."""
+    fn, argument = SHAPES[shape](scrambles, True)
+    assert only_error(ks.check(fn, (argument,), only="layouts")).script is None
+
+
+@pytest.mark.matrix(*BASIC)
 def test_the_healthy_twin_passes_with_its_values_judged(check, shape, route):
     fn, argument = SHAPES[shape](healthy, check == "layouts")
     result = ks.check(fn, (argument,), only=check)
@@ -205,31 +265,47 @@ OTHER_WAYS = {
     "precision": (functools.partial(ks.check_precision, dtypes="float16"), overflows),
     "repeat": (ks.check_repeat, differs_on_threads),
 }
-DOES_NOT_APPLY = {("batch", "training step"), ("precision", "8-bit")}
 
-# These twins have a fault of their own: Adam's small updates and -1e9 do not fit float16, and torch compiles through
-# the cache, so that each call draws a new weight.
-WRONG_ANYWAY = {("precision", "training step"), ("precision", "masked"), ("compile", "unnamed")}
+# The op in each planted fault. That of `compile` exists only in compiled code, where no op can be named.
+PLANTED_OP = {"batch": "mean", "compile": None, "precision": "mul", "repeat": "flip"}
 
 
-@pytest.mark.parametrize("way", OTHER_WAYS)
-@every_shape
-def test_another_way_of_running_finds_its_fault_and_passes_the_twin(way, shape):
-    check, fault = OTHER_WAYS[way]
+def checked(check, shape, op):
+    fn, argument = SHAPES[shape](op, False)
+    return OTHER_WAYS[check][0](fn, (argument,), max_seconds=300)
 
-    def checked(op):
-        fn, argument = SHAPES[shape](op, False)
-        return check(fn, (argument,), max_seconds=300)
 
-    if (way, shape) in DOES_NOT_APPLY:
-        assert checked(fault).summary == "It does not apply."
-    elif (way, shape) in WRONG_ANYWAY:
-        assert errors(checked(healthy))
-    else:
-        found, twin = checked(fault), checked(healthy)
-        assert errors(found), found
-        assert alarms(twin) == [], twin
-        assert twin.ok is ((way, shape) != ("batch", "random")), twin  # in another place a sample draws other numbers
+def faulty_ops(result):
+    return [finding.data.get("op") for finding in errors(result)]
+
+
+@pytest.mark.matrix(*OTHER_WAYS)
+def test_another_way_of_running_finds_its_fault_and_passes_the_twin(check, shape, route):
+    found, twin = checked(check, shape, OTHER_WAYS[check][1]), checked(check, shape, healthy)
+    assert PLANTED_OP[check] in faulty_ops(found), found
+    assert alarms(twin) == [], twin
+    assert twin.ok is ((check, shape) != ("batch", "random")), twin  # in another place a sample draws other numbers
+
+
+@pytest.mark.parametrize(("check", "shape"), [("batch", "training step"), ("precision", "8-bit")])
+def test_a_check_that_does_not_apply_says_so(check, shape):
+    assert checked(check, shape, OTHER_WAYS[check][1]).summary == "It does not apply."
+
+
+def test_in_float16_adams_small_update_is_lost_and_does_not_hide_a_planted_overflow():
+    assert faulty_ops(checked("precision", "training step", healthy)) == ["addcdiv_"]
+    assert "mul" in faulty_ops(checked("precision", "training step", overflows))
+
+
+def test_in_float16_a_mask_of_minus_1e9_does_not_fit():
+    assert faulty_ops(checked("precision", "masked", healthy)) == ["index_fill"]
+
+
+def test_a_weight_behind_a_cache_is_drawn_anew_in_compiled_code():
+    fn, argument = hidden(healthy, False)
+    is_wrong = not torch.allclose(torch.compile(fn, backend="aot_eager")(argument), fn(argument))
+    torch.compiler.reset()
+    assert bool(errors(checked("compile", "unnamed", healthy))) == is_wrong
 
 
 def in_chunks(fn, argument):
@@ -250,7 +326,7 @@ def in_chunks(fn, argument):
 
 
 @pytest.mark.parametrize("op", [healthy, centres_each_chunk])
-@every_shape
+@pytest.mark.parametrize("shape", SHAPES)
 def test_the_tuner_judges_it_and_leaves_it_as_it_was(shape, op):
     torch.manual_seed(0)
     untouched = state_of(*SHAPES[shape](op, False))

@@ -22,7 +22,7 @@ def test_a_target_gets_every_investigation_and_needs_no_compiler(monkeypatch):
 
 
 def test_the_built_in_model():
-    done = command("kernelscope", "report", "investigate", "-p", "max_seconds", "40")
+    done = command("kernelscope", "report", "investigate", "-p", "max_seconds", "20")
     assert (done.returncode, done.stderr) == (0, "")
     result = ks.load("reports/latest/investigate.json")
     assert result.ok

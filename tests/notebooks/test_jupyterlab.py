@@ -200,6 +200,6 @@ def test_the_widget_of_empty_tensors_follows_its_length(lab):
 
 @pytest.mark.slow
 def test_the_widget_of_overlap_follows_its_cap(lab):
-    page = opened(lab, "overlap")
+    page = opened(lab, "overlap", "quick, max_seconds = True, 0.5")
     widget(page).locator("select").select_option("4")
     shows(widget(page), "cap 4")

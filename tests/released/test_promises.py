@@ -7,7 +7,7 @@ import pytest
 
 import kernelscope as ks
 import released_calls
-from support import command
+from support import kernelscope
 
 HERE = Path(__file__).parent
 
@@ -64,7 +64,7 @@ def test_a_diff_against_the_release_shows_nothing_new_or_gone(name):
 )
 def test_check_keeps_its_exit_statuses(body, options, status):
     Path("ops.py").write_text(f"import torch\ndef case(): return lambda x: {body}, (torch.randn(3, 4),)")
-    assert command("kernelscope", "check", "ops.py:case", *options).returncode == status
+    assert kernelscope("check", "ops.py:case", *options).exit_code == status
 
 
 @pytest.mark.slow
@@ -73,5 +73,5 @@ def test_check_keeps_its_exit_statuses(body, options, status):
     [("healthy", "raises", 1), ("raises", "healthy", 0), ("raises", "raises", 0), ("raises", "", 2)],
 )
 def test_diff_keeps_its_exit_statuses(a, b, status):
-    paths = [HERE / "runs" / f"layouts_{name}.json" for name in (a, b)]
-    assert command("kernelscope", "diff", *paths).returncode == status
+    paths = [str(HERE / "runs" / f"layouts_{name}.json") for name in (a, b)]
+    assert kernelscope("diff", *paths).exit_code == status
