@@ -54,6 +54,12 @@ def no_forks(cannot_fork, monkeypatch):
     monkeypatch.setattr(Worker, "can_fork", lambda self: False)
 
 
+@pytest.fixture
+def workers_may_write(tmp_path, monkeypatch):
+    """So that a worker can tell the test something through a file."""
+    monkeypatch.setenv("KERNELSCOPE_WRITABLE", str(tmp_path))
+
+
 @pytest.fixture(autouse=True)
 def _same_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

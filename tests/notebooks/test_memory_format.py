@@ -59,7 +59,7 @@ def test_a_kernel_outlives_a_lambda_that_crashes_hangs_and_overruns():
     assert [output.text for output in outputs if "text" in output] == ["['crash', 'hang', 'overrun'] []\n"]
 
 
-def test_ctrl_c_leaves_no_process():
+def test_ctrl_c_leaves_no_process(workers_may_write):
     own = psutil.Process()
 
     def interrupt(x):

@@ -188,7 +188,7 @@ def test_a_worker_keeps_its_process_until_a_probe_ends_it(route):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_a_template_and_its_worker(route):
+def test_ctrl_c_ends_a_template_and_its_worker(route, workers_may_write):
     def probe():
         Path("pid").write_text(str(os.getpid()))
         os.kill(ours, signal.SIGINT)

@@ -338,7 +338,7 @@ def test_without_forks_a_fault_is_found_and_no_innocent_variant_is_blamed(fault,
 
 
 @pytest.mark.slow
-def test_a_sweep_sends_its_case_once():
+def test_a_sweep_sends_its_case_once(workers_may_write):
     Path("ops.py").write_text(
         "import torch\nwith open('imports', 'a') as log:\n    log.write('.')\n"
         "def case(size=4):\n    return torch.relu, (torch.ones(size),)"

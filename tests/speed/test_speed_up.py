@@ -76,7 +76,7 @@ def test_changes_that_pay_only_together_make_the_plan_and_every_form_of_it_runs(
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_a_race_spoiled_by_a_moment_of_busy_cores_is_run_again(clock, monkeypatch, tmp_path):
+def test_a_race_spoiled_by_a_moment_of_busy_cores_is_run_again(clock, monkeypatch, tmp_path, workers_may_write):
     def busy_at_first(threads):
         was_asked = (tmp_path / "asked").exists()  # races run in other processes
         (tmp_path / "asked").touch()

@@ -55,7 +55,7 @@ def test_nothing_is_decided_while_the_control_does_not_scale(monkeypatch):
     assert "cores were busy" in result.untested[0].reason
 
 
-def test_a_slowdown_that_does_not_repeat_is_not_reported(monkeypatch, tmp_path):
+def test_a_slowdown_that_does_not_repeat_is_not_reported(monkeypatch, tmp_path, workers_may_write):
     clock = fake_machine(monkeypatch)
 
     def case():

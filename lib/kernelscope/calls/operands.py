@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelscope.calls.state import this_process
 from kernelscope.calls.tensors import is_inexact, twin
 from kernelscope.calls.walk import Role
 from kernelscope.measure.devices import CPU, is_gpu
@@ -67,7 +68,7 @@ class Operand:
     @property
     def is_shared(self) -> bool:
         """Whether other processes would see a write to it."""
-        return self.values.is_cpu and self.values.is_shared()
+        return self.values.is_cpu and self.values.is_shared() and not this_process.is_contained
 
     @property
     def label(self) -> str:

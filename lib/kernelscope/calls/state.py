@@ -1,13 +1,17 @@
 """The Python side of what a call may change: containers, attributes, variables, arrays and generators."""
 
+import ctypes
+import mmap
 import operator
 import random
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -15,34 +19,74 @@ from torch import Tensor, nn
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.tensors import attributes, held_tensors
-from kernelscope.calls.walk import GENERATORS, Node, Reached, Variable
+from kernelscope.calls.walk import GENERATORS, Node, Reached, Variable, items_of, plain_type
+
+# In a worker, the smallest arrays are saved up to this size in all. The others are saved if a run writes to them.
+SMALL_ARRAYS_BYTES = 16 * 2**20
+
+# A larger array is never saved there. It would be copied and compared in every run.
+MAX_SAVED_BYTES = 256 * 2**20
 
 _MISSING = object()
 
 
-def _entries(value: Any) -> dict[Any, Any]:
-    if isinstance(value, list | deque):
-        return dict(enumerate(value))
-    return dict(value) if isinstance(value, dict) else attributes(value)
+@dataclass
+class _ThisProcess:
+    """A worker sets these. In one that `is_contained`, no write to memory can reach the user."""
+
+    is_contained: bool = False
+    around_run: Callable[[], AbstractContextManager[None]] = nullcontext  # puts back the files
 
 
-def _put_back(value: Any, entries: dict[Any, Any]) -> None:
-    if isinstance(value, list | deque):
-        value.clear()
-        value.extend(entries.values())
-    elif isinstance(value, dict):
-        value.clear()
+this_process = _ThisProcess()
+
+
+def smallest(sizes: Mapping[str, int], total: int) -> set[str]:
+    """As many of the keys as fit in the total."""
+    keys = sorted(sizes, key=sizes.__getitem__)
+    return {key for key, used in zip(keys, accumulate(sizes[key] for key in keys), strict=True) if used <= total}
+
+
+class _Holder(NamedTuple):
+    """The items of a container, or the attributes of an object. A subclass of dict may have both."""
+
+    node: Node
+    has_items: bool
+    before: dict[Any, Any]
+    always: bool  # it is put back even when counters and logs are not
+
+    def now(self) -> dict[Any, Any]:
+        return dict(items_of(self.node.value)) if self.has_items else attributes(self.node.value)
+
+    def put(self, entries: dict[Any, Any]) -> None:
+        (_put_items if self.has_items else _put_attributes)(self.node.value, entries)
+
+
+def _put_items(value: Any, entries: dict[Any, Any]) -> None:
+    kind = plain_type(value)
+    kind.clear(value)
+    if isinstance(value, dict):
         for key, item in entries.items():
-            value[key] = item
+            kind.__setitem__(value, key, item)
     else:
-        own = getattr(value, "__dict__", {})
-        for name in own.keys() - entries.keys():
-            del own[name]
-        for name, item in entries.items():
-            if name in vars(type(value)).get("__slots__", ()):
-                object.__setattr__(value, name, item)
-            else:
-                own[name] = item
+        kind.extend(value, entries.values())
+
+
+def _shorten(value: Any, length: int) -> None:
+    kind = plain_type(value)
+    for _ in range(kind.__len__(value) - length):
+        (kind.popitem if isinstance(value, dict) else kind.pop)(value)
+
+
+def _put_attributes(value: Any, entries: dict[Any, Any]) -> None:
+    own = getattr(value, "__dict__", {})
+    for name in own.keys() - entries.keys():
+        del own[name]
+    for name, item in entries.items():
+        if name in vars(type(value)).get("__slots__", ()):
+            object.__setattr__(value, name, item)
+        else:
+            own[name] = item
 
 
 def _read(variable: Variable) -> Any:
@@ -75,37 +119,76 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _is_mutable(value: Any) -> bool:
-    if isinstance(value, list | deque | dict | nn.Module):
-        return True
-    return not isinstance(value, Tensor | tuple | type | numpy.ndarray) and not hasattr(value, "__code__")
+def _has_attributes(value: Any) -> bool:
+    if isinstance(value, Tensor | list | tuple | deque | type | numpy.ndarray) or type(value) in (dict, OrderedDict):
+        return False
+    return isinstance(value, nn.Module | dict) or not hasattr(value, "__code__")
+
+
+def _is_shared(array: Any) -> bool:
+    while isinstance(array, numpy.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap | memoryview | ctypes.Array)
+
+
+def _differs(array: Any, before: Any) -> bool:
+    if before.dtype.kind in "biufc":
+        return not numpy.array_equal(array, before, equal_nan=True)
+    return bool(array.tobytes() != before.tobytes())
 
 
 class PythonState:
-    """Remembers it now, and puts it back on request.
+    """Remembers it before the first run, and puts it back on request. A process that runs nothing copies nothing.
 
     That covers whatever is an argument, has a `state_dict`, or holds tensors before or after the call. A counter or a
     log that has nothing to do with tensors is how users watch their code, and is put back only on request.
     """
 
     def __init__(self, reached: Reached) -> None:
-        self._reached = reached
-        with_tensors = reached.leading_to(id(node.value) for node in reached.of_type(Tensor))
-        self._holders: list[tuple[Node, dict[Any, Any], bool]] = []
-        for key, node in reached.nodes.items():
-            if key in reached.opened and _is_mutable(node.value):
-                always = key in with_tensors or node.role == "argument" or hasattr(type(node.value), "state_dict")
-                if isinstance(node.value, list | deque | dict):  # a trainer's history is part of the trainer
-                    always |= any(
-                        owner in with_tensors and owner in reached.opened for owner in reached.holders.get(key, ())
-                    )
-                self._holders.append((node, _entries(node.value), always))
-        self._variables = [(variable, _read(variable)) for variable in reached.variables]
-        arrays = [node for node in reached.of_type(numpy.ndarray) if node.value.flags.writeable]
-        self._arrays = [(node, node.value.copy()) for node in arrays if not isinstance(node.value, numpy.memmap)]
+        self._reached, self._has_remembered = reached, False
+        self._holders: list[_Holder] = []
+        self._lengths: list[tuple[Any, int, bool]] = []  # of bulky containers, which only lose what was added
+        self._variables: list[tuple[Variable, Any]] = []
+        self._arrays: list[tuple[Node, Any]] = []
+        self.unsaved_arrays: list[Node] = []
         self._generators: dict[int, tuple[Any, Any]] = {}
         for node in reached.of_type(GENERATORS):
             self.add_generator(node.value)
+
+    def remember(self, written: Collection[str]) -> None:
+        """Only the first time. `written` has the paths of the large arrays that a run is known to write to."""
+        if not self._has_remembered:
+            self._has_remembered = True
+            self._remember_holders()
+            self._variables = [(variable, _read(variable)) for variable in self._reached.variables]
+            self._remember_arrays(written)
+
+    def _remember_holders(self) -> None:
+        reached = self._reached
+        with_tensors = reached.leading_to(id(node.value) for node in reached.of_type(Tensor))
+        for key in (key for key in reached.nodes if key in reached.opened or key in reached.bulky):
+            node = reached.nodes[key]
+            always = key in with_tensors or node.role == "argument" or hasattr(type(node.value), "state_dict")
+            if isinstance(node.value, list | deque | dict):
+                # A trainer's history is part of the trainer.
+                always |= any(each in with_tensors and each in reached.opened for each in reached.holders.get(key, ()))
+                if key in reached.bulky:
+                    self._lengths.append((node.value, plain_type(node.value).__len__(node.value), always))
+                else:
+                    self._holders.append(_Holder(node, True, dict(items_of(node.value)), always))
+            if key in reached.opened and _has_attributes(node.value):
+                self._holders.append(_Holder(node, False, attributes(node.value), always))
+
+    def _remember_arrays(self, written: Collection[str]) -> None:
+        arrays = {node.path: node for node in self._reached.of_type(numpy.ndarray) if node.value.flags.writeable}
+        if this_process.is_contained:
+            sizes = {path: node.value.nbytes for path, node in arrays.items()}
+            saved = smallest(sizes, SMALL_ARRAYS_BYTES)
+            saved |= {path for path in written if path in sizes and sizes[path] <= MAX_SAVED_BYTES}
+            self.unsaved_arrays = [node for path, node in arrays.items() if path not in saved]
+        else:  # to put back shared memory would undo what other processes have written
+            saved = {path for path, node in arrays.items() if not _is_shared(node.value)}
+        self._arrays = [(node, node.value.copy()) for path, node in arrays.items() if path in saved]
 
     @property
     def generators(self) -> list[Any]:
@@ -115,15 +198,16 @@ class PythonState:
         if not isinstance(generator, random.SystemRandom) and generator is not torch.default_generator:
             self._generators.setdefault(id(generator), (generator, generator_state(generator)))
 
-    def _changed(self) -> Iterator[tuple[Node, dict[Any, Any], dict[Any, Any], bool]]:
-        """Each holder that the call has changed, with its old entries and those that are new."""
-        for node, before, always in self._holders:
-            now = _entries(node.value)
+    def _changed(self) -> Iterator[tuple[_Holder, dict[Any, Any]]]:
+        """Each holder that the call has changed, with the entries that are new."""
+        for holder in self._holders:
+            before, now = holder.before, holder.now()
             if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
-                yield node, before, {k: item for k, item in now.items() if item is not before.get(k, _MISSING)}, always
+                yield holder, {key: item for key, item in now.items() if item is not before.get(key, _MISSING)}
 
-    def _place(self, holder: Node, key: Any) -> tuple[str, str] | None:
+    def _place(self, changed: _Holder, key: Any) -> tuple[str, str] | None:
         """The path and the name of one entry. An optimizer files its state under the weights themselves."""
+        holder = changed.node
         if isinstance(key, Tensor) and id(key) in self._reached.nodes:
             weight = self._reached.nodes[id(key)]
             return f"{holder.path}[{weight.path}]", f"{holder.name}[{weight.name}]"
@@ -131,7 +215,7 @@ class PythonState:
             return None
         if holder.name.endswith("._buffers"):
             return f"{holder.path}[{key!r}]", f"{holder.name.removesuffix('_buffers')}{key}"
-        step = f"[{key!r}]" if isinstance(holder.value, list | deque | dict) else f".{key}"
+        step = f"[{key!r}]" if changed.has_items else f".{key}"
         return holder.path + step, holder.name + step
 
     def new_tensors(self, known: Iterable[Tensor]) -> list[tuple[str, str, Tensor]]:
@@ -140,9 +224,9 @@ class PythonState:
         return [stored for stored in self._stored() if id(stored[2]) not in ids]
 
     def _stored(self) -> Iterator[tuple[str, str, Tensor]]:
-        for node, _, new, _ in self._changed():
+        for holder, new in self._changed():
             for key, item in new.items():
-                if place := self._place(node, key):
+                if place := self._place(holder, key):
                     for rest, tensor in held_tensors(item, "").items():
                         yield place[0] + rest, place[1] + rest, tensor
         for variable, before in self._variables:
@@ -153,20 +237,19 @@ class PythonState:
     def written_numbers(self) -> Iterator[tuple[str, str, Any]]:
         """The same for arrays that the call has written to, and floats that it has set beside its tensors."""
         for node, before in self._arrays:
-            if before.dtype.kind in "biufc" and not numpy.array_equal(node.value, before, equal_nan=True):
+            if before.dtype.kind in "biufc" and _differs(node.value, before):
                 yield node.path, node.name, node.value
-        for node, _, new, always in self._changed():
-            for key, item in new.items() if always else ():
-                if isinstance(item, float) and (place := self._place(node, key)):
+        for holder, new in self._changed():
+            for key, item in new.items() if holder.always else ():
+                if isinstance(item, float) and (place := self._place(holder, key)):
                     yield *place, item
 
     def changed_containers(self) -> list[str]:
         """An expression for each list or dict that the call has changed, an object's attributes included."""
-        nodes = (node for node, *_ in self._changed())
-        containers = [(node, isinstance(node.value, list | deque | dict)) for node in nodes]
-        return [
-            n.path if plain else f"vars({n.path})" for n, plain in containers if plain or hasattr(n.value, "__dict__")
+        holders = [
+            holder for holder, _ in self._changed() if holder.has_items or hasattr(holder.node.value, "__dict__")
         ]
+        return [holder.node.path if holder.has_items else f"vars({holder.node.path})" for holder in holders]
 
     def substitute(self, call: Call, stand_ins: dict[int, Tensor], undo: ExitStack) -> Call:
         """Put each stand-in wherever the tensor of that id is held, until `undo` closes."""
@@ -182,10 +265,10 @@ class PythonState:
                 return getattr(value, "_make", type(value))(list(map(swapped, value)))
             return stand_ins.get(id(value), value)
 
-        for node, entries, _ in self._holders:
-            if id(node.value) in holding:
-                _put_back(node.value, {key: swapped(item) for key, item in entries.items()})
-                undo.callback(_put_back, node.value, entries)
+        for holder in self._holders:
+            if id(holder.node.value) in holding:
+                holder.put({key: swapped(item) for key, item in holder.before.items()})
+                undo.callback(holder.put, holder.before)
         for variable, value in self._variables:
             if swapped(value) is not value:
                 _write(variable, swapped(value))
@@ -197,13 +280,17 @@ class PythonState:
         return Call(swapped(call.fn), tuple(map(swapped, call.args)), {k: swapped(v) for k, v in call.kwargs.items()})
 
     def restore(self, *, everything: bool) -> None:
-        for node, before, new, always in list(self._changed()):
-            if everything or always or held_tensors(new):
-                _put_back(node.value, before)
+        for holder, new in list(self._changed()):
+            if everything or holder.always or held_tensors(new):
+                holder.put(holder.before)
+        for container, length, always in self._lengths:
+            if everything or always:
+                _shorten(container, length)
         for variable, before in self._variables:
             if _read(variable) is not before and (everything or held_tensors([before, _read(variable)])):
                 _write(variable, before)
         for node, values in self._arrays:
-            node.value[...] = values
+            if _differs(node.value, values):
+                node.value[...] = values
         for generator, state in self._generators.values():
             set_generator_state(generator, state)

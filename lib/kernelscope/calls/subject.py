@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import Strangers, Watch, eagerly, random_state, recompiling_freely
+from kernelscope.calls.fingerprints import fingerprint
 from kernelscope.calls.operands import Operand, lend, lend_copy, lend_gradient, park
-from kernelscope.calls.state import PythonState
+from kernelscope.calls.state import PythonState, smallest, this_process
 from kernelscope.calls.tensors import held_tensors, is_dense, same, twin
 from kernelscope.calls.walk import Reached, Role, walk
 from kernelscope.errors import describe_exception
@@ -31,6 +32,17 @@ ELEMENTS_PER_OPERAND = 10_000  # what it costs to lay one out
 # A kernel may read a tensor through its address, where no op is seen. Up to this size such tensors are varied anyway.
 MAX_UNREAD_BYTES = 64 * 2**20
 
+# A worker's first run gets copies of the smallest tensors, up to this size in all, and borrows the others.
+SMALL_TENSORS_BYTES = 32 * 2**20
+
+
+class WroteToBorrowed(Exception):
+    """The first run has changed large tensors or arrays that had no copy, so only a new worker has their values."""
+
+    @property
+    def paths(self) -> frozenset[str]:
+        return frozenset(self.args)
+
 
 class FailsAsGiven(Exception):
     """The call raises on its own arguments, in their own layout and contiguous. The text describes that exception."""
@@ -43,6 +55,9 @@ class Habits:
     written: frozenset[str] = frozenset()
     resized: frozenset[str] = frozenset()  # the call reshapes them, so their layout is its own affair
     unread: frozenset[str] = frozenset()
+    never_borrowed: frozenset[str] = frozenset()  # large tensors and arrays that a first run has written to
+    merely_held: tuple[str, ...] = ()  # the names of large tensors that no op reads, and that are no operands
+    too_large_to_save: tuple[str, ...] = ()  # the names of arrays that it writes to, and that are not compared
     accumulates: tuple[str, ...] = ()  # the call runs a backward pass of its own, into their `.grad`
     differentiated: tuple[str, ...] = ()  # what a backward pass of ours asks for
     changed_containers: tuple[str, ...] = ()  # as expressions
@@ -78,28 +93,28 @@ class Subject:
     saved: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(call: Call, *, in_a_worker: bool = False) -> "Subject":
-        """Runs the call once, on copies. If it raises in the layout that it was given, it is tried contiguous too."""
-        subject = Subject._found(call, in_a_worker)
+    def of(call: Call, *, in_a_worker: bool = False, never_borrowed: frozenset[str] = frozenset()) -> "Subject":
+        """Runs the call once. If it raises in the layout that it was given, it is tried contiguous too."""
+        subject = Subject._found(call, in_a_worker, never_borrowed)
         if in_a_worker:
             _in_this_worker[id(call)] = subject
         return subject
 
     @staticmethod
-    def _found(call: Call, parked: bool) -> "Subject":
-        walked = _walked(call, parked=parked)
+    def _found(call: Call, parked: bool, never_borrowed: frozenset[str]) -> "Subject":
+        walked = _walked(call, parked=parked).knowing(never_borrowed=never_borrowed)
         if any(nn.parameter.is_lazy(node.value) for node in walked.reached.of_type(Tensor)):
             with walked.fresh({path: twin(operand.values) for path, operand in walked.operands.items()}) as fresh:
                 fresh.call()
-            walked = _walked(call, parked=parked)
-        subject = _watched(walked, twin)
+            walked = _walked(call, parked=parked).knowing(never_borrowed=never_borrowed)
+        subject = _watched(walked)
         if not subject.habits.error:
             return subject
         # Some code refuses to run under a dispatch mode. Then the tensors that have names are all that is known.
-        unwatched = _watched(walked, twin, watching=False)
+        unwatched = _watched(walked, watching=False)
         if not unwatched.habits.error:
             return unwatched
-        contiguous = _watched(walked, lambda values: values.clone(memory_format=torch.contiguous_format))
+        contiguous = _watched(walked, contiguous=True)
         if contiguous.habits.error:
             raise FailsAsGiven(unwatched.habits.error)
         return contiguous.knowing(error=unwatched.habits.error)
@@ -183,7 +198,9 @@ class Subject:
         With `exactly`, even counters and logs are put back, which only a probe's own process may do.
         """
         memory, fresh = memory or {}, Fresh(self.call)
+        self.state.remember(self.habits.never_borrowed)
         with ExitStack() as undo:
+            undo.enter_context(this_process.around_run())
             undo.enter_context(preserved_state())
             undo.callback(self._restore, exactly)
             undo.callback(torch.clear_autocast_cache)  # it would serve this run's weights to the next
@@ -245,18 +262,50 @@ def _rebuilt(call: Call, paths: frozenset[str], habits: Habits) -> Subject:
         # Some tensors only a run can find, and one in a cache that the run itself fills only a second run.
         for _ in range(2):
             if not paths <= _in_this_worker[id(call)].paths:
-                Subject.of(call, in_a_worker=True)
-    return replace(_in_this_worker[id(call)], habits=habits)
+                Subject.of(call, in_a_worker=True, never_borrowed=habits.never_borrowed)
+    subject = _in_this_worker[id(call)]
+    operands = {
+        path: each for path, each in subject.operands.items() if path in paths or each.name not in habits.merely_held
+    }
+    return replace(subject, operands=operands, habits=habits)
 
 
 def _on_its_device(values: Tensor, operand: Operand) -> Tensor:
     return values if values.device == operand.device else twin(values, operand.device)
 
 
-def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bool = True) -> Subject:
-    """Run the call on copies of all that has a name, and see what it does to them and what else it touches."""
-    operands = dict(subject.operands)
-    memory = {path: _on_its_device(copy(operand.values), operand) for path, operand in operands.items()}
+def _borrowed(subject: Subject) -> set[str]:
+    """The operands that a worker's first run gets no copies of: large ones that it is not likely to write to."""
+    if not this_process.is_contained:
+        return set()
+    roles = ("captured",) if subject.reached.of_type(Optimizer) else ("captured", "parameter", "buffer", "gradient")
+    sizes = {
+        operand.path: operand.values.nbytes
+        for operand in subject.with_role(*roles)
+        if operand.device == CPU and not operand.values.is_inference()
+    }
+    return sizes.keys() - smallest(sizes, SMALL_TENSORS_BYTES) - subject.habits.never_borrowed
+
+
+def _first_memory(operand: Operand, *, is_borrowed: bool, contiguous: bool) -> Tensor:
+    if contiguous and not operand.values.is_contiguous():
+        return _on_its_device(operand.values.clone(memory_format=torch.contiguous_format), operand)
+    return operand.values if is_borrowed else twin(operand.values, operand.device)
+
+
+def _is_unchanged(tensor: Tensor, before: Tensor) -> bool:
+    is_the_same_memory = tensor.device == before.device == CPU and tensor.is_set_to(before)  # its fingerprint tells
+    return is_the_same_memory or same(tensor, before)
+
+
+def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = False) -> Subject:
+    """Run the call, and see what it does to all that has a name and what else it touches."""
+    operands, borrowed, never_borrowed = dict(subject.operands), _borrowed(subject), subject.habits.never_borrowed
+    memory = {p: _first_memory(each, is_borrowed=p in borrowed, contiguous=contiguous) for p, each in operands.items()}
+    subject.state.remember(never_borrowed)
+    arrays = subject.state.unsaved_arrays
+    uncopied = {path: operands[path].values for path in borrowed} | {node.path: node.value for node in arrays}
+    fingerprints = {path: fingerprint(value) for path, value in uncopied.items() if path not in never_borrowed}
     strangers, accumulates, error = Strangers(subject.reached.private_tensors()), [], ""
     returns_graph = False
     watch = Watch(memory.values(), strangers.meet)
@@ -281,21 +330,29 @@ def _watched(subject: Subject, copy: Callable[[Tensor], Tensor], *, watching: bo
             for path, tensor in fresh.tensors.items()
             if tensor._version != versions[path]
             or watch.has_written_in_a_list(memory[path])
-            or not same(tensor.detach(), operands[path].values)
+            or not _is_unchanged(tensor.detach(), operands[path].values)
         }
         stores = any(True for _ in subject.state.new_tensors(fresh.tensors.values()))
         changed = subject.state.changed_containers()
         unread = {path for path in operands if watching and not watch.has_read(memory[path])}
+    if spoiled := [path for path, before in fingerprints.items() if fingerprint(uncopied[path]) != before]:
+        raise WroteToBorrowed(*spoiled)
     gc.collect(0)
     for number, (tensor, used) in enumerate(strangers.survivors(), 1):
         role: Role = "parameter" if isinstance(tensor, nn.Parameter) else "captured"
         name = f"unnamed tensor {number} of shape {tuple(tensor.shape)}"
         operands[name] = Operand.of(tensor, name, name, role, has_path=False)
         written |= set() if same(used, tensor.detach()) else {name}
+    unread = _left_alone(operands, unread - written)
+    held = [path for path in sorted(unread & borrowed) if operands[path].role == "captured"]
+    merely_held = tuple(operands.pop(path).name for path in held)
     habits = Habits(
         written=frozenset(written | {path for path, operand in operands.items() if operand.role == "out"}),
         resized=frozenset(resized),
-        unread=frozenset(_left_alone(operands, unread - written)),
+        unread=frozenset(unread & operands.keys()),
+        never_borrowed=never_borrowed,
+        merely_held=merely_held,
+        too_large_to_save=tuple(node.name for node in arrays if node.path in never_borrowed),
         accumulates=tuple(path for path in operands if path in set(accumulates)),
         draws=watch.draws or after.of_torch != before.of_torch,
         replays=watch.draws and not (watch.draws_unseen or subject.is_compiled),

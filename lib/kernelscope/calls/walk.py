@@ -4,9 +4,10 @@ import dis
 import inspect
 import random
 import re
+import site
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,7 +28,14 @@ from kernelscope.calls.tensors import attributes
 # Steps through containers, closures and attributes. A module with all its layers is one step.
 MAX_DEPTH = 10
 
-LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(torch.__file__).parent), "<frozen")
+# A long container with more values than this, at all its depths, is data. A tensor in it is found if an op reads it.
+MAX_VALUES = 5000
+FEW_ITEMS = 32  # up to this many may be of any kinds. Of more, the first is taken to be typical
+
+_SITES = (*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("purelib", "platlib")))
+_SITE_NAMES = ("site-packages", "dist-packages")
+_INSTALLED = (*_SITES, *(entry for entry in sys.path if Path(entry).name in _SITE_NAMES), Path(torch.__file__).parent)
+LIBRARIES = (sysconfig.get_path("stdlib"), *(f"{Path(folder)}/" for folder in dict.fromkeys(_INSTALLED)), "<frozen")
 
 # The standard library's other objects, and torch's loaders, are tied to threads, files and processes.
 PLAIN_PACKAGES = ("argparse", "collections", "types")
@@ -75,7 +83,8 @@ class Reached:
     holders: dict[int, list[int]] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     opened: set[int] = field(default_factory=set)  # the containers and objects that were looked into
-    classes: set[type] = field(default_factory=set)  # of those objects
+    bulky: set[int] = field(default_factory=set)  # the containers that were too large for that
+    classes: set[type] = field(default_factory=set)  # of the objects
     mentioned: set[str] = field(default_factory=set)  # every name in the user's code
 
     def of_type(self, kind: Any) -> list[Node]:
@@ -116,11 +125,40 @@ def names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned))
 
 
+def _is_installed(file: str) -> bool:
+    return file.startswith(LIBRARIES) or any(f"/{name}/" in file for name in _SITE_NAMES)
+
+
+def plain_type(container: object) -> Any:
+    """The built-in type whose methods reach its items. A subclass's own may build them, or import them."""
+    return next((kind for kind in (OrderedDict, dict, list, tuple, deque) if issubclass(type(container), kind)), None)
+
+
+def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    kind = plain_type(container)
+    return kind.items(container) if issubclass(kind, dict) else enumerate(kind.__iter__(container))
+
+
+def _count_values(value: Any, depth: int = 3) -> int:
+    """An estimate, from the first item at each depth."""
+    if depth and not (plain_type(value) or isinstance(value, (*_ATOMS, *_ENDS, nn.Module)) or _is_opaque(value)):
+        value = attributes(value)
+    if not (depth and (kind := plain_type(value))):
+        return 1
+    first = next((item for _, item in items_of(value)), None)
+    return max(1, int(kind.__len__(value)) * _count_values(first, depth - 1))
+
+
+def _is_bulky(node: Node) -> bool:
+    is_long = plain_type(node.value).__len__(node.value) > FEW_ITEMS
+    return is_long and node.role in ("captured", "buffer") and _count_values(node.value) > MAX_VALUES
+
+
 def is_the_users(value: type | ModuleType) -> bool:
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     if module is None or module.__name__ == "__main__":
         return True
-    return not (vars(module).get("__file__") or LIBRARIES[0]).startswith(LIBRARIES)
+    return not _is_installed(vars(module).get("__file__") or LIBRARIES[0])
 
 
 def _is_opaque(value: object) -> bool:
@@ -207,18 +245,28 @@ class _Walk:
             yield from self._optimizer(node)
         elif isinstance(value, nn.modules.lazy.LazyModuleMixin):
             return  # its first call changes its class, so its attributes must never be put back
-        elif isinstance(value, list | tuple | deque):
-            self.reached.opened.add(id(value))
-            fields = getattr(value, "_fields", None)
-            for index, item in enumerate(value):
-                if not isinstance(item, _ATOMS):
-                    yield node.inner(item, f".{fields[index]}" if fields else f"[{index}]")
+        elif plain_type(value) and _is_bulky(node):
+            self.reached.bulky.add(id(value))
         else:
-            if isinstance(value, Mapping) and (isinstance(value, dict) or not _is_opaque(value)):
-                self.reached.opened.add(id(value))
-                yield from (node.inner(v, f"[{key!r}]") for key, v in value.items() if not isinstance(v, _ATOMS))
-            if isinstance(value, nn.Module) or not _is_opaque(value):
+            yield from self._items(node)
+            if isinstance(value, nn.Module) or not (isinstance(value, list | tuple | deque) or _is_opaque(value)):
                 yield from self._object(node)
+
+    def _items(self, node: Node) -> Iterator[Node]:
+        """No mapping is asked for its values, which it may load from a file, unless it was given as an argument."""
+        value, items = node.value, None
+        if plain_type(value):
+            items = items_of(value)
+        elif isinstance(value, UserDict) and not _is_bulky(replace(node, value=value.data)):
+            items = items_of(value.data)
+        elif isinstance(value, Mapping) and node.role == "argument" and not _is_opaque(value):
+            items = value.items()
+        if items is not None:
+            self.reached.opened.add(id(value))
+            fields = getattr(value, "_fields", None) if isinstance(value, tuple) else None
+            for key, item in list(items):  # another thread may be adding to it
+                if not isinstance(item, _ATOMS):
+                    yield node.inner(item, f".{fields[key]}" if fields else f"[{key!r}]")
 
     def _object(self, node: Node) -> Iterator[Node]:
         self.reached.opened.add(id(node.value))
@@ -246,7 +294,7 @@ class _Walk:
             yield node.named(item, name, f".__defaults__[{-1 - back}]")
         for name, item in (function.__kwdefaults__ or {}).items():
             yield node.named(item, name, f".__kwdefaults__[{name!r}]")
-        if code.co_filename.startswith(LIBRARIES) and function is not inspect.unwrap(self.call.fn):
+        if _is_installed(code.co_filename) and function is not inspect.unwrap(self.call.fn):
             return
         self.reached.mentioned.update(mentioned)
         for name in filter(function.__globals__.__contains__, used):

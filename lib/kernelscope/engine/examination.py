@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.subject import FailsAsGiven, Outline, Subject
+from kernelscope.calls.subject import FailsAsGiven, Outline, Subject, WroteToBorrowed
 from kernelscope.engine.likeness import missing_op
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.variant import Variant
@@ -22,9 +22,10 @@ from kernelscope.measure.devices import why_unsupported
 from kernelscope.measure.heap import give_back_freed_memory
 from kernelscope.measure.progress import progress_bar
 from kernelscope.process import child
+from kernelscope.process.containment.entering import what_is_unguarded
 from kernelscope.process.processes import REFUSED_IN_A_FORK, processes_for
 from kernelscope.process.runner import Allowance, Runner
-from kernelscope.process.watching import IN_PROCESS_VARIABLE, CannotBeSent, Limits, Outcome
+from kernelscope.process.watching import IN_PROCESS_VARIABLE, WAITS, CannotBeSent, Limits, Outcome
 from kernelscope.quantities import parse_seconds, some
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -42,6 +43,8 @@ IN_A_FRESH_PROCESS = (
     "That was in a fresh process, which may lack something that you have set. If the call works in your "
     f"own process, set {IN_PROCESS_VARIABLE}=1 to check it there."
 )
+
+LACKS_THE_GROUP = "was sent to a fresh process, which is not in your process group, and there it raised"
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,17 @@ def allowance_of(max_seconds: float | None, default: float = DEFAULT_MAX_SECONDS
     return Allowance(parse_seconds(default if max_seconds is None else max_seconds, "max_seconds"))
 
 
-def _first_call(call: Call, known: frozenset[str], in_a_worker: bool) -> tuple[Outline, float] | FailsAsGiven:
+def _first_call(
+    call: Call, known: frozenset[str], in_a_worker: bool, never_borrowed: frozenset[str]
+) -> tuple[Outline, float] | FailsAsGiven | WroteToBorrowed:
     """What it shows, and how long a run takes."""
     try:
-        subject = Subject.of(call, in_a_worker=in_a_worker)
+        subject = Subject.of(call, in_a_worker=in_a_worker, never_borrowed=never_borrowed)
         if child.link.was_sent and in_a_worker and not subject.is_large:  # the user's caches were empty here
             child.heartbeat(0)
-            subject = Subject.of(call, in_a_worker=True)
+            subject = Subject.of(call, in_a_worker=True, never_borrowed=never_borrowed)
+    except WroteToBorrowed as wrote:
+        return wrote
     except FailsAsGiven as failure:
         if REFUSED_IN_A_FORK.search(str(failure)):  # it then gets a fresh process
             raise
@@ -117,13 +124,21 @@ def _first_call(call: Call, known: frozenset[str], in_a_worker: bool) -> tuple[O
 def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) -> Examination | Outcome[Any]:
     """Make the call once. If its process is lost, twice for a crash, the outcome says how."""
     processes, allowance = runner.processes, runner.allowance
-    probe = partial(_first_call, walked.call, walked.paths, processes.has_worker)
+    never_borrowed = walked.habits.never_borrowed
+    probe = partial(_first_call, walked.call, walked.paths, processes.has_worker, never_borrowed)
     limits, start = Limits(max(MIN_FIRST_CALL_SECONDS, allowance.seconds), runner.max_memory), time.perf_counter()
     child.heartbeat(2 * limits.timeout)
     outcome = processes.warm_up(probe, limits)
-    if outcome.status == "crashed" or (isinstance(outcome.value, FailsAsGiven) and processes.send_by_name()):
+    may_be_chance = outcome.status == "crashed" or outcome.message == WAITS  # a lock may be held for a moment only
+    if may_be_chance or (isinstance(outcome.value, FailsAsGiven) and processes.send_by_name()):
         outcome = processes.warm_up(probe, limits)
+    if isinstance(outcome.value, WroteToBorrowed):
+        processes.start_over()
+        allowance.refund(time.perf_counter() - start - outcome.seconds)
+        return begin(walked.knowing(never_borrowed=never_borrowed | outcome.value.paths), name, runner, by_name=by_name)
     if isinstance(outcome.value, FailsAsGiven):
+        if processes.was_sent and torch.distributed.is_available() and torch.distributed.is_initialized():
+            return Outcome("stalled", outcome.seconds, message=f"{LACKS_THE_GROUP} {outcome.value}")
         raise FailsAsGiven(f"{outcome.value}. {IN_A_FRESH_PROCESS}" if processes.was_sent else outcome.value)
     if outcome.value is None:
         return outcome
@@ -171,12 +186,24 @@ def examine(
             runner = Runner(allowance, processes, max_memory=max_memory, progress=progress)
             begun = begin(walked, name, runner, by_name=by_name)
             if isinstance(begun, Examination):
-                return work(begun)
+                return _with_gaps(work(begun), begun)
             if if_too_large and begun.status == "memory":
                 return if_too_large(walked, runner)
             return [_lost(begun, name, investigation)]
         except FailsAsGiven as failure:
             raise KernelscopeError(f"{name} fails on its own arguments. {failure}") from None
+
+
+def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:
+    """The first result also says what the workers could not guard or put back."""
+    gaps = []
+    if reason := what_is_unguarded(examination.runner.processes.guards):
+        gaps.append(Untested("writes from compiled code and other programs", reason))
+    if arrays := examination.subject.habits.too_large_to_save:
+        gaps.append(
+            Untested(f"what the call writes to {some(arrays, 'array')}", "it is too large to copy in each run.")
+        )
+    return [replace(result, untested=[*result.untested, *gaps]) for result in results[:1]] + results[1:]
 
 
 def not_checked(reason: str, name: str, investigation: str) -> Result:

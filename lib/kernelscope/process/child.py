@@ -27,7 +27,9 @@ from kernelscope.errors import KernelscopeError, describe_exception
 from kernelscope.measure import devices
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.progress import QUIET_VARIABLE
-from kernelscope.process import interrupts, surroundings
+from kernelscope.process import folders, interrupts, surroundings
+from kernelscope.process.containment import descriptors
+from kernelscope.process.containment.entering import ALL_GUARDS, contain
 from kernelscope.process.sending import package, tensors
 
 LOG, STACK = "log", "stack"
@@ -41,9 +43,6 @@ MessageKind = Literal["heartbeat", "progress", "note", "answer"]
 
 Probe = Callable[[], object]
 
-# Kept alive in the child: closing them would flush the parent's buffered text a second time.
-_inherited_streams: list[object] = []
-
 
 class Ties(NamedTuple):
     """What a child is given. Nothing is ever written to the `lifeline`, which closes when the parent ends."""
@@ -51,6 +50,7 @@ class Ties(NamedTuple):
     folder: Path
     channel: int
     lifeline: int
+    is_contained: bool
 
 
 @dataclass
@@ -61,7 +61,6 @@ class _Link:
     """
 
     channel: socket.socket | None = None
-    folder: Path | None = None
     resident: Callable[[], object] = lambda: None
     was_sent: bool = False  # the resident was rebuilt from a package, here or in a process that this was forked from
     threads: int = 0  # how many it had before any probe ran
@@ -120,41 +119,60 @@ def leave_note(note: object) -> None:
 
 
 def serve(resident: Callable[[], object], ties: Ties) -> NoReturn:
+    """Its first word is one byte, for the guards that it is under. With it goes the descriptor for a supervisor."""
     try:
         _detach(ties)
         if link.channel:
             link.channel.close()
-        else:
-            surroundings.compile_apart(ties.folder)
+        log = os.open(ties.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        stack = os.open(ties.folder / STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        guards, listener = ALL_GUARDS, None
+        if ties.is_contained:
+            guards, listener = contain(ties.folder, (ties.channel, ties.lifeline, stack), log)
         channel = socket.socket(fileno=ties.channel)
-        link.channel, link.folder, link.resident, link.threads = channel, ties.folder, cache(resident), 0
+        socket.send_fds(channel, [bytes([guards])], [] if listener is None else [listener])
+        if listener is not None:
+            os.close(listener)
+        surroundings.write_output_to(log)
+        faulthandler.register(DUMP_STACK, stack)
+        if not link.channel:
+            surroundings.compile_apart(ties.folder)
+        surroundings.leave_helpers_behind(is_contained=ties.is_contained)
+        link.channel, link.resident, link.threads = channel, cache(resident), 0
         while True:
-            send(channel, _answer(receive(channel)))
+            answer = _answer(receive(channel))
+            descriptors.note_any_use()
+            send(channel, answer)
+            del answer
     finally:
         os._exit(0)  # a forked child must not run its parent's exit handlers, nor return into its code
+
+
+def end_with_parent(lifeline: int, *, by_signal: bool = sys.platform == "linux") -> None:
+    """However the parent ends, this group is then killed, with any process that the user's code has started."""
+    if by_signal:
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    else:  # a thread would not do, since a kernel that hangs may hold the GIL
+        as_input = [(os.POSIX_SPAWN_DUP2, lifeline, 0)]
+        os.posix_spawn("/bin/sh", ["sh", "-c", "read line; kill -s KILL 0"], {}, file_actions=as_input)
 
 
 def _detach(ties: Ties) -> None:
     os.setsid()  # Ctrl-C goes to the parent, which then ends this whole group
     interrupts.stop_holding()
-    if sys.platform == "linux":
-        # However the parent ends, the kernel then kills this group, with any process that the user's code started.
-        fcntl.fcntl(ties.lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(ties.lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(ties.lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    folders.join(ties.folder.parent)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or no exit status could be had
+    os.set_inheritable(ties.channel, False)
+    end_with_parent(ties.lifeline)
     if is_readable(ties.lifeline, 0):
         os._exit(0)
     gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ[QUIET_VARIABLE] = "1"
-    log = os.open(ties.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    _inherited_streams.extend([sys.stdout, sys.stderr])
-    sys.stdout = sys.stderr = open(log, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     faulthandler.disable()
-    faulthandler.register(DUMP_STACK, os.open(ties.folder / STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
-    surroundings.restart_thread_pools()
 
 
 def is_readable(descriptor: int, seconds: float) -> bool:
@@ -197,7 +215,8 @@ def _device_fault(error: BaseException) -> memoryview:
 
 def main() -> None:
     """The start of a fresh process."""
-    path, folder, *descriptors = sys.argv[1:]
+    path, folder, channel, lifeline, is_contained = sys.argv[1:]
+    ties = Ties(Path(folder), int(channel), int(lifeline), is_contained == str(True))
     link.was_sent = True
     with ExitStack() as modes:
-        serve(partial(package.unpack, Path(path), modes), Ties(Path(folder), *map(int, descriptors)))
+        serve(partial(package.unpack, Path(path), modes), ties)

@@ -5,8 +5,8 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +16,9 @@ from kernelscope.measure import devices
 from kernelscope.measure.heap import keep_freed_memory
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.state import preserved_state, thread_count
-from kernelscope.process.starting import Fork, Spawn, Starter, own_folder
+from kernelscope.process.containment.entering import ALL_GUARDS
+from kernelscope.process.folders import own_folder
+from kernelscope.process.starting import Fork, Spawn, Starter
 from kernelscope.process.watching import IN_PROCESS_VARIABLE, CannotBeSent, Limits, Outcome, Status
 from kernelscope.process.worker import Worker, can_fork, can_fork_without_autograd
 
@@ -24,6 +26,9 @@ T = TypeVar("T")
 
 # What CUDA says when the call is the first to touch it, in a fork of a process that has looked for a GPU.
 REFUSED_IN_A_FORK = re.compile(r"forked subprocess|CUDA error: initialization error")
+
+# A fresh process gets this many times as long as the first one took to warm up, on top of its probe's own time.
+WARM_UP_MARGIN = 2
 
 
 class Processes(ExitStack):
@@ -33,6 +38,7 @@ class Processes(ExitStack):
     can_fork = False
     was_sent = False
     is_timing = False
+    guards = ALL_GUARDS  # those that every worker so far was under
 
     # Set once a probe has crashed in a used worker and not in a new one: an earlier probe had damaged it.
     was_damaged = False
@@ -64,6 +70,9 @@ class Processes(ExitStack):
 
     def renew(self) -> None:
         """Let nothing that earlier probes have done reach the next."""
+
+    def start_over(self) -> None:
+        """The same, for what a warm-up has done."""
 
     @contextmanager
     def for_timing(self) -> Iterator[None]:
@@ -102,9 +111,12 @@ class Isolated(Processes):
 
     has_worker = True
 
-    def __init__(self, resident: object, make: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self, resident: object, make: Callable[[], object] | None = None, *, is_contained: bool = True
+    ) -> None:
         super().__init__()
-        self._resident, self._make = resident, make
+        self._resident, self._make, self._is_contained = resident, make, is_contained
+        self._warm_up_seconds = 0.0
         self._worker: Worker | None = None
         self._starter: Starter | None = None
         self._templates = self.enter_context(ExitStack())
@@ -116,7 +128,7 @@ class Isolated(Processes):
             self.can_fork = True
             return Fork(self._resident)
         self.can_fork, self.was_sent = False, True
-        folder = Path(self._templates.enter_context(own_folder()))
+        folder = self._templates.enter_context(own_folder())
         self._starter = Spawn(self._resident, folder, self._make if self._is_by_name else None)
         if self._may_fork and not devices.gpu_in_use():
             self._keep_as_template()
@@ -124,7 +136,7 @@ class Isolated(Processes):
 
     def _current(self) -> Worker:
         self._starter = self._starter or self._choose_starter()
-        self._worker = self._worker or Worker(self._starter, self._resident)
+        self._worker = self._worker or Worker(self._starter, self._resident, is_contained=self._is_contained)
         return self._worker
 
     def _keep_as_template(self) -> None:
@@ -132,7 +144,7 @@ class Isolated(Processes):
             self._starter, self._worker = self._templates.enter_context(closing(template)), None
             self.can_fork = True
 
-    def _start_over(self) -> None:
+    def start_over(self) -> None:
         self.renew()
         self._templates.close()
         self._starter = None
@@ -141,19 +153,23 @@ class Isolated(Processes):
         if not (self.was_sent and self._make) or self._is_by_name:
             return False
         self._is_by_name = True
-        self._start_over()
+        self.start_over()
         return True
 
     def _answer(self, probe: Callable[[], T], limits: Limits) -> Outcome[T]:
         try:
-            outcome = self._current().run(probe, limits)
+            worker = self._current()
+            if not (self.can_fork or worker.is_running):  # it has to load its kernels and fill its caches again
+                limits = replace(limits, timeout=limits.timeout + WARM_UP_MARGIN * self._warm_up_seconds)
+            outcome = worker.run(probe, limits)
+            self.guards &= worker.guards
         except CannotBeSent:
             if not self.send_by_name():
                 raise
             return self._answer(probe, limits)
         if self.can_fork and REFUSED_IN_A_FORK.search(outcome.message):
             self._may_fork = False
-            self._start_over()
+            self.start_over()
             return self._answer(probe, limits)
         return outcome
 
@@ -176,8 +192,9 @@ class Isolated(Processes):
         return outcome
 
     def warm_up(self, probe: Callable[[], T], limits: Limits) -> Outcome[T]:
-        outcome = self._answer(probe, limits)
+        outcome = self._answer(probe, replace(limits, may_be_stuck=True))
         if outcome.status == "done":
+            self._warm_up_seconds += outcome.seconds
             self._keep_as_template()
         return outcome
 
@@ -200,6 +217,9 @@ def processes_for(resident: object, make: Callable[[], object] | None = None) ->
 
 
 def isolate(probe: Callable[[], T], *, timeout: float, **limits: Any) -> Outcome[T]:
-    """Run any function once, in a process of its own and in the caller's grad mode and autocast."""
-    with Isolated(probe) as processes:
+    """Run a function of ours once, in a process of its own and in the caller's grad mode and autocast.
+
+    It is not contained, so it can save its results. The workers that it starts are.
+    """
+    with Isolated(probe, is_contained=False) as processes:
         return processes.run_apart(probe, Limits(timeout, **limits))

@@ -2,15 +2,15 @@
 
 import os
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from kernelscope.errors import KernelscopeError, describe_exception
+from kernelscope.measure import devices
 from kernelscope.measure.threadpool import release_workers, wait_for_idle_workers
-from kernelscope.process import child
+from kernelscope.process import child, surroundings
 from kernelscope.process.sending import package
 from kernelscope.process.watching import CannotBeSent
 
@@ -19,21 +19,16 @@ class Starter(Protocol):
     def start(self, ties: child.Ties, others: Sequence[int]) -> int:
         """Returns the process's id. It must not keep the `others`, which are this side's ends of its ties."""
 
-    def wait(self, pid: int) -> int:
-        """Returns its exit code."""
-
-
-def own_folder() -> tempfile.TemporaryDirectory[str]:
-    """A probe's own probes keep their files in its folder, which is removed even if it is killed."""
-    try:
-        return tempfile.TemporaryDirectory(prefix="kernelscope-", dir=child.link.folder, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise KernelscopeError(f"No temporary folder: {error.strerror}. Free some space, or set TMPDIR.") from None
+    def wait(self, pid: int) -> int | None:
+        """Returns its exit code, if that can be had."""
 
 
 class _OfThisProcess:
-    def wait(self, pid: int) -> int:
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    def wait(self, pid: int) -> int | None:
+        try:
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        except ChildProcessError:  # the user's process ignores SIGCHLD, or has a handler that took the status
+            return None
 
 
 class Fork(_OfThisProcess):
@@ -45,6 +40,7 @@ class Fork(_OfThisProcess):
         # too, but libgomp then counts the lost workers against the cores and stops spinning: waking a thread takes
         # several times as long as in the user's process.
         release_workers()
+        surroundings.flush_output()
         wait_for_idle_workers()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads, which a trial has judged
@@ -69,6 +65,8 @@ class Spawn(_OfThisProcess):
             raise CannotBeSent(describe_exception(error)) from error
 
     def start(self, ties: child.Ties, others: Sequence[int]) -> int:
+        if devices.gpu_in_use():
+            devices.gpu().empty_cache()  # blocks that torch keeps for reuse here are lost to any other process
         os.set_inheritable(ties.channel, True)
         os.set_inheritable(ties.lifeline, True)
         code = f"from {child.__name__} import main; main()"

@@ -8,6 +8,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -16,6 +17,7 @@ import psutil
 from kernelscope.errors import KernelscopeError, shorten
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.process import child, silence
+from kernelscope.process.containment import refusals
 from kernelscope.process.interrupts import HeldInterrupt
 from kernelscope.quantities import format_bytes, format_seconds
 
@@ -28,7 +30,15 @@ START_SECONDS = 600
 # How long a probe may go on importing or compiling, unless its caller says otherwise.
 PREPARE_SECONDS = 600
 
+# How often a silent first call is looked at, to see whether anything could still wake it.
+STUCK_SECONDS = 0.25
+
 IN_PROCESS_VARIABLE = "KERNELSCOPE_IN_PROCESS"
+
+WAITS = (
+    "waits for a lock, a thread or a process group that only your own process has. Leave that out of the call that you "
+    "check, or check it before they are in use"
+)
 
 T = TypeVar("T")
 
@@ -52,13 +62,15 @@ class Limits:
     """`max_memory` limits what the probe adds.
 
     The timeout starts again at each message from the probe, and whenever it finds the probe importing or compiling.
-    That may go on for `prepare_seconds`.
+    That may go on for `prepare_seconds`. A probe that `may_be_stuck` is the first in a fork of the user's process,
+    where a deadlock is the fork's doing.
     """
 
     timeout: float
     max_memory: int | None = None
     progress: Progress = no_progress
     prepare_seconds: float = PREPARE_SECONDS
+    may_be_stuck: bool = False
 
 
 class CannotBeSent(KernelscopeError):
@@ -70,16 +82,33 @@ class CannotBeSent(KernelscopeError):
         )
 
 
+def wait_for_a_word(messages: socket.socket, interrupt: HeldInterrupt) -> bool:
+    """From a process that is starting. False on Ctrl-C."""
+    deadline = time.perf_counter() + START_SECONDS
+    while not (interrupt.arrived or child.is_readable(messages.fileno(), POLL_SECONDS)):
+        if time.perf_counter() > deadline:
+            raise KernelscopeError(f"A process to run your call in did not start within {START_SECONDS} s.")
+    return not interrupt.arrived
+
+
 class Watch:
     """The parent's side, while the child runs."""
 
     def __init__(self, pid: int, messages: socket.socket, folder: Path, limits: Limits) -> None:
-        self.process, self.messages, self.folder, self.limits = psutil.Process(pid), messages, folder, limits
+        self.pid, self.messages, self.folder, self.limits = pid, messages, folder, limits
         self.start = time.perf_counter()
         self.note: Any = None
 
     def _outcome(self, status: Status, message: str = "", value: Any = None) -> Outcome[Any]:
         return Outcome(status, time.perf_counter() - self.start, value, message, self.note)
+
+    @cached_property
+    def process(self) -> psutil.Process:
+        return psutil.Process(self.pid)
+
+    def refusal(self) -> Outcome[Any] | None:
+        message = refusals.first_of(self.pid)
+        return self._outcome("stalled", message) if message else None
 
     def _has_message(self) -> bool:
         return child.is_readable(self.messages.fileno(), POLL_SECONDS)
@@ -90,9 +119,7 @@ class Watch:
 
     def until_the_end(self, interrupt: HeldInterrupt) -> Outcome[Any] | None:
         """None if the child ended without an answer, or on Ctrl-C."""
-        while not (interrupt.arrived or self._has_message()):
-            if time.perf_counter() > self.start + START_SECONDS:
-                raise KernelscopeError(f"A process to run your call in did not start within {START_SECONDS} s.")
+        wait_for_a_word(self.messages, interrupt)
         self.start = time.perf_counter()
         with suppress(psutil.NoSuchProcess, EOFError, ConnectionError):
             return self._follow(interrupt)
@@ -101,6 +128,7 @@ class Watch:
     def _follow(self, interrupt: HeldInterrupt) -> Outcome[Any] | None:
         limits, heard, may_be_silent = self.limits, self.start, 0.0
         ceiling = self._private_bytes() + (limits.max_memory or math.inf)
+        looked = self.start
         while not interrupt.arrived:
             silent = time.perf_counter() - heard
             if self._has_message():
@@ -114,6 +142,8 @@ class Watch:
                     self.note = content
             elif self.process.status() == psutil.STATUS_ZOMBIE:  # a process that it started holds the pipe open
                 break
+            elif refusal := self.refusal():
+                return refusal
             elif self._private_bytes() > ceiling:
                 return self._outcome("memory", f"needs more than {format_bytes(limits.max_memory or 0)}")
             elif silent > may_be_silent + limits.timeout:
@@ -122,10 +152,14 @@ class Watch:
                     may_be_silent = silent + silence.DUMP_SECONDS
                 elif not self._has_message():
                     return self._unfinished(activity, silent)
+            elif limits.may_be_stuck and time.perf_counter() > looked + STUCK_SECONDS:
+                looked = time.perf_counter()
+                if silence.is_stuck(self.process, self.folder) and not self._has_message():
+                    return self._unfinished("waiting", silent)
         return None
 
     def _answered(self, status: Any, content: Any) -> Outcome[Any]:
-        if status == "unusable":
+        if status == "unusable" and not self.refusal():
             raise CannotBeSent(content)
         return self._outcome(status, value=content) if status == "done" else self._outcome(status, content)
 
@@ -133,10 +167,12 @@ class Watch:
         if activity == "preparing":
             return self._outcome("stalled", f"was still importing or compiling after {format_seconds(seconds)}")
         if activity == "waiting":
-            return self._outcome("stalled", "waits for a thread or a process that only your own process has")
+            return self._outcome("stalled", WAITS)
         return self._outcome("timeout", f"did not finish in {format_seconds(self.limits.timeout)}")
 
-    def ended_with(self, exit_code: int) -> Outcome[Any]:
+    def ended_with(self, exit_code: int | None) -> Outcome[Any]:
+        if exit_code is None:
+            return self._outcome("crashed", f"ended the process{_last_words(self.folder)}")
         if exit_code == -signal.SIGKILL:
             return self._outcome("memory", "was killed by the system, as happens when memory runs out")
         cause = signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
