@@ -171,3 +171,12 @@ def peak_of(fn, *args, **kwargs):
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return max(itertools.accumulate(sizes), default=0)
+
+
+def files_in(folder):
+    """The content, permissions and time of change of all that is in it, by relative path."""
+    found = {}
+    for path in folder.rglob("*"):
+        content = str(path.readlink()) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+        found[str(path.relative_to(folder))] = content, path.lstat().st_mode, path.lstat().st_mtime_ns
+    return found

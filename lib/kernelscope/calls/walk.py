@@ -34,7 +34,7 @@ FEW_ITEMS = 32  # up to this many may be of any kinds. Of more, the first is tak
 
 _SITES = (*site.getsitepackages(), site.getusersitepackages(), *map(sysconfig.get_path, ("purelib", "platlib")))
 _SITE_NAMES = ("site-packages", "dist-packages")
-_INSTALLED = (*_SITES, *(entry for entry in sys.path if Path(entry).name in _SITE_NAMES), Path(torch.__file__).parent)
+_INSTALLED = (*_SITES, *(entry for entry in sys.path if Path(entry).name in _SITE_NAMES), *torch.__path__)
 LIBRARIES = (sysconfig.get_path("stdlib"), *(f"{Path(folder)}/" for folder in dict.fromkeys(_INSTALLED)), "<frozen")
 
 # The standard library's other objects, and torch's loaders, are tied to threads, files and processes.

@@ -195,9 +195,11 @@ def examine(
 
 
 def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:
-    """The first result also says what the workers could not guard or put back."""
-    gaps = []
-    if reason := what_is_unguarded(examination.runner.processes.guards):
+    """The first result also says what the workers were refused, and what they could not guard or put back."""
+    processes, gaps = examination.runner.processes, []
+    if processes.refusal:
+        gaps.append(Untested("runs that reach outside their process", f"the call {processes.refusal}.", essential=True))
+    if reason := what_is_unguarded(processes.guards):
         gaps.append(Untested("writes from compiled code and other programs", reason))
     if arrays := examination.subject.habits.too_large_to_save:
         gaps.append(

@@ -39,6 +39,7 @@ class Processes(ExitStack):
     was_sent = False
     is_timing = False
     guards = ALL_GUARDS  # those that every worker so far was under
+    refusal = ""  # the first act that a worker was refused
 
     # Set once a probe has crashed in a used worker and not in a new one: an earlier probe had damaged it.
     was_damaged = False
@@ -163,6 +164,8 @@ class Isolated(Processes):
                 limits = replace(limits, timeout=limits.timeout + WARM_UP_MARGIN * self._warm_up_seconds)
             outcome = worker.run(probe, limits)
             self.guards &= worker.guards
+            if outcome.was_refused:
+                self.refusal = self.refusal or outcome.message
         except CannotBeSent:
             if not self.send_by_name():
                 raise

@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -55,6 +55,7 @@ class Outcome(Generic[T]):
     value: T | None = None
     message: str = ""
     note: Any = None
+    was_refused: bool = False  # it is stalled since it tried something that would have left its process
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Watch:
 
     def refusal(self) -> Outcome[Any] | None:
         message = refusals.first_of(self.pid)
-        return self._outcome("stalled", message) if message else None
+        return replace(self._outcome("stalled", message), was_refused=True) if message else None
 
     def _has_message(self) -> bool:
         return child.is_readable(self.messages.fileno(), POLL_SECONDS)

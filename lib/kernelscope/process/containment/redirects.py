@@ -76,9 +76,8 @@ def _to_read(given: Any, *, follow: bool = True) -> Any:
 def _to_open(given: Any, flags: int) -> Any:
     if not flags & WRITING_FLAGS:
         return _to_read(given)
-    if not (path := _users_path(given)):
-        return given
-    return os.devnull if path == "/dev/tty" else scratch.for_writing(path, flags)
+    path = _users_path(given)
+    return scratch.for_writing(path, flags) if path else given
 
 
 def _read(usual: Function, path: Any, *args: Any, follow: bool = True, **kwargs: Any) -> Any:
@@ -320,16 +319,11 @@ def _renew_old_references() -> None:
     """Those taken before the fork, as by `from os import remove`."""
     new = {id(getattr(real, name)): getattr(os, name) for name in OF_OS if hasattr(os, name)}
     new[id(real.open_file)] = builtins.open
-    names = {*OF_OS, "bltn_open", "_builtin_open"}
-    modules = [
-        each
-        for name, each in list(sys.modules.items())
-        if name in ("tarfile", "bz2") or (isinstance(each, ModuleType) and is_the_users(each))
-    ]
+    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType and is_the_users(each)]
+    modules += filter(None, map(sys.modules.get, ("tarfile", "bz2")))
     handlers = filter(None, (reference() for reference in vars(logging)["_handlerList"]))
     for namespace in map(vars, (*modules, *handlers)):
-        for name in names & namespace.keys():
-            namespace[name] = new.get(id(namespace[name]), namespace[name])
+        namespace.update({name: new[id(value)] for name, value in namespace.items() if id(value) in new})
     for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
         if defaults := getattr(method, "__defaults__", None):
             method.__defaults__ = tuple(new.get(id(each), each) for each in defaults)

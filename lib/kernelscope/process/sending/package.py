@@ -15,7 +15,7 @@ from kernelscope import cells
 from kernelscope.calls.call import Call
 from kernelscope.calls.walk import walk
 from kernelscope.errors import KernelscopeError, describe_exception
-from kernelscope.process.sending import modules, ops, settings
+from kernelscope.process.sending import buffers, modules, ops, settings
 from kernelscope.process.sending.modules import FileFinder
 from kernelscope.process.sending.pickler import Pickler, dumps
 from kernelscope.process.sending.switches import Switches
@@ -38,6 +38,7 @@ class _Head(NamedTuple):
     cell_numbers: dict[str, int]
     patches: list[tuple[str, bytes | str]]
     switches: Switches
+    extents: list[buffers.Extent]
 
 
 def _packed_patch(patch: settings.Setting) -> bytes | str:
@@ -58,8 +59,9 @@ def _active_modes() -> list[Any]:
 
 def pack(resident: object, path: Path) -> None:
     reached = walk(Call(id, (resident,), {}))
-    with path.open("wb") as file:
-        pickler = Pickler(file)
+    with path.open("wb") as file, path.with_suffix(".buffers").open("wb") as beside:
+        large = buffers.BufferFile(beside)
+        pickler = Pickler(file, large.stays_in_the_pickle)
         pickler.dump((resident, _active_modes()))
         known: set[str] = set()
         # Ops and settings have code of their own, which may lead to further ones.
@@ -76,6 +78,7 @@ def pack(resident: object, path: Path) -> None:
         cells.cell_numbers(),
         [(module, _packed_patch(patch)) for module, patch in settings.patches(pickler.classes)],
         Switches.of_this_process(with_compilers=reached.has_compiled_code),
+        large.extents,
     )
     path.with_suffix(".head").write_bytes(pickle.dumps(head))
 
@@ -90,7 +93,7 @@ def unpack(path: Path, modes: ExitStack) -> object:
     for library in head.libraries:
         torch.ops.load_library(library)
     with path.open("rb") as file:
-        unpickler = pickle.Unpickler(file)
+        unpickler = pickle.Unpickler(file, buffers=buffers.mapped(path.with_suffix(".buffers"), head.extents))
         resident, active_modes = unpickler.load()
         for registrations, own in iter(unpickler.load, None):
             for registration in registrations:

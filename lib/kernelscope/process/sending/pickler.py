@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 
 from kernelscope.calls.tensors import is_dense
 from kernelscope.calls.walk import is_the_users, names_used
-from kernelscope.process.sending import ops, tensors
+from kernelscope.process.sending import buffers, ops, tensors
 from kernelscope.process.sending.modules import global_named, is_importable, is_marker, library_of
 
 Reduced = tuple[Any, ...] | None
@@ -202,6 +202,7 @@ def _new_lock(is_reentrant: bool) -> object:
 REDUCERS = (
     ops.reduced_lookup,
     ops.reduced_custom_op,
+    buffers.reduced_memmap,
     _script,
     _graph_module,
     _whole_state,
@@ -226,8 +227,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     `modules` has the names of those that anything in the pickle comes from, and `classes` each class as text.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(self, file: IO[bytes], buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.mentioned: set[str] = set()
         self.sources: dict[str, Any] = {}
         self.modules: set[str] = set()

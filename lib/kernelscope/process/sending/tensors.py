@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kernelscope.calls.operands import as_activation
 from kernelscope.calls.tensors import span
+from kernelscope.process.sending import buffers
 
 HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
 
@@ -16,7 +17,14 @@ def _rebuilt(
 ) -> Tensor:
     with torch.inference_mode(False):
         if raw.size:
-            values = torch.from_numpy(raw).view(dtype).to(device, copy=True).as_strided(*geometry).data
+            # Only a copy can be resized. A large tensor stays in the file that it came in.
+            values = (
+                torch.from_numpy(raw)
+                .view(dtype)
+                .to(device, copy=raw.nbytes < buffers.MIN_BYTES)
+                .as_strided(*geometry)
+                .data
+            )
         else:
             values = torch.empty_strided(*geometry, dtype=dtype, device=device)
         tensor = values if kind is Tensor else Tensor._make_subclass(kind, values)
