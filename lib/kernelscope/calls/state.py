@@ -160,7 +160,7 @@ class PythonState:
         if not self._has_remembered:
             self._has_remembered = True
             self._remember_holders()
-            self._variables = [(variable, _read(variable)) for variable in self._reached.variables]
+            self._variables = [(variable, _read(variable)) for variable in self._reached.variables.values()]
             self._remember_arrays(written)
 
     def _remember_holders(self) -> None:

@@ -81,7 +81,7 @@ class Reached:
 
     nodes: dict[int, Node] = field(default_factory=dict)
     holders: dict[int, list[int]] = field(default_factory=dict)
-    variables: list[Variable] = field(default_factory=list)
+    variables: dict[tuple[int, str], Variable] = field(default_factory=dict)  # by the id of its scope, and its name
     opened: set[int] = field(default_factory=set)  # the containers and objects that were looked into
     bulky: set[int] = field(default_factory=set)  # the containers that were too large for that
     classes: set[type] = field(default_factory=set)  # of the objects
@@ -113,16 +113,22 @@ class Reached:
         return any("_torchdynamo_orig_callable" in each and "_torchdynamo_disable" not in each for each in wrappers)
 
 
-@lru_cache(maxsize=4096)
-def names_used(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals and all the names that the code mentions, in its comprehensions and inner functions too."""
-    used = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
-    mentioned = list(code.co_names)
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            used += names_used(inner)[0]
-            mentioned += names_used(inner)[1]
-    return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(mentioned))
+            yield from _with_inner_code(inner)
+
+
+def names_used(code: CodeType) -> list[str]:
+    """All that the code mentions, in its comprehensions and inner functions too."""
+    return list(dict.fromkeys(name for each in _with_inner_code(code) for name in each.co_names))
+
+
+@lru_cache(maxsize=4096)
+def _globals_used(code: CodeType) -> tuple[str, ...]:
+    steps = (step for each in _with_inner_code(code) for step in dis.get_instructions(each))
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")))
 
 
 def _is_installed(file: str) -> bool:
@@ -216,6 +222,9 @@ class _Walk:
         elif node.depth < MAX_DEPTH and not isinstance(value, _ENDS):
             self.waiting.append(node)
 
+    def _add_variable(self, variable: Variable) -> None:
+        self.reached.variables.setdefault((id(variable.scope), variable.name), variable)
+
     def _add_module(self, root: Node) -> None:
         for name, parameter in root.value.named_parameters():
             self._add(root.named(parameter, f"{root.name}.{name}", f".get_parameter({name!r})", "parameter"), root)
@@ -283,11 +292,11 @@ class _Walk:
 
     def _function(self, node: Node) -> Iterator[Node]:
         function, code = node.value, node.value.__code__
-        used, mentioned = names_used(code)
+        mentioned = names_used(code)
         for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             with suppress(ValueError):  # a variable that is not assigned yet
                 inner = node.named(cell.cell_contents, name, f".__closure__[{index}].cell_contents")
-                self.reached.variables.append(Variable(cell, name, inner.path))
+                self._add_variable(Variable(cell, name, inner.path))
                 yield from _with_members(inner, mentioned)
         positional = code.co_varnames[: code.co_argcount]
         for back, (name, item) in enumerate(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)):
@@ -297,9 +306,9 @@ class _Walk:
         if _is_installed(code.co_filename) and function is not inspect.unwrap(self.call.fn):
             return
         self.reached.mentioned.update(mentioned)
-        for name in filter(function.__globals__.__contains__, used):
+        for name in filter(function.__globals__.__contains__, _globals_used(code)):
             inner = node.named(function.__globals__[name], name, f".__globals__[{name!r}]")
-            self.reached.variables.append(Variable(function.__globals__, name, inner.path))
+            self._add_variable(Variable(function.__globals__, name, inner.path))
             yield from _with_members(inner, mentioned)
 
     def _optimizer(self, node: Node) -> Iterator[Node]:

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Collection, Iterator
+from functools import cache
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -91,8 +92,16 @@ def is_marker(value: Any) -> bool:
     return type(value) is object or (not is_data and getattr(value, "__dict__", None) == {})
 
 
+@cache
+def globals_by_id() -> dict[int, tuple[str, str]]:
+    """The first module and name of each. It is made anew for each package."""
+    found: dict[int, tuple[str, str]] = {}
+    for home, module in imported_modules():
+        for name, value in list(vars(module).items()):
+            found.setdefault(id(value), (home, name))
+    return found
+
+
 def global_named(value: Any) -> Global | None:
-    named = (
-        Global(home, n) for home, module in imported_modules() for n, each in vars(module).items() if each is value
-    )
-    return next(named, None)
+    home, name = globals_by_id().get(id(value), ("", ""))
+    return Global(home, name) if home in sys.modules and vars(sys.modules[home]).get(name) is value else None

@@ -58,15 +58,17 @@ def _active_modes() -> list[Any]:
 
 
 def pack(resident: object, path: Path) -> None:
+    modules.globals_by_id.cache_clear()
     reached = walk(Call(id, (resident,), {}))
     with path.open("wb") as file, path.with_suffix(".buffers").open("wb") as beside:
         large = buffers.BufferFile(beside)
         pickler = Pickler(file, large.stays_in_the_pickle)
         pickler.dump((resident, _active_modes()))
         known: set[str] = set()
+        done: set[str] = set()
         # Ops and settings have code of their own, which may lead to further ones.
         while not known >= (names := reached.mentioned | pickler.mentioned | pickler.modules):
-            known, own = names, list(settings.of_the_users_modules(reached, names))
+            known, own = names, list(settings.of_the_users_modules(reached, names, done))
             pickler.dump((ops.registrations(names), own))
         pickler.dump(None)
     kernels = ops.replaced_kernels()

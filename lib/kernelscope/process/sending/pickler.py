@@ -1,5 +1,6 @@
 """cloudpickle, taught the things in PyTorch code that it refuses or would change."""
 
+import builtins
 import contextvars
 import copyreg
 import ctypes
@@ -13,7 +14,9 @@ import math
 import operator
 import sys
 import threading
+import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -27,7 +30,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kernelscope.calls.tensors import is_dense
-from kernelscope.calls.walk import is_the_users, names_used
+from kernelscope.calls.walk import is_the_users, items_of, names_used, plain_type
 from kernelscope.process.sending import buffers, ops, tensors
 from kernelscope.process.sending.modules import global_named, is_importable, is_marker, library_of
 
@@ -55,6 +58,11 @@ def _has_a_librarys_name(function: FunctionType) -> bool:
     return home is not None and named is not None and is_the_users(home) and not is_the_users(named)
 
 
+def _lacks_a_home(kind: type) -> bool:
+    """A class from Rust or C may claim to be built in. Sent by value, it would arrive without its methods."""
+    return kind.__module__ == "builtins" and kind.__name__ not in vars(builtins) and kind not in vars(types).values()
+
+
 def _whole_state(value: Any) -> Reduced:
     """torch leaves out an optimizer's hooks and a module's compiled call, and refuses a parametrized module."""
     if not isinstance(value, nn.Module | Optimizer):
@@ -63,6 +71,25 @@ def _whole_state(value: Any) -> Reduced:
     if not all(home in USUAL_HOMES for home in homes):
         return None
     return copyreg.__newobj__, (type(value),), dict(vars(value))  # type: ignore[attr-defined]
+
+
+def _fill(table: Any, state: tuple[dict[str, Any], list[tuple[Any, Any]]]) -> None:
+    vars(table).update(state[0])
+    for key, item in state[1]:
+        plain_type(table).__setitem__(table, key, item)
+
+
+def _dict_subclass(value: Any) -> Reduced:
+    """pickle would go through its own methods, which may build or import every entry, and through its constructor."""
+    if not isinstance(value, dict) or type(value) is OrderedDict or not hasattr(value, "__dict__"):
+        return None
+    kind, plain = type(value), plain_type(value)
+    if any(
+        getattr(kind, way, None) is not getattr(plain, way, None)
+        for way in (*WAYS_TO_PICKLE, "__setstate__", "__new__")
+    ):
+        return None
+    return copyreg.__newobj__, (kind,), (dict(vars(value)), list(items_of(value))), None, None, _fill  # type: ignore[attr-defined]
 
 
 def _hooks(module: nn.Module) -> dict[str, dict[Any, Any]]:
@@ -206,6 +233,7 @@ REDUCERS = (
     _script,
     _graph_module,
     _whole_state,
+    _dict_subclass,
     _compiled,
     _triton_kernel,
     _of_python,
@@ -235,7 +263,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: set[str] = set()
 
     def _note(self, code: CodeType) -> None:
-        self.mentioned.update(names_used(code)[1])
+        self.mentioned.update(names_used(code))
         cached = linecache.cache.get(code.co_filename, ())
         if len(cached) > 1 and cached[1] is None:  # a notebook's cell, which has no time of change
             self.sources[code.co_filename] = cached
@@ -245,6 +273,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(value.__name__ if isinstance(value, ModuleType) else value.__module__)
         if isinstance(value, type):
             self.classes.add(str(value))
+            if _lacks_a_home(value) and (named := global_named(value)):
+                return named.__reduce__()
         if isinstance(value, CodeType):
             self._note(value)
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name, which findings cite

@@ -2,13 +2,12 @@
 
 import inspect
 import sys
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from kernelscope.calls.walk import Reached, is_the_users, names_used
+from kernelscope.calls.walk import Reached, is_the_users, items_of, names_used, plain_type
 from kernelscope.process.sending.modules import Global, imported_modules, is_marker
 from kernelscope.process.sending.pickler import can_be_sent
 
@@ -27,7 +26,7 @@ class Setting(NamedTuple):
         if isinstance(self.owner, _Table):
             table = vars(self.owner.holder)[self.owner.name]
             # A subclass may turn what it is given into a key, and this is one already.
-            (OrderedDict if isinstance(table, OrderedDict) else dict).__setitem__(table, self.name, self.value)
+            plain_type(table).__setitem__(table, self.name, self.value)
             return
         old = vars(self.owner).get(self.name)
         if old is not self.value:
@@ -42,7 +41,11 @@ class _Table(NamedTuple):
 
 def _update_in_place(old: Any, new: Any) -> None:
     """A default argument, or another module, may refer to the object that the import made."""
-    if type(old) is type(new) and isinstance(old, dict | set):
+    if type(old) is type(new) and isinstance(old, dict):
+        plain_type(old).clear(old)
+        for key, item in items_of(new):  # a subclass's own methods may build or import every entry
+            plain_type(old).__setitem__(old, key, item)
+    elif type(old) is type(new) and isinstance(old, set):
         old.clear()
         old.update(new)
     elif type(old) is type(new) and isinstance(old, list):
@@ -70,17 +73,18 @@ def _needed_by(module: ModuleType, users: dict[str, ModuleType]) -> set[str]:
     for owner in _defined_in(module):
         for member in vars(owner).values() if isinstance(owner, type) else [owner]:
             if code := getattr(getattr(member, "__func__", member), "__code__", None):
-                names.update(names_used(code)[1])
+                names.update(names_used(code))
     return names & users.keys()
 
 
-def _in_use(roots: Iterable[str]) -> list[ModuleType]:
-    users = {name: module for name, module in imported_modules() if is_the_users(module)}
+def _in_use(roots: Iterable[str], done: set[str]) -> list[ModuleType]:
+    users = {name: module for name, module in imported_modules() if name not in done and is_the_users(module)}
     found, waiting = dict[str, ModuleType](), sorted(users.keys() & set(roots))
     while waiting:
         if (name := waiting.pop()) not in found:
             found[name] = users[name]
             waiting += sorted(_needed_by(users[name], users))
+    done.update(found)
     return list(found.values())
 
 
@@ -89,9 +93,12 @@ def _may_have_been_set(name: str, value: Any) -> bool:
     return name.isidentifier() and not (is_descriptor or is_marker(value) or isinstance(value, ModuleType))
 
 
-def of_the_users_modules(reached: Reached, roots: Iterable[str]) -> Iterator[Setting]:
-    """In those that the call uses: the `roots`, which are names, and all that they lead to."""
-    for module in _in_use(roots):
+def of_the_users_modules(reached: Reached, roots: Iterable[str], done: set[str]) -> Iterator[Setting]:
+    """In those that the call uses: the `roots`, which are names, and all that they lead to.
+
+    Those that are `done` are left out, and the others are added to them.
+    """
+    for module in _in_use(roots, done):
         for owner in (module, *_defined_in(module)):
             for name, value in _members(owner):
                 limit = None if id(value) in reached.nodes else MAX_UNREACHED_BYTES
