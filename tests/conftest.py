@@ -55,6 +55,12 @@ def no_forks(cannot_fork, monkeypatch):
 
 
 @pytest.fixture
+def forks():
+    if not processes.can_fork():
+        pytest.skip("needs fork")
+
+
+@pytest.fixture
 def workers_may_write(tmp_path, monkeypatch):
     """So that a worker can tell the test something through a file."""
     monkeypatch.setenv("KERNELSCOPE_WRITABLE", str(tmp_path))

@@ -137,3 +137,29 @@ def test_a_crash_that_no_one_run_causes_is_no_pass():
     result = ks.check_layouts(call, (randn(3, 4),), timing=False)
     assert (result.ok, result.findings) == (False, [])
     assert "none of them does that alone" in result.untested[0].reason
+
+
+@pytest.mark.slow
+def test_a_worker_gets_the_gpus_cached_blocks_and_time_to_compile_and_warm_up(printed, tmp_path):
+    (tmp_path / "slow_kernel.py").write_text("import time; time.sleep(1)")
+    code = """
+import os, time
+from kernelscope.process.processes import Isolated
+from kernelscope.process.watching import Limits
+class Compiles(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x + 1)
+    backward = staticmethod(lambda ctx, gradient: __import__("slow_kernel") and gradient)
+def slow_at_first():
+    time.sleep(0 if "IS_WARM" in os.environ else 1)
+    os.environ["IS_WARM"] = str(torch.ones(1, device=device).item())
+def backward():
+    Compiles.apply(torch.ones(3, device=device, requires_grad=True)).sum().backward()
+emptied, limits = [], Limits(0.3)
+torch.imitation.empty_cache = lambda: emptied.append(len(psutil.Process().children()))
+with Isolated(None) as processes:
+    processes.warm_up(slow_at_first, Limits(60))
+    in_backward = processes.run(backward, limits).status
+    processes.renew()
+    print(in_backward, processes.run(slow_at_first, limits).status, emptied)
+"""
+    assert printed(code) == "done done [0, 0]"

@@ -27,7 +27,6 @@ import kernelscope as ks
 from kernelscope.process.containment import descriptors, landlock, scratch, seccomp
 from kernelscope.process.processes import Isolated
 from kernelscope.process.watching import Limits
-from kernelscope.process.worker import can_fork
 from support import files_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Landlock")
@@ -42,12 +41,6 @@ def users_files(tmp_path):
     before = files_in(tmp_path)
     yield
     assert {name: facts for name, facts in files_in(tmp_path).items() if name in before or "own" not in name} == before
-
-
-@pytest.fixture
-def forks():
-    if not can_fork():
-        pytest.skip("needs fork")
 
 
 def checked(act):
