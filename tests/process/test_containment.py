@@ -199,8 +199,9 @@ def test_what_cannot_be_redirected_is_refused_and_named(act, tmp_path):
     assert str(tmp_path / "log") in reason_for_no_verdict(checked(REFUSED[act]))
 
 
-def test_a_refusal_in_one_variant_is_no_fault_and_no_pass():
-    result = ks.check(lambda x: (x.is_contiguous() or write_from_c(), x + 1)[1], (randn(2, 3),), only="layouts")
+@pytest.mark.parametrize("is_harmless", [torch.Tensor.is_contiguous, torch.numel], ids=["layouts", "empty"])
+def test_a_refusal_in_one_variant_is_no_fault_and_no_pass(is_harmless):
+    result = ks.check(lambda x: (is_harmless(x) or write_from_c(), x + 1)[1], (randn(2, 3),), only="layouts, empty")
     assert (result.ok, result.findings) == (False, [])
 
 
@@ -237,6 +238,11 @@ def test_without_any_guard_python_is_redirected_and_the_result_says_what_was_not
     monkeypatch.setattr(landlock, "restrict_to", lambda places: False)
     result = checked(append)
     assert (result.ok, [item.essential for item in result.untested]) == (True, [False])
+
+
+def test_a_worker_that_cannot_be_contained_runs_nothing_and_blames_nobody(monkeypatch, forks):
+    monkeypatch.setattr(landlock, "restrict_to", lambda places: 1 / 0)
+    assert "ZeroDivisionError" in reason_for_no_verdict(checked(append))
 
 
 def test_a_folder_can_be_opened_to_workers(monkeypatch, tmp_path):

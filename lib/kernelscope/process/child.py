@@ -120,6 +120,7 @@ def leave_note(note: object) -> None:
 
 def serve(resident: Callable[[], object], ties: Ties) -> NoReturn:
     """Its first word is one byte, for the guards that it is under. With it goes the descriptor for a supervisor."""
+    log = None
     try:
         _detach(ties)
         if link.channel:
@@ -130,20 +131,25 @@ def serve(resident: Callable[[], object], ties: Ties) -> NoReturn:
         if ties.is_contained:
             guards, listener = contain(ties.folder, (ties.channel, ties.lifeline, stack), log)
         channel = socket.socket(fileno=ties.channel)
-        socket.send_fds(channel, [bytes([guards])], [] if listener is None else [listener])
-        if listener is not None:
-            os.close(listener)
         surroundings.write_output_to(log)
         faulthandler.register(DUMP_STACK, stack)
         if not link.channel:
             surroundings.compile_apart(ties.folder)
         surroundings.leave_helpers_behind(is_contained=ties.is_contained)
+        if listener is None:
+            channel.send(bytes([guards]))
+        else:
+            socket.send_fds(channel, [bytes([guards])], [listener])
+            os.close(listener)
         link.channel, link.resident, link.threads = channel, cache(resident), 0
         while True:
             answer = _answer(receive(channel))
             descriptors.note_any_use()
             send(channel, answer)
             del answer
+    except Exception as error:
+        if log is not None:
+            os.write(log, f"{describe_exception(error)}\n".encode(errors="replace"))
     finally:
         os._exit(0)  # a forked child must not run its parent's exit handlers, nor return into its code
 

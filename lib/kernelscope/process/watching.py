@@ -171,6 +171,9 @@ class Watch:
             return self._outcome("stalled", WAITS)
         return self._outcome("timeout", f"did not finish in {format_seconds(self.limits.timeout)}")
 
+    def never_started(self) -> Outcome[Any]:
+        return self._outcome("stalled", f"was not run, since its process could not be set up{_last_words(self.folder)}")
+
     def ended_with(self, exit_code: int | None) -> Outcome[Any]:
         if exit_code is None:
             return self._outcome("crashed", f"ended the process{_last_words(self.folder)}")

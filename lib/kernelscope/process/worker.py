@@ -87,7 +87,7 @@ class _Process(ExitStack):
         watch = Watch(self._pid, self.channel, self._folder, limits)
         if not (outcome := watch.until_the_end(interrupt)):
             self._ending.close()
-            outcome = watch.ended_with(self._exit_code)
+            outcome = watch.never_started() if self.guards is None else watch.ended_with(self._exit_code)
         return watch.refusal() or outcome  # whatever followed a refusal says nothing about the call
 
 

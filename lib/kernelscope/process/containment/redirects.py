@@ -17,9 +17,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, update_wrapper
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -173,9 +173,9 @@ def _link(usual: Function, src: Any, dst: Any, **kwargs: Any) -> Any:
     return _make(partial(copy_file, _to_read(src)), dst)
 
 
-def _remove(usual: Function, path: Any, **kwargs: Any) -> Any:
+def _remove(usual: Function, path: Any, *, as_folder: bool = False, **kwargs: Any) -> Any:
     own = _users_path(path, follow=False)
-    return scratch.remove(own, as_folder=usual is real.rmdir) if own else usual(path, **kwargs)
+    return scratch.remove(own, as_folder=as_folder) if own else usual(path, **kwargs)
 
 
 def _rename(usual: Function, src: Any, dst: Any, **kwargs: Any) -> Any:
@@ -201,6 +201,7 @@ def _change(usual: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _change_folder(usual: Function, path: Any) -> None:
     own = _users_path(path)
+    scratch.remember_working_folder()
     _read(usual, path)
     if own:
         scratch.working_folders[real.getcwd()] = own
@@ -259,9 +260,10 @@ OF_OS: dict[str, Function] = {
     **dict.fromkeys(("stat", "access", "statvfs", "listxattr", "getxattr"), _read),
     **dict.fromkeys(("lstat", "readlink"), partial(_read, follow=False)),
     **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), _change),
-    **dict.fromkeys(("remove", "unlink", "rmdir"), _remove),
+    **dict.fromkeys(("remove", "unlink"), _remove),
     **dict.fromkeys(("rename", "replace"), _rename),
     **dict.fromkeys(("mkdir", "mkfifo"), _make),
+    "rmdir": partial(_remove, as_folder=True),
     "open": _open_descriptor,
     "listdir": _list,
     "scandir": _scan,
@@ -274,7 +276,10 @@ OF_OS: dict[str, Function] = {
 
 
 def _redirect(owner: Any, name: str, instead: Function) -> None:
-    if usual := getattr(owner, name, None):
+    usual = getattr(owner, name, None)
+    if isinstance(usual, type):  # it must stay a class, since annotations use it
+        setattr(owner, name, type(name, (), {"__new__": lambda _, *args, **kwargs: instead(usual, *args, **kwargs)}))
+    elif usual:
         setattr(owner, name, _Redirected(usual, instead))
 
 
@@ -309,7 +314,7 @@ def _redirect_libraries() -> None:
     _redirect(torch._C, "import_ir_module", _at(1, "", 0))
     _redirect(torch, "from_file", _map_file)
     _redirect(torch.UntypedStorage, "from_file", _map_file)
-    if "safetensors" in sys.modules or find_spec("safetensors"):
+    with suppress(ImportError):
         for module in filter(None, (import_module("safetensors"), *map(sys.modules.get, SAFETENSORS_USERS))):
             _redirect(module, "serialize_file", _at(1, "filename", ANEW))
             _redirect(module, "safe_open", _at(0, "filename", 0))

@@ -10,7 +10,6 @@ from kernelscope.process.folders import root
 
 LEAVE_IT_OUT = "This is no fault in your code. Leave that out of the call that you check"
 
-_open = os.open  # as it is before a worker redirects it
 _own_record: list[Path] = []
 
 
@@ -34,7 +33,7 @@ def of_a_connection(address: object) -> str:
 
 def note(message: str, record: Path | None = None) -> None:
     """The message goes on from "the call"."""
-    descriptor = _open(record or _own_record[0], os.O_WRONLY | os.O_APPEND)
+    descriptor = os.open(record or _own_record[0], os.O_WRONLY | os.O_APPEND)
     os.write(descriptor, message.encode(errors="backslashreplace") + b"\0")
     os.close(descriptor)
 

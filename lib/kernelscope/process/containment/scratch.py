@@ -56,6 +56,7 @@ class Scratch:
         self._folders_made: set[str] = set()
         self._writable: list[str] = []
         self._folder = self._layer = self._nowhere = ""
+        self._left = ""  # the working folder at the start of a run that has changed it
         self._runs = self._pid = 0
 
     def move_to(self, folder: Path) -> None:
@@ -68,7 +69,7 @@ class Scratch:
     def one_run(self) -> Iterator[None]:
         """Afterwards the files are as they were before."""
         if not self._runs:
-            self._before = dict(self.changes), self._layer, real.getcwd()
+            self._before, self._left = (dict(self.changes), self._layer), ""
             self._layer = f"{self._folder}/run{next(self._names)}"
         self._runs += 1
         try:
@@ -77,10 +78,14 @@ class Scratch:
             self._runs -= 1
             if not self._runs:
                 used = self._layer
-                self.changes, self._layer, working_folder = self._before
-                real.chdir(working_folder)
+                self.changes, self._layer = self._before
+                if self._left:
+                    real.chdir(self._left)
                 if mode_of(used):
                     rmtree(used, ignore_errors=True)
+
+    def remember_working_folder(self) -> None:
+        self._left = self._left or real.getcwd()
 
     def working_folder(self) -> str:
         location: str = real.getcwd()
