@@ -118,7 +118,8 @@ def save_with_safetensors():
 
 
 def save_with_others():
-    numpy.save("array", numpy.ones(3))
+    numpy.savetxt("text", numpy.ones(3))
+    numpy.save("array", numpy.loadtxt("text"))
     numpy.memmap("log", numpy.uint8, "r+")[0] = ord("b")
     torch.from_file("log", shared=True, size=3, dtype=torch.uint8)[1] = ord("a")
     Image.new("L", (2, 3)).save("picture.png")
@@ -132,6 +133,13 @@ def run_a_program_in_the_temporary_folder():
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run("echo x > out; echo x > /dev/null; echo x > /dev/stderr", shell=True, cwd=folder, check=True)
         assert Path(folder, "out").read_text() == "x\n"
+
+
+def use_fixed_names_in_the_temporary_folder():
+    Path(tempfile.gettempdir(), "folder").mkdir()
+    with open(path := Path(tempfile.gettempdir(), "log"), "a") as file:
+        file.write("new")
+    assert path.read_text() == "new"
 
 
 def load_with_new_workers():
@@ -149,6 +157,7 @@ REDIRECTED = [
     save_with_safetensors,
     save_with_others,
     run_a_program_in_the_temporary_folder,
+    use_fixed_names_in_the_temporary_folder,
 ]
 
 
@@ -323,6 +332,11 @@ def test_a_data_loader_with_workers_survives_and_is_named(forks):
     assert checked(lambda: batches).ok
     assert "DataLoader" in reason_for_no_verdict(checked(lambda: next(batches)))
     assert len(list(batches)) == 8
+
+
+def test_a_data_loader_with_persistent_workers_gets_new_ones(forks):
+    loader = DataLoader(randn(4, 2), num_workers=1, timeout=20, persistent_workers=True)
+    assert len(list(loader)) == in_a_worker(lambda: len(list(loader))).value == len(list(loader)) == 4
 
 
 @pytest.mark.slow

@@ -127,20 +127,21 @@ def serve(resident: Callable[[], object], ties: Ties) -> NoReturn:
             link.channel.close()
         log = os.open(ties.folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         stack = os.open(ties.folder / STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        surroundings.keep_temporary_files_in(ties.folder)
         guards, listener = ALL_GUARDS, None
         if ties.is_contained:
             guards, listener = contain(ties.folder, (ties.channel, ties.lifeline, stack), log)
         channel = socket.socket(fileno=ties.channel)
+        if listener is None:
+            channel.send(bytes([guards]))
+        else:  # at once, since any write would wait for the supervisor
+            socket.send_fds(channel, [bytes([guards])], [listener])
+            os.close(listener)
         surroundings.write_output_to(log)
         faulthandler.register(DUMP_STACK, stack)
         if not link.channel:
             surroundings.compile_apart(ties.folder)
         surroundings.leave_helpers_behind(is_contained=ties.is_contained)
-        if listener is None:
-            channel.send(bytes([guards]))
-        else:
-            socket.send_fds(channel, [bytes([guards])], [listener])
-            os.close(listener)
         link.channel, link.resident, link.threads = channel, cache(resident), 0
         while True:
             answer = _answer(receive(channel))

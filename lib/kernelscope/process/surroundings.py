@@ -6,15 +6,13 @@ import queue
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial, partialmethod
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
 
 from kernelscope.kernels.build import cache_folder
 from kernelscope.process.containment import refusals
@@ -25,16 +23,21 @@ USES_A_LOADER = (
 )
 
 _submit = ThreadPoolExecutor.submit
-_OF_A_LOADER = {name: getattr(_MultiProcessingDataLoaderIter, name) for name in ("_reset", "_next_data")}
+_iterate, _next_batch = DataLoader.__iter__, _MultiProcessingDataLoaderIter._next_data
 
-# Kept alive, since closing one would close its descriptor.
-_old_streams: list[object] = []
+# Kept alive, since a stream would close its descriptor, and a loader would try to end its workers.
+_left_behind: list[object] = []
+
+
+def keep_temporary_files_in(folder: Path) -> None:
+    """inductor keeps its precompiled headers among them, whatever its variable says."""
+    (folder / "tmp").mkdir()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folder / "tmp")
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = str(folder)  # a socket's path must be short
 
 
 def compile_apart(folder: Path) -> None:
     """A probe may be killed while it links, and the cut library would then break the user's own `torch.compile`."""
-    # inductor keeps its precompiled headers in the temporary folder, whatever its variable says.
-    tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder / "extensions")
     os.environ["CCACHE_DISABLE"] = "1"
     for variable in ("CUDA_CACHE_PATH", "PYTORCH_KERNEL_CACHE_PATH"):  # drivers write there from C
@@ -57,10 +60,22 @@ def _submit_after_fork(pool: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
     return _submit(pool, *args, **kwargs)
 
 
-def _with_own_workers(method: Callable[..., Any], batches: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(worker._parent_pid != os.getpid() for worker in batches._workers):
+def _has_own_workers(batches: Any) -> bool:
+    return all(worker._parent_pid == os.getpid() for worker in batches._workers)
+
+
+def _next_after_fork(batches: Any) -> Any:
+    if not _has_own_workers(batches):
         refusals.refuse(USES_A_LOADER)
-    return method(batches, *args, **kwargs)
+    return _next_batch(batches)
+
+
+def _iterate_after_fork(loader: Any) -> Any:
+    """One with persistent workers starts new ones."""
+    if getattr(loader, "_iterator", None) is not None and not _has_own_workers(loader._iterator):
+        _left_behind.append(loader._iterator)
+        loader._iterator = None
+    return _iterate(loader)
 
 
 def leave_helpers_behind(*, is_contained: bool) -> None:
@@ -68,9 +83,8 @@ def leave_helpers_behind(*, is_contained: bool) -> None:
     ThreadPoolExecutor.submit = _submit_after_fork  # type: ignore[method-assign]
     if not is_contained:
         return
-    for name, method in _OF_A_LOADER.items():
-        setattr(_MultiProcessingDataLoaderIter, name, partialmethod(partial(_with_own_workers, method)))
-    vars(multiprocessing.current_process())["_config"].pop("tempdir", None)
+    _MultiProcessingDataLoaderIter._next_data = _next_after_fork  # type: ignore[method-assign]
+    DataLoader.__iter__ = _iterate_after_fork  # type: ignore[method-assign]
     vars(multiprocessing.process)["_children"] = set()
     # The tracker would remove shared memory of the user's when this worker ends.
     vars(resource_tracker).update(register=lambda *_: None, unregister=lambda *_: None)
@@ -90,7 +104,7 @@ def write_output_to(log: int) -> None:
     os.dup2(log, 2)
     own = open(log, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
-        _old_streams.append(stream)
+        _left_behind.append(stream)
         with suppress(TypeError):
             vars(stream).update(write=own.write, flush=own.flush)
     sys.stdout = sys.stderr = own

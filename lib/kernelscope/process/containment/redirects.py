@@ -34,6 +34,7 @@ from kernelscope.process.containment.seccomp import WRITING_FLAGS
 Function = Callable[..., Any]
 
 ANEW = os.O_CREAT | os.O_TRUNC
+PRIVATE = 0o700  # tempfile makes its folders so, and its files with O_EXCL. Their names never recur
 
 SAFETENSORS_USERS = ("safetensors.torch", "safetensors.numpy", "transformers.modeling_utils")
 
@@ -77,6 +78,8 @@ def _to_open(given: Any, flags: int) -> Any:
     if not flags & WRITING_FLAGS:
         return _to_read(given)
     path = _users_path(given)
+    if not (path or flags & os.O_EXCL):
+        scratch.note_if_temporary(given)
     return scratch.for_writing(path, flags) if path else given
 
 
@@ -159,6 +162,8 @@ def _scan(usual: Function, path: Any = ".") -> Any:
 
 def _make(usual: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
     own = _users_path(path, follow=False)
+    if not own and args != (PRIVATE,):
+        scratch.note_if_temporary(path)
     return usual(scratch.make(own) if own else path, *args, **kwargs)
 
 
@@ -327,7 +332,8 @@ def _renew_old_references() -> None:
     modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType and is_the_users(each)]
     modules += filter(None, map(sys.modules.get, ("tarfile", "bz2")))
     handlers = filter(None, (reference() for reference in vars(logging)["_handlerList"]))
-    for namespace in map(vars, (*modules, *handlers)):
+    of_numpy = import_module("numpy.lib._datasource")._file_openers._file_openers  # for savetxt and loadtxt
+    for namespace in (*map(vars, (*modules, *handlers)), of_numpy):
         namespace.update({name: new[id(value)] for name, value in namespace.items() if id(value) in new})
     for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
         if defaults := getattr(method, "__defaults__", None):

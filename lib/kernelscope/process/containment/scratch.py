@@ -4,12 +4,13 @@ import errno
 import itertools
 import os
 import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shutil import copyfileobj, rmtree
 from types import SimpleNamespace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kernelscope.process.containment import places, refusals
 from kernelscope.quantities import format_bytes
@@ -43,6 +44,13 @@ def copy_file(source: str, target: str) -> None:
     real.utime(target, ns=(facts.st_atime_ns, facts.st_mtime_ns))
 
 
+def _delete(location: str) -> None:
+    if stat.S_ISDIR(mode_of(location)):
+        rmtree(location, ignore_errors=True)
+    else:
+        real.unlink(location)
+
+
 class Scratch:
     """A `path` is absolute and free of links, and is what the call says. A `location` is where that really is.
 
@@ -54,6 +62,7 @@ class Scratch:
         self.working_folders: dict[str, str] = {}  # the path of each location that the call has changed into
         self._names = itertools.count()
         self._folders_made: set[str] = set()
+        self._temporary: set[str] = set()
         self._writable: list[str] = []
         self._folder = self._layer = self._nowhere = ""
         self._left = ""  # the working folder at the start of a run that has changed it
@@ -81,8 +90,16 @@ class Scratch:
                 self.changes, self._layer = self._before
                 if self._left:
                     real.chdir(self._left)
-                if mode_of(used):
-                    rmtree(used, ignore_errors=True)
+                for location in filter(mode_of, (used, *self._temporary)):
+                    _delete(location)
+                self._temporary.clear()
+
+    def note_if_temporary(self, given: Any) -> None:
+        """What a run makes in the temporary folder under a fixed name is real, and is deleted afterwards."""
+        if self._runs and isinstance(given, str | os.PathLike):
+            folder, name = os.path.split(path := os.path.abspath(given))
+            if folder == tempfile.tempdir and not (mode_of(path) or name.startswith("torchinductor_")):
+                self._temporary.add(path)
 
     def remember_working_folder(self) -> None:
         self._left = self._left or real.getcwd()
