@@ -4,13 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelscope.checks.registry import Check
-from kernelscope.engine.checking import Checking, retests
-from kernelscope.engine.findings import finding_of, what_happens
-from kernelscope.engine.gradients import with_gradients
-from kernelscope.engine.judge import Judge
-from kernelscope.engine.scripts.shrinking import Script
+from kernelscope.engine.checking import Checking
+from kernelscope.engine.findings import fault_of, what_happens
 from kernelscope.engine.variant import Variant
+from kernelscope.results.ledger import When
 
 
 @dataclass(frozen=True)
@@ -26,34 +23,26 @@ class OneDnn(Variant):
 
 
 class OneDnnCheck(Checking):
-    investigation, title, noun = "check_onednn", "other kernels", "comparison"
+    name, title, noun = "onednn", "other kernels", "comparison"
+
+    @staticmethod
+    def why_not(subject):
+        return "" if subject.device.type == "cpu" else "oneDNN runs only on the CPU."
 
     def explore(self):
-        self.judge.subject, self.untested = with_gradients(self.subject, self.runner, OneDnn())
+        self.learn_gradients(OneDnn())
         if self.main_reference(OneDnn()):
             self.search.run([OneDnn(enabled=False)])
 
-    def findings(self):
+    def faults(self):
         return [
-            finding_of(
-                "onednn",
+            fault_of(
+                self.name,
                 self.examination,
-                fault.smallest,
-                fault.place,
-                summary=what_happens(self.subject, self.examination.name, fault.smallest.verdict, "without oneDNN"),
+                group,
+                When.OTHER_MODE,
+                summary=what_happens(self.subject, self.examination.name, group.smallest.verdict, "without oneDNN"),
                 advice="Compare that op's two kernels.",
-                script=Script(why_not="this check writes none"),
             )
-            for fault in self.search.faults
+            for group in self.search.groups
         ]
-
-
-ONEDNN = Check(
-    name="onednn",
-    title=OneDnnCheck.title,
-    investigation=OneDnnCheck.investigation,
-    why_not=lambda subject: "" if subject.device.type == "cpu" else "oneDNN runs only on the CPU.",
-    run=lambda examination: OneDnnCheck(examination, Judge(examination.subject, examination.runner)).run(),
-    retests=retests,
-    weight=1,
-)

@@ -16,12 +16,13 @@ from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.files import check_markdown, check_own, write_markdown
 from kernelscope.quantities import parse_seconds
 from kernelscope.reporting import notebooks, parameters
+from kernelscope.systems import require_posix
 
 if TYPE_CHECKING:
     from kernelscope.reporting.report import NotebookRun
     from kernelscope.results.result import Result
 
-FAILED, WRONG_CALL, UNDECIDED, INTERRUPTED = 1, 2, 3, 130
+FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
 
 CHECK_NAMES = "layouts, empty, batch, compile, precision, repeat"
 
@@ -59,6 +60,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="kernelscope")
 def main() -> None:
     """Find where PyTorch code is wrong or slow for reasons that its source does not show."""
+    require_posix("The kernelscope command")
     os.environ.pop(ROOT_VARIABLE, None)  # a terminal inside `kernelscope lab` has its own working folder
 
 
@@ -144,53 +146,35 @@ def _conclude(investigate: Callable[[], "Result"], json: Path | None = None) -> 
     return result
 
 
-def _exit_by(result: "Result") -> None:
-    sys.exit(0 if result.ok else FAILED if result.decided else UNDECIDED)
+def _on_targets(command: Callable[..., None]) -> Callable[..., None]:
+    """What `check` and `investigate` both take."""
+    levels = click.Choice(["error", "warning"], case_sensitive=False)
+    options = (
+        click.argument("targets", nargs=-1, required=True, metavar="TARGET..."),
+        click.option("--fail-on", type=levels, default="error", help="The mildest finding that fails: an error."),
+        click.option("--markdown", type=Path, metavar="FILE", help="Write a summary for a pull request."),
+        click.option("--max-seconds", metavar="SECONDS", help="For each target. With --quick it is 20."),
+        _JSON,
+        _QUICK,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
-def _joined(names: tuple[str, ...]) -> str | None:
-    return ",".join(names) if names else None
-
-
-@main.command()
-@click.argument("targets", nargs=-1, required=True, metavar="TARGET...")
-@click.option("--only", multiple=True, metavar="NAMES", help=f"Run only these checks: {CHECK_NAMES}.")
-@click.option(
-    "--skip",
-    multiple=True,
-    metavar="NAMES",
-    help="Leave out these checks. `--skip speed` runs all six, with no timing.",
-)
-@click.option(
-    "--fail-on",
-    type=click.Choice(["error", "warning"], case_sensitive=False),
-    default="error",
-    help="The mildest finding that fails: by default an error.",
-)
-@click.option("--accept", type=Path, metavar="FILE", help="The faults that you know of and accept, in TOML.")
-@click.option("--update-accepted", is_flag=True, help="Add new faults to that file, and remove those that are gone.")
-@click.option("--markdown", type=Path, metavar="FILE", help="Write a summary for a pull request.")
-@_JSON
-@click.option("--max-seconds", metavar="SECONDS", help="For each target: 120, or 20 with --quick, or 1800 in a gate.")
-@_QUICK
-def check(
-    targets: tuple[str, ...],
-    only: tuple[str, ...],
-    skip: tuple[str, ...],
+def _run_on(
+    targets: Sequence[str],
+    checks: tuple[tuple[str, ...], tuple[str, ...]] | None,
     fail_on: str,
-    accept: Path | None,
-    update_accepted: bool,
     markdown: Path | None,
     json: Path | None,
     max_seconds: str | None,
     quick: bool,
+    accept: Path | None = None,
+    update_accepted: bool = False,
 ) -> None:
-    """Investigate cases in the terminal, without Jupyter.
-
-    TARGET is FILE.py:CASE or MODULE:CASE. With --only, --skip or --accept this is a gate for CI, which checks
-    correctness and times nothing. The exit status is 1 if a fault is found, and 3 if it is undecided.
-    """
-    from kernelscope.gate import outcomes, text
+    """`checks` are the names in --only and in --skip. Without them each target is investigated."""
+    from kernelscope.gate import text
     from kernelscope.gate.accept_file import AcceptFile
     from kernelscope.results.storage import SIGNATURE
 
@@ -208,23 +192,46 @@ def check(
     if len(set(paths)) < len(paths):
         raise UsageError("--accept, --markdown and --json each need a file of their own.")
 
-    from kernelscope.gate.command import Command
+    from kernelscope.gate.command import Command, choice_of
     from kernelscope.investigations.investigate import QUICK_SECONDS
 
     _stop_as_on_ctrl_c()
     seconds = seconds or (QUICK_SECONDS if quick else None)
-    command = Command(file, _joined(only), _joined(skip), fail_on, seconds, update_accepted, click.echo)
-    run = command.run(targets)
+    run = Command(file, checks and choice_of(*checks), fail_on, seconds, update_accepted, click.echo).run(targets)
     if update_accepted:
         run, changes = run.updated()
         click.echo(changes)
-    if command.is_gate or len(run.outcomes) > 1 or fail_on != "error":
+    if checks or len(run.outcomes) > 1 or fail_on != "error":
         click.echo("\n".join([*text.about_the_file(run), run.summary]))
     if json:
         run.as_found().save(json)
     if markdown:
         write_markdown(markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE)
-    sys.exit({outcomes.PASSED: 0, outcomes.FAILED: FAILED, outcomes.UNDECIDED: UNDECIDED}[run.status])
+    sys.exit(run.exit_status)
+
+
+@main.command()
+@click.option("--only", multiple=True, metavar="NAMES", help=f"Run only these checks, or all: {CHECK_NAMES}.")
+@click.option("--skip", multiple=True, metavar="NAMES", help="Leave out these checks.")
+@click.option("--accept", type=Path, metavar="FILE", help="The faults that you know of and accept, in TOML.")
+@click.option("--update-accepted", is_flag=True, help="Add new faults to that file, and remove those that are gone.")
+@_on_targets
+def check(targets: tuple[str, ...], only: tuple[str, ...], skip: tuple[str, ...], **options: Any) -> None:
+    """Check that cases are right, as ks.check does. It times nothing, and allows each half an hour.
+
+    TARGET is FILE.py:CASE or MODULE:CASE. The exit status is 1 if an error is found, and 3 if it is undecided.
+    """
+    _run_on(targets, (only, skip), **options)
+
+
+@main.command()
+@_on_targets
+def investigate(targets: tuple[str, ...], **options: Any) -> None:
+    """Check cases and then look for speed, as ks.investigate does. It allows each two minutes.
+
+    TARGET is FILE.py:CASE or MODULE:CASE. The exit status is 1 if an error is found, and 3 if it is undecided.
+    """
+    _run_on(targets, None, **options)
 
 
 @main.command()
@@ -244,7 +251,7 @@ def diff(run_a: str, run_b: str, out: Path | None) -> None:
         _report(["compare_runs"], {"run_a": run_a, "run_b": run_b}, out, None)
     if any(finding.severity != "note" for finding in result.findings):
         sys.exit(FAILED)
-    _exit_by(result)
+    sys.exit(result.exit_status)
 
 
 @main.command()
@@ -257,7 +264,7 @@ def gpu(json: Path | None, quick: bool) -> None:
     """
     from kernelscope.subjects import gpu_checks
 
-    _exit_by(_conclude(partial(gpu_checks.run, quick), json))
+    sys.exit(_conclude(partial(gpu_checks.run, quick), json).exit_status)
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

@@ -223,6 +223,7 @@ class Checker:
         from kernelscope.calls.targets import load_targets
         from kernelscope.gate import targets, text
         from kernelscope.gate.outcomes import PASSED, decide
+        from kernelscope.investigations.verdicts import Choice
         from kernelscope.results import storage
 
         __tracebackhide__ = True
@@ -234,7 +235,10 @@ class Checker:
         else:
             target, case = targets.name_of_case(fn, gate.folder) if args is None else None, fn
         target = "::".join(filter(None, (target, name))) if target else self._target_of_test(name)
-        result = targets.check_for_gate(case, args, kwargs, only=only, skip=skip, max_seconds=max_seconds, name=name)
+        choice = Choice.of(only, skip)
+        result = targets.check_for_gate(
+            case, args, kwargs, choice=choice, file=gate.file, max_seconds=max_seconds, name=name
+        )
         gate.unreported.setdefault(self.item.nodeid, []).append((target, storage.to_json(result)))
         outcome = decide(target, result, gate.file, gate.fail_on)
         if gate.updates:

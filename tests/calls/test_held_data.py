@@ -35,11 +35,16 @@ def anonymous_bytes():
 
 def habits_of(fn, x):
     """What the first run in a worker shows."""
-    found = []
-    examine(
-        Call(fn, (x,), {}), "call", allowance_of(60), lambda begun: found.append(begun) or [], investigation="check"
-    )
-    return found[0].subject.habits
+
+    def work(begun):
+        return [begun.result("check", "", decided=True, details={"habits": begun.subject.habits})]
+
+    return examine(Call(fn, (x,), {}), "call", allowance_of(60), work, investigation="check")[0].details["habits"]
+
+
+def test_data_of_which_it_takes_a_slice_makes_a_call_large():
+    data = torch.empty(2**16, 2**10, dtype=torch.uint8)
+    assert Subject.of(Call(lambda x: x * data[3, :4], (randn(3, 4),), {})).is_large
 
 
 def layouts(fn):

@@ -3,14 +3,14 @@ import torch
 from torch import nn
 
 import kernelscope as ks
-from example_check import ONEDNN
+from example_check import OneDnnCheck
 from kernelscope.checks.registry import CHECKS
 from support import ROOT, kernelscope
 
 
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
-    monkeypatch.setitem(CHECKS, ONEDNN.name, ONEDNN)
+    monkeypatch.setitem(CHECKS, OneDnnCheck.name, OneDnnCheck)
 
 
 class SlowPathForgetsToScale(torch.autograd.Function):
@@ -38,7 +38,7 @@ def test_the_page_shows_this_example():
 
 def test_the_new_check_passes_what_only_rounds_differently():
     result = ks.check(nn.Conv2d(16, 16, 3), (torch.randn(4, 16, 20, 20),), only="onednn")
-    assert (result.summary, result.findings) == ("Correct in 1 variant: other kernels.", [])
+    assert (result.details["verdict"], result.parts[0].details["judged"], result.findings) == ("Correct", 1, [])
 
 
 @pytest.mark.slow

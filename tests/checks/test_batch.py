@@ -1,11 +1,16 @@
+import os
+import random
+
+import numpy
 import pytest
 import torch
 from torch import nn, randn
 
 import kernelscope as ks
-from support import alarms, kinds, only_error, run_script
+from kernelscope.results.ledger import When
+from support import alarms, errors, kinds, only_error, run_script
 
-MASK = (torch.arange(9) < torch.tensor([[5], [9], [7]])).long()
+OTHERS = "layouts, empty, precision, repeat"  # so that this check runs by itself, and is not named
 TABLE = randn(64, 5)
 
 
@@ -75,31 +80,6 @@ def test_token_ids_are_mixed_too():
     assert ks.check_batch(lambda ids: embedding(ids).softmax(1), (torch.randint(20, (3, 5)),)).ok
 
 
-def masked_mean(x, keep):
-    return (x * keep[..., None]).sum(1) / keep.sum(1, keepdim=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mask", [MASK, MASK.flip(1), torch.ones_like(MASK)], ids=["right", "left", "unpadded"])
-def test_padding_under_a_mask(mask):
-    x = randn(3, 9, 4) * mask[..., None]
-    assert ks.check_batch(masked_mean, (x, mask), mask="keep").ok
-    finding = only_error(ks.check_batch(lambda x, attention_mask: x.mean(1), (x, mask)))
-    assert (finding.data["why"], finding.data["op"]) == ("mask ignored", "mean")
-
-
-def test_a_mask_that_marks_the_padding():
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
-    result = ks.check_batch(layer, (randn(3, 9, 4),), {"src_key_padding_mask": MASK == 0}, mask="src_key_padding_mask")
-    assert result.ok
-    assert "with the shortest sample's 4 items of padding" in result.table["variant"].tolist()
-
-
-def test_a_misspelt_mask_is_refused_with_the_nearest_name():
-    with pytest.raises(ks.KernelscopeError, match="Did you mean 'keep'"):
-        ks.check_batch(masked_mean, (randn(3, 9, 4), MASK), mask="kep")
-
-
 @pytest.mark.parametrize(
     ("fn", "args", "batch"),
     [
@@ -133,10 +113,31 @@ def test_a_call_with_no_answer_for_one_sample_is_no_pass():
 
 
 @pytest.mark.slow
-def test_inside_check_it_is_a_warning():
-    result = ks.check(lambda x: x - x.mean(0), (randn(4, 3),), only="layouts, batch")
-    assert (result.ok, [finding.severity for finding in result.findings]) == (True, ["warning"])
-    assert result.summary.endswith("variants: other layouts. It goes wrong with other batches: 1 warning.")
+@pytest.mark.parametrize(
+    ("model", "x", "unnamed", "as_given"),
+    [
+        (Layer(lambda x: x - x.mean(0)).eval(), randn(4, 3), "warning", False),
+        (nn.Sequential(nn.Conv1d(3, 3, 1), Layer(lambda x: x - x.mean(0))).eval(), randn(4, 3, 5), "error", True),
+        (nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)), randn(4, 3, 5), "warning", False),
+        (Layer(lambda x: torch.cross(x, x.exp())).eval(), randn(4, 3), "error", False),
+        (Layer(lambda x: x.squeeze()).eval(), randn(4, 3), "error", False),
+        (Layer(lambda x: os.abort() if len(x) == 2 else x).eval(), randn(4, 3), "error", False),
+        (Layer(lambda x: x if len(x) == 4 else os.abort()).eval(), randn(4, 3), "error", False),
+    ],
+    ids=[
+        "no sign of a batch",
+        "a sign",
+        "a norm in training",
+        "at one size",
+        "squeezed",
+        "crash",
+        "crash at all sizes",
+    ],
+)
+def test_the_severity_goes_by_what_shows_that_it_is_a_batch(model, x, unnamed, as_given):
+    (finding,) = alarms(ks.check(model, (x,), skip=OTHERS))
+    assert (finding.severity, finding.data["as_given"]) == (unnamed, as_given)
+    assert errors(ks.check(model, (x,), only="batch"))
 
 
 @pytest.mark.slow
@@ -145,16 +146,116 @@ def test_a_dimension_that_an_op_squeezes_inside_is_not_called_mixing():
     assert finding.data["why"] == "dimension squeezed away"
 
 
-def test_an_argument_that_was_taken_for_a_weight_is_named_as_untested():
-    result = ks.check_batch(lambda guess, target: (guess - target).square().mean(1), (randn(4, 1), randn(4)))
-    assert [item.what for item in result.untested] == ["target as part of the batch"]
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (lambda guess, target: (guess - target).square().mean(1), (randn(4, 1), randn(4))),
+        (lambda x, step: x * step[0], (randn(4, 3), torch.rand(4))),
+        (lambda x, condition: x + condition.mean(0), (randn(4, 3), randn(4, 3))),
+    ],
+)
+def test_no_argument_is_dropped_from_the_batch_without_a_word(fn, args):
+    (finding,) = alarms(ks.check_batch(fn, args))
+    assert (finding.severity, finding.data["why"]) == ("warning", "samples mixed")
 
 
-def test_a_list_with_an_item_for_each_sample_is_untested_and_no_fault():
-    result = ks.check_batch(lambda x: (x.softmax(-1), x.argmax(-1).tolist(), list(x)), (randn(5, 7),))
-    assert (alarms(result), [item.what for item in result.untested]) == ([], ["output[1] and output[2]"])
+@pytest.mark.slow
+def test_a_forgotten_batch_first_is_a_warning_in_a_model_of_torchs_own_classes_too():
+    model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, 8, 0.0)).eval()
+    assert [finding.kind for finding in alarms(ks.check(model, (randn(3, 5, 4),), skip=OTHERS))] == ["sequence_first"]
 
 
-def test_a_mask_of_another_name_is_not_passed_over_in_silence():
-    result = ks.check_batch(lambda x, mask: x.mean(1), (randn(3, 10), torch.ones(3, 10)))
-    assert "mask='mask'" in result.untested[0].reason
+def test_lists_of_numbers_follow_the_batch_and_so_do_lists_of_tensors():
+    result = ks.check_batch(lambda x: (x.argmax(-1).tolist(), list(x)), (randn(5, 7),))
+    states = {entry.what: entry.state for entry in result.ledger if entry.is_value}
+    assert (alarms(result), states["output[0]"], states["output[1][0]"]) == ([], "agreed", "agreed")
+    assert errors(ks.check_batch(lambda x: [f"class {i}" for i in (x - x.mean(0)).argmax(-1)], (randn(5, 7),)))
+
+
+@pytest.mark.parametrize("convert", [list, numpy.array])
+def test_a_list_with_an_item_for_each_sample_goes_with_the_batch(convert):
+    def scaled(x, options):
+        return x * torch.tensor(options["scales"])[:, None]
+
+    result = ks.check_batch(scaled, (randn(3, 5), {"scales": convert([2.0, 3.0, 0.5])}))
+    assert (result.ok, alarms(result), result.details["batch"]) == (True, [], ["x", "options['scales']"])
+
+
+def test_a_batch_of_texts():
+    def encode(texts, is_careful):
+        codes = nn.utils.rnn.pad_sequence([torch.tensor([*text.encode()]).float() for text in texts], batch_first=True)
+        return codes.sum(1) / ((codes > 0).sum(1) if is_careful else codes.shape[1])
+
+    assert ks.check_batch(encode, (["a", "few", "short texts"], True)).ok
+    assert errors(ks.check_batch(encode, (["a", "few", "short texts"], False)))
+
+
+def test_a_state_that_has_the_batch_second_goes_with_it():
+    result = ks.check_batch(nn.GRU(4, 5, 2, batch_first=True).eval(), (randn(3, 7, 4), randn(2, 3, 5)))
+    assert (result.ok, alarms(result), result.details["batch"]) == (True, [], ["input", "hx"])
+
+
+@pytest.mark.slow
+def test_a_graph_gets_one_warning_on_a_condition():
+    def spread(nodes, edges):
+        return nodes.index_add(0, edges[1], nodes[edges[0]])
+
+    result = ks.check(spread, (randn(5, 3), torch.tensor([[0, 1, 2, 3], [1, 2, 3, 4]])), skip=OTHERS)
+    assert [(each.severity, each.data["when"]) for each in alarms(result)] == [("warning", When.IF_A_BATCH)]
+
+
+class Drops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+
+    def forward(self, image):
+        x = image.permute(0, 3, 1, 2).float() / 255
+        features = self.conv(x - x.mean()).relu().mean((2, 3), keepdim=True)
+        features = nn.functional.dropout(features.squeeze(), 0.2)
+        return nn.functional.dropout(features, 0.1)
+
+
+@pytest.mark.slow
+def test_each_of_several_faults_gets_its_own_op():
+    result = ks.check(Drops().eval(), (torch.randint(256, (4, 6, 6, 3), dtype=torch.uint8),), only="batch, repeat")
+    assert sorted(finding.data["op"] for finding in errors(result)) == ["dropout", "dropout", "mean", "squeeze"]
+    assert errors(result) == alarms(result)
+
+
+@pytest.mark.slow
+def test_one_image_of_bytes_gets_a_neighbour_that_differs():
+    image = torch.randint(256, (1, 3, 6, 6), dtype=torch.uint8)
+    assert only_error(ks.check_batch(lambda x: x - x.float().mean(), (image,))).data["op"] == "mean"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_list_with_one_ragged_item_for_each_sample(dim):
+    result = ks.check_batch(lambda x: [{"kept": row[row > 0.1]} for row in x.softmax(dim)], (randn(5, 7),))
+    assert (result.ok, [finding.data["op"] for finding in alarms(result)]) == (dim == 1, ["softmax"] * (dim == 0))
+
+
+def flips(x):
+    return torch.stack([row.flip(0) if random.random() < 0.5 else row for row in x])
+
+
+def time_first(x, lengths, model=nn.GRU(6, 5)):  # noqa: B008
+    return model(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1][0]
+
+
+def contrasts(u, v):
+    return nn.functional.cross_entropy(u @ v.T, torch.arange(len(u)), reduction="none")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (flips, (randn(4, 6),)),
+        (time_first, (randn(7, 4, 6), torch.tensor([7, 4, 5, 2]))),
+        (contrasts, (randn(5, 3), randn(5, 3))),
+    ],
+)
+def test_healthy_code_that_only_looks_as_if_it_mixed_samples(fn, args):
+    assert errors(ks.check_batch(fn, args)) == []

@@ -62,7 +62,7 @@ def test_a_lost_write_to_an_argument():
 def test_a_result_that_shares_memory_only_when_compiled():
     options = backend_that(lambda graph, inputs, outputs: [inputs[-1]])
     finding = only_error(ks.check_compile(lambda x: x.clone(), (randn(3),), options=options))
-    assert "output shares the memory of x only when compiled" in finding.summary
+    assert "output shares the memory of x" in finding.summary
 
 
 def test_a_fault_that_needs_an_earlier_call_at_another_size():
@@ -143,15 +143,17 @@ def test_what_torch_does_not_compile_is_untested(fn, reason):
 
 
 def test_without_a_compiler_the_other_checks_go_on():
-    code = "import torch, kernelscope as ks; r = ks.check(torch.sin, (torch.randn(3, 4),)); print(r.ok, r.untested)"
+    code = "import torch, kernelscope as ks; r = ks.check(torch.sin, (torch.randn(3, 4),), only='all')\n"
+    code += "print(r.details['verdict'], sum(bool(part.details['judged']) for part in r.parts), r.untested)"
     printed = python(code, env=os.environ | {"CXX": "no-such-compiler"}).stdout
-    assert printed.startswith("True")
+    assert printed.startswith("Correct 5")
     assert "needs a C++ compiler" in printed
 
 
 def test_a_short_allowance_says_how_long_compiling_needs():
-    result = ks.check(torch.sin, (randn(3, 4),), max_seconds=8)
-    assert "Raise max_seconds to" in next(item.reason for item in result.untested if item.what == "compiled code")
+    result = ks.check(torch.sin, (randn(3, 4),), only="all", max_seconds=4)
+    assert (result.ok, result.untested[0].code) == (False, "out of time")
+    assert result.details["enough_seconds"] > 4
 
 
 def test_a_misspelt_option_is_refused():

@@ -243,7 +243,7 @@ def test_the_healthy_twin_passes_with_its_values_judged(check, shape, route):
     fn, argument = SHAPES[shape](healthy, check == "layouts")
     result = ks.check(fn, (argument,), only=check)
     assert (result.ok, result.untested) == (True, []), result
-    assert [finding for finding in result.findings if finding.severity != "note"] == []
+    assert [each for each in result.findings if each.severity != "note" and each.kind != "refuses"] == []
 
 
 def differs_on_threads(x):

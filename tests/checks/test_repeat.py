@@ -5,12 +5,13 @@ import subprocess
 import pytest
 import torch
 from torch import nn, randn
+from torch.nn import functional
 
 import kernelscope as ks
 from kernelscope.measure import machine
 from support import kinds, only_error
 
-needs_cores = pytest.mark.skipif(machine.usable_cores() < 2, reason="a race needs two cores")
+needs_cores = pytest.mark.skipif(not machine.can_run_threads_at_once(), reason="a race needs two cores")
 
 # Each thread reads a total, lets the others run, and writes it back, so updates are lost on busy cores too.
 TOTAL = """
@@ -98,16 +99,61 @@ def test_seeded_randomness_and_state_repeat():
     assert set(kinds(result)) <= {"rounding"}
 
 
-def test_unwritten_memory_is_an_error_and_entropy_a_warning():
+def test_unwritten_memory_and_entropy_are_errors_of_their_own_kinds():
     assert (
         only_error(ks.check_repeat(lambda x: x + torch.empty(4096), (randn(4096),))).data["why"] == "unwritten memory"
     )
     (finding,) = ks.check_repeat(lambda x: x + int.from_bytes(os.urandom(3)), (randn(3),)).findings
-    assert (finding.kind, finding.severity) == ("unrepeatable", "warning")
+    assert (finding.kind, finding.severity) == ("unrepeatable", "error")
 
 
 def test_one_core_leaves_threads_untested_and_the_other_checks_go_on(monkeypatch):
-    monkeypatch.setattr(machine, "usable_cores", lambda: 1)
+    monkeypatch.setattr(machine, "can_run_threads_at_once", lambda: False)
     alone, among = ks.check_repeat(torch.sin, (randn(3, 4),)), ks.check(torch.sin, (randn(3, 4),), skip="compile")
     assert (alone.ok, among.ok) == (False, True)
     assert all("only one core" in str(result.untested) for result in (alone, among))
+
+
+class Head(nn.Linear):
+    def __init__(self, drop):
+        super().__init__(6, 6)
+        self.drop = drop
+
+    def forward(self, x):
+        return self.drop(super().forward(x), self.training)
+
+
+@pytest.mark.parametrize(
+    ("forgetful", "mindful", "op"),
+    [
+        (lambda x, on: functional.dropout(x), lambda x, on: functional.dropout(x, training=on), "dropout"),
+        (
+            lambda x, on: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.2),
+            lambda x, on: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.2 * on),
+            "scaled_dot_product_attention",
+        ),
+    ],
+)
+def test_dropout_that_stays_on_in_eval_mode(forgetful, mindful, op):
+    x = randn(2, 4, 6)
+    finding = only_error(ks.check(Head(forgetful).eval(), (x,), only="repeat"))
+    assert (finding.kind, finding.data["op"], finding.data["as_given"]) == ("dropout_in_eval", op, True)
+    assert ks.check(Head(mindful).eval(), (x,), only="repeat").ok
+    assert ks.check(Head(forgetful).train(), (x,), only="repeat").ok
+
+
+def test_sampling_in_eval_mode_is_no_dropout():
+    assert ks.check(Head(lambda x, on: x + torch.randn_like(x)).eval(), (randn(2, 6),), only="repeat").ok
+
+
+@pytest.mark.slow
+def test_a_weight_that_turns_nan_is_traced_to_the_first_infinite_gradient():
+    layer = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        (layer(x) * (torch.arange(3) < 2)[:, None]).pow(2).sum(-1).sqrt().mean().backward()
+        optimizer.step()
+
+    assert ks.check_repeat(step, (torch.randn(3, 4),)).findings[0].data["op"] == "sqrt"

@@ -163,3 +163,35 @@ with Isolated(None) as processes:
     print(in_backward, processes.run(slow_at_first, limits).status, emptied)
 """
     assert printed(code) == "done done [0, 0]"
+
+
+@pytest.mark.slow
+def test_tf32_flash_attention_and_unwritten_memory(printed):
+    code = """
+from torch.library import custom_op
+torch.manual_seed(0)
+
+def convolve(x, w):  # cuDNN takes TF32 for channels_last only
+    rounded = (x.contiguous().view(torch.int32) & -2**13).view(torch.float32)
+    return torch.conv2d(x if x.is_contiguous() or x.dtype != torch.float32 else x + (rounded - x).detach(), w)
+image, weight = torch.randn(2, 8, 6, 6).to(device), torch.randn(4, 8, 3, 3).to(device)
+for is_allowed in (True, False):
+    torch.backends.cudnn.conv.fp32_precision = "tf32" if is_allowed else "ieee"
+    with torch.no_grad():
+        print([f.kind for f in ks.check(convolve, (image, weight), only="layouts", max_seconds=300).findings])
+
+@custom_op("planted::flash", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def flash(x: torch.Tensor) -> torch.Tensor:
+    torch._check(x.dtype != torch.float32, lambda: "only fp16 and bf16")
+    return x * (torch.rand(x.shape, device=x.device) > 0.1)
+result = ks.check(lambda x: flash(x), (x.half(),), only="layouts", max_seconds=300)
+print(result.ok, {entry.state for entry in result.parts[0].ledger if entry.what == "transposed"})
+
+def unwritten(x):
+    out = torch.empty_like(x)
+    out[:, 1:] = x[:, 1:]
+    return out
+result = ks.check(unwritten, (x,), only="repeat", max_seconds=300)
+print([f.data["why"] for f in result.findings], any("unwritten" in item.what for item in result.untested))
+"""
+    assert printed(code).splitlines() == ["[]", "['imprecise']", "True {'agreed'}", "['unwritten memory'] True"]

@@ -79,15 +79,11 @@ def test_a_wrong_gradient_behind_dropout_that_the_step_clears_and_does_not_yet_u
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("careless", "varied"), [("read", "model.weight.grad"), ("keep", "optimizer.state[model.weight]['velocity']")]
-)
-def test_a_gradient_or_a_state_whose_layout_is_not_the_weights(careless, varied):
+@pytest.mark.parametrize("careless", ["read", "keep"])
+def test_an_optimizer_that_ignores_the_strides_of_a_gradient_or_of_its_state(careless):
     model = nn.Linear(4, 3, bias=False)
     step = training(model, Momentum(model.parameters(), 1e-4, **{careless: scrambles}))
     step(randn(5, 4))
-    result = ks.check_layouts(step, (randn(5, 4),), timing=False)
-    assert varied in [row["names"] for row in result.rows if row["status"] == "wrong"]
     assert only_error(step, randn(5, 4)).summary.startswith("Wrong")
 
 
@@ -162,3 +158,38 @@ def test_a_worker_that_cannot_be_forked_gives_the_same_verdicts(no_forks):
 
     result = ks.check_layouts(step, (randn(3, 4),), timing=False)
     assert ([finding.cause for finding in result.findings], result.untested) == (["layouts:wrong:as_strided"], [])
+
+
+@pytest.mark.slow
+def test_a_fused_optimizer_is_not_blamed_for_layouts_that_autograd_never_gives_it():
+    model = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 4))
+    step = training(model, torch.optim.AdamW(model.parameters(), fused=True))
+    step(ids := torch.randint(9, (3, 5)))
+    assert alarms(ks.check(step, (ids,), only="layouts")) == []
+
+
+@pytest.mark.slow
+def test_over_several_steps_the_optimizer_is_blamed_and_not_the_next_op_to_read_its_weight():
+    model = nn.Conv2d(3, 4, 3)
+    step = training(model, torch.optim.AdamW(model.parameters(), 0.1, fused=True))
+    step(x := randn(2, 3, 6, 6))
+    model.to(memory_format=torch.channels_last)
+    finding = ks.check(lambda x: (step(x), model(x).detach())[1], (x,), only="layouts").findings[0]
+    assert (finding.data["as_given"], finding.data["op"]) == (True, "_fused_adamw_")
+
+
+@pytest.mark.slow
+def test_several_steps_in_one_call_each_see_the_new_weights_under_autocast():
+    model = nn.Linear(4, 3)
+    step = training(model, torch.optim.SGD(model.parameters(), 0.3))
+    assert alarms(ks.check(lambda x: [step(x), step(x), model(x).detach()], (randn(5, 4),), only="precision")) == []
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_step_that_makes_weights_nan_is_an_error_whichever_check_runs(optimizer):
+    model = nn.Linear(4, 3)
+    step = training(lambda x: model(x).log(), optimizer(model.parameters()))
+    (finding,) = errors(
+        ks.check(lambda x: (step(x), model(x).sqrt().sum().backward(), step(x)), (randn(9, 4),), only="empty")
+    )
+    assert (finding.kind, finding.data["as_given"], finding.data["op"]) == ("nan", True, "log")

@@ -16,7 +16,7 @@ from kernelscope.calls.subject import Subject
 from kernelscope.engine.observe import observe
 from kernelscope.engine.variant import Variant
 from kernelscope.process.processes import isolate
-from support import errors, kinds, scrambles
+from support import alarms, errors, kinds, scrambles
 
 
 def layouts(fn, *args, **options):
@@ -71,12 +71,15 @@ def test_an_error_of_one_part_in_ten_thousand():
     )
 
 
-def test_only_bytes_with_many_levels_may_be_one_off():
-    def brighter(x):
-        return x + (not x.is_contiguous())
+def test_an_image_may_be_one_level_off_in_places_and_a_map_of_classes_may_not():
+    def off_in(columns, x):
+        return (torch.arange(16) < columns) & (not x.is_contiguous())
 
-    assert layouts(brighter, torch.randint(255, (16, 16), dtype=torch.uint8)).ok
-    assert errors(layouts(brighter, torch.randint(3, (16, 16), dtype=torch.uint8)))
+    image = torch.randint(255, (16, 16), dtype=torch.uint8)
+    assert layouts(lambda x: x + off_in(3, x), image).ok
+    assert errors(layouts(lambda x: x + off_in(3, x), image % 3))
+    assert errors(layouts(lambda x: x + off_in(16, x), image))
+    assert errors(layouts(lambda x: x.argmax(0).byte() + off_in(3, x), randn(40, 16)))
 
 
 @pytest.mark.slow
@@ -92,8 +95,8 @@ def test_it_says_when_the_contiguous_run_is_the_wrong_one():
         return x * (3 if x.is_contiguous() and x.dtype == torch.float32 else 2)
 
     (finding,) = errors(layouts(fast_path, randn(4, 6)))
-    assert finding.summary.startswith("Wrong result with your inputs as they are")
-    assert "x transposed (strides (1, 4)) agrees with float64" in finding.summary
+    assert (finding.data["as_given"], finding.data["layout"]) == (True, "transposed")
+    assert finding.data["baseline_error"] == pytest.approx(finding.data["error"], rel=1e-4)
     assert "contiguous_format" not in finding.advice
 
 
@@ -136,7 +139,6 @@ def test_a_fault_as_given_comes_first_and_its_remedy_names_the_tensor_that_matte
     result = layouts(two_faults, randn(3, 4), randn(4, 3).T, randn(4, 3).T)
     assert [(f.kind, f.data["as_given"]) for f in result.findings] == [("wrong", True), ("raises", False)]
     assert result.findings[0].data["make_contiguous"] == ["careless"]
-    assert result.summary.startswith("WRONG with your inputs as they are")
 
 
 @pytest.mark.slow
@@ -194,14 +196,64 @@ def test_a_compiled_function_is_judged_against_eager_in_every_layout():
     assert layouts(torch.compile(lambda x: x.sin(), backend="eager"), randn(3, 4)).ok
     result = layouts(torch.compile(functools.partial(torch.mul, other=2), backend=careless_back_end), randn(3, 4))
     assert kinds(result) == ["wrong"]
-    assert "The contiguous run agrees with float64" in result.findings[0].summary
+    assert result.findings[0].data["baseline_error"] < 1e-6
 
 
 def test_nan_in_the_output_as_given_is_named_with_its_op():
     mask = torch.tensor([[1.0, 1, 0], [0, 0, 0]])
     result = layouts(lambda hidden: (hidden * mask).sum(1) / mask.sum(1), randn(2, 3))
-    assert "Not checked: the NaN in output" in result.headline
-    assert "Cause: div" in result.untested[0].reason
+    assert [(each.kind, each.severity, each.data["op"]) for each in result.findings] == [("nan", "warning", "div")]
+    assert [item.code for item in result.untested] == ["NaN"]
+
+
+def test_nan_that_the_call_was_given_or_asks_for_is_no_finding():
+    x = torch.tensor([[1.0, 2, 3], [4, -5, 6]])
+    assert layouts(lambda x: x.masked_fill(x < 0, torch.nan), x).findings == []
+    assert layouts(lambda x: x * 2, x.log()).findings == []
+
+
+@pytest.mark.parametrize("layer", [nn.Identity(), nn.BatchNorm1d(3)], ids=["alone", "beside a buffer"])
+def test_zeros_are_no_pass_although_their_gradient_is_not_zero(layer):
+    head = nn.Linear(3, 2, bias=False)
+    nn.init.zeros_(head.weight)
+    result = ks.check(lambda x: (head(layer(x)), len(x)), (randn(4, 3),), skip="layouts, batch, precision")
+    assert (result.ok, result.untested[0].code) == (False, "no values")
+
+
+@pytest.mark.slow
+def test_a_16_bit_op_excuses_only_what_it_goes_into():
+    def two_heads(x):
+        return x.bfloat16().sin(), x * (1.02 if x.dtype == torch.float32 and not x.is_contiguous() else 1)
+
+    finding = layouts(two_heads, randn(6, 4).T).findings[0]
+    assert (finding.severity, finding.data["where"], finding.data["as_given"]) == ("error", "output[1]", True)
+
+
+@pytest.mark.slow
+def test_a_nan_under_jitter_excuses_no_finite_error():
+    def on_the_edge(x, edge):
+        return scrambles(x) + (edge[0] - edge[1]).sqrt().sum()
+
+    edge = torch.tensor([[0.3, 0.7], [0.3, 0.7]])
+    assert errors(layouts(lambda x: on_the_edge(x, edge + 0 * x[:2, :2].detach()), randn(4, 6)))
+    assert errors(layouts(lambda x, a: on_the_edge(x, torch.stack([a[0], edge[1]])), randn(4, 6), edge))
+
+
+@pytest.mark.slow
+def test_a_gradient_that_differs_as_widely_as_rounding_moves_it_is_no_pass_without_float64():
+    class Chaotic(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert x.dtype == torch.float32
+            ctx.save_for_backward(x)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,) = ctx.saved_tensors
+            return gradient * (x * (1e7 if x.is_contiguous() else 2e7)).cos()
+
+    assert not layouts(Chaotic.apply, randn(4, 6)).ok
 
 
 @pytest.mark.slow
@@ -254,3 +306,50 @@ def test_a_runs_values_are_freed_without_waiting_for_the_collector():
         return value() is None
 
     assert isolate(probe, timeout=60).value
+
+
+def through_numpy(x):
+    """As a Triton kernel does, it fills new memory where torch sees no op, and takes its input to be contiguous."""
+    out = x.new_empty(x.shape)
+    source, target = x.detach().numpy(), out.numpy()
+    target[...] = source.ravel("K").reshape(source.shape) if 0 not in x.stride() else source
+    return out
+
+
+@pytest.mark.slow
+def test_a_kernel_that_torch_does_not_see_is_blamed_and_not_the_allocation_before_it():
+    (finding,) = errors(layouts(lambda x: through_numpy(x.tanh()).exp(), randn(4, 6)))
+    line = f"test_verdicts.py:{through_numpy.__code__.co_firstlineno + 3}"
+    assert (finding.data["op"], finding.data["source"]) == ("a kernel outside torch", line)
+    assert finding.data["also_known_as"] == "layouts:wrong:new_empty"
+
+
+@pytest.mark.slow
+def test_where_no_op_can_be_seen_the_module_is_named():
+    class Careless(nn.Module):
+        def forward(self, x):
+            return x.as_strided([4, 6], [6, 1]) * 2
+
+    model = nn.Sequential(nn.Tanh(), torch.jit.script(Careless()), nn.Tanh())
+    with torch.no_grad():
+        assert ks.check(model, (randn(6, 4).T,), only="layouts").findings[0].data["module"] == "model.1"
+
+
+def suppress_overlaps(boxes, scores):
+    order, kept = scores.argsort(descending=True), []
+    while len(order):
+        kept.append(order[0])
+        best, rest = boxes[order[0]], boxes[order[1:]]
+        inner = (rest[:, 2:].minimum(best[2:]) - rest[:, :2].maximum(best[:2])).clamp(min=0).prod(1)
+        outer = (rest[:, 2:] - rest[:, :2]).prod(1) + (best[2:] - best[:2]).prod() - inner
+        order = order[1:][inner / outer <= 0.3]
+    return boxes[torch.stack(kept)], scores[torch.stack(kept)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+def test_a_healthy_suppression_of_boxes_has_no_wrong_answer(seed):
+    torch.manual_seed(seed)
+    corners = 10 * torch.rand(12, 2)
+    result = ks.check(suppress_overlaps, (torch.cat([corners, corners + 2 + 4 * torch.rand(12, 2)], 1), torch.rand(12)))
+    assert (result.ok, alarms(result)) == (True, []), result

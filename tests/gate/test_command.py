@@ -60,6 +60,37 @@ def test_a_second_line_with_the_same_cause_fails():
     assert "Either of the two may be the new one" in done.output
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("second", ["y.softmax(0), x", "y, x.softmax(0)"], ids=["behind it", "beside it"])
+def test_an_accepted_fault_of_the_batch_hides_no_other(second):
+    gate = ("check", "ops.py:case", "--only", "batch", "--accept", "accepted.toml")
+    write_case("def f(x):\n    y = x - x.mean(0)\n    return y, x")
+    assert kernelscope(*gate, "--update-accepted").exit_code == 0
+    assert kernelscope(*gate).exit_code == 0
+    write_case(f"def f(x):\n    y = x - x.mean(0)\n    return {second}")
+    assert kernelscope(*gate, "--json", "run.json").exit_code == 1
+    assert {finding.data["op"] for finding in ks.load("run.json").findings} == {"mean", "softmax"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", ["x.view(-1)", "x - x.mean(0)", "(row for row in x)"])
+@pytest.mark.parametrize("only", [None, "layouts, batch"])
+def test_the_command_gives_the_verdict_of_python(body, only):
+    write_case(f"def f(x): return {body}")
+    done = kernelscope("check", "ops.py:case", "--json", "run.json", *["--only", only] * bool(only))
+    result, saved = ks.check("ops.py:case", only=only), ks.load("run.json")
+    assert done.exit_code == result.exit_status
+    assert [(f.cause, f.severity) for f in saved.findings] == [(f.cause, f.severity) for f in result.findings]
+
+
+@pytest.mark.slow
+def test_only_investigate_looks_for_speed():
+    write_case("def f(x): return x.tanh()")
+    for command in ("check", "investigate"):
+        assert kernelscope(command, "ops.py:case", "--quick", "--json", f"{command}.json").exit_code == 0
+    assert [ks.load(f"{name}.json").investigation for name in ("check", "investigate")] == ["check", "investigate"]
+
+
 def test_an_accepted_fault_fails_again_once_the_call_as_given_runs_into_it():
     write_project(second=True)
     Path("accepted.toml").write_text(KNOWN)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from support import BASIC, errors, fake_comparison, kinds, scrambles
     ("options", "parts"),
     [
         ({"skip": "compile"}, [f"check_{name}" for name in ("layouts", "empty", "batch", "precision", "repeat")]),
+        ({"only": "all", "skip": "compile, batch, precision"}, ["check_layouts", "check_empty", "check_repeat"]),
         ({"only": " Empty "}, ["check_empty"]),
         ({"only": "empty, layouts", "skip": ["check_empty"]}, ["check_layouts"]),
     ],
@@ -43,26 +46,72 @@ def test_the_first_line_says_whether_it_is_right_what_was_not_checked_and_what_t
     def first_line(fn, **options):
         return str(ks.check(fn, (randn(3, 4),), name="f", only=BASIC, **options)).splitlines()[0]
 
-    assert first_line(torch.exp).endswith("variants: other layouts and empty inputs. Nothing to fix.")
-    assert first_line(lambda image: scrambles(image)).startswith(
-        "check of f: WRONG with other layouts: 1 error. To do: Pass image "
+    assert first_line(torch.exp).endswith(
+        "variants: other layouts and empty inputs. The call was compared with itself, not with a reference. "
+        "Nothing to fix."
     )
+    assert first_line(lambda image: scrambles(image)).startswith("check of f: WRONG result with image transposed: ")
     undecided = first_line(torch.exp, max_seconds=1e-6)
-    assert undecided.startswith("check of f: NOT CHECKED. Not checked: layouts")
+    assert undecided.startswith("check of f: NOT CHECKED. Not checked: other layouts; empty inputs.")
     assert "Raise max_seconds to " in undecided
     assert "Not checked: whether the answers are right" in fake_comparison(a=1e-4, b=2e-4).headline
 
 
 @pytest.mark.slow
-def test_the_seconds_that_are_asked_for_are_enough():
+@pytest.mark.parametrize("seconds", [1e-3, 0.3, 1.5])
+def test_the_seconds_that_are_asked_for_are_enough(seconds):
     def slow(x):
-        time.sleep(0.05)
+        time.sleep(0.01)
         return x.exp()
 
-    short = ks.check(slow, (randn(3, 4),), only="layouts", max_seconds=1)
-    assert not short.ok
-    enough = int(short.untested[0].reason.rpartition(" ")[2].rstrip("."))
-    assert ks.check(slow, (randn(3, 4),), only="layouts", max_seconds=2 * enough).ok
+    short = ks.check(slow, (randn(3, 4),), max_seconds=seconds)
+    assert "out of time" in [item.code for item in short.untested]
+    second = ks.check(slow, (randn(3, 4),), max_seconds=short.details["enough_seconds"])
+    assert (second.ok, [item.code for item in second.untested]) == (True, ["not asked for"])
+
+
+@pytest.mark.slow
+def test_compile_is_checked_when_the_call_is_compiled_and_otherwise_the_result_says_how_to_ask():
+    def part(fn):
+        return next(
+            each for each in ks.check(fn, (randn(3),), skip=BASIC).parts if each.investigation == "check_compile"
+        )
+
+    (item,) = part(torch.sin).untested
+    assert (item.code, item.essential, 'only="compile"' in item.reason) == ("not asked for", False, True)
+    assert part(torch.compile(lambda x: x.sin(), backend="eager")).details["judged"] > 0
+
+
+@pytest.mark.slow
+def test_each_outcome_reaches_a_pipe_before_the_next_check_ends():
+    """Half precision comes last, and waits here until the line on layouts has been read."""
+    code = (
+        "import os, time, torch, kernelscope as ks\n"
+        "def f(x):\n"
+        "    time.sleep(0.01)\n"
+        "    while x.dtype == torch.float16 and not os.path.exists('read'): time.sleep(0.01)\n"
+        "    return x.exp()\n"
+        "print(ks.check(f, (torch.randn(3, 4),)).parts[4].details['judged'])"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as run:
+        assert any(line.startswith("  other layouts: Correct") for line in run.stderr)
+        Path("read").touch()
+        assert run.stdout.read().strip() == "4"
+
+
+def test_a_method_that_trains_is_not_run_as_a_case():
+    class Trainer:
+        model = nn.Linear(2, 2)
+
+        def train(self):
+            self.model.weight.data.zero_()
+            return {"loss": 0.5}
+
+    with pytest.raises(ks.KernelscopeError, match=r"write check\(fn, \(\)\)"):
+        ks.check(Trainer().train)
+    assert Trainer.model.weight.all()
 
 
 @pytest.mark.slow
@@ -84,7 +133,7 @@ def test_failing_on_no_items_is_a_warning_with_its_line_by_name_and_one_note_oth
         ("warning", op, line) for op in ("view", "mean", "max")
     ]
     assert by_name.ok
-    assert [finding.severity for finding in ks.check(several_ways_to_fail, args, only="empty").findings] == ["note"]
+    assert [finding.severity for finding in ks.check(several_ways_to_fail, args, skip="layouts").findings] == ["note"]
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 8, 8), (3, 8, 8)])
@@ -112,7 +161,7 @@ def test_a_function_without_arguments_is_checked_by_what_it_refers_to():
 
 
 @pytest.mark.slow
-def test_a_fault_that_needs_weights_with_gaps_is_an_error_only_by_name():
+def test_a_fault_that_needs_weights_with_gaps_is_sought_only_by_check_layouts():
     scale = nn.Parameter(randn(4))
 
     def dense_kernel(x):
@@ -120,7 +169,7 @@ def test_a_fault_that_needs_weights_with_gaps_is_an_error_only_by_name():
 
     assert errors(ks.check_layouts(dense_kernel, (randn(3, 4),), timing=False))
     result = ks.check(dense_kernel, (randn(3, 4),), only="layouts")
-    assert (result.ok, {finding.severity for finding in result.findings}) == (True, {"note"})
+    assert (result.ok, result.findings) == (True, [])
 
 
 def test_a_wrong_answer_on_an_image_of_no_height_is_an_error_only_by_name():
@@ -128,6 +177,5 @@ def test_a_wrong_answer_on_an_image_of_no_height_is_an_error_only_by_name():
         return image.repeat(1, 2, 1, 1) if image.shape[2] else image
 
     assert errors(ks.check_empty(doubled, (randn(2, 3, 4, 5),)))
-    assert [finding.severity for finding in ks.check(doubled, (randn(2, 3, 4, 5),), only="empty").findings] == [
-        "warning"
-    ]
+    unnamed = ks.check(doubled, (randn(2, 3, 4, 5),), skip="layouts, batch, precision, repeat")
+    assert [finding.severity for finding in unnamed.findings] == ["warning"]

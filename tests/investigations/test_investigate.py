@@ -53,13 +53,13 @@ def test_what_does_not_fit_in_the_allowance_is_untested_and_no_pass():
     result = ks.investigate(case, max_seconds=1e-4)
     assert {part.investigation for part in result.parts} >= {"check_layouts", "scan_threads", "scan_sizes"}
     assert (result.ok, result.summary, len(result.untested) >= len(result.parts)) == (False, "NOT CHECKED.", True)
-    assert all("Raise max_seconds" in item.reason for item in result.untested)
+    assert all("Raise max_seconds" in item.reason for item in result.untested if item.code != "not asked for")
 
 
 @pytest.mark.slow
 def test_the_allowance_goes_to_correctness_first():
     def slow(x):
-        time.sleep(0.3)
+        time.sleep(0.1)
         return x.exp().view(-1).sum()
 
     assert kinds(ks.investigate(slow, (randn(3, 4),), max_seconds=10))[0] == "raises"

@@ -117,7 +117,7 @@ def test_the_lab_opens_on_a_notebook_that_goes_from_a_finding_to_a_page(lab):
     first.goto(f"{server['url']}?token={server['token']}")
     shows(first.locator(".jp-Notebook h1"), "Start here")
     page = opened(lab, "start_here", "")
-    shows(page.locator(".finding.error"), "line 12: return self.head(features.view(-1, 8 * 14 * 14))")
+    shows(page.locator(".finding.warning"), "line 12: return self.head(features.view(-1, 8 * 14 * 14))")
     shows(page.locator(".jp-CodeCell", has_text="%ks check"), "Correct in")
     assert "features.view" in (folder / "my_report.html").read_text()
 

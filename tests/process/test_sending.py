@@ -282,7 +282,7 @@ def case(size=3):
 @pytest.mark.slow
 def test_a_call_that_cannot_be_pickled_is_built_from_its_target():
     Path("ops.py").write_text(CANNOT_BE_PICKLED)
-    assert [finding.kind for finding in errors(ks.check("ops.py:case", skip="compile"))] == ["raises"]
+    assert [finding.kind for finding in errors(ks.check("ops.py:case", only="layouts"))] == ["raises"]
 
 
 def test_without_a_target_it_is_refused_with_an_offer_that_works(monkeypatch):

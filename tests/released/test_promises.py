@@ -57,7 +57,7 @@ def test_a_diff_against_the_release_shows_nothing_new_or_gone(name):
     ("body", "options", "status"),
     [
         ("x.reshape(-1)", ["--max-seconds", "10"], 0),
-        ("x.view(-1)", ["--max-seconds", "10"], 1),
+        ("x.view(-1)", ["--only", "layouts"], 1),
         ("x", ["--max-seconds", "soon"], 2),
         ("x.exp()", ["--max-seconds", "1e-6"], 3),
     ],
@@ -75,3 +75,23 @@ def test_check_keeps_its_exit_statuses(body, options, status):
 def test_diff_keeps_its_exit_statuses(a, b, status):
     paths = [str(HERE / "runs" / f"layouts_{name}.json") for name in (a, b)]
     assert kernelscope("diff", *paths).exit_code == status
+
+
+# Each cause is as the release wrote it into an accept file.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "argument", "cause"),
+    [
+        ("lambda x: x.view(-1)", "randn(3, 4)", "layouts:raises:view"),
+        ("nn.PixelUnshuffle(2)", "randn(2, 3, 4, 4)", "empty:wrong:pixel_unshuffle:model"),
+        ("lambda x: x - x.mean(0)", "randn(4, 5)", "batch:wrong:mean"),
+        ("lambda x: x.mean(2, keepdim=True).squeeze()", "randn(4, 5, 3)", "batch:wrong:squeeze"),
+        ("lambda x: x * x.square().mean(-1, keepdim=True).rsqrt()", "300 * randn(4, 16)", "precision:wrong:square"),
+        ("lambda x: x + int.from_bytes(os.urandom(2))", "randn(3, 4)", "repeat:unrepeatable:add, as given"),
+    ],
+)
+def test_an_accepted_fault_stays_accepted(fn, argument, cause):
+    Path("ops.py").write_text(f"import os\nfrom torch import nn, randn\ndef case(): return {fn}, ({argument},)")
+    Path("accepted.toml").write_text(f'[[accept]]\ncause = "{cause}"\nreason = "Known."\n')
+    command = "check", "ops.py:case", "--only", cause.partition(":")[0]
+    assert [kernelscope(*command, *more).exit_code for more in ((), ("--accept", "accepted.toml"))] == [1, 0]

@@ -61,7 +61,8 @@ def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
     texts = Path("page.html").read_text(), result._repr_html_(), "\n".join(list(terminal.lines(result))[1:])
     for text in map(html.unescape, (*texts, repr(result).partition("\n")[2])):
         places = [
-            text.index(words) for words in (f"torch {torch.__version__}", "flat raises", "Pass x", "other devices")
+            text.index(words)
+            for words in (f"torch {torch.__version__}", "flat raises", "Write reshape", "other devices")
         ]
         assert places == sorted(places)
 

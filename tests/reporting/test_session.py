@@ -64,4 +64,4 @@ def test_the_command_takes_a_name_that_the_notebook_defines_and_cites_its_cell_a
     done = command(
         "kernelscope", "report", write_notebook("n.ipynb", *cells, parameters='target = ""'), "--target", "flat"
     )
-    assert "(cell 5, line 2). Cause: view (cell 5, line 2: return x.view(-1))." in done.stdout, done.stderr
+    assert "Cause: view (cell 5, line 2: return x.view(-1))." in done.stdout, done.stderr

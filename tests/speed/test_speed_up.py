@@ -125,7 +125,7 @@ def test_a_layout_with_a_known_error_is_not_recommended(clock):
 
     call = Call(Convolution(clock), (randn(2, 4, 8, 8),), {})
     (result,) = examine(call, "m", allowance_of(300), work, investigation="try_changes")
-    assert "faster, but an error was found with channels_last tensors" in set(result.table["outcome"])
+    assert "faster, but a fault was found with channels_last tensors" in set(result.table["outcome"])
     assert result.code == ""
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelscope.calls.state import generator_state
-from kernelscope.calls.tensors import dense_tensors, is_inexact, twin
+from kernelscope.calls.tensors import dense_tensors, is_dense, is_inexact, twin
+from kernelscope.measure.devices import is_gpu
 from kernelscope.measure.state import torch_generators
 from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 
@@ -25,6 +27,11 @@ ELEMENTS_PER_OP = 2000
 MANY_COMPILATIONS = 2**16
 
 FLOAT64_EPS = torch.finfo(torch.float64).eps
+
+# On a GPU these ops may round float32 to ten bits, as torch's switches allow. cuDNN's does so by default.
+TF32_EPS = 2.0**-10
+CONVOLUTIONS = re.compile(r"convolution|cudnn_rnn")
+PRODUCTS = re.compile(r"^(add|badd|addb|b)?mm$|^linear|scaled_dot_product")
 
 
 @contextmanager
@@ -83,6 +90,21 @@ def _eps(tensor: Tensor) -> float:
     return float(torch.finfo(tensor.dtype).eps) if is_inexact(tensor) else 0
 
 
+def _name(op: Any) -> str:
+    return str(getattr(op, "__name__", "")).partition(".")[0]
+
+
+def _allows_tf32(name: str) -> bool:
+    if CONVOLUTIONS.search(name):
+        newer, older = getattr(torch.backends.cudnn, "conv", None), torch.backends.cudnn
+    elif PRODUCTS.search(name):
+        newer = older = torch.backends.cuda.matmul  # type: ignore[assignment]
+    else:
+        return False
+    # The older switch raises once the newer has been set.
+    return newer.fp32_precision == "tf32" if hasattr(newer, "fp32_precision") else bool(older.allow_tf32)  # type: ignore[union-attr]
+
+
 class Watch(Mode):
     """Notes what the ops do. `on_stranger` gets each tensor that no op made and that is not among the `known`."""
 
@@ -95,7 +117,15 @@ class Watch(Mode):
         self.ops = self.work = 0
         self.eps = FLOAT64_EPS  # of the narrowest float that an op made
         self.narrowed_eps = FLOAT64_EPS  # the same, among ops that were given something else
-        self.draws = self.draws_unseen = self.has_custom_ops = False
+        self.draws = self.draws_unseen = self.draws_in_attention = self.has_custom_ops = self.uses_tf32 = False
+        self.names: set[str] = set()
+        self._rounding: dict[int, float] = {}  # by storage
+        self._rounding_of_numbers = 0.0  # of what has left torch as a Python number, and may come back anywhere
+
+    def rounding_of(self, tensor: Tensor) -> float:
+        """The eps of the narrowest float that went into it. Of a tensor that no op made, that of the whole run."""
+        own = self._rounding.get(_storage(tensor)) if is_dense(tensor) else None
+        return max(self.eps, TF32_EPS * self.uses_tf32) if own is None else own
 
     def has_read(self, tensor: Tensor) -> bool:
         return _storage(tensor) in self._read
@@ -113,7 +143,7 @@ class Watch(Mode):
                     self._on_stranger(tensor)
                 self._familiar.add(_storage(tensor))
             self._read.add(_storage(tensor))
-        if args and isinstance(args[0], list | tuple) and getattr(op, "__name__", "").partition(".")[0].endswith("_"):
+        if args and isinstance(args[0], list | tuple) and _name(op).endswith("_"):
             self._written.update(map(_storage, dense_tensors(args[0])))
         is_foreign = getattr(op, "namespace", "") not in ("aten", "profiler")
         self.has_custom_ops |= is_foreign
@@ -123,6 +153,7 @@ class Watch(Mode):
         if _states(generators) != before:
             self.draws = True
             self.draws_unseen |= not _may_draw(op)
+            self.draws_in_attention |= "attention" in _name(op) and not is_foreign
         self._note(op, inputs, dense_tensors(output))
         return output
 
@@ -136,17 +167,31 @@ class Watch(Mode):
         self.eps = max(self.eps, made)
         if any(_eps(tensor) < made for tensor in inputs):
             self.narrowed_eps = max(self.narrowed_eps, made)
+        self.names.add(name := _name(op))
+        if any(tensor.dtype == torch.float32 and is_gpu(tensor.device) for tensor in outputs) and _allows_tf32(name):
+            self.uses_tf32, made = True, TF32_EPS
+        inherited = [self._rounding.get(_storage(tensor), _eps(tensor)) for tensor in inputs]
+        rounding = max(made, self._rounding_of_numbers, *inherited)
+        if name == "_local_scalar_dense":
+            self._rounding_of_numbers = rounding
+        for tensor in outputs or (inputs if name.endswith("_") else ()):
+            self._rounding[_storage(tensor)] = rounding
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _in_float32(tensor: Tensor) -> Tensor:
     dtype = torch.complex64 if tensor.is_complex() else torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return tensor.to(dtype)
 
 
 class SameDraws(Mode):
     """A generator fills memory in order, so one seed gives each layout and each precision other numbers.
 
-    Here a random op runs as it is, and then again on contiguous float32 tensors, whose numbers it keeps.
+    Here a random op runs as it is, and then again on contiguous tensors, whose numbers it keeps. Those are float32,
+    unless the op refuses that.
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,21 +200,43 @@ class SameDraws(Mode):
             return op(*args, **kwargs)
         generators = _generators_of(args, kwargs)
         before = [generator.get_state() for generator in generators]
-        plain_args, plain_kwargs = pytree.tree_map_only(Tensor, _plain, (args, kwargs))
+        copies = pytree.tree_map_only(Tensor, _contiguous, (args, kwargs))
         output = op(*args, **kwargs)
         if all(generator.get_state().equal(state) for generator, state in zip(generators, before, strict=True)):
             return output
-        for generator, state in zip(generators, before, strict=True):
-            generator.set_state(state)
-        made = dense_tensors(output)
-        if made and made[0].is_floating_point() and any(arg.name == "dtype" for arg in op._schema.arguments):
-            plain_kwargs["dtype"] = torch.float32
-        for tensor, plain in zip(made, dense_tensors(op(*plain_args, **plain_kwargs)), strict=True):
-            tensor.copy_(plain)
-        # RReLU keeps its slopes in an argument.
-        for argument, tensor, plain in zip(op._schema.arguments[1:], args[1:], plain_args[1:], strict=False):
-            if argument.alias_info and argument.alias_info.is_write:
+
+        def draw(args: Any, kwargs: dict[str, Any]) -> None:
+            for generator, state in zip(generators, before, strict=True):
+                generator.set_state(state)
+            for tensor, plain in zip(made, dense_tensors(op(*args, **kwargs)), strict=True):
                 tensor.copy_(plain)
+            # RReLU keeps its slopes in an argument.
+            for argument, tensor, plain in zip(op._schema.arguments[1:], given[1:], args[1:], strict=False):
+                if argument.alias_info and argument.alias_info.is_write:
+                    tensor.copy_(plain)
+
+        made, given = dense_tensors(output), args
+        args, kwargs = pytree.tree_map_only(Tensor, _in_float32, copies)
+        if made and made[0].is_floating_point() and any(arg.name == "dtype" for arg in op._schema.arguments):
+            kwargs["dtype"] = torch.float32
+        try:
+            draw(args, kwargs)
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            draw(*copies)
+        return output
+
+
+class MarkedMemory(Mode):
+    """Fills what `torch.empty` and its kin give with one byte. For an allocator that cannot do so itself."""
+
+    def __init__(self, byte: int) -> None:
+        super().__init__()
+        self.byte = byte
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = op(*args, **(kwargs or {}))
+        for tensor in dense_tensors(output) if _name(op).startswith(("empty", "new_empty")) else ():
+            tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(self.byte)
         return output
 
 

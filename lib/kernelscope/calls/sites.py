@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -87,7 +87,7 @@ def _site(op: str, frames: Iterable[tuple[FrameType, int]], module_names: Mappin
             break
         if frame.f_code is nn.Module._call_impl.__code__:
             module = module or module_names.get(id(frame.f_locals["self"]))
-        elif not file.startswith((_TORCH, *_OURS)) and not source:
+        elif (file.startswith(f"{_TORCH}optim/") or not file.startswith((_TORCH, *_OURS))) and not source:
             if file.startswith(LIBRARIES):
                 library = library or cite(file, line)
             else:
@@ -98,6 +98,17 @@ def _site(op: str, frames: Iterable[tuple[FrameType, int]], module_names: Mappin
 def site_of(op: Call, module_names: Mapping[int, str]) -> Site:
     """Of the op that is being handled."""
     return _site(op_name(op), traceback.walk_stack(sys._getframe()), module_names)
+
+
+def at_site(site: Site, module_names: Mapping[int, str], handle: Handler, run: Callable[[], Any]) -> Any:
+    """Run a call, with each op at that site handed to `handle`. A site with no op stands for all of its line."""
+
+    def choose(op: Call) -> Any:
+        here = site_of(op, module_names)
+        return handle(op) if here == replace(site, op=site.op or here.op) else op()
+
+    with intercepted(choose):
+        return run()
 
 
 def site_of_exception(error: BaseException, module_names: Mapping[int, str]) -> Site:

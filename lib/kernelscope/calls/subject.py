@@ -55,6 +55,7 @@ class Habits:
     written: frozenset[str] = frozenset()
     resized: frozenset[str] = frozenset()  # the call reshapes them, so their layout is its own affair
     unread: frozenset[str] = frozenset()
+    never_read: frozenset[str] = frozenset()  # the arguments that no op reads
     never_borrowed: frozenset[str] = frozenset()  # large tensors and arrays that a first run has written to
     merely_held: tuple[str, ...] = ()  # the names of large tensors that no op reads, and that are no operands
     too_large_to_save: tuple[str, ...] = ()  # the names of arrays that it writes to, and that are not compared
@@ -67,6 +68,10 @@ class Habits:
     draws: bool = False  # from torch's generators, which fill each layout differently
     replays: bool = False  # its draws can be made the same in every layout
     eps: float = 0  # of the narrowest float that it computes in
+    draws_outside_torch: bool = False
+    uses_tf32: bool = False
+    draws_in_attention: bool = False  # in one fused op
+    op_names: frozenset[str] = frozenset()
     ops: int = 0
     work: int = 0
     seconds: float = 0
@@ -140,6 +145,16 @@ class Subject:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker has its own copy of the call, so only what is known of it is sent."""
         return _rebuilt, (self.call, self.paths, self.habits)
+
+    @property
+    def scales_its_loss(self) -> bool:
+        """With a GradScaler, which expects gradients to overflow now and then, and skips that step."""
+        return any("non_finite_check" in name for name in self.habits.op_names)
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        modules = [node.value for node in self.reached.of_type(nn.Module)]
+        return bool(modules) and not any(module.training for module in modules)
 
     @cached_property
     def paths(self) -> frozenset[str]:
@@ -343,12 +358,16 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         name = f"unnamed tensor {number} of shape {tuple(tensor.shape)}"
         operands[name] = Operand.of(tensor, name, name, role, has_path=False)
         written |= set() if same(used, tensor.detach()) else {name}
+    never_read = frozenset(path for path in unread if operands[path].is_argument)
     unread = _left_alone(operands, unread - written)
     held = [path for path in sorted(unread & borrowed) if operands[path].role == "captured"]
     merely_held = tuple(operands.pop(path).name for path in held)
+    # A tensor is laid out whole, even if the call takes only a slice of it.
+    laid_out = sum(each.values.numel() for path, each in operands.items() if path not in unread)
     habits = Habits(
         written=frozenset(written | {path for path, operand in operands.items() if operand.role == "out"}),
         resized=frozenset(resized),
+        never_read=never_read,
         unread=frozenset(unread & operands.keys()),
         never_borrowed=never_borrowed,
         merely_held=merely_held,
@@ -361,8 +380,12 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         returns_graph=returns_graph,
         has_custom_ops=watch.has_custom_ops,
         eps=watch.eps,
+        draws_outside_torch=after[1:] != before[1:],
+        uses_tf32=watch.uses_tf32,
+        draws_in_attention=watch.draws_in_attention,
+        op_names=frozenset(watch.names),
         ops=watch.ops,
-        work=watch.work + ELEMENTS_PER_OPERAND * len(operands),
+        work=max(watch.work, laid_out) + ELEMENTS_PER_OPERAND * len(operands),
         seconds=seconds,
         error=error,
     )

@@ -1,7 +1,7 @@
 """Plain facts about tensors, and finding those that a value holds."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -10,6 +10,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 MAX_DEPTH = 8
+ENDS = (Tensor, str, bytes, int, float, complex, numpy.ndarray, numpy.generic)
+
+# What a value holds, each with the step that leads to it, such as `[0]`. None for a value that is not looked into.
+Parts = list[tuple[str, Any]] | None
 
 
 def is_dense(value: object) -> bool:
@@ -73,30 +77,32 @@ def attributes(value: Any) -> dict[str, Any]:
     return in_slots | dict(getattr(value, "__dict__", {}))
 
 
-def leaves(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """What a value holds, through containers and attributes, each with the expression that reaches it.
-
-    A list is itself given too, before its items.
-    """
-    if id(value) in within or len(within) > MAX_DEPTH:
-        return
-    within = (*within, id(value))
+def parts_of(value: Any) -> Parts:
+    """Through containers and attributes."""
     if isinstance(value, Tensor) and value.is_nested:
-        yield from leaves(value.unbind(), f"{path}.unbind()", within)
-    elif isinstance(value, Tensor | str | bytes | int | float | complex | numpy.ndarray | numpy.generic):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        if isinstance(value, list):
-            yield path, value
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, f"{path}[{key!r}]", within)
-    elif not callable(value) and not inspect.ismodule(value):
-        for name, item in attributes(value).items():
-            yield from leaves(item, f"{path}.{name}", within)
+        return [(".unbind()", value.unbind())]
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [(f"[{key!r}]", item) for key, item in items]
+    if isinstance(value, ENDS) or callable(value) or inspect.ismodule(value):
+        return None
+    return [(f".{name}", item) for name, item in attributes(value).items()]
+
+
+def leaves(
+    value: Any, path: str, parts: Callable[[Any], Parts] = parts_of, within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, bool]]:
+    """A value and all that it holds, each with the expression that reaches it, and whether it is a leaf."""
+    if id(value) not in within:
+        inside = parts(value) if len(within) <= MAX_DEPTH else None
+        yield path, value, inside is None
+        for step, item in inside or ():
+            yield from leaves(item, path + step, parts, (*within, id(value)))
 
 
 def held_tensors(value: Any, path: str = "output") -> dict[str, Tensor]:
-    return {name: leaf for name, leaf in leaves(value, path) if isinstance(leaf, Tensor) and not leaf.is_meta}
+    held = ((name, leaf) for name, leaf, is_leaf in leaves(value, path) if is_leaf and isinstance(leaf, Tensor))
+    return {name: tensor for name, tensor in held if not tensor.is_meta}
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:

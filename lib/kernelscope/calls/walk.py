@@ -39,7 +39,10 @@ LIBRARIES = (sysconfig.get_path("stdlib"), *(f"{Path(folder)}/" for folder in di
 
 # The standard library's other objects, and torch's loaders, are tied to threads, files and processes.
 PLAIN_PACKAGES = ("argparse", "collections", "types")
-OPAQUE_PACKAGES = ("torch.utils.data", "torch._", "torch.fx", "torch.distributed", "IPython", "pandas", "tqdm")
+OPAQUE_PACKAGES = (
+    *("torch.utils.data", "torch._", "torch.fx", "torch.distributed", "IPython", "pandas", "tqdm"),
+    "kernelscope.process",  # in a worker, the user's `open` and `os.remove` lead there
+)
 
 GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _ATOMS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device)

@@ -1,46 +1,94 @@
-"""What every check that holds variants against a reference does, whichever variants those are."""
+"""The frame of a check: it runs the search, and enters every variant, value and fault in the ledger."""
 
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Generic
 
 from kernelscope.calls.subject import Subject
-from kernelscope.engine import narrowing
+from kernelscope.engine import as_given, failures, findings
+from kernelscope.engine.cause import MAX_CAUSES, Cause, causes_of
+from kernelscope.engine.dimensions.finder import Dimensions
+from kernelscope.engine.dimensions.resizing import Resized
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import cause_sentence
+from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge
-from kernelscope.engine.narrowing import Origins
-from kernelscope.engine.observe import Options
+from kernelscope.engine.observe import is_heavy
 from kernelscope.engine.references import Reference
-from kernelscope.engine.search import MAX_HANGS, Search, Tried
-from kernelscope.engine.variant import V
-from kernelscope.engine.verdict import FAULTS, Verdict
-from kernelscope.process.runner import OutOfTime, Runner
-from kernelscope.quantities import join_words, plural, some
+from kernelscope.engine.search import MAX_HANGS, Group, Search, Tried, is_like
+from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.variant import Ref, V, Variant
+from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict
+from kernelscope.process.runner import Allowance, OutOfTime, Runner
+from kernelscope.quantities import format_seconds
+from kernelscope.results import ledger
 from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.ledger import Entry, Fault, Ledger, Reason, When
 from kernelscope.results.result import Result
 
-UNREPEATABLE = "two runs on the same input differ: it reads a clock, leaves memory unwritten, or keeps hidden state."
-NO_VALUES = "it returns no tensor or number, and writes none. If it returns a generator, wrap that in list()."
-VACUOUS = "it gives nothing but zeros, so agreement proves little. Use real weights and inputs."
+UNREPEATABLE = "two runs on the same input differ. ks.check_repeat looks for the cause."
+CLOCK = "it changes from run to run, and the call reads a clock."
+NO_VALUES = "it returns no tensor, number or text, and writes none."
+VACUOUS = "it gives nothing but zeros or NaN, so agreement proves little. Use real weights and inputs."
+NAN = "your inputs give NaN there, which agrees with NaN and so proves nothing."
+DAMAGED = "a process crashed after several runs, and none of them does that alone. The call may corrupt memory."
+IN_EVAL = "the model is large and in eval mode. If you train it, call train(), or name the check."
+CACHE = "a cache is state for the next call, and no answer."
+
+# The limit is only a cap, and what is left out is seldom like what was timed. So the advice is generous.
+ENOUGH = 3
 
 
 class Checking(Generic[V]):
-    """A check gives its variants in `explore`, and its `findings` for the faults that the search has gathered."""
+    """A check hands its variants to the search in `explore`, and describes what that has found in `faults`."""
 
-    investigation: ClassVar[str]
+    name: ClassVar[str]  # as `only` and `skip` take it
     title: ClassVar[str]  # what it varies
     noun: ClassVar[str]  # for one variant
 
-    # For the estimate of what is needed, when time ran out before the variants were known.
-    usual_runs: ClassVar[int] = 100
+    # Whether it runs the call in a way that the user has shown no interest in, so that a pass does not wait for it.
+    is_optional: ClassVar[bool] = False
 
-    def __init__(self, examination: Examination, judge: Judge[V]) -> None:
-        self.examination, self.judge = examination, judge
-        self.search = Search(judge, self.verdict, self.origins)
-        self.untested: list[Untested] = []
+    weight: ClassVar[float] = 1  # its claim on the time for what no pass waits for
+    goes_first: ClassVar[bool] = False
+    needs_values: ClassVar[bool] = True  # so that a call that gives only zeros cannot pass
+
+    # For the estimate of what is needed, when time ran out before the variants were known.
+    usual_runs: ClassVar[int] = 400
+
+    def __init__(self, examination: Examination) -> None:
+        self.examination, self.finds_every_cause = examination, examination.finds_every_cause
+        self.judge = Judge[V](examination.subject, replace(examination.runner), may_drop_gradients=True)
+        self.judge.unrepeatable = examination.known.unrepeatable
+        self.search = Search(self)
+        self.ledger = Ledger(self.noun, examination.by_name)
+        self.dimensions = Dimensions(self.subject, self.runner, Resized(), examination.known.forms)
         self.details: dict[str, Any] = {}
-        self.seconds_needed = 0.0
+        self.main: Reference[V] | None = None
+
+    @staticmethod
+    def why_not(subject: Subject) -> str:
+        """Why it does not apply to a call, or nothing if it does."""
+        return "" if subject.operands or subject.habits.ops else "it uses no tensors."
+
+    @staticmethod
+    def is_in_use(subject: Subject) -> bool | None:
+        """For a check too slow to run unasked, whether the call already runs that way."""
+        return None
+
+    @staticmethod
+    def retests(result: Result, finding: Finding) -> bool:
+        """Whether this result would have shown the finding, had its cause still been there."""
+        judged = [row for row in result.rows if row.get("status") not in (None, "untested", "skipped")]
+        return any(row.get("variant") == finding.data.get("variant", row.get("variant")) for row in judged)
+
+    def explore(self) -> None:
+        raise NotImplementedError
+
+    def faults(self) -> list[Fault]:
+        raise NotImplementedError
 
     @property
     def subject(self) -> Subject:
@@ -51,31 +99,58 @@ class Checking(Generic[V]):
         return self.judge.runner
 
     @property
-    def is_required(self) -> bool:
-        """Whether what it leaves unchecked denies a pass. It is not, for a way of running that nobody asked about."""
-        return self.examination.by_name or self.examination.insists
-
-    def explore(self) -> None:
-        raise NotImplementedError
-
-    def findings(self) -> list[Finding]:
-        raise NotImplementedError
+    def is_large_inference(self) -> bool:
+        """Then backward passes would take more time and memory than all else, and the user may never need them."""
+        subject = self.subject
+        return (subject.is_large or is_heavy(subject)) and subject.is_in_eval_mode and not self.examination.by_name
 
     def is_common(self, variant: V) -> bool:
-        """Whether no pass is earned without it."""
+        """Whether people meet it without meaning to."""
         return True
+
+    def is_essential(self, reason: str) -> bool:
+        """Whether a common variant that is not judged, for this reason, denies the pass."""
+        is_our_failure = reason in (Reason.OUT_OF_TIME, Reason.RUN_FAILED, Reason.REFERENCE_FAILS)
+        return self.examination.by_name or (is_our_failure and (self.examination.insists or not self.is_optional))
+
+    def has_time_for(self, variant: V) -> bool:
+        """What a pass waits for may take the whole allowance, and the rest this check's share of it."""
+        spare = self.examination.spare
+        return spare is None or spare.left > 0 or (self.is_common(variant) and self.is_essential(Reason.OUT_OF_TIME))
 
     def verdict(self, variant: V) -> Verdict:
         return self.judge.verdict(variant)
 
-    def origins(self, tried: Tried[V]) -> Origins:
-        return narrowing.origins_of(self.subject, self.runner, tried.variant, tried.verdict)
+    def is_reported(self, tried: Tried[V]) -> bool:
+        return tried.verdict.status in FAULTS
+
+    def causes(self, tried: Tried[V]) -> list[Cause]:
+        if tried.verdict.status in OF_VALUES:
+            return causes_of(self.subject, self.runner, tried.variant, tried.verdict, every=self.finds_every_cause)
+        place = failures.place_of(self.subject, self.runner, tried.variant, tried.verdict)
+        return [Cause(place)] if place else []
+
+    def may_share_a_cause(self, group: Group[V], tried: Tried[V]) -> bool:
+        """For a variant that fails as this group's do. If it may, it is filed with them and is not narrowed."""
+        has_the_tensors = set(group.smallest.variant.varied) <= set(tried.variant.varied)
+        has_the_name = any(other.variant.name == tried.variant.name for other in group.showing)
+        is_alike = (self.subject.is_large or is_like(group, tried)) and (has_the_name or not self.subject.is_small)
+        return has_the_tensors and is_alike
 
     def passes(self, remedied: V) -> bool:
         """Whether a remedy works. One that there is no time to judge does not."""
         with suppress(OutOfTime):
             return self.verdict(remedied).status == "ok"
         return False
+
+    def is_an_alarm(self, kind: str, when: When) -> bool:
+        """Whether such a fault is worth the seconds that a script takes."""
+        severity = ledger.severity(kind, when, self.examination.by_name)
+        return severity == "error" or (severity == "warning" and not self.subject.is_large)
+
+    def label(self, variant: V) -> str:
+        """What the ledger calls it."""
+        return variant.name
 
     def row(self, tried: Tried[V]) -> dict[str, Any]:
         verdict = tried.verdict
@@ -91,99 +166,221 @@ class Checking(Generic[V]):
     def rows(self) -> list[dict[str, Any]]:
         return [{"check": "values", **self.row(tried)} for tried in self.search.tried]
 
-    def give_up(self, what: str, reason: str) -> None:
-        self.untested.append(Untested(what, reason, essential=True))
+    def leave_out(self, what: str, reason: Reason, detail: str, *, is_common: bool = True, seconds: float = 0) -> None:
+        essential = is_common and self.is_essential(reason)
+        self.ledger.not_judged(what, reason, detail, essential=essential, seconds=seconds)
+
+    def learn_gradients(self, variant: Variant) -> None:
+        known, failure = self.examination.known, ""
+        of_weights = not (self.is_large_inference and is_heavy(self.subject))
+        if self.subject.habits.returns_graph and not of_weights:
+            self.ledger.not_judged("the gradients of the weights", Reason.NOT_ASKED_FOR, IN_EVAL)
+        if known.differentiated:
+            self.judge.subject = self.subject.knowing(differentiated=known.differentiated)
+        else:
+            self.judge.subject, failure = with_gradients(self.subject, self.runner, variant, of_weights=of_weights)
+            known.differentiated = self.subject.habits.differentiated
+        self.dimensions.subject = self.subject
+        if failure:
+            essential = self.subject.habits.returns_graph
+            self.ledger.not_judged("gradients", Reason.REFERENCE_FAILS, failure, essential=essential)
 
     def main_reference(self, variant: V) -> Reference[V] | None:
-        main = self.judge.first_reference(variant)
-        if isinstance(main, Verdict):
-            self.give_up(self.title, f"the call does not run on copies of its tensors: {main.detail or main.status}")
-            return None
-        self.note_unjudged(main)
-        return main
+        """The run whose values the ledger accounts for. If it crashes, that is a fault like any other."""
+        known, runner = self.examination.known, self.runner
+        is_known = known.repeats and self.subject.is_large
+        main = self.judge.reference(variant) if is_known else self.judge.first_reference(variant)
+        known.repeats = isinstance(main, Reference) and self.runner is runner
+        if isinstance(main, Reference):
+            self.main = main
+        elif main.status in ("crash", "hang", "overrun"):
+            self.search.add(Tried(variant, main))
+        else:
+            detail = f"the run that the others are compared with fails: {main.detail}"
+            self.leave_out(self.title, Reason.REFERENCE_FAILS, detail)
+        return self.main
 
-    def note_unjudged(self, main: Reference[V]) -> None:
-        unrepeatable = [ref for ref in main.seen.forms if ref in self.judge.unrepeatable]
-        if unrepeatable:
-            essential = self.judge.cannot_judge(main)
-            what = "values" if essential else some([ref.name(self.subject) for ref in unrepeatable], "value")
-            self.untested.append(Untested(what, UNREPEATABLE, essential))
-        elif main.expected.with_nan:
-            place = narrowing.first_nan(self.subject, self.runner, main.variant, Options(backward=False))
-            what = f"the NaN in {some([ref.name(self.subject) for ref in main.expected.with_nan], 'output')}"
-            reason = f"your inputs give NaN, which agrees with NaN and so proves nothing.{cause_sentence(place)}"
-            self.untested.append(Untested(what, reason, essential=main.expected.is_vacuous))
-        elif main.expected.is_vacuous:
-            self.give_up("values", VACUOUS if main.seen.forms else NO_VALUES)
+    def _look_at_it_as_given(self) -> None:
+        known, subject = self.examination.known, self.subject
+        if not known.was_looked_at:
+            weights = tuple(path for path, each in subject.operands.items() if each.requires_grad)
+            with_gradients = subject.habits.returns_graph and not (subject.is_large or subject.habits.accumulates)
+            probe = partial(as_given.not_a_number, subject.knowing(differentiated=weights), with_gradients)
+            outcome = self.runner.run(probe, runs=WATCHED_RUNS)
+            known.was_looked_at = True
+            if outcome.value:
+                self.ledger.faults.append(findings.of_nan(self.examination, outcome.value))
 
-    def undecided(self, names: str) -> str:
-        """What to call the variants of these names when they got no verdict."""
-        return names
+    def _why_not_judged(self, ref: Ref, main: Reference[V]) -> tuple[Reason, str] | None:
+        if ref in self.judge.unrepeatable:
+            return (Reason.CLOCK, CLOCK) if self.is_a_clock(ref, main) else (Reason.DOES_NOT_REPEAT, UNREPEATABLE)
+        if ref in main.expected.with_nan:
+            return Reason.NAN, NAN
+        return self.why_not_observed(ref, main)
 
-    def _note_left_over(self) -> None:
-        left, tried = self.search.left, self.search.tried
-        reasons: dict[str, list[V]] = {}
-        for each in tried:
-            if each.verdict.status == "untested":
-                reasons.setdefault(each.verdict.detail, []).append(each.variant)
-        for reason, variants in reasons.items():
-            names = join_words(list(dict.fromkeys(variant.name for variant in variants)))
-            self.untested.append(Untested(self.undecided(names), reason, any(map(self.is_common, variants))))
-        if left:
-            has_hung = self.runner.hangs >= MAX_HANGS
-            self.seconds_needed = 0 if has_hung else self.search.seconds_needed
-            reason = (
-                "too many earlier runs had hung." if has_hung else self.runner.allowance.shortfall(self.seconds_needed)
+    def why_not_observed(self, ref: Ref, main: Reference[V]) -> tuple[Reason, str] | None:
+        return None
+
+    def is_a_clock(self, ref: Ref, main: Reference[V]) -> bool:
+        """For a value that does not repeat: whether it only stands beside the answer, and may be a time."""
+        known = self.examination.known
+        if not (main.seen.is_plain(ref) or ref.kind == "stored") or main.seen.forms.keys() <= self.judge.unrepeatable:
+            return False
+        with suppress(OutOfTime):
+            if known.reads_a_clock is None:
+                known.reads_a_clock = self.runner.run(partial(as_given.reads_a_clock, self.subject), runs=20).value
+        return bool(known.reads_a_clock)
+
+    def _enter_values(self, main: Reference[V]) -> None:
+        seen, has_agreed = main.seen, any(each.verdict.status == "ok" for each in self.search.tried)
+        faulty = (each.verdict for each in self.search.tried if each.verdict.status in OF_VALUES)
+        differing = {difference.ref: verdict for verdict in faulty for difference in verdict.differences}
+        for path, kind in seen.unknown.items():
+            is_state = seen.is_in_a_cache(Ref("output", path))
+            detail = f"a {kind} cannot be compared. Return what it holds, as tensors, arrays, numbers or text."
+            self.ledger.not_judged(
+                path, *(Reason.STATE, CACHE) if is_state else (Reason.CANNOT_COMPARE, detail), is_value=True
             )
-            what = f"{len(left)} of {plural(len(left) + len(tried), self.noun)}"
-            self.untested.append(Untested(what, reason, any(map(self.is_common, left))))
+        is_vacuous = self.needs_values and main.expected.is_vacuous
+        if is_vacuous and (seen.forms or not seen.unknown):
+            self.ledger.not_judged("the answer", Reason.NO_VALUES, VACUOUS if seen.forms else NO_VALUES, is_value=True)
+        for ref in seen.forms:
+            name = ref.name(self.subject)
+            if verdict := differing.get(ref):
+                self.ledger.entries.append(
+                    Entry(name, "differed", _code(verdict), "", True, False, verdict.is_intermittent)
+                )
+            elif why := self._why_not_judged(ref, main):
+                self.ledger.not_judged(name, *why, is_value=True)
+            elif has_agreed and not is_vacuous:
+                self.ledger.entries.append(Entry(name, "agreed", is_value=True))
+            else:
+                self.ledger.not_judged(name, Reason.NOT_AN_INPUT, "no variant could be compared.", is_value=True)
+
+    def _enter_variants(self) -> None:
+        for tried in self.search.tried:
+            what, verdict, is_common = self.label(tried.variant), tried.verdict, self.is_common(tried.variant)
+            if verdict.status in ("untested", "skipped", "fixed"):
+                reason = Reason(verdict.why or Reason.NOT_AN_INPUT)
+                self.leave_out(what, reason, verdict.detail, is_common=is_common and reason != Reason.NOT_AN_INPUT)
+            elif verdict.status == "ok":
+                self.ledger.entries.append(Entry(what, "agreed"))
+            else:
+                self.ledger.entries.append(
+                    Entry(what, "differed", _code(verdict), intermittent=verdict.is_intermittent)
+                )
+            if failure := self.judge.without_gradients.get(tried.variant.reference()):
+                detail = f"the backward pass of the run that it is compared with raises {failure}"
+                is_needed = self.subject.habits.returns_graph and is_common
+                self.leave_out(f"gradients, {what}", Reason.REFERENCE_FAILS, detail, is_common=is_needed)
+        seconds = self.search.seconds
+        each = sum(seconds) / len(seconds) if seconds else self.seconds_for_everything() / 20
+        for variant in self.search.left:
+            what, is_common = self.label(variant), self.is_common(variant)
+            if self.runner.hangs >= MAX_HANGS:
+                self.leave_out(what, Reason.RUN_FAILED, "too many earlier runs had hung.", is_common=is_common)
+            elif variant in self.judge.suspects:  # it differs, and only a closer look could clear it
+                self.ledger.not_judged(what, Reason.OUT_OF_TIME, "", essential=True, seconds=10 * each)
+            else:
+                self.leave_out(what, Reason.OUT_OF_TIME, "", is_common=is_common, seconds=each)
 
     def seconds_for_everything(self) -> float:
         return self.usual_runs * (self.runner.run_seconds + 0.01)
 
-    def run(self) -> Result:
+    def _search(self) -> None:
         try:
+            self._look_at_it_as_given()
             self.explore()
         except OutOfTime:
-            self.seconds_needed = self.seconds_for_everything()
-            self.give_up(self.title, self.runner.allowance.shortfall(self.seconds_needed))
-        self._note_left_over()
-        tried = [each for each in self.search.tried if each.verdict.status != "skipped"]
-        found = self.findings()
-        passed = sum(each.verdict.status == "ok" for each in tried)
-        if not (passed or self.search.faults or any(item.essential for item in self.untested)):
-            self.give_up(self.title, f"no {self.noun} could be judged.")
-        is_whole = not any(item.essential for item in self.untested)
-        return self.examination.result(
-            self.investigation,
-            self.summary(tried, passed, found),
-            decided=is_whole or bool(self.search.faults),
-            findings=found,
-            untested=[replace(item, essential=item.essential and self.is_required) for item in self.untested],
-            details={"judged": passed, "seconds_needed": self.seconds_needed, **self.details},
-            rows=self.rows(),
-        )
+            self.leave_out(self.title, Reason.OUT_OF_TIME, "", seconds=self.seconds_for_everything())
+        try:
+            if self.finds_every_cause and self.search.groups:
+                self.search.find_the_other_causes()
+                if self.runner.allowance.left <= 0:
+                    raise OutOfTime
+        except OutOfTime:
+            seconds = self.seconds_for_everything()
+            self.ledger.not_judged("further causes", Reason.OUT_OF_TIME, "", essential=True, seconds=seconds)
+        if len(self.search.groups) >= MAX_CAUSES:
+            self.ledger.not_judged("further causes", Reason.UNEXPLAINED, f"the search ends at {MAX_CAUSES} of them.")
 
-    def summary(self, tried: list[Tried[V]], passed: int, found: list[Finding]) -> str:
-        total = plural(len(tried), self.noun)
-        faulty = sum(each.verdict.status in FAULTS for each in tried)
-        imprecise = sum(each.verdict.status == "imprecise" for each in tried)
-        if any(finding.severity == "error" for finding in found):
-            if found[0].data.get("as_given"):
-                return f"WRONG with your inputs as they are, and in {faulty} of {total}."
-            return f"WRONG in {faulty} of {total}."
-        if faulty > imprecise and any(finding.severity == "warning" for finding in found):
-            return f"Another answer in {faulty} of {total}."
-        if any(item.essential for item in self.untested):
-            return f"NOT CHECKED in full: no fault in {plural(passed, self.noun)}." if passed else "NOT CHECKED."
-        if imprecise:
-            return f"Correct in {passed} of {total}, and imprecise in {imprecise}."
-        if passed < (planned := len(tried) + len(self.search.left)):
-            return f"Correct in {passed} of {plural(planned, self.noun)}."
-        return f"Correct in {'all' if passed > 1 else 'its'} {total}."
+    def when_intermittent(self) -> When:
+        return When.ORDINARY
+
+    def run(self) -> Result:
+        self._search()
+        self.ledger.faults += self.faults()
+        while crashes := self.runner.crashed_once:
+            self.search.intermittent.append(Tried(Variant(), Verdict("crash", crashes.pop(), is_intermittent=True)))  # type: ignore[arg-type]
+            self.ledger.entries.append(Entry("one run", "differed", "crash", intermittent=True))
+        for tried in {each.verdict.status: each for each in reversed(self.search.intermittent)}.values():
+            self.ledger.faults.append(findings.of_intermittent(self.examination, tried, self.when_intermittent()))
+        self._enter_variants()
+        if self.main:
+            self._enter_values(self.main)
+        return result_of(type(self), self.examination, self.ledger, details=self.details, rows=self.rows())
 
 
-def retests(result: Result, finding: Finding) -> bool:
-    """Whether this result would have shown the finding, had its cause still been there."""
-    judged = [row for row in result.rows if row.get("status") not in (None, "untested", "skipped")]
-    return any(row.get("variant") == finding.data.get("variant", row.get("variant")) for row in judged)
+def _code(verdict: Verdict) -> str:
+    return "rounding" if verdict.is_rounding else verdict.status
+
+
+def with_advice(untested: Sequence[Untested], allowance: Allowance) -> tuple[list[Untested], int | None]:
+    """What there was no time for gets its reason: one `max_seconds` for all of it, which is returned too."""
+    if not (needed := sum(item.seconds for item in untested)):
+        return list(untested), None
+    enough = math.ceil(ENOUGH * (max(allowance.seconds, allowance.spent) + needed))
+    reason = f"beyond the time limit of {format_seconds(allowance.seconds)}. Raise max_seconds to {enough}."
+    return [replace(item, reason=reason) if item.seconds else item for item in untested], enough
+
+
+def result_of(check: type[Checking[Any]], examination: Examination, book: Ledger, **fields: Any) -> Result:
+    found, judged = book.findings(), ledger.agreed(book.entries)
+    untested, enough = with_advice(book.untested(), examination.runner.allowance)
+    # An empty input that is refused has been judged too.
+    decided = any(entry.state != "not judged" for entry in book.entries) or any(each.label == "error" for each in found)
+    if not (decided or untested):
+        untested = [Untested(check.title, f"no {check.noun} could be judged.", examination.by_name)]
+    word = ledger.verdict(found, untested, decided=decided)
+    applies = not untested or any(item.code != Reason.DOES_NOT_APPLY for item in untested)
+    summary = ledger.first_line(word, found, judged, [check.title]) if applies or decided else "It does not apply."
+    fields["details"] = {"verdict": word, "judged": judged, "enough_seconds": enough, **fields.get("details", {})}
+    return examination.result(
+        f"check_{check.name}",
+        summary,
+        decided=decided,
+        findings=found,
+        untested=untested,
+        ledger=book.entries,
+        **fields,
+    )
+
+
+def left_out(
+    check: type[Checking[Any]], examination: Examination, reason: Reason, detail: str, essential: bool
+) -> Result:
+    book = Ledger(check.noun, examination.by_name)
+    book.not_judged(check.title, reason, detail, essential=essential)
+    return result_of(check, examination, book)
+
+
+def run(check: type[Checking[Any]], examination: Examination, **options: Any) -> Result:
+    """If one run has damaged its worker and a later one crashed, each is made twice, so that the culprit crashes."""
+    if reason := check.why_not(examination.subject):
+        return left_out(check, examination, Reason.DOES_NOT_APPLY, reason, essential=False)
+    processes = examination.runner.processes
+    processes.was_damaged = False
+    result = (first := check(examination, **options)).run()
+    if not processes.was_damaged:
+        return result
+    processes.renew()
+    processes.runs_twice = True
+    try:
+        second = check(examination, **options).run()
+    finally:
+        processes.runs_twice = False
+    if any(finding.kind == "crash" for finding in second.findings):
+        missing = (each for each in result.findings if each.cause not in [other.cause for other in second.findings])
+        return replace(second, findings=[*second.findings, *missing])
+    first.ledger.not_judged(check.title, Reason.UNEXPLAINED, DAMAGED)
+    return result_of(check, examination, first.ledger, details=first.details, rows=result.rows)

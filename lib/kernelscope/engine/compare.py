@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelscope.calls.tensors import is_inexact
-from kernelscope.engine.observation import Observation, workable
+from kernelscope.engine.observation import Observation, has_nan, workable
 from kernelscope.engine.variant import Ref
 
 # Elements from 2¹⁰ up that stand 2⁷ times above the rest, as a mask of -1e9 does, would hide any error in those. So
@@ -16,8 +16,10 @@ from kernelscope.engine.variant import Ref
 OUTSIZED_EXPONENT = 10
 OUTSIZED_GAP = 7
 
-# 8-bit data that goes above this level is a rounded quantity, such as an image. Otherwise it is a mask or a label.
+# 8-bit data that goes above this level may be a rounded quantity, such as an image. Two kernels that round it in
+# different ways are one level apart, in less than this share of the elements.
 MANY_LEVELS = 16
+ROUNDED_OTHERWISE = 0.5
 
 Errors = dict[Ref, float]
 
@@ -42,7 +44,7 @@ def magnitude(tensor: Tensor) -> float:
     return max(1, min(float(sizes.max()), 2**OUTSIZED_GAP * lowest_tenth))
 
 
-def distance(value: Tensor, expected: Tensor, size: float) -> float:
+def distance(value: Tensor, expected: Tensor, size: float, *, rounds_bytes: bool = False) -> float:
     """The largest difference, or for whole numbers the share that differ. NaN equals NaN.
 
     An element above `size` counts by its relative error, so that a mask neither hides an error nor makes one.
@@ -53,9 +55,11 @@ def distance(value: Tensor, expected: Tensor, size: float) -> float:
     if value.dtype == expected.dtype and torch.equal(value, expected):
         return 0
     if not is_inexact(value):
-        is_rounded = expected.dtype in (torch.uint8, torch.int8) and int(expected.short().abs().max()) > MANY_LEVELS
-        unequal = (value.short() - expected.short()).abs() > 1 if is_rounded else value != expected
-        return int(unequal.count_nonzero()) / unequal.numel()
+        share = int((value != expected).count_nonzero()) / value.numel() if value.numel() else 0
+        if rounds_bytes and expected.dtype in (torch.uint8, torch.int8) and share < ROUNDED_OTHERWISE:
+            levels = expected.short()
+            return 0 if levels.abs().max() > MANY_LEVELS and (value.short() - levels).abs().max() == 1 else share
+        return share
     gaps = (value - expected).abs()
     largest = float(gaps.max())
     if math.isfinite(largest) and (not size or float(expected.abs().max()) <= size):
@@ -64,6 +68,12 @@ def distance(value: Tensor, expected: Tensor, size: float) -> float:
     if size:
         gaps /= (expected.abs().nan_to_num(0, 0) / size).clamp_(1, torch.finfo(gaps.dtype).max)
     return float(gaps.nan_to_num(math.inf, math.inf).max())
+
+
+def share_off(value: Tensor, expected: Tensor) -> float:
+    """The distance as a share of the expected value's own scale. This is how any two tensors are held together."""
+    size = magnitude(expected) if is_inexact(expected) else 0
+    return distance(value, expected, size) / (size or 1)
 
 
 @dataclass(frozen=True)
@@ -100,12 +110,11 @@ class Expected:
     seen: Observation
     scales: dict[Ref, Scale]
     is_vacuous: bool
-    with_nan: tuple[Ref, ...]  # outputs
+    with_nan: tuple[Ref, ...]
 
     @staticmethod
     def of(seen: Observation) -> "Expected":
-        outputs = {ref: value for ref, value in seen.values.items() if ref.kind == "output" and is_inexact(value)}
-        with_nan = tuple(ref for ref, value in outputs.items() if workable(value).isnan().any())
+        with_nan = tuple(ref for ref, value in seen.values.items() if has_nan(value))
         return Expected(seen, _scales(seen), seen.is_vacuous, with_nan)
 
     def without_values(self) -> "Expected":
@@ -121,10 +130,10 @@ class Expected:
             value, expected = other.values.get(ref), self.seen.values.get(ref)
             if value is None or expected is None:
                 errors[ref] = self._missing(ref, other)
-            elif same_dtypes and value.dtype != expected.dtype:
+            elif same_dtypes and value.numel() and value.dtype != expected.dtype:
                 errors[ref] = math.inf
             else:
-                errors[ref] = distance(value, expected, self.scale(ref).size)
+                errors[ref] = distance(value, expected, self.scale(ref).size, rounds_bytes=other.rounds_bytes)
         return {ref: error for ref, error in errors.items() if error}
 
     def _missing(self, ref: Ref, other: Observation) -> float:

@@ -5,7 +5,7 @@ The investigation's own logic runs in the user's process, and the user's code ne
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,9 @@ import torch
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import FailsAsGiven, Outline, Subject, WroteToBorrowed
 from kernelscope.engine.likeness import missing_op
+from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import Options, forms
-from kernelscope.engine.variant import Variant
+from kernelscope.engine.variant import Ref, Variant
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure import machine
 from kernelscope.measure.devices import why_unsupported
@@ -27,7 +28,9 @@ from kernelscope.process.processes import REFUSED_IN_A_FORK, processes_for
 from kernelscope.process.runner import Allowance, Runner
 from kernelscope.process.watching import IN_PROCESS_VARIABLE, WAITS, CannotBeSent, Limits, Outcome
 from kernelscope.quantities import parse_seconds, some
-from kernelscope.results.finding import Finding, Untested
+from kernelscope.results import ledger
+from kernelscope.results.finding import Untested
+from kernelscope.results.ledger import NOT_CHECKED, Reason
 from kernelscope.results.result import Result
 from kernelscope.versions import COMPILED_CALLS_SINCE, require_torch
 
@@ -47,12 +50,24 @@ IN_A_FRESH_PROCESS = (
 LACKS_THE_GROUP = "was sent to a fresh process, which is not in your process group, and there it raised"
 
 
+@dataclass
+class Known:
+    """What one check has learnt of the call, for the others."""
+
+    unrepeatable: set[Ref] = field(default_factory=set)
+    differentiated: tuple[str, ...] = ()
+    repeats: bool = False  # in one worker, but for what is `unrepeatable`
+    forms: dict[tuple[Variant, bool], Observation] = field(default_factory=dict)
+    reads_a_clock: bool | None = None
+    was_looked_at: bool = False  # for the faults that one run shows by itself
+
+
 @dataclass(frozen=True)
 class Examination:
     """What an investigation of a call is given. A check that the user asked for `by_name` is the stricter.
 
-    Where the user has chosen the checks, it `insists` on each: one that is left undecided denies the pass.
-    In a gate a known fault may be accepted, so every place that has it is sought, and nothing is left to the clock.
+    If the user has asked for all checks, it `insists` on the optional ones too. Where a known fault may be accepted,
+    it `finds_every_cause`, so that the known one hides no other. What no pass waits for gets the `spare` time.
     """
 
     subject: Subject
@@ -60,12 +75,9 @@ class Examination:
     name: str
     by_name: bool = False
     insists: bool = False
-    is_gate: bool = False
-
-    @property
-    def reports_errors(self) -> bool:
-        """Whether a fault is an error even in a way that the call does not run in."""
-        return self.by_name or (self.is_gate and self.insists)
+    finds_every_cause: bool = False
+    spare: Allowance | None = None
+    known: Known = field(default_factory=Known)
 
     def share(self, fraction: float) -> "Examination":
         return replace(self, runner=self.runner.share(fraction))
@@ -131,7 +143,9 @@ def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) 
     outcome = processes.warm_up(probe, limits)
     may_be_chance = outcome.status == "crashed" or outcome.message == WAITS  # a lock may be held for a moment only
     if may_be_chance or (isinstance(outcome.value, FailsAsGiven) and processes.send_by_name()):
-        outcome = processes.warm_up(probe, limits)
+        first, outcome = outcome, processes.warm_up(probe, limits)
+        if first.status == "crashed" and outcome.status != "crashed":
+            runner.crashed_once.append(first.message)
     if isinstance(outcome.value, WroteToBorrowed):
         processes.start_over()
         allowance.refund(time.perf_counter() - start - outcome.seconds)
@@ -196,23 +210,29 @@ def examine(
 
 def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:
     """The first result also says what the workers were refused, and what they could not guard or put back."""
-    processes, gaps = examination.runner.processes, []
+    processes, gaps = examination.runner.processes, ledger.Ledger()
     if processes.refusal:
-        gaps.append(Untested("runs that reach outside their process", f"the call {processes.refusal}.", essential=True))
+        what = "runs that reach outside their process"
+        gaps.not_judged(what, Reason.RUN_FAILED, f"the call {processes.refusal}.", essential=True)
     if reason := what_is_unguarded(processes.guards):
-        gaps.append(Untested("writes from compiled code and other programs", reason))
+        gaps.not_judged("writes from compiled code and other programs", Reason.UNSUPPORTED, reason)
     if arrays := examination.subject.habits.too_large_to_save:
-        gaps.append(
-            Untested(f"what the call writes to {some(arrays, 'array')}", "it is too large to copy in each run.")
-        )
-    return [replace(result, untested=[*result.untested, *gaps]) for result in results[:1]] + results[1:]
+        what = f"what the call writes to {some(arrays, 'array')}"
+        gaps.not_judged(what, Reason.UNSUPPORTED, "it is too large to copy in each run.")
+    if not results:
+        return []
+    first, *others = results
+    untested = [*first.untested, *gaps.untested()]
+    if processes.refusal and first.ok and "verdict" in first.details:
+        first = replace(first, summary=f"{NOT_CHECKED}.", details=first.details | {"verdict": NOT_CHECKED})
+    return [replace(first, untested=untested), *others]
 
 
 def not_checked(reason: str, name: str, investigation: str) -> Result:
     return Result(
         investigation=investigation,
         subject=name,
-        summary="NOT CHECKED.",
+        summary=f"{NOT_CHECKED}.",
         decided=False,
         machine=machine.facts(),
         untested=[Untested("everything", reason, essential=True)],
@@ -220,20 +240,26 @@ def not_checked(reason: str, name: str, investigation: str) -> Result:
 
 
 def _lost(outcome: Outcome[Any], name: str, investigation: str) -> Result:
-    build = partial(Result, investigation=investigation, subject=name, machine=machine.facts())
     if outcome.status == "crashed":
-        crash = Finding(
+        crash = ledger.Fault(
             kind="crash",
-            severity="error",
+            when=ledger.When.AS_GIVEN,
             key=f"crash:{name}",
             cause="as given:crash",
             summary=f"With your inputs as they are, {name} {outcome.message}, in two tries out of two.",
             advice="Fix that first.",
-            data={"as_given": True},
             repro="fn(*args, **kwargs)",
         )
-        untested = [Untested("everything else", "the call itself crashes.")]
-        return build(summary="WRONG: the call crashes as given.", decided=True, findings=[crash], untested=untested)
+        found = ledger.Ledger(faults=[crash]).findings()
+        return Result(
+            investigation=investigation,
+            subject=name,
+            summary=ledger.first_line(ledger.WRONG, found, 0, []),
+            decided=True,
+            machine=machine.facts(),
+            findings=found,
+            untested=[Untested("everything else", "the call itself crashes.")],
+        )
     reason = f"the run failed: {outcome.message}."
     if outcome.status in ("timeout", "stalled"):
         reason = f"the call {outcome.message}."

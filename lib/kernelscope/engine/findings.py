@@ -1,19 +1,24 @@
 """The words and fields that the findings of every check share."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from kernelscope.calls.subject import Subject
+from kernelscope.engine.as_given import NotANumber
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.scripts.shrinking import Script
-from kernelscope.engine.search import Tried
+from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import Place
 from kernelscope.engine.variant import V
 from kernelscope.engine.verdict import OF_VALUES, Verdict
-from kernelscope.quantities import plural
-from kernelscope.results.finding import Finding
+from kernelscope.quantities import plural, some
+from kernelscope.results.ledger import Fault, When
+
+# Of an exception's text. `data["exception"]` has all of it.
+MAX_QUOTED_CHARACTERS = 100
 
 
 def cause(check: str, kind: str, place: Place | None, symptom: str = "") -> str:
@@ -39,10 +44,19 @@ def sentence(text: str) -> str:
     return text.rstrip(".") + "."
 
 
+def briefly(exception: str) -> str:
+    """Its first sentence, without the line that the cause names anyway."""
+    text = re.sub(r" \((\S+|cell \d+), line \d+\)$", "", exception).partition(". ")[0]
+    if len(text) <= MAX_QUOTED_CHARACTERS:
+        return text
+    start = text[:MAX_QUOTED_CHARACTERS].rpartition(" ")[0]
+    return start.rpartition(" (")[0] if start.rfind(" (") > start.rfind(")") else f"{start}…"
+
+
 def what_differs(subject: Subject, verdict: Verdict) -> str:
-    """`x.grad is off by 12% of its largest value, and 2 other tensors differ too`."""
+    """`x.grad is off by 12% of its largest value, and 2 more differ`."""
     first, others = verdict.differences[0], len(verdict.differences) - 1
-    more = f", and {plural(others, 'other tensor')} {'differs' if others == 1 else 'differ'} too" if others else ""
+    more = f", and {others} more {'differs' if others == 1 else 'differ'}" if others else ""
     return f"{first.ref.name(subject)} {first}{more}"
 
 
@@ -60,27 +74,36 @@ def what_happens(subject: Subject, name: str, verdict: Verdict, condition: str) 
     if verdict.status in ("crash", "hang"):
         return f"{name} {verdict.detail} {condition}."
     verb = f"raises{phase}" if verdict.status == "raises" else "refuses to write"
-    return sentence(f"{name} {verb} {condition}: {verdict.detail}")
+    return sentence(f"{name} {verb} {condition}: {briefly(verdict.detail)}")
 
 
-def finding_of(
+def cause_data(check: str, kind: str, group: Group[V]) -> dict[str, Any]:
+    """An accept file may know a foreign kernel's fault by the op that allocated its result."""
+    allocation = group.cause and group.cause.allocated_by
+    other = {"also_known_as": cause(check, kind, allocation)} if allocation else {}
+    is_exception = group.smallest.verdict.status in ("raises", "refuses")
+    exception = {"exception": group.smallest.verdict.detail} if is_exception else {}
+    return {"op": None, "module": None, **place_data(group.place), **other, **exception}
+
+
+def fault_of(
     check: str,
     examination: Examination,
-    tried: Tried[V],
-    place: Place | None,
+    group: Group[V],
+    when: When,
     *,
     summary: str,
     advice: str,
-    script: Script,
-    as_given: bool = False,
+    script: Script = Script(),  # noqa: B008
+    kind: str = "",
     **data: Any,
-) -> Finding:
-    """Unless the check was asked for by name, a fault in a way that the call does not run in is a warning."""
-    kind, symptom = tried.verdict.status, data.get("why") or tried.symptom[1]
+) -> Fault:
+    tried, place = group.smallest, group.place
+    kind, symptom = kind or tried.verdict.status, data.get("why") or tried.symptom[1]
     first = tried.verdict.differences[0] if tried.verdict.differences else None
-    return Finding(
+    return Fault(
         kind=kind,
-        severity="error" if kind != "imprecise" and (examination.reports_errors or as_given) else "warning",
+        when=when,
         key=":".join(filter(None, (kind, examination.name, check, symptom))),
         cause=cause(check, kind, place, symptom),
         summary=summary + cause_sentence(place),
@@ -90,26 +113,48 @@ def finding_of(
             "where": first and first.ref.name(examination.subject),
             "difference": first and first.share,
             "backward": bool(place and place.backward) or tried.verdict.backward,
-            "as_given": as_given,
-            "op": None,
-            "module": None,
-            **place_data(place),
+            **cause_data(check, kind, group),
             **data,
             **script.data(),
         },
         script=script.text,
+        is_rounding=tried.verdict.is_rounding,
     )
 
 
-def rounding_note(check: str, examination: Examination, shares: Mapping[str, float], what: str) -> list[Finding]:
+def of_intermittent(examination: Examination, tried: Tried[V], when: When) -> Fault:
+    """It is no fault of the variant that it happened to show in."""
+    summary = what_happens(examination.subject, examination.name, tried.verdict, "in one run, and not in the next")
+    advice = (
+        "Look for a race, memory that is never written, a generator that is not seeded, or state kept between calls."
+    )
+    group = Group([tried], tried)
+    return fault_of("repeat", examination, group, when, summary=summary, advice=advice, why="intermittent")
+
+
+def of_nan(examination: Examination, found: NotANumber) -> Fault:
+    names = some([ref.name(examination.subject) for ref in found.spoiled or found.with_nan], "tensor")
+    what = f"the call leaves NaN or infinity in {names}" if found.spoiled else f"there is NaN in {names}"
+    return Fault(
+        kind="nan",
+        when=When.AS_GIVEN if found.spoiled else When.DOUBTFUL,
+        key=f"nan:{examination.name}",
+        cause=cause("values", "nan", found.place),
+        summary=f"With your inputs as they are, {what}.{cause_sentence(found.place)}",
+        advice="Look at what that op is given: a root or a logarithm of a negative number, 0 / 0, or an infinity.",
+        data={"where": names, "backward": bool(found.place and found.place.backward), **place_data(found.place)},
+    )
+
+
+def rounding_note(check: str, examination: Examination, shares: Mapping[str, float], what: str) -> list[Fault]:
     """`shares` has how far the outputs moved in each variant that passed, by its name."""
     moved = {name: share for name, share in shares.items() if 0 < share < math.inf}
     if not (moved and examination.by_name):
         return []
     variant = max(moved, key=moved.__getitem__)
-    note = Finding(
+    note = Fault(
         kind="rounding",
-        severity="note",
+        when=When.REMARK,
         key=f"rounding:{examination.name}:{check}",
         cause=f"{check}:rounding",
         summary=f"Rounding depends on {what}: the output moves by up to {moved[variant]:.1e} of its largest value "

@@ -4,15 +4,14 @@ from functools import partial
 
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import is_inexact
-from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.observe import BACKWARD, forms, is_heavy
 from kernelscope.engine.variant import Variant
 from kernelscope.process.runner import Runner
-from kernelscope.results.finding import Untested
 
 
 def _learn(subject: Subject, variant: Variant, arguments: list[str], weights: list[str]) -> tuple[list[str], str]:
     def attempt(paths: list[str]) -> tuple[list[str], str]:
-        seen = forms(subject.knowing(differentiated=tuple(paths)), variant, Options(forward=False))
+        seen = forms(subject.knowing(differentiated=tuple(paths)), variant, BACKWARD)
         return (paths if seen.incoming and not seen.error else []), seen.error
 
     paths, error = attempt(arguments + weights)
@@ -25,18 +24,25 @@ def _learn(subject: Subject, variant: Variant, arguments: list[str], weights: li
     return paths, "" if paths else error
 
 
-def with_gradients(subject: Subject, runner: Runner, variant: Variant) -> tuple[Subject, list[Untested]]:
-    """The subject, knowing what a backward pass of ours asks for. A training step has its own, and gets none."""
-    if subject.with_role("out"):
-        return subject, []
+def with_gradients(
+    subject: Subject, runner: Runner, variant: Variant, *, of_weights: bool = True
+) -> tuple[Subject, str]:
+    """The subject, knowing what a backward pass of ours asks for, and why that failed if it did.
+
+    A training step has its own backward pass, and gets none. Nor do the weights of a heavy model that builds no graph.
+    """
+    habits = subject.habits
+    if subject.with_role("out") or (habits.accumulates and not habits.returns_graph):
+        return subject, ""
     arguments = [operand.path for operand in subject.with_role("argument") if is_inexact(operand.values)]
-    weights = [path for path, operand in subject.operands.items() if operand.requires_grad and path not in arguments]
-    if not (arguments or weights) or (subject.habits.accumulates and not subject.habits.returns_graph):
-        return subject, []
+    left_out = {*arguments, *habits.unread}
+    weights = [path for path, operand in subject.operands.items() if operand.requires_grad and path not in left_out]
+    weights = weights if of_weights and (habits.returns_graph or not is_heavy(subject)) else []
+    if not (arguments or weights):
+        return subject, ""
     outcome = runner.run(partial(_learn, subject, variant, arguments, weights), runs=3 * (len(arguments) + 3))
     # If the backward pass crashes here, it will crash for the check too, which reports that.
     paths, error = outcome.value or (arguments + weights, "")
-    if not error or subject.habits.accumulates:
-        return subject.knowing(differentiated=tuple(paths)), []
-    reason = f"with gradients asked for, it raised {error}"
-    return subject, [Untested("gradients", reason, essential=subject.habits.returns_graph)]
+    if not error or habits.accumulates:
+        return subject.knowing(differentiated=tuple(paths)), ""
+    return subject, f"with gradients asked for, it raised {error}"

@@ -6,13 +6,15 @@ from functools import partial
 
 import torch
 
-from kernelscope.calls.dispatch import FLOAT64_EPS
-from kernelscope.engine.compare import Errors, Scale
+from kernelscope.calls.dispatch import FLOAT64_EPS, TF32_EPS
+from kernelscope.engine.compare import Errors
+from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import FILLS, Options
 from kernelscope.engine.references import Compared, Reference, References
 from kernelscope.engine.ties import find_ties
 from kernelscope.engine.variant import Ref, V
-from kernelscope.engine.verdict import Difference, Status, Verdict
+from kernelscope.engine.verdict import Difference, Status, Verdict, not_judged
+from kernelscope.results.ledger import Reason
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
 
@@ -31,11 +33,13 @@ FEW_JITTER_RUNS = 2  # for a large call's first look, and for float64, where onl
 # A large call's error within this many times its jitter passes without a float64 run.
 LIKE_JITTER = 2
 
+# A gradient this far below the largest should be zero, as that of a bias before a batch norm, and is all rounding.
+NOISE = 1e-4
+
 RANDOM = "it draws random numbers where they cannot be replayed: in compiled code, a custom op or another thread."
 SENSITIVE = "the results differ widely, but so do two runs on inputs that differ by rounding."
 TIES = "the values have ties, which may be broken either way."
 UNSTABLE = "the values have ties, or are just as sensitive to rounding."
-TEXT = "text in the output differs, which rounding might explain. Check the numbers that it comes from."
 
 
 @dataclass(frozen=True)
@@ -64,12 +68,12 @@ def slight(eps: float) -> float:
 class Judge(References[V]):
     """`unrepeatable` are the values that differ between two runs of one variant. They are left out of every verdict."""
 
-    may_use_float64: bool = True
     max_jitter_runs: int = JITTER_RUNS
     unrepeatable: set[Ref] = field(default_factory=set)
+    seen: dict[V, Observation] = field(default_factory=dict)  # each variant's first run, without its values
     output_errors: dict[V, float] = field(default_factory=dict)  # the largest of each variant, as a share of its value
+    suspects: set[V] = field(default_factory=set)  # they differ, and there has been no time for the verdict
     _cleared: set[tuple[V, tuple[tuple[Ref, float], ...]]] = field(default_factory=set)
-    _with_other_text: set[V] = field(default_factory=set)
     _convicted: set[Ref] = field(default_factory=set)
 
     def compared(self, reference: Reference[V], variant: V, options: Options) -> Compared | Verdict:
@@ -83,45 +87,62 @@ class Judge(References[V]):
         if isinstance(again, Verdict):
             return set(reference.seen.forms)
         differing = set()
-        for ref, error in again.errors.items():
-            scale = reference.expected.scale(ref)
-            # A clock's reading hardly moves for its size, so a plain number that moves at all is left out.
-            if ref in reference.seen.numbers or error > (slight(scale.eps) * scale.unit if scale.eps else 0):
-                differing.add(ref)
-        return differing
+        for each in differences_of(again.errors, reference):
+            scale = reference.expected.scale(each.ref)
+            if each.error > (slight(scale.eps) * scale.unit if scale.eps else 0) and not is_noise(each, reference):
+                differing.add(each.ref)
+        # A clock's reading hardly moves for its size, so plain numbers count if they move while no tensor does.
+        return differing | again.errors.keys() if all(map(reference.seen.is_plain, again.errors)) else differing
 
     def first_reference(self, variant: V) -> Reference[V] | Verdict:
         """It is run twice, to find what does not repeat."""
         reference = self.reference(variant)
         if isinstance(reference, Verdict):
             return reference
-        self.unrepeatable = self._not_repeating(reference)
-        is_lost = self.cannot_judge(reference) or self.unrepeatable - reference.seen.numbers
-        if is_lost and self.runner.has_worker and self.runner.processes.can_fork:
+        differing = self._not_repeating(reference) - self.unrepeatable
+        if self.runner.has_worker and self.runner.processes.can_fork and _has_results(differing, reference.seen):
             # State that cannot be put back, such as an iterator's, is the same in every new fork.
             self.runner = self.runner.apart()
             self.made.clear()
             return self.first_reference(variant)
+        self.unrepeatable |= differing
         return reference
 
     def cannot_judge(self, reference: Reference[V]) -> bool:
         """Whether what does not repeat is the call's result, and not merely something beside it, such as its time."""
-        tensors = reference.seen.forms.keys() - reference.seen.numbers
-        lost = self.unrepeatable & tensors
-        is_much = 2 * len(lost) >= len(tensors)
-        return bool(self.unrepeatable) and (is_much or any(ref.kind == "output" for ref in lost))
+        return _has_results({ref for ref in self.unrepeatable if ref.kind != "stored"}, reference.seen)
 
-    def _eps(self, scale: Scale) -> float:
-        return max(scale.eps, self.subject.habits.eps) if self.subject.habits.eps < 0.1 else scale.eps
+    def _eps(self, ref: Ref, reference: Reference[V]) -> float:
+        """Of the narrowest float that went into this value. It takes a watched run to know, in a call that has two."""
+        habits, own = self.subject.habits, reference.expected.scale(ref).eps
+        narrowest = max(habits.eps if habits.eps < 0.1 else 0, TF32_EPS * habits.uses_tf32)
+        if narrowest <= max(own, FLOAT32_EPS) or not reference.variant.allows_float64:
+            return max(own, narrowest)
+        watched = self.reference(reference.variant, Options(eager=True))
+        rounding = watched.seen.rounding.get(ref, narrowest) if isinstance(watched, Reference) else narrowest
+        return max(own, min(narrowest, rounding))
+
+    def _again(self, variant: V, reference: Reference[V]) -> Verdict | Errors:
+        """The first of its repeats that differs at all."""
+        for attempt in range(1, 1 + variant.repeats):
+            compared = self.compared(reference, variant, Options(fill=FILLS[attempt % 2]))
+            if isinstance(compared, Verdict) or compared.errors:
+                return compared if isinstance(compared, Verdict) else compared.errors
+        self.output_errors[variant] = 0
+        return Verdict("ok")
 
     def screen(self, variant: V) -> Verdict | Errors:
         """One run. It gives the errors that need a closer look, or the verdict if none does."""
         reference = self.reference(variant.reference())
         if isinstance(reference, Verdict):
-            return replace(reference, status="untested" if reference.status == "untested" else "skipped")
+            failure = f"the run that it is compared with fails: {reference.detail or 'it writes outside a tensor'}"
+            return reference if reference.status == "untested" else not_judged(Reason.REFERENCE_FAILS, failure)
+        if variant.repeats:
+            return self._again(variant, reference)
         compared = self.compared(reference, variant, Options())
         if isinstance(compared, Verdict):
             return compared
+        self.seen.setdefault(variant, compared.seen)
         outputs = [d.share for d in differences_of(compared.errors, reference) if d.ref.kind == "output"]
         self.output_errors[variant] = max(outputs, default=0)
         errors = {}
@@ -130,27 +151,48 @@ class Judge(References[V]):
             tolerated = variant.tolerance * scale.unit if scale.eps else 0
             if error > max(tolerated, scale.limit(leeway(scale.eps).at_once)):
                 errors[ref] = error
-        if compared.seen.texts != reference.seen.texts:
-            self._with_other_text.add(variant)
-        return errors or Verdict("ok")
+        return errors or self._by_sharing(variant, reference)
+
+    def _by_sharing(self, variant: V, reference: Reference[V]) -> Verdict:
+        """For a variant whose values agree."""
+        shared = self.seen[variant].shared if variant in self.seen else reference.seen.shared
+        for path, other in sorted(
+            shared ^ reference.seen.shared, key=lambda pair: (pair[1].startswith("output"), pair)
+        ):
+            when = "in this run only" if (path, other) in shared else "in the other run only"
+            difference = Difference(Ref("output", path), math.inf, sharing=f"{other} {when}")
+            return Verdict("wrong", differences=(difference,), why="shared memory")
+        return Verdict("ok")
 
     def verdict(self, variant: V) -> Verdict:
         errors = self.screen(variant)
         if isinstance(errors, Verdict):
-            verdict = errors
-        else:
-            # Many variants reach the same kernels and give the same bits.
-            key = variant.reference(), tuple(errors.items())
-            verdict = Verdict("ok") if key in self._cleared else self.closer_look(variant, errors)
-            if verdict.status == "ok":
-                self._cleared.add(key)
-        return Verdict("untested", TEXT) if verdict.status == "ok" and variant in self._with_other_text else verdict
-
-    def closer_look(self, variant: V, errors: Errors) -> Verdict:
-        reference, habits = self.reference(variant.reference()), self.subject.habits
+            return errors
+        reference = self.reference(variant.reference())
         assert isinstance(reference, Reference)
+        # Many variants reach the same kernels and give the same bits.
+        if (key := (reference.variant, tuple(errors.items()))) not in self._cleared:
+            self.suspects.add(variant)
+            verdict = self._closer_look(variant, errors, reference)
+            self.suspects.remove(variant)
+            if verdict.status != "ok":
+                return verdict
+            self._cleared.add(key)
+        return self._by_sharing(variant, reference)
+
+    def _closer_look(self, variant: V, errors: Errors, reference: Reference[V]) -> Verdict:
+        habits = self.subject.habits
+        if variant.is_strict:
+            return Verdict("wrong", differences=differences_of(errors, reference))
+        if variant.repeats:
+            beyond = differences_of(self.beyond_rounding(errors, reference), reference)
+            if beyond := tuple(each for each in beyond if not is_noise(each, reference)):
+                return Verdict("wrong", differences=beyond)
+            return Verdict("imprecise", differences=differences_of(errors, reference), is_rounding=True)
         if habits.draws and not habits.replays:
-            return Verdict("untested", RANDOM)
+            return not_judged(Reason.RANDOM, RANDOM)
+        if own_verdict := variant.closer_look(self, errors):
+            return own_verdict
         if self.subject.is_large:
             errors = self.beyond_jitter(self.beyond_rounding(errors, reference), reference, like_jitter=True)
             if not errors:
@@ -158,53 +200,58 @@ class Judge(References[V]):
             known = differences_of({ref: errors[ref] for ref in self._convicted & errors.keys()}, reference)
             if any(difference.share > GROSS for difference in known):
                 return Verdict("wrong", differences=known, shows_in_float64=True)
-        exact = self._arbiter(variant)
-        verdict = (
-            exact
-            and not (self.subject.is_compiled or variant.is_compiled)
-            and self._in_float64(variant, errors, reference, exact)
-        )
-        if not verdict or verdict.status == "ok":
-            verdict = self._as_it_runs(variant, errors, reference, exact, agrees_in_float64=bool(verdict))
-        return self._unless_tied(variant, verdict) if verdict.differences else verdict
+        exact, verdict = self._arbiter(variant), None
+        if exact and not (self.subject.is_compiled or variant.is_compiled):
+            verdict = self._in_float64(variant, errors, reference, exact)
+        if verdict is None or verdict.status == "ok":
+            verdict = self._as_it_runs(variant, errors, reference, exact, agrees_in_float64=verdict is not None)
+        return self._unless_tied(variant, verdict) if verdict.status != "untested" and verdict.differences else verdict
 
     def _arbiter(self, variant: V) -> Reference[V] | None:
         """The reference in float64. If the call rejects that and is compiled, the reference in eager torch."""
-        tries = [Options(in_float64=True, eager=True)] if self.may_use_float64 else []
-        if self.may_use_float64 and self.subject.is_compiled:
-            tries.append(Options(eager=True))
-        runs = (self.reference(variant.reference(), options) for options in tries)
+        tries = [Options(in_float64=True, eager=True), *[Options(eager=True)] * self.subject.is_compiled]
+        runs = (self.reference(variant.reference(), options) for options in tries if variant.allows_float64)
         return next((run for run in runs if isinstance(run, Reference)), None)
 
     def beyond_rounding(self, errors: Errors, reference: Reference[V]) -> Errors:
         beyond = {}
         for ref, error in errors.items():
-            scale = reference.expected.scale(ref)
-            eps = self._eps(scale)
+            scale, eps = reference.expected.scale(ref), self._eps(ref, reference)
             # Where a value is exactly 0 it has no scale of its own, and only what is tiny beside 1 passes.
             scale = scale if scale.size else replace(scale, unit=1)
             if error > scale.limit(leeway(eps).rounding, eps):
                 beyond[ref] = error
         return beyond
 
-    def beyond_jitter(self, errors: Errors, reference: Reference[V], *, like_jitter: bool = False) -> Errors:
+    def beyond_jitter(
+        self, errors: Errors, reference: Reference[V], *, like_jitter: bool = False, is_brief: bool = False
+    ) -> Errors:
         """Those errors that jittering the reference's inputs does not come near. Each run is made once."""
         is_wide = reference.options.in_float64
-        runs = FEW_JITTER_RUNS if like_jitter or (is_wide and not self.subject.is_small) else self.max_jitter_runs
+        is_brief = is_brief or like_jitter or (is_wide and not self.subject.is_small)
+        runs = min(self.max_jitter_runs, FEW_JITTER_RUNS if is_brief else JITTER_RUNS)
+        jitter_eps = reference.seen.eps if is_wide else TF32_EPS * self.subject.habits.uses_tf32
 
-        def explained(ref: Ref) -> float:
+        def is_explained(ref: Ref, error: float) -> bool:
             scale, moved = reference.expected.scale(ref), reference.moved.get(ref, 0)
-            if like_jitter:
-                # Whole numbers that jump, and values that jitter turns to NaN, are left to float64.
-                return LIKE_JITTER * moved if scale.eps and math.isfinite(moved) else 0
-            return moved * leeway(reference.seen.eps if is_wide else self._eps(scale)).sensitivity
+            if like_jitter:  # whole numbers that jump, and values that jitter turns to NaN, are left to float64
+                return bool(scale.eps) and math.isfinite(error) and error <= LIKE_JITTER * moved
+            if not math.isfinite(error):
+                return ref in reference.broken
+            if not moved:
+                return False
+            eps = min(reference.seen.eps, reference.seen.rounding.get(ref, 1)) if is_wide else self._eps(ref, reference)
+            return error <= moved * (leeway(eps) if scale.eps or not is_wide else NARROW).sensitivity
 
-        while (errors := {ref: e for ref, e in errors.items() if e > explained(ref)}) and reference.jitter_runs < runs:
-            options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=reference.seen.eps)
+        while (errors := {r: e for r, e in errors.items() if not is_explained(r, e)}) and reference.jitter_runs < runs:
+            options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=jitter_eps)
             jittered = self.compared(reference, reference.variant, options)
             reference.jitter_runs += 1
             for ref, moved in jittered.errors.items() if isinstance(jittered, Compared) else ():
-                reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
+                if math.isfinite(moved):
+                    reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
+                else:
+                    reference.broken.add(ref)
         return errors
 
     def _in_float64(self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V]) -> Verdict | None:
@@ -212,22 +259,20 @@ class Judge(References[V]):
         wide = self.compared(exact, variant, Options(in_float64=True))
         if isinstance(wide, Verdict):
             return None
-        remaining = {}
-        for ref, error in wide.errors.items():
+        remaining, is_pure = {}, {}
+        for ref in wide.errors.keys() & errors.keys():
             scale = reference.expected.scale(ref)
-            eps = max(exact.seen.eps, exact.expected.scale(ref).eps)
+            eps = max(min(exact.seen.eps, exact.seen.rounding.get(ref, 1)), exact.expected.scale(ref).eps, FLOAT64_EPS)
             share = FLOAT64_TOLERANCE if eps == FLOAT64_EPS else slight(eps)
-            if ref in errors and error > (share * (scale.unit or 1) if scale.eps else 0):
-                remaining[ref] = error
+            if wide.errors[ref] > (share * (scale.unit or 1) if scale.eps else 0):
+                remaining[ref] = wide.errors[ref]
+                is_pure[ref] = not scale.eps or (exact.seen.eps == FLOAT64_EPS < self.subject.habits.eps)
         if wrong := self.beyond_jitter(remaining, exact):
             self._convicted |= wrong.keys()
             differences = differences_of({ref: errors[ref] for ref in wrong}, reference)
             return Verdict("wrong", differences=differences, shows_in_float64=True)
         # In a call that narrows inside, a gradient that should be zero stays noise. Nothing else may jump like that.
-        is_pure = exact.seen.eps == FLOAT64_EPS and self.subject.habits.eps > FLOAT64_EPS
-        if any(is_pure or not reference.expected.scale(ref).eps for ref in remaining):
-            return Verdict("untested", UNSTABLE)
-        return Verdict("ok")
+        return not_judged(Reason.ROUNDING, UNSTABLE) if any(is_pure.values()) else Verdict("ok")
 
     def _as_it_runs(
         self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V] | None, agrees_in_float64: bool
@@ -238,12 +283,12 @@ class Judge(References[V]):
         if differences and exact:
             differences = self._arbitrated(variant, differences, reference, exact)
         if not differences:
-            excused = differences_of(beyond_rounding, reference)
-            is_wide_open = any(d.is_whole or (d.ref.kind == "output" and d.share > GROSS) for d in excused)
-            return Verdict("untested", SENSITIVE) if is_wide_open and not agrees_in_float64 else Verdict("ok")
+            excused = [each for each in differences_of(beyond_rounding, reference) if not is_noise(each, reference)]
+            is_wide_open = any(each.is_whole or each.share > GROSS for each in excused) and not agrees_in_float64
+            return not_judged(Reason.ROUNDING, SENSITIVE) if is_wide_open else Verdict("ok")
 
         def is_gross(difference: Difference) -> bool:
-            is_narrow = leeway(self._eps(reference.expected.scale(difference.ref))) is NARROW
+            is_narrow = leeway(self._eps(difference.ref, reference)) is NARROW
             limit = GROSS if agrees_in_float64 or is_narrow else GROSS_WITHOUT_FLOAT64
             return difference.is_whole or difference.share > limit
 
@@ -262,8 +307,7 @@ class Judge(References[V]):
         lopsided = []
         for difference in differences:
             own, other = of_reference.errors.get(difference.ref, 0), of_variant.errors.get(difference.ref, 0)
-            factor = leeway(self._eps(reference.expected.scale(difference.ref))).rounding
-            if difference.error > factor * min(own, other):
+            if difference.error > leeway(self._eps(difference.ref, reference)).rounding * min(own, other):
                 lopsided.append(replace(difference, reference_error=own, variant_error=other))
             elif difference.share > GROSS:  # the arbiter is far from both, so it has nothing to say
                 lopsided.append(difference)
@@ -277,8 +321,24 @@ class Judge(References[V]):
             partial(find_ties, partial(self.observe, self.subject, variant.reference())), runs=4
         ).value
         if ties and ((only_positions and ties.picks_among_equals) or (variant.repeats_indices and ties.scatters)):
-            return Verdict("untested", TIES)
+            return not_judged(Reason.ROUNDING, TIES)
         return verdict
+
+
+def _has_results(refs: set[Ref], seen: Observation) -> bool:
+    tensors = {ref for ref in seen.forms if not seen.is_plain(ref)}
+    return bool(refs & (tensors or seen.forms.keys()))
+
+
+def is_noise(difference: Difference, reference: Reference[V]) -> bool:
+    """Whether it is in a gradient that should be zero, or in what an optimizer makes of such a gradient."""
+    ref, scales = difference.ref, reference.expected.scales
+    gradients = {each.path: scale for each, scale in scales.items() if each.is_gradient}
+    if ref.kind == "output" or ref not in scales or not gradients:
+        return False
+    tiny = NOISE * max(scale.size for scale in gradients.values())
+    is_in_a_weight = ref.kind == "tensor" and ref.path in gradients and math.isfinite(difference.error)
+    return gradients[ref.path].size < tiny if is_in_a_weight else max(scales[ref].size, difference.error) < tiny
 
 
 def differences_of(errors: Errors, reference: Reference[V]) -> tuple[Difference, ...]:
@@ -288,5 +348,6 @@ def differences_of(errors: Errors, reference: Reference[V]) -> tuple[Difference,
     for ref in sorted(errors, key=lambda ref: (ref.kind != "output", not ref.is_gradient, order.get(ref, -1))):
         scale = reference.expected.scale(ref)
         is_whole = not scale.eps and ref in order
-        differences.append(Difference(ref, errors[ref], scale.unit, is_whole, is_update=scale.unit < scale.size))
+        how = "is another text" if reference.seen.kinds.get(ref) == "text" else ""
+        differences.append(Difference(ref, errors[ref], scale.unit, is_whole, scale.unit < scale.size, how=how))
     return tuple(differences)

@@ -30,7 +30,7 @@ def _sites(subject: Subject) -> list[Site]:
 
 def _sites_when_warm(call: Call) -> list[Site]:
     """The first run may fill a cache, which the fresh process has done by now."""
-    subject = Subject.unwatched(call)
+    subject = Subject.walked(call)
     _sites(subject)
     return _sites(subject)
 

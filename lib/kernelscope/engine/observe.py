@@ -4,24 +4,26 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
+from torch.nn import attention
 
-from kernelscope.calls.dispatch import SameDraws, Watch, eagerly
+from kernelscope.calls.dispatch import MarkedMemory, SameDraws, Watch, eagerly
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.sites import from_the_top, site_of_exception
 from kernelscope.calls.subject import Fresh, Subject
-from kernelscope.calls.tensors import held_tensors, is_inexact, twin, widened
+from kernelscope.calls.tensors import held_tensors, is_inexact, leaves, twin, widened
+from kernelscope.calls.transformers import is_cache
 from kernelscope.engine.compare import magnitude
-from kernelscope.engine.observation import Observation, Recorder
+from kernelscope.engine.observation import Observation, Recorder, shared_memory
 from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.errors import describe_exception
-from kernelscope.measure.devices import is_device_fault
+from kernelscope.measure.devices import CPU, is_device_fault
 from kernelscope.measure.heap import fill_new_memory
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.state import torch_generators
@@ -36,6 +38,11 @@ NARROW_JITTER_ULPS = 2
 
 # Filling triples the time of a large model. With this many ops its blocks change hands within each run anyway.
 MANY_OPS = 100
+
+# With more bytes of weights than this, keeping their gradients would take several times the model's memory. A large
+# gradient is then kept as so many sums, to each of which every so-manyth element is added. The number is a prime.
+HEAVY_BYTES = 32 * 2**20
+SUMS = 65_521
 
 Around = Callable[[], AbstractContextManager[Any]]
 
@@ -54,6 +61,31 @@ class Options:
     around: Around = nullcontext  # entered around the user's code
     on_guarded: Callable[[Ref, Guarded], None] | None = None  # told of each tensor that is laid out
     on_output: Callable[[str], None] | None = None  # told each output's path, just before our last op on it
+
+
+FORWARD, BACKWARD = Options(backward=False), Options(forward=False)
+
+
+def is_heavy(subject: Subject) -> bool:
+    return sum(weight.values.nbytes for weight in subject.with_role("parameter")) > HEAVY_BYTES
+
+
+@cache
+def can_mark_new_memory(device: torch.device) -> bool:
+    """Whether all that an op allocates can be filled beforehand. That needs torch to allocate through glibc."""
+    fill_new_memory(FILLS[0])
+    try:
+        return device == CPU and bool((torch.empty(4096, dtype=torch.uint8, device=CPU) == FILLS[0]).all())
+    finally:
+        fill_new_memory(None)
+
+
+def _summed(value: Tensor) -> Tensor:
+    flat = value.reshape(-1)
+    rest = len(flat) % SUMS
+    sums = flat[rest:].view(-1, SUMS).sum(0)
+    sums[:rest] += flat[:rest]
+    return sums
 
 
 def jittered(values: Tensor, seed: int, eps: float = 0) -> Tensor:
@@ -89,16 +121,26 @@ def _seed() -> None:
 
 
 class _Run:
-    def __init__(self, subject: Subject, variant: Variant, options: Options) -> None:
+    def __init__(self, subject: Subject, variant: Variant, options: Options, marks_memory: bool) -> None:
         self.subject, self.variant, self.options = subject, variant, options
         self.recorder = Recorder(subject, self._keep)
         self.seen = self.recorder.seen
         self.guards: list[tuple[Ref, Guarded]] = []
         self.before: dict[str, Tensor] = {}
         self.jitter_of: dict[Ref, Tensor] = {}
+        self.watch = Watch() if options.eager else None
+        self.is_heavy = is_heavy(subject)
+        is_eager = not (subject.is_compiled or variant.is_compiled)
+        self.marks_memory = marks_memory and is_eager
 
     def _keep(self, ref: Ref, value: Tensor) -> Tensor:
         """On the CPU, so that a GPU holds no more than the run itself needs."""
+        if self.watch:
+            self.seen.rounding[ref] = self.watch.rounding_of(value)
+        if not self.variant.observes(ref):
+            return value.new_empty(0, device=CPU)
+        if self.is_heavy and ref.kind == "gradient" and value.numel() > 2 * SUMS:
+            return _summed(self.variant.comparable(ref, value)).cpu()
         value, moved = value.cpu(), self.jitter_of.get(ref)
         # An update is judged by its own size, so the jitter of the weight that it was added to is taken out again.
         if moved is not None and moved.shape == value.shape:
@@ -120,6 +162,8 @@ class _Run:
     def _memory(self, operand: Operand) -> Tensor | None:
         """None if its own memory will do."""
         ref, habits, options = Ref("tensor", operand.path), self.subject.habits, self.options
+        if operand.path in habits.unread:
+            return None
         values = self.variant.values(ref, operand.values)
         is_step_count = operand.role == "state" and not values.ndim
         if options.in_float64 and is_inexact(values) and not is_step_count:
@@ -132,10 +176,12 @@ class _Run:
         is_watched = self.subject.is_small or operand.is_argument or operand.path in habits.written
         if is_watched and operand.role != "gradient":
             self.before[operand.path] = values
-        is_left_alone = operand.path in habits.resized or operand.path in habits.unread
-        geometry = None if is_left_alone else self.variant.place(ref, values.shape)
-        if values is operand.values and not is_watched and geometry in (None, Geometry(values.stride())):
-            return None
+        geometry = None if operand.path in habits.resized else self.variant.place(ref, values.shape)
+        if not is_watched and geometry in (None, Geometry(values.stride())):
+            if values is operand.values:
+                return None
+            if values.device == operand.device and values.data_ptr() != operand.values.data_ptr():
+                return values  # it is a copy already
         return self._lay_out(ref, values, geometry, operand.device)
 
     @contextmanager
@@ -160,12 +206,17 @@ class _Run:
     @contextmanager
     def _users_code(self) -> Iterator[None]:
         with ExitStack() as modes:
-            if self.options.eager:
+            habits, watch = self.subject.habits, self.watch
+            if watch:
                 modes.enter_context(eagerly())
-                watch = modes.enter_context(Watch())
-                modes.callback(lambda: setattr(self.seen, "eps", max(self.seen.eps, watch.narrowed_eps)))
-            if self.subject.habits.replays:
+                modes.enter_context(watch)
+                modes.callback(lambda: setattr(self.seen, "eps", watch.narrowed_eps))
+            if habits.replays:
                 modes.enter_context(SameDraws())
+                if habits.draws_in_attention:  # each fused kernel draws in its own way, and the plain one by dropout
+                    modes.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
+            if self.marks_memory:
+                modes.enter_context(MarkedMemory(self.options.fill))
             modes.enter_context(self.options.around())
             yield
 
@@ -181,16 +232,16 @@ class _Run:
         return output
 
     def _on_gradient(self, ref: Ref, leaf: Tensor) -> None:
-        """An optimizer then meets the gradient in the variant's layout, and it is seen even if the call clears it."""
+        """It is seen even if the call clears it."""
         if leaf.grad is not None and leaf.grad.layout == torch.strided and not leaf.grad.requires_grad:
             self.recorder.add(ref, leaf.grad)
-            if ref in self.variant.varied:
-                leaf.grad = self._lay_out(ref, leaf.grad, self.variant.place(ref, leaf.shape))
 
     def _record(self, fresh: Fresh, output: Any) -> None:
         self.recorder.add_output(output)
         self.recorder.add_writes(fresh, self.before)
         self.recorder.add_stored(fresh)
+        if self.variant.observes_sharing:
+            self.seen.shared = shared_memory(self.subject, fresh.call, output)
 
     def forward(self) -> None:
         with self._fresh() as fresh, ExitStack() as hooks:
@@ -210,18 +261,31 @@ class _Run:
                 self._record(fresh, output)
             self.seen.backward = True
             sources, incoming = [], []
+            caches = [f"{path}." for path, value, _ in leaves(output, "output") if is_cache(value)]
             for path, tensor in held_tensors(output).items():
-                if tensor.requires_grad:
+                if tensor.requires_grad and not path.startswith(tuple(caches)):
                     sources.append(tensor.to_dense())
                     incoming.append(self._incoming(Ref("incoming", path), sources[-1]))
                     if tensor.grad_fn is None or any(tensor is operand for operand in fresh.tensors.values()):
                         self.seen.passed_through.add(Ref("incoming", path))
-            if sources:
-                with self._users_code():
-                    from_the_top(partial(_run_backward, sources, incoming))
+            with ExitStack() as hooks:
+                for path in differentiated if self.is_heavy and not self.subject.habits.accumulates else ():
+                    take = partial(self._take_gradient, path)
+                    hooks.enter_context(fresh.leaves[path].register_post_accumulate_grad_hook(take))
+                if sources:
+                    with self._users_code():
+                        from_the_top(partial(_run_backward, sources, incoming))
             for path in differentiated:
-                if (gradient := fresh.leaves[path].grad) is not None:
-                    self.recorder.add(Ref("gradient", path), gradient)
+                self._take_gradient(path, fresh.leaves[path])
+
+    def _take_gradient(self, path: str, leaf: Tensor) -> None:
+        """Under checkpointing a gradient may arrive in several parts."""
+        if leaf.grad is not None:
+            earlier = self.seen.values.get(ref := Ref("gradient", path))
+            self.recorder.add(ref, leaf.grad)
+            if earlier is not None:
+                self.seen.values[ref] += earlier
+            leaf.grad = None
 
     def _incoming(self, ref: Ref, output: Tensor) -> Tensor:
         self.seen.incoming[ref] = tuple(output.shape)
@@ -233,7 +297,7 @@ class _Run:
 
     def run(self) -> Observation:
         habits, options = self.subject.habits, self.options
-        backward = options.backward and bool(habits.differentiated)
+        backward = options.backward and bool(habits.differentiated) and self.variant.differentiates
         # A model that builds a graph as it is runs the same kernels in both passes, so one will do.
         forward = options.forward and not (backward and habits.returns_graph and not self.subject.is_small)
         try:
@@ -262,10 +326,14 @@ def _run_backward(outputs: list[Tensor], incoming: list[Tensor]) -> None:
 def observe(subject: Subject, variant: Variant, options: Options = Options()) -> Observation:
     # Memory that the call leaves unwritten would otherwise often hold the right answer, from the run before.
     is_deep = subject.is_large and subject.habits.ops > MANY_OPS
+    marks_memory = "empty" in "".join(subject.habits.op_names) and not can_mark_new_memory(subject.device)
+    variant.prepare(subject)
     fill_new_memory(None if is_deep and options.fill == FILLS[0] else options.fill)
     try:
         with _default_dtype(torch.float64 if options.in_float64 else torch.get_default_dtype()), variant.settings():
-            return _Run(subject, variant, options).run()
+            seen = _Run(subject, variant, options, marks_memory).run()
+            seen.facts = variant.facts()
+            return seen
     finally:
         fill_new_memory(None)
 

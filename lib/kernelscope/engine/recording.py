@@ -1,26 +1,32 @@
 """A run with the values of every op kept, so that a wrong value can be followed back, and an op made again."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kernelscope.calls.call import Call
+from kernelscope.calls.sites import Site
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_dense, same, twin
-from kernelscope.engine.observe import Options
+from kernelscope.calls.tensors import is_dense, memory_of, same, twin
+from kernelscope.engine.observe import BACKWARD, FORWARD, Options
 from kernelscope.engine.trail import Event, Place, Trail
-from kernelscope.engine.variant import Ref
+from kernelscope.engine.variant import Ref, Variant
 from kernelscope.measure.machine import free_memory
 
 # Of the memory that is free. Two recordings are held at a time, beside the run itself.
 MEMORY_SHARE = 0.25
+
+# These hand a tensor's memory to code that torch does not see, such as a Triton kernel, C or NumPy.
+EXPOSING = ("data_ptr", "numpy", "array", "untyped_storage", "dlpack", "cuda_array_interface")
+FOREIGN_KERNEL = "a kernel outside torch"
 
 
 @dataclass(eq=False)
@@ -50,7 +56,7 @@ def _without_tensors(tree: Any) -> Any:
 
 def one_pass(subject: Subject, *, gradients: bool) -> Options:
     """The call is made once: as the user makes it, or with a backward pass of ours."""
-    return Options(forward=False) if gradients and subject.habits.differentiated else Options(backward=False)
+    return BACKWARD if gradients and subject.habits.differentiated else FORWARD
 
 
 class _Stop(Exception):
@@ -59,7 +65,12 @@ class _Stop(Exception):
 
 @dataclass
 class Recording(Trail[Value]):
+    """The ops whose keys are `mended` get those results in place of their own."""
+
     stop_at: Place | None = None
+    mended: Mapping[object, list[Tensor]] = field(default_factory=dict)
+    allocations: dict[Event[Value], Place] = field(default_factory=dict)  # of what each foreign kernel wrote to
+    _exposed: dict[int, Event[Value]] = field(default_factory=dict)  # by storage
     calls: dict[Event[Value], Call] = field(default_factory=dict)  # each op with slots for its tensors
     results: dict[Event[Value], Any] = field(default_factory=dict)  # what it returned, likewise
     outputs: dict[str, Event[Value]] = field(default_factory=dict)  # our own last op on each output, by its path
@@ -83,10 +94,13 @@ class Recording(Trail[Value]):
     def _value(self, tensor: Tensor, maker: Event[Value] | None) -> Value:
         earlier: Value | None = self._values.get(tensor)
         version = 0 if tensor.is_inference() else tensor._version
-        # A fused optimizer writes without counting that as a version.
-        if earlier and earlier.version == version and (not maker or same(earlier.tensor, tensor.detach())):
-            return earlier
         storage = tensor.untyped_storage().data_ptr()
+        if earlier and earlier.version == version:
+            # A fused optimizer and a foreign kernel write without counting that as a version.
+            if not (maker or storage in self._exposed) or same(earlier.tensor, tensor.detach()):
+                return earlier
+            if not maker:
+                return self._written_unseen(tensor, earlier, self._exposed[storage])
         if earlier and maker:
             self._writers[storage] = maker
         elif earlier:  # it was written through a view
@@ -96,6 +110,35 @@ class Recording(Trail[Value]):
         value = self._values[tensor] = Value(variable, self._copy(tensor), *facts, maker)
         return value
 
+    def _unseen(self, site: Site, inputs: list[Value], tensors: list[Tensor]) -> Event[Value]:
+        """An event for code whose ops cannot be watched."""
+        key = self._key(site)
+        event = self.events[key] = Event(key, Place(site), inputs)
+        event.outputs = self.made(event, tensors)
+        return event
+
+    def _written_unseen(self, tensor: Tensor, earlier: Value, exposing: Event[Value]) -> Value:
+        site = exposing.place.site
+        alike = (event for event in self._exposed.values() if event.place.site.source == site.source)
+        inputs = [value for event in alike for value in event.inputs if value is not earlier]
+        event = self._unseen(
+            replace(site, op=FOREIGN_KERNEL, library=None if site.source else site.library), inputs, [tensor]
+        )
+        if earlier.maker:
+            self.allocations[event] = earlier.maker.place
+        return event.outputs[0]
+
+    def _after_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        """Where no op was seen to make its result, as in TorchScript, the module stands for its ops."""
+        with torch._C.DisableTorchFunction():
+            unseen = [tensor for tensor in memory_of(output) if tensor not in self._values]
+            if unseen and (name := self.subject.module_names.get(id(module))):
+                self._unseen(Site("", name), self.kept(memory_of(args)), unseen)
+
+    def run(self, variant: Variant, options: Options) -> Self:
+        with register_module_forward_hook(self._after_module):
+            return super().run(variant, options)
+
     def _all(self, tensors: list[Tensor], maker: Event[Value] | None) -> list[Value]:
         with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
             return [self._value(tensor, maker) for tensor in tensors]
@@ -104,6 +147,9 @@ class Recording(Trail[Value]):
         return self._all(tensors, None)
 
     def made(self, event: Event[Value], tensors: list[Tensor]) -> list[Value]:
+        for tensor, right in zip(tensors, self.mended.get(event.key, ()), strict=False):
+            with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+                tensor.data = torch.empty_like(tensor).copy_(right)
         return self._all(tensors, event)
 
     def note(self, place: Place | None, *_: object) -> None:
@@ -116,6 +162,9 @@ class Recording(Trail[Value]):
             self.outputs[event.of_output] = event
         elif event.key:
             self.calls[event] = Call(op.fn, *_without_tensors((op.args, op.kwargs)))
+        if event.inputs and event.place.site.op in EXPOSING:
+            with torch._C.DisableTorchFunction():
+                self._exposed[memory_of(op.args)[0].untyped_storage().data_ptr()] = event
         output = super().make(event, op)
         self.results[event] = _without_tensors(output)
         return output
@@ -134,35 +183,6 @@ class Recording(Trail[Value]):
         name = ref.name(self.subject) if ref.kind == "tensor" else None
         made = (value for event in reversed(self.events.values()) for value in event.outputs)
         return next((value.maker for value in made if value.name == name and value.maker), None)
-
-
-# How far the first value is from the second, or 0 if that does not matter.
-Badness = Callable[[Tensor, Tensor], float]
-
-
-def worst(ours: Sequence[Value], theirs: Sequence[Value], badness: Badness) -> int | None:
-    """The position of the value that is furthest off, if any is."""
-    scores = [badness(own.tensor, other.tensor) for own, other in zip(ours, theirs, strict=False)]
-    return scores.index(max(scores)) if any(scores) else None
-
-
-def last_spoiled(ours: Recording, theirs: Recording, badness: Badness) -> Event[Value] | None:
-    for key, event in reversed(ours.events.items()):
-        other = theirs.events.get(key)
-        if other and not event.place.backward and worst(event.outputs, other.outputs, badness) is not None:
-            return event
-    return None
-
-
-def way_back(start: Event[Value], theirs: Recording, badness: Badness) -> list[Event[Value]]:
-    """The ops that passed a wrong value on to this one. The last of them was given right values."""
-    way = [start]
-    while other := theirs.events.get(way[-1].key):
-        position = worst(way[-1].inputs, other.inputs, badness)
-        if position is None or not (maker := way[-1].inputs[position].maker):
-            break
-        way.append(maker)
-    return way
 
 
 def ancestors(event: Event[Value], limit: int) -> list[Event[Value]]:

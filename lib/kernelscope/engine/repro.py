@@ -144,4 +144,5 @@ def expression(ref: Ref) -> str:
     """For the value after the run."""
     if ref.is_gradient:
         return f"torch.zeros_like({ref.path}) if {ref.path}.grad is None else {ref.path}.grad.to_dense().clone()"
-    return f"torch.as_tensor({ref.path}).detach().clone()"
+    value = f"{ref.path} if torch.is_tensor({ref.path}) else __import__('numpy').array({ref.path})"
+    return f"torch.as_tensor({value}).detach().clone()"

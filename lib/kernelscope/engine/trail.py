@@ -13,6 +13,8 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.sites import Site, intercepted, site_of
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import memory_of
+from kernelscope.calls.walk import LIBRARIES
+from kernelscope.cells import cite
 from kernelscope.engine.observe import Options, observe
 from kernelscope.engine.variant import Variant
 from kernelscope.errors import shorten
@@ -29,19 +31,27 @@ K = TypeVar("K")
 class Place(NamedTuple):
     site: Site
     backward: bool = False
+    is_own_backward: bool = False  # the user wrote that backward pass
 
 
 @dataclass(eq=False)
 class Event(Generic[K]):
-    """One op, or one node of its backward pass. `makers` has the site of the op that made each input."""
+    """One op, or one node of its backward pass."""
 
     key: object  # the same in two runs, as long as they take the same path
     place: Place
     inputs: list[K]
     outputs: list[K] = field(default_factory=list)
-    makers: list[Site | None] = field(default_factory=list)
     forward: object = None  # the key of the op whose backward pass this is
     of_output: str | None = None  # for our own last op on an output, that output's path. Such an op is never a cause
+
+
+def _of_function(node: Any, site: Site, name: str) -> Place:
+    """A custom Function of the user's is known by the line of its own backward pass."""
+    code = getattr(getattr(getattr(node, "_forward_cls", None), "backward", None), "__code__", None)
+    if code is None or code.co_filename.startswith(LIBRARIES):
+        return Place(replace(site, op=name), True)
+    return Place(Site(name, site.module, cite(code.co_filename, code.co_firstlineno)), True, True)
 
 
 @dataclass
@@ -93,10 +103,9 @@ class Trail(Generic[K]):
         writes = site.op.endswith("_") or site.op == "setitem" or "out" in op.kwargs
         if not writes and site.op in QUESTIONS:
             return self.make(Event(None, Place(site), []), op)
-        makers = [self.makers.get(id(tensor), (None,))[0] for tensor in inputs]
         key = self._key(site)
         path, self._next_output = self._next_output, None
-        event = self.events[key] = Event(key, Place(site), self.kept(inputs), makers=makers, of_output=path)
+        event = self.events[key] = Event(key, Place(site), self.kept(inputs), of_output=path)
         output = self.make(event, op)
         made = memory_of(output) + (inputs if writes else [])
         event.outputs = self.made(event, made)
@@ -112,7 +121,7 @@ class Trail(Generic[K]):
             node = nodes.pop()
             if node and node.next_functions and "place" not in node.metadata:
                 name = re.sub(r"Backward\d*$", "", node.name())
-                place = node.metadata["place"] = Place(replace(site, op=name) if by_node_name else site, True)
+                place = node.metadata["place"] = _of_function(node, site, name) if by_node_name else Place(site, True)
                 node.register_prehook(partial(self.note, place))
                 node.register_hook(partial(self._after_node, place, self._key((key, name)), key))
                 nodes += [earlier for earlier, _ in node.next_functions]

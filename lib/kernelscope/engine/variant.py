@@ -3,13 +3,17 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from torch import Tensor
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Subject
 from kernelscope.engine.placement import Geometry
+
+if TYPE_CHECKING:
+    from kernelscope.engine.judge import Judge
+    from kernelscope.engine.verdict import Verdict
 
 Kind = Literal[
     "output",
@@ -55,6 +59,12 @@ class Variant:
 
     # A difference within this share of a value passes at once. With 0, only a few units in the last place do.
     tolerance: ClassVar[float] = 0
+    is_strict: ClassVar[bool] = False  # a difference beyond that is wrong, whatever might explain it
+    allows_float64: ClassVar[bool] = True  # and other runs that are made only to explain a difference
+    observes_sharing: ClassVar[bool] = False  # which outputs share memory with which inputs must agree too
+
+    def prepare(self, subject: Subject) -> None:
+        """What the process needs before the run, such as the calls that come before this one."""
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:
         """What an operand or an incoming gradient holds."""
@@ -72,6 +82,10 @@ class Variant:
         """Entered around the whole run, with its backward pass."""
         return nullcontext()
 
+    def observes(self, ref: Ref) -> bool:
+        """Whether that value must agree at all."""
+        return True
+
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
         """What must agree about a value that was observed."""
         return value
@@ -79,6 +93,28 @@ class Variant:
     def reference(self) -> Self:
         """The way of running that must give the same answer."""
         return type(self)()
+
+    def facts(self) -> Any:
+        """What the run that has just ended has shown besides its values."""
+        return None
+
+    def closer_look(self, judge: "Judge[Any]", errors: dict[Ref, float]) -> "Verdict | None":
+        """For a variant that rightly differs from its reference by more than rounding, the verdict on these errors."""
+        return None
+
+    def pairs(self) -> Iterator["Pair"]:
+        """The runs in which to look for the cause of a difference, the likeliest first."""
+        yield Pair(self, self.reference())
+
+    @property
+    def differentiates(self) -> bool:
+        """Whether a backward pass of ours follows, if the call has one."""
+        return True
+
+    @property
+    def repeats(self) -> int:
+        """If its reference is the same way of running, how many runs must equal that bit for bit."""
+        return 0
 
     @property
     def name(self) -> str:
@@ -107,6 +143,18 @@ class Variant:
         if middle:
             yield self.only(self.varied[:middle])
             yield self.only(self.varied[middle:])
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two runs that should make the same tensors, op by op. They may be of two callables."""
+
+    ours: Variant
+    theirs: Variant
+
+    def aligned(self, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        """The parts of two such tensors that should be equal."""
+        return own, other
 
 
 V = TypeVar("V", bound=Variant)

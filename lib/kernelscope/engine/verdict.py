@@ -9,9 +9,22 @@ from kernelscope.calls.sites import Site
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.variant import Ref
 from kernelscope.process.watching import Outcome
+from kernelscope.results.ledger import Reason
 
-# A variant is `skipped` when its values are no input for the call, or it has no right answer.
-Status = Literal["ok", "wrong", "imprecise", "overrun", "raises", "refuses", "crash", "hang", "untested", "skipped"]
+Status = Literal[
+    "ok",
+    "wrong",
+    "imprecise",
+    "overrun",
+    "raises",
+    "crash",
+    "hang",
+    "refuses",  # an exception by which torch or the call rightly rejects the input
+    "undefined",  # NaN or infinity where no number would be right
+    "fixed",  # the call takes one size only there
+    "untested",
+    "skipped",  # its values are no input for the call, or it has no right answer
+]
 
 OF_VALUES: tuple[Status, ...] = ("wrong", "imprecise")
 ENDINGS: tuple[Status, ...] = ("raises", "crash", "hang")
@@ -65,6 +78,14 @@ class Verdict:
     classes: tuple[str, ...] = ()  # the names of that exception's class and its bases
     shows_in_float64: bool = False
     arbiter: str = ""  # what the two runs were held against: float64, or eager torch
+    why: str = ""  # the `Reason` for no judgement, or what is known of how a value came to be wrong
+    evidence: Any = None  # what the check needs in order to explain it
+    is_rounding: bool = False  # two runs that should give the same bits differ by no more than that
+    is_intermittent: bool = False
+
+
+def not_judged(reason: Reason, detail: str, differences: tuple[Difference, ...] = ()) -> Verdict:
+    return Verdict("skipped" if reason is Reason.NOT_AN_INPUT else "untested", detail, differences, why=reason)
 
 
 def described(verdict: Verdict, how: str) -> Verdict:
@@ -85,10 +106,9 @@ def of_lost_probe(outcome: Outcome[Any]) -> Verdict:
     if outcome.status in ("crashed", "timeout"):
         return Verdict("crash" if outcome.status == "crashed" else "hang", outcome.message)
     if outcome.status == "raised":
-        return Verdict("untested", f"the run failed: {outcome.message}")
-    return Verdict(
-        "untested", f"the probe {'ran out of memory: ' if outcome.status == 'memory' else ''}{outcome.message}."
-    )
+        return not_judged(Reason.RUN_FAILED, f"the run failed: {outcome.message}")
+    memory = "ran out of memory: " if outcome.status == "memory" else ""
+    return not_judged(Reason.RUN_FAILED, f"the call {memory}{outcome.message.rstrip('.')}.")
 
 
 def of_failed_run(seen: Observation) -> Verdict | None:

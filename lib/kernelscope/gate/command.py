@@ -1,7 +1,6 @@
-"""What `kernelscope check` does with its targets, once its options are known to be right."""
+"""What `kernelscope check` and `kernelscope investigate` do with their targets."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from kernelscope.calls.cases import Case, as_case
@@ -14,38 +13,43 @@ from kernelscope.gate.accept_file import AcceptFile
 from kernelscope.gate.outcomes import Outcome, Run, decide
 from kernelscope.gate.targets import check_for_gate, seeded, target_name
 from kernelscope.investigations.investigate import investigate
+from kernelscope.investigations.verdicts import ALL, Choice
 from kernelscope.reporting import terminal
+
+
+def choice_of(only: Sequence[str], skip: Sequence[str]) -> Choice:
+    """`--skip speed` asks for every check and no timing."""
+    skipped = named(",".join(skip), also=["speed"])
+    return Choice.of(",".join(only) or (ALL if "speed" in skipped else None), set(skipped) - {"speed"})
 
 
 @dataclass(frozen=True)
 class Command:
+    """With no `choice` of checks, each target gets all of `investigate`, whose timings differ from run to run."""
+
     file: AcceptFile
-    only: str | None
-    skip: str | None
+    choice: Choice | None
     fail_on: str
     max_seconds: float | None
     updates: bool
     echo: Callable[[str], None]
 
-    @property
-    def is_gate(self) -> bool:
-        """Otherwise each target gets all of `investigate`, whose timings differ from run to run."""
-        return bool(self.file.path) or self.only is not None or self.skip is not None
-
     def _outcome(self, target: str, case: Case) -> Outcome:
-        if not self.is_gate:
+        if not self.choice:
             result = investigate(case, max_seconds=self.max_seconds)
             self.echo("\n".join(terminal.lines(result)))
             return decide(target, result, self.file, self.fail_on)
-        skip = [name for name in named(self.skip, also=["speed"]) if name != "speed"]
-        result = check_for_gate(case, only=self.only, skip=skip, max_seconds=self.max_seconds)
+        self.echo(f"Checking {target}")
+        result = check_for_gate(
+            case, choice=self.choice, file=self.file, max_seconds=self.max_seconds, announce=self.echo
+        )
         outcome = decide(target, result, self.file, self.fail_on)
         self.echo("\n".join(text.lines(outcome.accepting_all() if self.updates else outcome)))
         return outcome
 
     def run(self, targets: Sequence[str]) -> Run:
         """One of several targets that cannot run is not checked, and the others still are."""
-        with seeded() if self.is_gate else nullcontext():
+        with seeded():
             loaded = load_targets(targets)
         cases = {target_name(module, name, self.file.folder): as_case(getattr(module, name)) for module, name in loaded}
         outcomes = []

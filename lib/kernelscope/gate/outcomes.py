@@ -5,21 +5,24 @@ from dataclasses import dataclass, field, replace
 
 from kernelscope.gate.accept_file import AcceptFile, Entry, printable
 from kernelscope.quantities import join_words, plural
+from kernelscope.results import ledger
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 from kernelscope.results.result import Result, combine, tally
 
 PASSED, FAILED, UNDECIDED = "passed", "FAILED", "NOT CHECKED"
+STATUSES = {0: PASSED, 1: FAILED, 3: UNDECIDED}  # by exit status
 
 AS_GIVEN = ", as given"
 NO_REASON = "TODO: say why this is accepted."
 
 # A call that does one of these as given leaves nothing to check.
-FAILURES = ("raises", "crash", "hang")
+FAILURES = ("raises", "crash", "hang", "nan")
 
 
 def cause_of(finding: Finding) -> str:
     """To accept a fault that some other input would meet is not to accept it once the call as given does."""
-    return printable(finding.cause).strip() + (AS_GIVEN if finding.data.get("as_given") else "")
+    is_marked = finding.data.get("as_given") and not finding.cause.startswith("batch:")  # no entry for a batch has it
+    return printable(finding.cause).strip() + (AS_GIVEN if is_marked else "")
 
 
 def entry_for(target: str, finding: Finding) -> Entry:
@@ -46,7 +49,10 @@ class Outcome:
 
     @property
     def status(self) -> str:
-        return FAILED if self.failing else PASSED if self.result.decided and not self.gaps else UNDECIDED
+        """The verdict of the result, once the accepted faults are taken out and those that fail count as errors."""
+        errors = [replace(finding, severity="error") for finding in self.failing]
+        word = ledger.verdict(errors, self.gaps, decided=self.result.decided or bool(self.accepted))
+        return STATUSES[ledger.EXIT_STATUS[word]]
 
     @property
     def summary(self) -> str:
@@ -65,8 +71,9 @@ class Outcome:
         """Whether this run would have shown the entry's fault. Another fault in the same check may stand in its way."""
         check = entry.cause.partition(":")[0]
         parts = [part for part in self.result.parts if part.investigation == f"check_{check}"]
-        # Only behind wrong values in other layouts does the gate look for more.
-        hiding = self.failing + [each for each, _ in self.accepted if check != "layouts" or each.kind in FAILURES]
+        # Nothing runs after an exception, and behind a wrong value only these checks look for more.
+        looks_behind = check in ("layouts", "batch")
+        hiding = self.failing + [each for each, _ in self.accepted if not looks_behind or each.kind in FAILURES]
         is_hidden = any(finding in hiding for part in parts for finding in part.findings)
         return not (self.gaps or is_hidden) and any(part.decided and part.rows for part in parts)
 
@@ -76,7 +83,10 @@ def decide(target: str, result: Result, file: AcceptFile, fail_on: str) -> Outco
     outcome = Outcome(target, result)
     unused = [entry for wanted in (printable(target), "") for entry in file.entries if entry.target == wanted]
     for finding in result.findings:
-        causes = cause_of(finding), cause_of(finding) + AS_GIVEN
+        names = [
+            cause_of(replace(finding, cause=each)) for each in (finding.cause, finding.data.get("also_known_as", ""))
+        ]
+        causes = [name + end for name in names for end in ("", AS_GIVEN)]
         if entry := next((entry for cause in causes for entry in unused if entry.cause == cause), None):
             unused.remove(entry)
             outcome.accepted.append((finding, entry))
@@ -98,6 +108,10 @@ class Run:
     def status(self) -> str:
         statuses = {outcome.status for outcome in self.outcomes}
         return next((status for status in (FAILED, UNDECIDED) if status in statuses), PASSED)
+
+    @property
+    def exit_status(self) -> int:
+        return next(code for code, status in STATUSES.items() if status == self.status)
 
     @property
     def summary(self) -> str:
@@ -152,6 +166,7 @@ class Run:
                 outcome.result,
                 subject=outcome.target,
                 summary=f"{outcome.summary}.",
+                details={name: value for name, value in outcome.result.details.items() if name != "verdict"},
                 findings=[*outcome.failing, *accepted, *outcome.others],
                 untested=list(dict.fromkeys([*outcome.gaps, *outcome.result.untested])),
             )

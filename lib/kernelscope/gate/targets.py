@@ -13,8 +13,9 @@ import torch
 
 from kernelscope.calls.cases import Case
 from kernelscope.calls.walk import LIBRARIES
-from kernelscope.checks.registry import Names
+from kernelscope.gate.accept_file import AcceptFile
 from kernelscope.investigations.check import run_check
+from kernelscope.investigations.verdicts import Announce, Choice
 from kernelscope.measure.state import preserved_state
 from kernelscope.results.result import Result
 
@@ -50,11 +51,14 @@ def check_for_gate(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    only: Names,
-    skip: Names,
+    choice: Choice,
+    file: AcceptFile,
     max_seconds: float | None,
     name: str | None = None,
+    announce: Announce | None = None,
 ) -> Result:
+    """`ks.check`, seeded. Where a fault may be accepted, the search goes on behind it."""
     with seeded():
         seconds = GATE_SECONDS if max_seconds is None else max_seconds
-        return run_check(fn, args, kwargs, only, skip, seconds, name, is_gate=True)
+        every = file.path is not None
+        return run_check(fn, args, kwargs, choice, seconds, name, finds_every_cause=every, announce=announce)

@@ -33,12 +33,14 @@ def details(outcome: Outcome, *, with_scripts: bool = True) -> Iterator[str]:
     yield from _failures(outcome, with_scripts=with_scripts)
     yield from (f"  not checked, so this cannot pass: {item}" for item in outcome.gaps)
     yield from (f"  accepted: {finding.cause} ({entry.reason})" for finding, entry in outcome.accepted)
-    yield from (f"  {finding}" for finding in outcome.others)
+    yield from (f"  {finding}\n      {finding.advice}" for finding in outcome.others)
     yield from (f"  untested: {item}" for item in outcome.result.untested if not item.essential)
 
 
 def lines(outcome: Outcome) -> list[str]:
-    return [f"{outcome.target}: {outcome.summary}.", *details(outcome)]
+    """The result's own first line would speak of faults that are accepted."""
+    verdict = [each.summary for each in outcome.failing[:1]] if outcome.accepted else [outcome.result.headline]
+    return [*verdict, *details(outcome), f"{outcome.target}: {outcome.summary}."]
 
 
 def about_the_file(run: Run) -> Iterator[str]:

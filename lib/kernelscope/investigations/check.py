@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,115 +13,60 @@ import torch
 from kernelscope.calls.call import Call, as_call, name_of
 from kernelscope.calls.cases import Case, as_case
 from kernelscope.calls.subject import FailsAsGiven
+from kernelscope.checks.batch.check import BatchCheck
+from kernelscope.checks.compile.check import CompileCheck
 from kernelscope.checks.compile.variants import CallToCompile
-from kernelscope.checks.precision.variants import HALVES, dtype_name
-from kernelscope.checks.registry import BATCH, CHECKS, COMPILE, EMPTY, LAYOUTS, PRECISION, REPEAT, Check, Names, named
+from kernelscope.checks.empty.check import EmptyCheck
+from kernelscope.checks.layouts.check import LayoutsCheck
+from kernelscope.checks.precision.check import PrecisionCheck
+from kernelscope.checks.precision.mishaps import dtype_name
+from kernelscope.checks.precision.variants import HALVES
+from kernelscope.checks.registry import Check, Names
+from kernelscope.checks.repeat.check import RepeatCheck
+from kernelscope.engine import checking
 from kernelscope.engine.examination import Examination, allowance_of, examine
-from kernelscope.engine.verdict import ENDINGS
 from kernelscope.errors import UsageError, unknown_name
+from kernelscope.investigations.verdicts import Announce, Choice, WhenSlow, concluded
+from kernelscope.process.processes import processes_for
 from kernelscope.process.runner import Allowance
-from kernelscope.quantities import join_words, plural
-from kernelscope.results.finding import Finding, Untested
-from kernelscope.results.result import Result, combine, tally
+from kernelscope.process.watching import CannotBeSent, Limits
+from kernelscope.results.result import Result
 from kernelscope.speed.layout_costs import with_costs
 from kernelscope.versions import require_torch
 
 # The timing of layouts comes on top of the allowance, and gets at least this long.
 MIN_TIMING_SECONDS = 10
 
-# What was varied when an investigation that is no check met an error. The sweeps vary the size.
-ELSEWHERE = {"trace_model": LAYOUTS.title, "tune_chunks": "other chunk sizes"}
+# A function that has not returned a case by then is taken for work of its own, such as a training run.
+MIN_CASE_SECONDS = 60
 
 Dtypes = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 
-def case_of(fn: Callable[..., Any] | Case | str, kwargs: Mapping[str, Any] | None, function: str) -> Case:
-    """For a function that was given no `args`."""
+def _mistake_in(case: Case) -> str:
+    try:
+        case.check(pair=None)
+    except UsageError as error:
+        return str(error)
+    return ""
+
+
+def case_of(
+    fn: Callable[..., Any] | Case | str, kwargs: Mapping[str, Any] | None, function: str, seconds: float
+) -> Case:
+    """For a function given no `args`. A case runs in the user's process, so a worker first sees that it is one."""
     if kwargs is not None or isinstance(fn, torch.nn.Module):
         raise UsageError(f"Give the arguments too, as in {function}(model, (x,)). Without them it takes a case.")
-    return as_case(fn)
-
-
-def _chosen(only: Names, skip: Names) -> list[Check]:
-    wanted, unwanted = CHECKS if only is None else named(only), named(skip)
-    chosen = [check for name, check in CHECKS.items() if name in wanted and name not in unwanted]
-    if not chosen:
-        raise UsageError(f"only and skip leave no check to run. The checks are {join_words(list(CHECKS))}.")
-    return chosen
-
-
-def _in_turn(checks: Sequence[Check], examination: Examination) -> dict[Check, Result]:
-    """The lightest first, so that the heavier get what it leaves. One that was cut short then gets what they leave."""
-    results: dict[Check, Result] = {}
-    had: dict[Check, float] = {}
-    waiting = sorted(checks, key=lambda check: check.weight)
-    while waiting:
-        share = examination.share(waiting[0].weight / sum(check.weight for check in waiting))
-        had[waiting[0]] = share.runner.allowance.left
-        results[waiting[0]] = waiting[0].result(share)
-        del waiting[0]
-    for check in checks:
-        if results[check].details.get("seconds_needed") and examination.runner.allowance.left > max(had[check], 0):
-            results[check] = check.result(examination)
-    return results
-
-
-def run_checks(checks: Sequence[Check], examination: Examination, others_share: float = 1) -> list[Result]:
-    """The basic checks may take the whole allowance. The others get that share of what is left."""
-    results = _in_turn([check for check in checks if check.is_basic], examination)
-    others = [check for check in checks if not check.is_basic]
-    if examination.subject.habits.error:
-        reason = "the call raises with your inputs as they are."
-        results |= {check: check.skipped(examination, "NOT CHECKED.", reason) for check in others}
-    else:
-        results |= _in_turn(others, examination.share(others_share))
-    return [results[check] for check in checks]
-
-
-def _run_chosen(checks: Sequence[Check], insists: bool, is_gate: bool, examination: Examination) -> list[Result]:
-    results = run_checks(checks, replace(examination, insists=insists, is_gate=is_gate))
-    allowance = examination.runner.allowance
-    if is_gate and (allowance.left <= 0 or any(result.details.get("seconds_needed") for result in results)):
-        late = Untested("part of the checks", allowance.shortfall(), essential=True)  # a faster machine might fail
-        results[0] = replace(results[0], untested=[*results[0].untested, late])
-    return results
-
-
-def _is_mild_fault(finding: Finding) -> bool:
-    """A wrong answer in a way that the call does not run in. It is only a warning, but that way is not correct."""
-    is_basic = any(check.is_basic and finding.cause.startswith(f"{check.name}:") for check in CHECKS.values())
-    return finding.severity == "warning" and finding.kind in ("wrong", "race", *ENDINGS) and not is_basic
-
-
-def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowance: Allowance) -> Result:
-    """One result from the parts, whose summary is the verdict. Only a correctness check can make that a pass."""
-    whole = combine(parts, investigation=investigation, subject=name, details={"max_seconds": allowance.seconds})
-    titles = {check.investigation: check.title for check in CHECKS.values()}
-    judging = [part for part in parts if part.investigation in titles and part.decided and part.details.get("judged")]
-    counted = tally(whole.findings, decided=True)
-    if whole.findings and whole.findings[0].severity == "error":
-        ways_of = ELSEWHERE | titles
-        failed = [ways_of.get(part.investigation, "other sizes") for part in parts if part.decided and not part.ok]
-        way = (
-            "your inputs as they are"
-            if whole.findings[0].data.get("as_given")
-            else join_words(list(dict.fromkeys(failed)))
-        )
-        return replace(whole, summary=f"WRONG with {way}: {counted}.")
-    faulty = [part for part in parts if part.investigation in titles and any(map(_is_mild_fault, part.findings))]
-    judging = [part for part in judging if part not in faulty]
-    if not judging and not any(item.essential for item in whole.untested):
-        reason = "no check found the answers to agree." if faulty else "no correctness check applies to this call."
-        whole = replace(whole, untested=[Untested("whether the answers are right", reason, True), *whole.untested])
-    variants = plural(sum(part.details["judged"] for part in judging), "variant")
-    ways = join_words([titles[part.investigation] for part in judging])
-    if whole.decided:
-        summary = f"Correct in {variants}: {ways}."
-    else:
-        summary = f"NOT CHECKED in full. No error in {ways}." if judging else "NOT CHECKED."
-    if faulty:
-        counted = f"It goes wrong with {join_words([titles[part.investigation] for part in faulty])}: {counted}"
-    return replace(whole, summary=f"{summary} {counted}." if whole.findings else summary)
+    case = as_case(fn)
+    if isinstance(fn, Case | str):
+        return case
+    with suppress(CannotBeSent), processes_for(case) as processes:
+        limits = Limits(max(seconds, MIN_CASE_SECONDS))
+        outcome = processes.run(partial(_mistake_in, case), limits) if processes.has_worker else None
+        if outcome and (outcome.value or outcome.status == "timeout"):
+            mistake = outcome.value or f"The case {case.name} {outcome.message}."
+            raise UsageError(f"{mistake} To check a call that takes no arguments, write {function}(fn, ()).")
+    return case
 
 
 def check(
@@ -133,47 +79,51 @@ def check(
     max_seconds: float | None = None,
     name: str | None = None,
 ) -> Result:
-    """Run every correctness check on a call, and time nothing.
+    """Run the correctness checks on a call, and time nothing.
 
-    `only` and `skip` take names: layouts, empty, batch, compile, precision, repeat.
+    `only` and `skip` take names: layouts, empty, batch, compile, precision, repeat. A check that `only` names is the
+    stricter. Compile is checked if the call is compiled, or with `only="compile"` or `only="all"`.
     Without `args`, `fn` is a case or a target. Each check's own result is in `parts`.
 
-    >>> result = check(lambda x: x.exp().view(-1), (torch.randn(3, 4),), skip="compile")
+    >>> result = check(lambda x: x.exp().view(-1), (torch.randn(3, 4),), only="layouts")
     >>> result.ok, result.findings[0].cause
     (False, 'layouts:raises:view')
     """
-    return run_check(fn, args, kwargs, only, skip, max_seconds, name)
+    return run_check(fn, args, kwargs, Choice.of(only, skip), max_seconds, name)
 
 
 def run_check(
     fn: Callable[..., Any] | Case | str,
     args: Sequence[Any] | None,
     kwargs: Mapping[str, Any] | None,
-    only: Names,
-    skip: Names,
+    choice: Choice,
     max_seconds: float | None,
     name: str | None,
     *,
-    is_gate: bool = False,
+    finds_every_cause: bool = False,
+    announce: Announce | None = None,
 ) -> Result:
     require_torch("check")
-    checks = _chosen(only, skip)
     seconds = allowance_of(max_seconds).seconds
     if args is None:
-        case = case_of(fn, kwargs, "check")
+        case = case_of(fn, kwargs, "check", seconds)
         call, name = case.check(), name or case.name
         assert isinstance(call, Call)
         make = case.build
     else:
         call = as_call(fn, args, kwargs)  # type: ignore[arg-type]
         name, make = name or name_of(call.fn), None
-    allowance, work = Allowance(seconds), partial(_run_chosen, checks, only is not None, is_gate)
-    parts = examine(call, name, allowance, work, investigation=checks[0].investigation, make=make)
+    allowance, tell = Allowance(seconds), announce or WhenSlow()
+
+    def work(examination: Examination) -> list[Result]:
+        return choice.run(replace(examination, finds_every_cause=finds_every_cause), tell)
+
+    parts = examine(call, name, allowance, work, investigation=f"check_{choice.checks[0].name}", make=make)
     return concluded(parts, investigation="check", name=name, allowance=allowance)
 
 
 def _layouts(timing: bool, examination: Examination) -> list[Result]:
-    result = LAYOUTS.result(examination)
+    result = checking.run(LayoutsCheck, examination, weights_with_gaps=True)
     if not timing:
         return [result]
     on_top = Allowance(max(MIN_TIMING_SECONDS, examination.runner.allowance.seconds))
@@ -199,19 +149,17 @@ def check_layouts(
     ['raises']
     """
     call, name, work = as_call(fn, args, kwargs), name or name_of(fn), partial(_layouts, timing)
-    return examine(call, name, allowance_of(max_seconds), work, investigation=LAYOUTS.investigation, by_name=True)[0]
-
-
-def _alone(check: Check, examination: Examination) -> list[Result]:
-    if error := examination.subject.habits.error:
-        raise FailsAsGiven(error)
-    return [check.result(examination)]
+    return examine(call, name, allowance_of(max_seconds), work, investigation="check_layouts", by_name=True)[0]
 
 
 def _by_name(check: Check, call: Call, max_seconds: float | None, name: str | None, **options: Any) -> Result:
-    work = partial(_alone, replace(check, run=partial(check.run, **options)))
+    def work(examination: Examination) -> list[Result]:
+        if error := examination.subject.habits.error:
+            raise FailsAsGiven(error)
+        return [checking.run(check, examination, **options)]
+
     name, allowance = name or name_of(call.fn), allowance_of(max_seconds)
-    return examine(call, name, allowance, work, investigation=check.investigation, by_name=True)[0]
+    return examine(call, name, allowance, work, investigation=f"check_{check.name}", by_name=True)[0]
 
 
 def check_empty(
@@ -232,7 +180,7 @@ def check_empty(
     >>> [(finding.kind, finding.severity) for finding in result.findings], result.ok
     ([('refuses', 'warning')], True)
     """
-    return _by_name(EMPTY, as_call(fn, args, kwargs), max_seconds, name)
+    return _by_name(EmptyCheck, as_call(fn, args, kwargs), max_seconds, name)
 
 
 def check_batch(
@@ -246,7 +194,7 @@ def check_batch(
 ) -> Result:
     """Hold each sample's answer against its answer alone, in other batches, and with other padding.
 
-    `mask` names the argument that marks the padding. One called `attention_mask` is found by itself.
+    A padding mask or lengths are found by themselves. Where they are not, `mask` names the argument.
 
     >>> result = check_batch(lambda x: x - x.mean(0), (torch.randn(4, 5),))
     >>> result.findings[0].data["why"], result.findings[0].data["op"]
@@ -254,7 +202,7 @@ def check_batch(
     """
     if not isinstance(mask, str | None):
         raise UsageError(f'mask must be the name of an argument, as in mask="padding", not a {type(mask).__name__}.')
-    return _by_name(BATCH, as_call(fn, args, kwargs), max_seconds, name, mask=mask)
+    return _by_name(BatchCheck, as_call(fn, args, kwargs), max_seconds, name, mask=mask)
 
 
 def check_compile(
@@ -281,7 +229,9 @@ def check_compile(
         if keyword not in known:
             raise unknown_name("keyword of torch.compile", str(keyword), known)
     call = as_call(fn, args, kwargs)
-    return _by_name(COMPILE, CallToCompile(call.fn, call.args, call.kwargs, dict(options or {})), max_seconds, name)
+    return _by_name(
+        CompileCheck, CallToCompile(call.fn, call.args, call.kwargs, dict(options or {})), max_seconds, name
+    )
 
 
 def _halves(dtypes: Dtypes) -> list[torch.dtype]:
@@ -313,7 +263,7 @@ def check_precision(
     >>> result.findings[0].data["why"], result.findings[0].data["op"]
     ('overflow', 'exp')
     """
-    return _by_name(PRECISION, as_call(fn, args, kwargs), max_seconds, name, dtypes=_halves(dtypes))
+    return _by_name(PrecisionCheck, as_call(fn, args, kwargs), max_seconds, name, dtypes=_halves(dtypes))
 
 
 def check_repeat(
@@ -330,4 +280,4 @@ def check_repeat(
     >>> check_repeat(lambda x: x + int.from_bytes(os.urandom(2)), (torch.randn(3),)).findings[0].kind
     'unrepeatable'
     """
-    return _by_name(REPEAT, as_call(fn, args, kwargs), max_seconds, name)
+    return _by_name(RepeatCheck, as_call(fn, args, kwargs), max_seconds, name)

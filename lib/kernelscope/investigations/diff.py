@@ -79,7 +79,7 @@ def _retests_cost(part: Result, finding: Finding) -> bool:
 def _retests(part: Result, finding: Finding) -> bool:
     """Whether this result would have shown the finding, had its cause been there."""
     for check in CHECKS.values():
-        if part.investigation == check.investigation:
+        if part.investigation == f"check_{check.name}":
             is_cost = finding.kind in ("slow_layout", "hidden_copy", "format_lost")
             return _retests_cost(part, finding) if is_cost else check.retests(part, finding)
     rules = {"scan_threads": _retests_threads, "trace_model": _retests_trace}

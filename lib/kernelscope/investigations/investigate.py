@@ -10,9 +10,10 @@ from typing import Any
 from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.cases import Case
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.registry import CHECKS, LAYOUTS
+from kernelscope.checks.registry import CHECKS
 from kernelscope.engine.examination import Examination, allowance_of, examine
-from kernelscope.investigations.check import case_of, concluded, run_checks
+from kernelscope.investigations.check import case_of
+from kernelscope.investigations.verdicts import Choice, WhenSlow, concluded
 from kernelscope.measure import machine
 from kernelscope.measure.state import preserved_state
 from kernelscope.process.processes import processes_for
@@ -31,8 +32,8 @@ from kernelscope.versions import require_torch
 
 QUICK_SECONDS = 20
 
-# Of what the basic checks leave. The rest is for speed.
-OTHER_CHECKS_SHARE = 0.4
+# For the variants that no pass waits for. The rest is for speed.
+OPTIONAL_SHARE = 0.4
 
 CAPS = (1, 2, 4, 8)
 
@@ -57,7 +58,7 @@ STEPS = {
 SWEEPS = {"scan_threads": scan_threads, "scan_sizes": scan_sizes}
 
 # The order of the parts: what is wrong, then what to change.
-ORDER = (*(check.investigation for check in CHECKS.values()), "try_changes", "trace_model", *STEPS)
+ORDER = (*(f"check_{name}" for name in CHECKS), "try_changes", "trace_model", *STEPS)
 
 
 def investigate(
@@ -79,7 +80,7 @@ def investigate(
     ('raises', 'view')
     """
     seconds = allowance_of(max_seconds).seconds
-    case = case_of(fn, kwargs, "investigate") if args is None else None
+    case = case_of(fn, kwargs, "investigate", seconds) if args is None else None
     made = case.check(pair=None) if case else as_call(fn, args, kwargs)  # type: ignore[arg-type]
     name = name or (case.name if case else name_of(fn))  # type: ignore[arg-type]
     allowance = Allowance(seconds)
@@ -146,9 +147,7 @@ class _Investigation:
             if self.case and self.chunk_size is not None:
                 self.case = replace(self.case, function=partial(_chunked_case, self.case, self.chunk_size))
         make = self.case.build if self.case else None
-        parts = examine(
-            self.call, self.name, self.allowance, self._work, investigation=LAYOUTS.investigation, make=make
-        )
+        parts = examine(self.call, self.name, self.allowance, self._work, investigation="check_layouts", make=make)
         self.parts |= {part.investigation: part for part in parts}
         # The sweeps build the case anew at each size, so they have processes of their own.
         if "try_changes" in self.parts:
@@ -157,15 +156,13 @@ class _Investigation:
         return sorted(self.parts.values(), key=lambda part: ORDER.index(part.investigation))
 
     def _work(self, examination: Examination) -> list[Result]:
-        self.parts |= {
-            part.investigation: part for part in run_checks(list(CHECKS.values()), examination, OTHER_CHECKS_SHARE)
-        }
+        self.parts |= {part.investigation: part for part in Choice.of().run(examination, WhenSlow(), OPTIONAL_SHARE)}
         if examination.subject.habits.error:
             return list(self.parts.values())
         recording = self._trace(examination)
         steps: dict[str, Callable[[Examination], Result]] = {}
         if recording.is_one_op:
-            steps["layout_costs"] = lambda share: with_costs(share, self.parts[LAYOUTS.investigation])
+            steps["layout_costs"] = lambda share: with_costs(share, self.parts["check_layouts"])
         elif recording.ops:
             steps["time_ops"] = partial(time_ops, recording)
         if self.unchunked and "tune_chunks" not in self.parts:
@@ -207,7 +204,7 @@ class _Investigation:
 
     def _changes(self, recording: Recording, examination: Examination) -> Result:
         pick = self.parts["tune_chunks"].details.get("chunk_size") if self.unchunked else None
-        known = self.parts[LAYOUTS.investigation].findings
+        known = self.parts["check_layouts"].findings
         size = None if pick == self.chunk_size else pick
         result = try_changes(examination, recording, chunk_size=size, checks=self.parts)
         reported = {finding.kind for finding in known if finding.severity == "warning"}

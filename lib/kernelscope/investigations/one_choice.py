@@ -6,12 +6,12 @@ from functools import partial
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.empty.sizes import FORWARD, Axis, Resized
-from kernelscope.checks.layouts import check as layouts
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
+from kernelscope.checks.layouts.check import OneChoice
+from kernelscope.engine.dimensions.resizing import Axis, Cut, Resized
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.observation import workable
-from kernelscope.engine.observe import observe
+from kernelscope.engine.observe import FORWARD, observe
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.measure.race import THAT_IS_ON_ONE_THREAD, on_one_thread
 from kernelscope.quantities import format_seconds, join_words
@@ -57,7 +57,13 @@ def _in_layouts(chosen: Mapping[str, str], examination: Examination) -> list[Res
     operands = examination.subject.operands
     geometries = {path: layouts_for(tuple(operands[path].values.shape))[name] for path, name in chosen.items()}
     name = join_words(list(dict.fromkeys(chosen.values()))) or AS_GIVEN
-    judged = replace(layouts.run_one(examination, name, geometries), investigation="try_layouts", rows=[])
+    judged = replace(OneChoice(examination, name, geometries).run(), investigation="try_layouts", rows=[])
+    if judged.ok and not judged.findings:
+        is_plain = judged.details["is_contiguous"]
+        summary = (
+            "All tensors are contiguous: nothing to compare." if is_plain else "It agrees with contiguous tensors."
+        )
+        judged = replace(judged, summary=summary)
     fails = any(finding.kind in ("raises", "crash", "hang", "overrun") for finding in judged.findings)
     return [judged if fails or not chosen else _timed(examination, judged, geometries)]
 
@@ -81,7 +87,7 @@ def _outputs(subject: Subject, variant: Resized) -> str:
 
 
 def _at_size(axes: tuple[Axis, ...], size: int, examination: Examination) -> list[Result]:
-    subject, variant = examination.subject.knowing(replays=False), Resized(axes, size)
+    subject, variant = examination.subject.knowing(replays=False), Resized(Cut(axes, size))
     outcome = examination.runner.run(partial(_outputs, subject, variant), runs=4)
     shapes = join_words([f"{each.name} {tuple(variant.of(each).shape)}" for each in subject.arguments])
     summary = f"With {shapes}: {outcome.value or f'it {outcome.message}.'}"

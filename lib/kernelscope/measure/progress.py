@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,11 +43,22 @@ class _CellOutput:
         """Nothing waits."""
 
 
+def _is_in_a_cell() -> bool:
+    return hasattr(vars(builtins).get("get_ipython", lambda: None)(), "kernel")
+
+
 def _where() -> dict[str, Any]:
     if os.environ.get(QUIET_VARIABLE):
         return {"disable": True}
-    shell = vars(builtins).get("get_ipython", lambda: None)()
-    return {"file": _CellOutput(), "ncols": CELL_COLUMNS} if hasattr(shell, "kernel") else {"disable": None}
+    return {"file": _CellOutput(), "ncols": CELL_COLUMNS} if _is_in_a_cell() else {"disable": None}
+
+
+def say(line: str) -> None:
+    """Above the bar, and at once even in a pipe. A notebook would show standard error in red."""
+    if not os.environ.get(QUIET_VARIABLE):
+        stream = sys.stdout if _is_in_a_cell() else sys.stderr
+        tqdm.write(line, file=stream)
+        stream.flush()
 
 
 @contextmanager

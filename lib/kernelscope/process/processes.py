@@ -1,5 +1,6 @@
 """All the processes in which one call or case is run, and the choice of how to start them."""
 
+import gc
 import os
 import re
 import time
@@ -95,6 +96,8 @@ def _on_a_worker(probe: Callable[[], T], keeps_memory: bool, times: int) -> T:
     """New pages can take a virtual machine twenty times as long as the run that needs them, so they are kept."""
     if keeps_memory:
         keep_freed_memory()
+        if gc.get_count()[2]:  # an earlier probe has made many objects, and their cycles may hold its tensors
+            gc.collect()
     with thread_count(torch.get_num_threads()):
         for _ in range(times - 1):
             probe()

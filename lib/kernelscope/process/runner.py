@@ -82,6 +82,7 @@ class Runner:
     max_memory: int | None = None
     progress: Progress = no_progress
     hangs: int = 0
+    crashed_once: list[str] = field(default_factory=list)  # how each probe ended that did not crash a second time
 
     def share(self, fraction: float) -> "Runner":
         return replace(self, allowance=self.allowance.share(fraction))
@@ -100,7 +101,7 @@ class Runner:
     def run(self, probe: Callable[[], T], *, runs: float = 1, seconds: float = 0, confirm: bool = True) -> Outcome[T]:
         """A probe that makes the call `runs` times, and may take `seconds` more. Raises OutOfTime rather than overrun.
 
-        With `confirm`, a crash or a hang counts only if it happens again.
+        With `confirm`, a crash or a hang is the outcome only if it happens again.
         """
         patience = seconds + (self.patience or PATIENCE_SECONDS + (SLOWDOWN + 10 * runs) * self.run_seconds)
         outcome = self._once(probe, patience)
@@ -109,7 +110,11 @@ class Runner:
         if self.patience and outcome.status in ("crashed", "timeout"):
             return self._once(probe, patience)
         if outcome.status == "crashed" or (outcome.status == "timeout" and not self.hangs):
+            if has_crashed := outcome.status == "crashed":
+                self.crashed_once.append(outcome.message)
             outcome = self._once(probe, RETRY_FACTOR * patience)
+            if has_crashed and outcome.status == "crashed":
+                self.crashed_once.pop()
         self.hangs += outcome.status == "timeout"
         return outcome
 

@@ -46,11 +46,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class Untested:
-    """Something skipped or left undecided. It never counts as a pass, and if it is `essential` there is no pass."""
+    """Something skipped or left undecided. It never counts as a pass, and if it is `essential` there is no pass.
+
+    A check gives its reason as a `code` too, and where time ran out the `seconds` that it needs.
+    """
 
     what: str
     reason: str
     essential: bool = False
+    code: str = ""
+    seconds: float = 0
 
     def __str__(self) -> str:
         return f"{self.what}: {self.reason}"

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from kernelscope.files import PathLike
 from kernelscope.quantities import join_words, plural
-from kernelscope.results import listing, opening, storage
+from kernelscope.results import ledger, listing, opening, storage
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
+from kernelscope.results.ledger import Entry, Reason
 from kernelscope.results.probe import Attempt, Probe
 from kernelscope.results.values import decode
 
@@ -33,7 +34,8 @@ MAX_GAPS_NAMED = 3
 class Result:
     """Findings, worst first, with the measurements and the machine behind them.
 
-    A result made of others, such as a notebook's, lists them in `parts` and gathers their findings.
+    A result made of others, such as a notebook's, lists them in `parts` and gathers their findings. The `ledger` of
+    a correctness check has every variant that it planned and every value that it met, and what came of each.
     """
 
     investigation: str
@@ -47,26 +49,30 @@ class Result:
     rows: list[dict[str, Any]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
     parts: list[Result] = field(default_factory=list)
+    ledger: list[Entry] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "findings", worst_first(self.findings))
-        if any(item.essential for item in self.untested) and not self._has_error:
+        if ledger.verdict(self.findings, self.untested) == ledger.NOT_CHECKED:
             object.__setattr__(self, "decided", False)
 
     @property
-    def _has_error(self) -> bool:
-        return any(finding.label == "error" for finding in self.findings)
+    def exit_status(self) -> int:
+        """As the commands give it: 0 if it is `ok`, 1 for an error, and 3 if it is undecided."""
+        return ledger.EXIT_STATUS[ledger.verdict(self.findings, self.untested, decided=self.decided)]
 
     @property
     def ok(self) -> bool:
         """Something was decided, nothing essential was left untested, and no finding is an error."""
-        return self.decided and not self._has_error
+        return self.exit_status == 0
 
     @property
     def headline(self) -> str:
         """The summary, then what was not checked, then what to do."""
         gaps = sorted(self.untested, key=lambda item: not item.essential)
-        missing = list(dict.fromkeys(item.what for item in self._gaps()))
+        missing = list(dict.fromkeys(item.what for item in self._gaps() if item.code != Reason.DOES_NOT_APPLY))
+        if self.details.get("verdict") == ledger.WRONG:
+            return self.summary  # it quotes the worst finding, whose advice follows
         if len(missing) > MAX_GAPS_NAMED:
             missing[MAX_GAPS_NAMED:] = [f"{len(missing) - MAX_GAPS_NAMED} more"]
         sentences = [self.summary, f"Not checked: {'; '.join(missing)}."] if missing else [self.summary]
@@ -75,7 +81,7 @@ class Result:
         elif self.details.get("code") and self.ok:
             sentences.append(APPLY)
         elif self.findings and self.findings[0].label in ("error", "warning"):
-            sentences.append(f"To do: {self.findings[0].advice}")
+            sentences += [] if self.details.get("verdict") == ledger.CAUTION else [f"To do: {self.findings[0].advice}"]
         elif self.decided and any(part.details.get("code") for part in self.parts):
             sentences.append(APPLY)
         elif self.decided and self.investigation not in WITHOUT_A_VERDICT:
@@ -86,7 +92,8 @@ class Result:
     def examined(self) -> str:
         """What was examined, and on what."""
         leaves = self._leaves()
-        topics = join_words(list(dict.fromkeys(opening.topic(leaf.investigation) for leaf in leaves)))
+        ran = [leaf for leaf in leaves if leaf.decided or leaf.findings or leaf.rows] or leaves
+        topics = join_words(list(dict.fromkeys(opening.topic(leaf.investigation) for leaf in ran)))
         subjects = {leaf.subject for leaf in leaves}
         inputs = next((leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")), "")
         subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if len(subjects) == 1 else self.subject

@@ -19,6 +19,8 @@ MAX_FILE_BYTES = 256 * 2**20
 # JSON has no infinity or NaN, and an interval that nothing bounds needs one.
 FLOAT_TAG = "$float"
 
+LATER_FIELDS: dict[str, Any] = {"essential": False, "script": None, "ledger": [], "code": "", "seconds": 0}
+
 T = TypeVar("T")
 
 
@@ -37,9 +39,9 @@ def _decode(value: dict[str, Any]) -> Any:
 
 
 def _without_defaults(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The first release had none of these fields, and its files are written back as they were."""
+    """Earlier releases had none of the later fields, and their files are written back as they were."""
     values = dict(fields)
-    defaults = {"cause": values.get("key"), "essential": False, "script": None}
+    defaults = LATER_FIELDS | {"cause": values.get("key")}
     return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
 
 

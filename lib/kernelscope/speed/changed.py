@@ -16,7 +16,7 @@ from kernelscope.calls.dispatch import recompiling_freely
 from kernelscope.calls.sites import from_the_top
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import is_inexact, twin
-from kernelscope.engine.cuts import WHOLE, Cut
+from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.measure.state import switch_threads

@@ -6,15 +6,16 @@ from functools import partial
 from typing import ClassVar
 
 from kernelscope.calls.call import Call
-from kernelscope.checks.batch.carriers import inputs
-from kernelscope.engine import cuts
 from kernelscope.engine.checking import NO_VALUES, UNREPEATABLE, VACUOUS
+from kernelscope.engine.dimensions.finder import guesses, inputs
+from kernelscope.engine.dimensions.resizing import Axis, Cut
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import sentence
 from kernelscope.engine.gradients import with_gradients
-from kernelscope.engine.judge import Judge, differences_of
-from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.judge import Judge
+from kernelscope.engine.observe import FORWARD, forms
 from kernelscope.engine.references import Reference
+from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict
 from kernelscope.plans.plan import Step
 from kernelscope.plans.steps import only_at_shapes
@@ -33,6 +34,7 @@ SECOND_INPUT = "on a second input"
 @dataclass(frozen=True)
 class _Lossy(Changed):
     tolerance: ClassVar[float] = MAX_LOSS
+    is_strict: ClassVar[bool] = True
 
     def reference(self) -> Changed:  # type: ignore[override]
         return Changed(self.baseline, self.baseline, self.other, self.padded)
@@ -80,8 +82,7 @@ class Proofs:
     def _begin(self) -> None:
         given, subject = self._variant(Changed(self.baseline)), self.subject
         if subject.habits.returns_graph:
-            subject, untested = with_gradients(subject, self.runner, given)
-            self.known_obstacle = "".join(item.reason for item in untested)
+            subject, self.known_obstacle = with_gradients(subject, self.runner, given)
         judge = Judge[Changed](subject, self.runner)
         reference = judge.first_reference(given)
         if isinstance(reference, Verdict):
@@ -90,6 +91,10 @@ class Proofs:
             )
         elif judge.cannot_judge(reference):
             self.known_obstacle = UNREPEATABLE
+        elif unknown := [
+            path for path in reference.seen.unknown if not reference.seen.is_in_a_cache(Ref("output", path))
+        ]:
+            self.known_obstacle = f"{unknown[0]} is a {reference.seen.unknown[unknown[0]]}, which cannot be compared."
         elif reference.expected.is_vacuous:
             self.known_obstacle = VACUOUS if reference.seen.forms else NO_VALUES
         else:
@@ -100,7 +105,9 @@ class Proofs:
             self._judges[True] = Judge(subject.knowing(replays=False), self.runner, unrepeatable=judge.unrepeatable)
 
     def _second_input(self, judge: Judge[Changed], given: Changed) -> OtherInput | None:
-        paths = tuple(each.path for each in inputs(self.subject) if "mask" not in each.name.lower())
+        paths = tuple(
+            each.path for each in inputs(self.subject) if each.role != "out" and "mask" not in each.name.lower()
+        )
         for other in (OtherInput(paths), OtherInput(paths, is_moved=False)) if paths else ():
             reference = judge.reference(replace(given, other=other))
             if isinstance(reference, Reference) and not reference.expected.is_vacuous:
@@ -121,14 +128,7 @@ class Proofs:
         return self.known_obstacle
 
     def _verdict(self, variant: Changed) -> Verdict:
-        judge = self._judges[variant.is_compiled]
-        if not variant.is_lossy:
-            return judge.verdict(variant)
-        errors, reference = judge.screen(variant), judge.reference(variant.reference())
-        if isinstance(errors, Verdict):
-            return errors
-        assert isinstance(reference, Reference)
-        return Verdict("wrong", differences=differences_of(errors, reference))
+        return self._judges[variant.is_compiled].verdict(variant)
 
     def verdict(self, changed: Changed) -> Verdict:
         """Of the whole observation: outputs, gradients and all that is written."""
@@ -143,19 +143,19 @@ class Proofs:
                 return replace(verdict, detail=SECOND_INPUT) if is_second else verdict
         return verdict
 
-    def _runs(self, cut: cuts.Cut) -> bool:
+    def _runs(self, cut: Cut) -> bool:
         variant = self._variant(Changed(self.baseline), OtherInput(cut=cut))
-        seen = self.runner.run(partial(forms, self.subject, variant, Options(backward=False)), confirm=False).value
+        seen = self.runner.run(partial(forms, self.subject, variant, FORWARD), confirm=False).value
         return seen is not None and not seen.error
 
-    def _smaller_inputs(self) -> Iterator[tuple[str, cuts.Cut]]:
+    def _smaller_inputs(self) -> Iterator[tuple[str, Cut]]:
         """One item fewer along each dimension of each argument, as far as the call takes that."""
         subject, seen = self.subject, set[tuple[str, int]]()
         for operand in subject.arguments[:MAX_RESIZED_ARGUMENTS]:
             for dim, size in enumerate(operand.values.shape):
-                guesses = cuts.guesses(subject, operand, dim, size - 1) if size > 2 else ()
-                if (operand.path, dim) not in seen and (cut := next(filter(self._runs, guesses), None)):
-                    seen |= {(path, dim) for path in cut.paths}
+                cuts = (Cut(axes, size - 1) for axes in guesses(subject, Axis(operand.path, dim)) if size > 2)
+                if (operand.path, dim) not in seen and (cut := next(filter(self._runs, cuts), None)):
+                    seen.update(cut.axes)
                     yield f"At size {size - 1:,} in dimension {dim} of {operand.name}", cut
 
     def limit_of(self, changed: Changed, *, has_default: bool = True, call: Call | None = None) -> Limit | None:

@@ -10,7 +10,7 @@ from typing import Any
 from kernelscope.calls.call import as_call, name_of
 from kernelscope.calls.sites import Site
 from kernelscope.calls.subject import FailsAsGiven, Subject
-from kernelscope.engine import narrowing
+from kernelscope.engine import failures
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
 from kernelscope.engine.observe import Options, forms
@@ -113,7 +113,7 @@ def _raises_in(examination: Examination, changed: Changed) -> Finding | None:
     seen = runner.run(partial(forms, subject, changed, options)).value
     if not seen or not seen.error or not (verdict := of_failed_run(seen)):
         return None
-    place = narrowing.where_it_ends(subject, runner, changed, verdict, options)
+    place = failures.where_it_ends(subject, runner, changed, verdict, options)
     condition = f"with its inputs and weights {changed.name}"
     return Finding(
         kind="raises",

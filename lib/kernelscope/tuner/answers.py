@@ -32,6 +32,7 @@ class Chunked(Variant):
     """Every chunk size sums in another order, and a closer look costs the tuner a whole call."""
 
     tolerance: ClassVar[float] = SLIGHT
+    allows_float64: ClassVar[bool] = False
 
     size: int = 0
     usual_size: int = 0
@@ -121,7 +122,7 @@ def judge_sizes(
         return seen[variant.size] if options == Options() else call_again(variant.size, options)
 
     runner = Runner(Allowance(math.inf), Processes())
-    judge = Judge(subject, runner, observe, may_use_float64=False, max_jitter_runs=1)
+    judge = Judge(subject, runner, observe, max_jitter_runs=1)
     verdicts = {size: judge.verdict(Chunked(size, usual)) for size in sorted(seen) if size != usual}
     for status in (*OF_VALUES, "untested"):
         for size, verdict in verdicts.items():

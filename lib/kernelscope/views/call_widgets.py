@@ -8,8 +8,9 @@ import ipywidgets
 from kernelscope.calls.call import Call, as_call, name_of
 from kernelscope.calls.cases import Case, as_case, case_of_call
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.empty.sizes import Axis, inputs
 from kernelscope.checks.layouts.catalogue import AS_GIVEN
+from kernelscope.engine.dimensions.finder import inputs
+from kernelscope.engine.dimensions.resizing import Axis
 from kernelscope.errors import UsageError
 from kernelscope.investigations.one_choice import layouts_for, try_layouts, try_size
 from kernelscope.measure import machine

@@ -76,7 +76,7 @@ def test_a_dimension_that_dozens_of_tensors_share():
 
 def test_unwritten_memory_at_every_size_is_undecided():
     result = ks.check_empty(lambda x: x.new_empty(5), (randn(3),))
-    assert (kinds(result), result.ok, len(result.untested)) == ([], False, 1)
+    assert (kinds(result), result.ok, result.untested[0].code) == ([], False, "does not repeat")
 
 
 def test_the_callers_tensors_module_and_generator_are_left_alone():
@@ -111,7 +111,7 @@ def test_the_figure_has_a_cell_for_each_direction():
 def test_the_mean_of_nothing_is_neither_an_error_nor_counted_as_right():
     result = ks.check_empty(lambda x: x.mean(0), (randn(3, 4),))
     assert (kinds(result), result.ok) == (["undefined"], True)
-    assert "1 right and 1 with NaN" in result.summary
+    assert [row["status"] for row in result.rows if not row["backward"]] == ["undefined", "ok"]
 
 
 def test_a_graph_left_by_one_size_does_not_spoil_the_next():

@@ -33,7 +33,7 @@ def test_a_copy_and_a_lost_format_are_named_and_a_copy_in_every_layout_is_not(mo
     image = torch.arange(3 * 200 * 200, dtype=torch.int32).view(1, 3, 200, 200)
 
     def flattening(x):
-        clock.spend(5e-3 if x.is_contiguous() else 6e-3)
+        clock.spend(5e-4 if x.is_contiguous() else 6.5e-4)
         return x.flatten().view(x.shape).clone()
 
     assert set(findings(flattening, image)) == {("hidden_copy", "note"), ("format_lost", "note")}

@@ -12,7 +12,7 @@ from torch.nn import functional
 import kernelscope as ks
 from kernelscope.process import runner
 from kernelscope.process.processes import isolate
-from support import kinds
+from support import kinds, scrambles
 
 
 def as_if_contiguous(x):
@@ -189,7 +189,25 @@ def test_the_live_batch_norm_fault_if_this_torch_has_it():
 
 @pytest.mark.slow
 def test_the_advice_names_every_tensor_that_leads_to_the_fault():
-    args = torch.randn(2, 4, 8, 8), torch.randn(6, 4, 3, 3)
-    result = ks.check_layouts(lambda x, w: torch.conv2d(x, w).view(len(x), -1), args, timing=False)
-    assert result.findings[0].advice.startswith("Pass x through")
-    assert result.findings[0].advice.endswith("The layout of w leads to the same fault.")
+    result = ks.check_layouts(lambda x, w: torch.kron(x, w), (torch.randn(2, 4), torch.randn(3, 5)), timing=False)
+    assert "Make x and w contiguous" in result.findings[0].advice
+
+
+@pytest.mark.slow
+def test_the_advice_is_for_the_users_own_line_where_the_op_is_theirs():
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: scrambles(gradient) * 2)
+
+    def advice(fn):
+        return ks.check_layouts(fn, (randn(3, 4),), timing=False).findings[0].advice
+
+    assert advice(lambda x: x.view(-1)).startswith("Write reshape in place of view (test_faults.py:")
+    assert advice(Doubling.apply).startswith("In Doubling.backward (test_faults.py:")
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_contiguous_is_to_be_kept_so_and_not_made_so():
+    weight = nn.Parameter(randn(4, 4))
+    finding = ks.check(lambda x: x @ scrambles(weight), (randn(3, 4),), only="layouts").findings[0]
+    assert finding.advice == "Keep weight in the present layout, and not transposed."

@@ -155,10 +155,10 @@ def test_a_call_that_needs_the_layout_it_was_given_is_judged_by_that():
     assert "contiguous" in result.findings[0].data["layouts"]
 
 
-def test_text_that_differs_is_no_pass_and_text_that_agrees_is_one():
+def test_text_that_differs_is_wrong_and_text_that_agrees_is_a_pass():
     x = randn(6, 4)
     blind = check(lambda x: (x.sum(1), str(x.as_strided((6, 4), (4, 1)).argmax(1).tolist())), x)
-    assert any("transposed" in item.what and "text" in item.reason for item in blind.untested)
+    assert (blind.findings[0].kind, blind.findings[0].data["where"]) == ("wrong", "output[1]")
     sound = check(lambda x: [str(index) for index in x.argmax(1).tolist()], x)
     assert (sound.ok, sound.findings, sound.untested) == (True, [], [])
 

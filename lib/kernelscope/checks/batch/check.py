@@ -1,286 +1,335 @@
-"""The check of batches: a sample's answer must not depend on the batch that it is in."""
+"""The check of batches: a sample's answer must not depend on the batch that it is in, nor on its padding."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+from torch import nn
 
 from kernelscope.calls.dispatch import random_state
 from kernelscope.calls.operands import as_code
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.batch import causes, padding
-from kernelscope.checks.batch.carriers import Finder, inputs, sequence_first_modules, sizes_in
-from kernelscope.checks.batch.findings import TRAINING, Report
-from kernelscope.checks.batch.variants import Batch, Carriers, training_modules
-from kernelscope.engine.checking import Checking
+from kernelscope.calls.tensors import is_inexact
+from kernelscope.checks.batch import padding
+from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, Report
+from kernelscope.checks.batch.script import squeezed_dims
+from kernelscope.checks.batch.variants import Rebatched
+from kernelscope.engine.cause import Cause, causes_of
+from kernelscope.engine.checking import CACHE, Checking
+from kernelscope.engine.dimensions import batch as batches
+from kernelscope.engine.dimensions import padding as paddings
+from kernelscope.engine.dimensions.batch import Batch, BatchFinder, Samples, training_modules
+from kernelscope.engine.dimensions.finder import inputs
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import rounding_note
-from kernelscope.engine.judge import Judge
-from kernelscope.engine.narrowing import Origins
-from kernelscope.engine.observe import Options
-from kernelscope.engine.references import Compared, Reference
-from kernelscope.engine.search import Tried
-from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.references import Reference
+from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.variant import Ref
-from kernelscope.engine.verdict import OF_VALUES, Verdict, described
+from kernelscope.engine.verdict import OF_VALUES, Verdict, described, not_judged
 from kernelscope.quantities import some
-from kernelscope.results.finding import Finding, Untested
-from kernelscope.results.result import Result
-
-INVESTIGATION = "check_batch"
+from kernelscope.results.ledger import Fault, Reason, When
 
 # A batch as long as another dimension is tried up to this size, by how much work the call is.
 MAX_OF_SMALL, MAX_SIZE, MAX_OF_LARGE = 512, 32, 8
 MAX_SIZES = 8
 
 # A large call's batch is cut to this, which still has a first, a middle and a last sample.
-LARGE_BATCH = 4
+LARGE_BATCH = 3
 
-NO_SAMPLES = "no tensor that it returns has a batch dimension, so there is no answer for one sample."
+# Whoever calls one of these directly has read that its batch comes second.
+SEQUENCE_FIRST = (nn.RNNBase, nn.MultiheadAttention)
+
+NO_SAMPLES = "nothing that it returns has a batch dimension, so there is no answer for one sample."
+NOT_FOLLOWING = "none of its dimensions changes with the batch size."
 RANDOM = "it draws random numbers, so a sample gets different ones at another position in the batch."
 RAGGED = "the other dimensions of its output depend on the batch, as when all samples are as long as the longest."
+TABLE = "it has the batch's length, but every sample is held against all of its rows, as against a weight."
 
 
-def why_not(subject: Subject) -> str:
-    if subject.habits.accumulates:
-        return "a training step has no answer for one sample. Give the model's own call instead."
-    return (
-        ""
-        if any(operand.values.ndim for operand in inputs(subject))
-        else "no argument is a tensor that can hold a batch."
-    )
-
-
-def _draws(subject: Subject, variant: Batch) -> bool:
+def _draws(subject: Subject, variant: Samples) -> bool:
     with subject.fresh(exactly=True) as fresh:
         run, before = variant.run(subject, fresh.call), random_state(subject.state.generators)
         run()
         return random_state(subject.state.generators) != before
 
 
-def _beside_others(base: Batch) -> Iterator[Batch]:
+def _beside_others(base: Rebatched) -> Iterator[Rebatched]:
     """Neighbours that are made up, and copies of the sample itself, which are right for any model."""
-    samples, carriers = base.samples, base.carriers
-    made_up = tuple(number + 2 * carriers.size for number in samples[1:])
+    samples = base.samples
+    made_up = tuple(number + 2 * base.batch.size for number in samples[1:])
     other = replace(base, against=samples, purpose="neighbours")
     yield replace(other, samples=(samples[0], *made_up), kept=samples[:1], label="beside other neighbours")
     yield replace(other, samples=samples[-1:] * len(samples), kept=samples[-1:], label="beside copies of itself")
 
 
-def _of_size(base: Batch, size: int) -> Batch:
+def _of_size(base: Rebatched, size: int) -> Rebatched:
     samples = tuple(range(size))
     return replace(base, samples=samples, against=base.samples, kept=base.samples[:size], label=f"at batch {size}")
 
 
-def _outermost(paths: list[str], followed: set[str]) -> list[str]:
-    """A list stands for its items, unless some of those do follow the batch."""
-    whole = [path for path in paths if not any(other.startswith(f"{path}[") for other in followed)]
-    return [path for path in whole if not any(path.startswith(f"{other}[") for other in whole)]
+def _is_of_a_table(cause: Cause) -> bool:
+    """Whether the op looks up rows, or has a value for each pair of a sample and a row."""
+    changed = (sum(a != b for a, b in zip(*shapes, strict=False)) for shapes in cause.inputs)
+    return cause.takes_indices or max(changed, default=0) > 1
 
 
-def _may_share_a_cause(one: Tried[Batch], other: Tried[Batch]) -> bool:
-    def traits(tried: Tried[Batch]) -> tuple[bool, bool]:
-        return tried.variant.purpose == "padding", all(math.isfinite(d.error) for d in tried.verdict.differences[:1])
+class BatchCheck(Checking[Rebatched]):
+    name, title, noun = "batch", "other batches", "batch variant"
+    weight = 2
 
-    return traits(one) == traits(other)
-
-
-class _BatchJudge(Judge[Batch]):
-    def compared(self, reference: Reference[Batch], variant: Batch, options: Options) -> Compared | Verdict:
-        """Only outputs that follow the batch count. A list with an item for each sample rightly changes its length."""
-        compared = super().compared(reference, variant, options)
-        if isinstance(compared, Verdict):
-            return compared
-        followed = {Ref("output", path) for path, _, _ in variant.carriers.outputs}
-        return replace(compared, errors={ref: error for ref, error in compared.errors.items() if ref in followed})
-
-
-class _Check(Checking[Batch]):
-    investigation, title, noun = INVESTIGATION, "other batches", "batch variant"
-
-    def __init__(self, examination: Examination, mask: str | None) -> None:
-        super().__init__(examination, _BatchJudge(examination.subject, examination.runner))
-        self.search.may_share_a_cause = _may_share_a_cause
-        self.mask = padding.find_mask(self.subject, mask)
-        self.finder = Finder(self.subject, self.runner, (self.mask.path,) if self.mask else ())
-        self.causes: dict[Batch, causes.Cause | None] = {}
-        self.with_fewer_dims: set[Batch] = set()
-        self.notes: list[Finding] = []
+    def __init__(self, examination: Examination, mask: str | None = None) -> None:
+        super().__init__(examination)
+        self.markers = paddings.markers(self.subject, mask)
+        self.finder = BatchFinder(self.dimensions, [marker.path for marker in self.markers if marker.is_named])
+        self.training = tuple(training_modules(self.subject))
+        self.paddings: list[paddings.Padding] = []
+        self.notes: list[Fault] = []
+        self.agreed: set[Rebatched] = set()
+        self.picked: set[str] = set()
         self.still_draws = False
-        self.applies = True
 
-    def verdict(self, variant: Batch) -> Verdict:
-        verdict = self.judge.verdict(variant)
-        is_made_up = max(variant.samples) >= variant.carriers.size
-        if verdict.status == "raises" and variant.purpose == "neighbours" and is_made_up:
-            return replace(verdict, status="skipped")
-        if verdict.status == "raises" and variant.padding and variant.padding.extra:
-            return Verdict("untested", f"the longer input raises {verdict.detail}")
-        if verdict.status in OF_VALUES and self.still_draws and variant.purpose != "neighbours":
-            return Verdict("untested", RANDOM)
+    @staticmethod
+    def why_not(subject: Subject) -> str:
+        if subject.habits.accumulates:
+            return "a training step has no answer for one sample. Give the model's own call instead."
+        has_items = any(operand.values.ndim for operand in inputs(subject)) or batches.lists_in(subject)
+        return "" if has_items else "no argument is a tensor or a list that can hold a batch."
+
+    def _has_indices(self, batch: Batch) -> bool:
+        """Outside the batch, such as a graph's edges, which may point past the samples that are left."""
+        outside = (each for each in inputs(self.subject) if batch.dim_of(each.path) is None)
+        return any(not is_inexact(operand.values) and operand.values.ndim for operand in outside)
+
+    def _may_be_invalid(self, variant: Rebatched) -> bool:
+        """Code may rightly ask for lengths that are sorted, or for one sample that fills the batch."""
+        is_made_up = variant.purpose == "neighbours" and max(variant.samples) >= variant.batch.size
+        has_lengths = any(marker.is_lengths for marker in self.markers if marker.is_named)
+        return is_made_up or has_lengths or self._has_indices(variant.batch)
+
+    def verdict(self, variant: Rebatched) -> Verdict:
+        verdict = Verdict("ok") if variant in self.agreed else self.judge.verdict(variant)
+        if verdict.status == "ok":
+            self.agreed.add(variant)
+        if verdict.status == "raises" and self._may_be_invalid(variant):
+            return not_judged(Reason.NOT_AN_INPUT, verdict.detail)
+        if verdict.status == "imprecise" and (variant.purpose != "size" or self.search.groups):
+            verdict = replace(verdict, status="wrong")  # only another size brings kernels of another accuracy
         if verdict.status in OF_VALUES and not math.isfinite(verdict.differences[0].error):
-            return self._by_its_shape(variant, verdict)
+            verdict = self._by_its_shape(variant, verdict)
+        is_of_values = verdict.status in OF_VALUES and verdict.why != SQUEEZED
+        if is_of_values and self.still_draws and variant.purpose != "neighbours":
+            return not_judged(Reason.RANDOM, RANDOM)
         return verdict
 
-    def _by_its_shape(self, variant: Batch, verdict: Verdict) -> Verdict:
+    def _by_its_shape(self, variant: Rebatched, verdict: Verdict) -> Verdict:
         ref, reference = verdict.differences[0].ref, variant.reference()
-        ours, theirs = (self.finder.shapes(each).forms.get(ref) for each in (variant, reference))
-        if not (ours and theirs) or variant.padding:
+        ours, theirs = (self.dimensions.run(each).forms.get(ref) for each in (variant, reference))
+        if not (ours and theirs) or variant.unpadded:
             return verdict
-        if len(variant.samples) == 1 and len(ours.shape) < len(theirs.shape):
-            self.with_fewer_dims.add(variant)
-        dims = next((dims for path, dims, _ in variant.carriers.outputs if path == ref.path), ())
+        dims = next((dims for path, dims, _ in variant.batch.outputs if path == ref.path), ())
         if len(ours.shape) != len(theirs.shape) or any(ours.shape[dim] != len(variant.samples) for dim in dims):
-            return described(verdict, f"has shape {ours.shape}, and {theirs.shape} at batch {len(reference.samples)}")
+            usual = f"where batch {len(reference.samples)} gives {theirs.shape}"
+            verdict = described(verdict, f"has shape {ours.shape}, {usual}")
+            is_squeezed = len(variant.samples) == 1 and len(ours.shape) < len(theirs.shape)
+            return replace(verdict, why=SQUEEZED) if is_squeezed else verdict
         if any(size != theirs.shape[dim] for dim, size in enumerate(ours.shape) if dim not in dims):
-            return Verdict("untested", RAGGED)
+            return not_judged(Reason.UNSUPPORTED, RAGGED)
         return described(verdict, "has NaN or infinity in other places")
 
-    def is_common(self, variant: Batch) -> bool:
-        return not (variant.padding and variant.padding.extra)
+    def is_common(self, variant: Rebatched) -> bool:
+        return not (
+            variant.padded and variant.unpadded and not variant.unpadded.extra and self.details.get("is_padded")
+        )
 
-    def origins(self, tried: Tried[Batch]) -> Origins:
-        if tried.verdict.status not in (*OF_VALUES, "raises"):
-            return super().origins(tried)
-        ref = tried.verdict.differences[0].ref if tried.verdict.differences else None
-        cause = self.runner.run(partial(causes.find, self.subject, tried.variant, ref), runs=8 * WATCHED_RUNS).value
-        if not ref and not (cause and cause.squeezed is not None):
-            return super().origins(tried)
-        self.causes[tried.variant] = cause
-        return Origins(cause.place if cause else None)
+    def may_share_a_cause(self, group: Group[Rebatched], tried: Tried[Rebatched]) -> bool:
+        def traits(each: Tried[Rebatched]) -> tuple[object, ...]:
+            is_finite = all(math.isfinite(difference.error) for difference in each.verdict.differences[:1])
+            return each.variant.purpose == "padding", each.variant.evaluated, each.variant.doubt, is_finite
 
-    def _base(self, carriers: Carriers, evaluated: tuple[str, ...]) -> Batch:
-        size = min(carriers.size, LARGE_BATCH) if self.subject.is_large else carriers.size
-        samples = tuple(range(max(size, 2)))
-        return Batch(carriers, samples, kept=samples, evaluated=evaluated)
+        return traits(group.smallest) == traits(tried)
 
-    def _is_separate(self, base: Batch) -> bool:
-        return all(self.verdict(variant).status not in OF_VALUES for variant in _beside_others(base))
+    def causes(self, tried: Tried[Rebatched]) -> list[Cause]:
+        """An exception at batch 1 often comes from an earlier op that has squeezed the batch away."""
+        if tried.verdict.status == "raises" or tried.verdict.why == SQUEEZED:
+            earlier = causes_of(self.subject, self.runner, replace(tried.variant, only_dims=True), tried.verdict)
+            if squeezing := [cause for cause in earlier if squeezed_dims(cause) is not None]:
+                return squeezing
+        return super().causes(tried)
 
-    def _without_dropout(self) -> tuple[str, ...]:
-        """The modules to put in eval mode, so that random numbers do not hide every other fault."""
-        training = training_modules(self.subject)
-        if not self.subject.habits.draws:
-            return ()
-        evaluated = tuple(name for name, module in training.items() if not hasattr(module, "running_mean"))
-        probe = partial(_draws, self.subject, Batch(Carriers((), 0), (), evaluated=evaluated))
-        self.still_draws = self.runner.run(probe).value is not False
-        if evaluated and not self.still_draws:
-            name = next(iter(training))
-            self.notes.append(
-                Finding(
-                    kind="training_mode",
-                    severity="warning" if self.examination.by_name else "note",
-                    key=f"training_mode:{self.examination.name}:batch",
-                    cause="batch:training_mode",
-                    summary=f"{name} is still in training mode, where dropout gives a sample another answer in each "
-                    "place and each run. The batches were compared without it.",
-                    advice=f"Call {as_code(name)}.eval(), unless you are training.",
-                    data={"why": TRAINING, "module": name},
-                )
+    def why_not_observed(self, ref: Ref, main: Reference[Rebatched]) -> tuple[Reason, str] | None:
+        if main.variant.observes(ref):
+            return None
+        if main.seen.is_in_a_cache(ref) or ref.kind != "output":
+            return Reason.NOT_AN_INPUT, CACHE
+        return Reason.UNSUPPORTED if math.prod(
+            main.seen.forms[ref].shape
+        ) > 1 or "][" in ref.path else Reason.NOT_AN_INPUT, NOT_FOLLOWING
+
+    def row(self, tried: Tried[Rebatched]) -> dict[str, Any]:
+        return super().row(tried) | {"varies": tried.variant.purpose}
+
+    def _base(self, batch: Batch) -> Rebatched:
+        """It is in eval mode, so that neither dropout nor a batch norm hides another fault."""
+        samples = tuple(range(max(min(batch.size, LARGE_BATCH) if self.subject.is_large else batch.size, 2)))
+        return Rebatched(batch, samples, self.training, kept=samples)
+
+    def _mixing(self, base: Rebatched) -> Tried[Rebatched] | None:
+        tried = (Tried(variant, self.verdict(variant)) for variant in _beside_others(base))
+        return next((each for each in tried if each.verdict.status in OF_VALUES), None)
+
+    def _note(self, kind: str, when: When, module: str, summary: str, advice: str, **data: str) -> None:
+        key, cause = f"{kind}:{self.examination.name}:batch", f"batch:{kind}{'' if data else f'::{module}'}"
+        data |= {"module": module}
+        self.notes.append(Fault(kind=kind, when=when, key=key, cause=cause, summary=summary, advice=advice, data=data))
+
+    def _without_picked_rows(self, batch: Batch) -> Batch:
+        """An output whose length depends on the values, such as the boxes that are kept, has no row for each sample."""
+        base = self._base(batch)
+        variants = (base, *_beside_others(base)) if self._mixing(base) else ()
+        runs = [self.dimensions.run(variant).forms for variant in variants]
+        for path, (dim, *_), _ in batch.outputs:
+            ref = Ref("output", path)
+            if len({forms[ref].shape[dim : dim + 1] for forms in runs if ref in forms}) > 1:
+                self.picked.add(path)
+        return replace(batch, outputs=tuple(each for each in batch.outputs if each[0] not in self.picked))
+
+    def _find_base(self) -> Rebatched | None:
+        """The likeliest guess at the batch. Another takes its place only beside a word on what that assumes."""
+        likely = map(self._without_picked_rows, self.finder.candidates(0))
+        candidates = (batch for batch in likely if batch.outputs or batch.output_lists)
+        first = next(map(self._base, candidates), None)
+        if first and not (mixing := self._mixing(first)):
+            return first
+        fewer = (batch for batch in candidates if first and set(batch.axes) < set(first.batch.axes))
+        if first and mixing and (base := next((b for b in map(self._base, fewer) if not self._mixing(b)), None)):
+            names = some(
+                [n for n in first.batch.names(self.subject) if n not in base.batch.names(self.subject)], "argument"
             )
-        return evaluated
-
-    def _find_base(self) -> Batch | None:
-        """The likeliest guess at the batch under which samples stay separate, or else the likeliest of all."""
-        evaluated, first = self._without_dropout(), None
-        for carriers in self.finder.candidates(0):
-            base = self._base(carriers, evaluated)
-            first = first or base
-            if self._is_separate(replace(base, evaluated=tuple(training_modules(self.subject)))):
-                self._note_weights(first.carriers, carriers)
-                return base
-        modules = sequence_first_modules(self.subject)
-        for carriers in self.finder.candidates(1) if modules else ():
-            if self._is_separate(base := self._base(carriers, evaluated)):
-                self._note_sequence_first(modules)
+            causes = super().causes(mixing)
+            if (
+                causes
+                and all(map(_is_of_a_table, causes))
+                and not any(
+                    len(self.dimensions.shape(path)) == 1 for path, _ in set(first.batch.axes) - set(base.batch.axes)
+                )
+            ):
+                self.ledger.not_judged(f"{names} as part of the batch", Reason.UNSUPPORTED, TABLE)
+            else:
+                self.search.run([replace(mixing.variant, doubt=f"{names} has a value for each sample")])
+            return replace(base, doubt=f"{names} is no part of the batch")
+        modules = batches.sequence_first_modules(self.subject)
+        for base in map(self._base, self.finder.candidates(1) if modules else ()):
+            if not self._mixing(base):
+                called = self.subject.call.fn
+                is_documented = (
+                    isinstance(called, SEQUENCE_FIRST) or type(called).__module__ == nn.Transformer.__module__
+                )
+                summary = f"If dimension 0 is your batch, samples affect each other: {some(modules, 'module')} has "
+                summary += "batch_first=False. Along dimension 1 they are separate."
+                when, advice = When.REMARK if is_documented else When.DOUBTFUL, "If so, build it with batch_first=True."
+                self._note("sequence_first", when, modules[0], summary, advice)
                 return base
         return first
 
-    def _note_weights(self, likeliest: Carriers, taken: Carriers) -> None:
-        """No run can tell a weight from a value for each sample that is broadcast along the wrong dimension."""
-        if names := [self.subject.operands[path].name for path in likeliest.paths if path not in taken.paths]:
-            reason = (
-                "it has the batch's length, and was taken for a weight. If it holds a value for each sample, "
-                "then samples are mixed: check how it is broadcast."
-            )
-            self.untested.append(Untested(f"{some(names, 'argument')} as part of the batch", reason))
-
-    def _note_sequence_first(self, modules: list[str]) -> None:
-        if not type(self.subject.call.fn).__module__.startswith("torch.nn."):
-            self.notes.append(
-                Finding(
-                    kind="sequence_first",
-                    severity="warning" if self.examination.by_name else "note",
-                    key=f"sequence_first:{self.examination.name}:batch",
-                    cause=f"batch:sequence_first::{modules[0]}",
-                    summary=f"The batch was taken to be dimension 1, since {some(modules, 'module')} has "
-                    "batch_first=False. Along dimension 0 the items are mixed.",
-                    advice="If dimension 0 is your batch, build that module with batch_first=True.",
-                    data={"module": modules[0]},
-                )
-            )
-
-    def _sizes(self, base: Batch) -> list[int]:
+    def _sizes(self, base: Rebatched) -> list[int]:
         """Code that takes a dimension by its length, or broadcasts, goes wrong where the batch equals another."""
         subject, size = self.subject, len(base.samples)
         limit = MAX_OF_SMALL if subject.is_small else MAX_OF_LARGE if subject.is_large else MAX_SIZE
-        shapes = [form.shape for form in self.finder.shapes(base).forms.values()]
+        shapes = [form.shape for form in self.dimensions.run(base).forms.values()]
         shapes += [tuple(operand.values.shape) for operand in subject.with_role("parameter", "buffer")]
-        others = [*sorted(sizes_in(subject)), *sorted({length for shape in shapes for length in shape})]
-        sizes = dict.fromkeys([2, 3, size + 1, *(length for length in others if length <= limit)])
+        others = [*sorted(batches.sizes_in(subject)), *sorted({length for shape in shapes for length in shape})]
+        lost = [len(self.finder.lost.samples)] if self.finder.lost else []
+        sizes = dict.fromkeys([2, 3, *lost, size + 1, *(length for length in others if length <= limit)])
         return [each for each in sizes if each not in (0, 1, size)][:MAX_SIZES]
 
-    def _plan(self, base: Batch) -> Iterator[Batch]:
+    def _padding_variants(self, base: Rebatched, readings: list[paddings.Padding]) -> list[Rebatched]:
+        """Where nothing tells the sense of a mask, it is right to go by the one under which the call agrees."""
+        planned = [(each, variants) for each in readings if (variants := padding.variants(self.dimensions, base, each))]
+        agreeing = (pair for pair in planned if len(planned) == 1 or self.verdict(pair[1][0]).status == "ok")
+        if not planned:
+            is_given = any(each.is_certain and each.is_padded for each in readings)
+            reason = Reason.NOT_AN_INPUT if readings[0].keyword else Reason.UNSUPPORTED
+            detail = f"the call does not run with other padding under {readings[0].name}."
+            self.ledger.not_judged("padding", reason, detail, essential=is_given)
+            return []
+        chosen, variants = next(agreeing, planned[0])
+        self.paddings.append(chosen)
+        self.details["is_padded"] = any(each.is_padded for each in self.paddings)
+        return variants
+
+    def _plan_padding(self, base: Rebatched) -> Iterator[Rebatched]:
+        found = [paddings.readings(self.subject, base.batch, marker) for marker in self.markers]
+        for marker, readings in zip(self.markers, found, strict=True):
+            is_unpadded = marker.square and len(marker.values.unique()) == 1
+            if marker.is_named and not (readings or is_unpadded):
+                detail = f"{marker.name} was not taken for a padding mask or lengths of this batch."
+                self.leave_out("padding", Reason.UNSUPPORTED, detail, is_common=marker.is_chosen)
+        for readings in list(filter(None, found)) or filter(None, [paddings.not_given(self.subject, base.batch)]):
+            yield from self._padding_variants(base, readings)
+
+    def _plan(self, base: Rebatched) -> Iterator[Rebatched]:
         samples = base.samples
+        yield from self._plan_padding(base)
         yield from _beside_others(base)
-        yield replace(base, samples=samples[::-1], against=samples, purpose="order", label="in another order")
         yield _of_size(base, 1)
-        yield replace(base, samples=samples[-1:], against=samples, kept=samples[-1:], label="for the last sample alone")
-        if self.mask and self.mask.path in base.carriers.paths and not base.carriers.dim:
-            yield from padding.variants(self.finder, base, base.carriers, self.mask)
-        elif self.mask:
-            self.give_up("padding", f"{self.mask.name} does not have the batch as its first dimension.")
-        elif name := padding.likely_mask(self.subject, base.carriers):
-            reason = f"if {name} marks the padding, call check_batch with mask={name!r}."
-            self.untested.append(Untested("padding", reason))
+        if base.batch.outputs:  # the items of a list are compared only where they keep their places
+            moved = replace(base, against=samples)
+            yield replace(moved, samples=samples[::-1], purpose="order", label="in another order")
+            yield replace(moved, samples=samples[-1:], kept=samples[-1:], label="for the last sample alone")
         yield from (_of_size(base, size) for size in self._sizes(base))
 
+    def _in_training_mode(self, base: Rebatched) -> None:
+        """As the user has it, but for the dropout."""
+        modules, draws = training_modules(self.subject), self.subject.habits.draws
+        evaluated = tuple(name for name, module in modules.items() if draws and not hasattr(module, "running_mean"))
+        if evaluated and not self.still_draws:
+            name = self.training[0]
+            summary = f"{name} is in training mode, where dropout gives a sample another answer in each run."
+            advice = f"Call {as_code(name)}.eval(), unless you are training."
+            self._note("training_mode", When.HINT, name, summary, advice, why=TRAINING)
+        if evaluated != self.training and not self.search.groups:
+            base = replace(base, evaluated=evaluated)
+            variants = [*_beside_others(base), _of_size(base, 1)]
+            self.search.run(replace(each, label=f"{each.label}, in training mode") for each in variants)
+
     def explore(self) -> None:
+        if self.subject.habits.draws or self.subject.habits.draws_outside_torch:
+            probe = partial(_draws, self.subject, Samples(Batch((), 0), (), self.training))
+            self.still_draws = self.runner.run(probe).value is not False
         if not (base := self._find_base()):
-            self.applies = not self.finder.has_run
-            self.give_up(self.title, self.finder.refusal if self.applies else NO_SAMPLES)
+            return self._without_a_batch()
+        self.details |= {
+            "batch": base.batch.names(self.subject),
+            "dim": base.batch.axes[0].dim if base.batch.axes else 0,
+        }
+        if self.main_reference(base.reference()):
+            self.search.run(list(self._plan(base)))
+            self._in_training_mode(base)
+        return None
+
+    def _without_a_batch(self) -> None:
+        if self.finder.has_run or not self.finder.refusal:
+            self.leave_out(self.title, Reason.DOES_NOT_APPLY, NO_SAMPLES)
+            if any(marker.is_named for marker in self.markers):
+                self.leave_out("padding", Reason.UNSUPPORTED, NO_SAMPLES)
             return
-        carriers = base.carriers
-        self.details |= {"batch": [self.subject.operands[path].name for path in carriers.paths], "dim": carriers.dim}
-        if main := self.main_reference(base.reference()):
-            followed = {path for path, _, _ in carriers.outputs}
-            outputs = [ref.path for ref in main.seen.forms if ref.kind == "output" and ref not in main.seen.numbers]
-            outputs += main.seen.lists
-            if others := _outermost([path for path in outputs if path not in followed], followed):
-                self.untested.append(
-                    Untested(some(others, "output"), "none of its dimensions changes with the batch size.")
-                )
-            self.search.run(self._plan(base))
+        self.leave_out(self.title, Reason.UNSUPPORTED, self.finder.refusal)
+        if lost := self.finder.lost:
+            given = tuple(range(lost.batch.size))
+            held = (each for each in self.subject.operands.values() if lost.batch.dim_of(each.path) is None)
+            is_fixed = any(lost.batch.size in operand.values.shape for operand in held)
+            base = Rebatched(lost.batch, given, self.training, doubt="its size may change" if is_fixed else "")
+            self.search.run([replace(_of_size(base, len(lost.samples)), kept=())])
 
-    def findings(self) -> list[Finding]:
-        singles = [tried.verdict for tried in self.search.tried if len(tried.variant.samples) == 1]
-        single_runs = bool(singles) and all(verdict.status in ("ok", *OF_VALUES) for verdict in singles)
-        examination = replace(self.examination, runner=self.runner)
-        report = Report(examination, self.passes, self.causes, single_runs, self.with_fewer_dims)
-        found = report.findings(self.search.faults)
-        passed = (tried.variant for tried in self.search.tried if tried.verdict.status == "ok")
+    def faults(self) -> list[Fault]:
+        tried = self.search.tried
+        has_signs = batches.has_signs_of_a_batch(self.subject) or any(each.is_certain for each in self.paddings)
+        has_indices = any(self._has_indices(each.variant.batch) for each in tried[:1])
+        found = Report(self, self.examination.by_name or has_signs, has_indices).faults()
+        passed = (each.variant for each in tried if each.verdict.status == "ok")
         rounded = {variant.name: self.judge.output_errors.get(variant, 0) for variant in passed}
-        is_told = any(finding.data["why"] == TRAINING for finding in found)
-        notes = [note for note in self.notes if self.details and not (is_told and note.kind == "training_mode")]
+        is_told = any(fault.data["why"] == TRAINING for fault in found)
+        notes = [note for note in self.notes if not (is_told and note.kind == "training_mode")]
         return (found or rounding_note("batch", self.examination, rounded, "the batch")) + notes
-
-    def summary(self, tried: list[Tried[Batch]], passed: int, found: list[Finding]) -> str:
-        if not self.applies:
-            return "It does not apply."
-        summary = super().summary(tried, passed, found)
-        return f"{summary} The batch is in {some(self.details['batch'], 'argument')}." if self.details else summary
-
-
-def run(examination: Examination, mask: str | None = None) -> Result:
-    return _Check(examination, mask).run()

@@ -1,22 +1,19 @@
-"""What a fault in another batch is called, and the remedy that was seen to mend it."""
+"""What a fault in another batch is called, what it takes to meet it, and the remedy that was seen to mend it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from kernelscope.calls.operands import as_code
-from kernelscope.checks.batch import causes
-from kernelscope.checks.batch.causes import Cause
-from kernelscope.checks.batch.variants import Batch, training_modules
-from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import finding_of, what_happens
-from kernelscope.engine.scripts.shrinking import Script, script_for
+from kernelscope.checks.batch.script import script, squeezed_dims
+from kernelscope.checks.batch.variants import Rebatched
+from kernelscope.engine.checking import Checking
+from kernelscope.engine.dimensions.batch import training_modules
+from kernelscope.engine.findings import fault_of, what_differs, what_happens
+from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.scripts.text import share_of
-from kernelscope.engine.search import Fault, Tried
-from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.search import Group
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.quantities import some
-from kernelscope.results.finding import Finding
+from kernelscope.results.ledger import Fault, When
 
 TRAINING, MASK, SQUEEZED, MIXED, SIZE = (
     "training mode",
@@ -25,84 +22,117 @@ TRAINING, MASK, SQUEEZED, MIXED, SIZE = (
     "samples mixed",
     "batch size",
 )
-REASONS = {
-    MASK: "The padding changes the answer for the real items.",
-    SQUEEZED: "The batch's dimension is squeezed away.",
-    MIXED: "Samples are mixed.",
-    SIZE: "",
-}
-NO_BATCH = " If these are not separate samples, skip this check."
 
 
 @dataclass
 class Report:
-    """`passes` judges a remedy. `single_runs` is whether a batch of 1 does."""
+    """`is_a_batch` is whether anything shows that the samples are meant to be separate."""
 
-    examination: Examination
-    passes: Callable[[Batch], bool]
-    causes: dict[Batch, Cause | None]
-    single_runs: bool
-    with_fewer_dims: set[Batch]
+    check: Checking[Rebatched]
+    is_a_batch: bool
+    has_indices: bool  # outside the batch, which may point into it
 
-    def _in_eval(self, tried: Tried[Batch], module: str | None) -> tuple[str, str] | None:
-        """The reason and the advice, if eval mode mends it."""
-        training = [name for name in training_modules(self.examination.subject) if name not in tried.variant.evaluated]
-        everything = tuple(training_modules(self.examination.subject))
-        if not training or not self.passes(replace(tried.variant, evaluated=everything)):
+    def _agreeing(self, purpose: str) -> list[Rebatched]:
+        tried = (each for each in self.check.search.tried if each.verdict.status == "ok")
+        return [each.variant for each in tried if each.variant.purpose == purpose]
+
+    def _why(self, group: Group[Rebatched]) -> str:
+        variant, verdict = group.smallest.variant, group.smallest.verdict
+        if len(variant.evaluated) < len(training_modules(self.check.subject)):
+            return TRAINING
+        if variant.purpose == "padding":
+            return MASK
+        if squeezed_dims(group.cause) is not None or verdict.why == SQUEEZED:
+            return SQUEEZED
+        return MIXED if verdict.status in OF_VALUES and (group.cause or variant.purpose != "size") else SIZE
+
+    def _when(self, group: Group[Rebatched], why: str) -> When:
+        variant, status = group.smallest.variant, group.smallest.verdict.status
+        if variant.doubt and why != SQUEEZED:
+            return When.DOUBTFUL
+        if why == TRAINING:
+            return When.IF_A_BATCH
+        if status not in OF_VALUES:
+            return When.DOUBTFUL if self.has_indices and status != "raises" else When.ORDINARY
+        if why == MASK:
+            is_given = any(each.variant.padded is None for each in group.showing) or variant.unpadded.extra  # type: ignore[union-attr]
+            return When.AS_GIVEN if is_given and self.check.details.get("is_padded") else When.ORDINARY
+        if why == SQUEEZED:
+            return When.AS_GIVEN if variant.batch.size == 1 else When.ORDINARY
+        shows_as_given = any(each.variant.purpose != "size" for each in group.showing) and variant.batch.size > 1
+        if self.is_a_batch:
+            return When.AS_GIVEN if shows_as_given else When.ORDINARY
+        # Samples that are separate at two sizes are meant to be so at all.
+        is_separate = not shows_as_given and any(len(each.samples) > 1 for each in self._agreeing("size"))
+        return When.ORDINARY if is_separate else When.IF_A_BATCH
+
+    def _summary(self, group: Group[Rebatched], why: str, when: When) -> str:
+        subject, (variant, verdict) = self.check.subject, (group.smallest.variant, group.smallest.verdict)
+        if verdict.status not in OF_VALUES or why == SIZE:
+            return what_happens(subject, self.check.examination.name, verdict, variant.name)
+        condition = variant.doubt or {TRAINING: "this is inference"}.get(why, "these are separate samples")
+        start = f"If {condition}, " if when in (When.DOUBTFUL, When.IF_A_BATCH) else ""
+        what = {
+            TRAINING: "training mode makes the samples affect each other",
+            MASK: "padding changes the answer",
+            SQUEEZED: "a batch of 1 loses its dimension",
+            MIXED: "they should not affect each other" if when is When.IF_A_BATCH else "samples affect each other",
+        }[why]
+        text = f"{start}{what}: {variant.name}, {what_differs(subject, verdict)}."
+        return text[0].upper() + text[1:]
+
+    def _with_dim(self, group: Group[Rebatched]) -> str | None:
+        dims = squeezed_dims(group.cause)
+        if not group.place or (dims is None and group.place.site.op != "cross"):
             return None
-        outermost = [name for name in everything if not any(name.startswith(f"{other}.") for other in everything)]
-        calls = some([f"{as_code(name)}.eval()" for name in outermost], "module")
-        return f"{module or outermost[0]} is still in training mode.", f"Call {calls}, unless you are training."
-
-    def _with_dim(self, tried: Tried[Batch], cause: Cause) -> str | None:
-        site, dims = cause.place.site, cause.squeezed
-        if dims is None and site.op != "cross":
-            return None
-        dim = -1 if dims is None else dims[0] if len(dims) == 1 else dims
-        if not self.passes(replace(tried.variant, given_dim=(site, dim))):
+        site, dim = group.place.site, -1 if dims is None else dims[0] if len(dims) == 1 else dims
+        if not self.check.passes(replace(group.smallest.variant, given_dim=(site, dim))):
             return None
         return f"Name the dimension there: {site.op}(dim={dim})." if dim != () else f"Leave that {site.op} out."
 
-    def _explained(self, fault: Fault[Batch], cause: Cause | None) -> tuple[str, str, str]:
-        """Why it happens, that as a sentence, and the advice."""
-        tried = fault.smallest
-        if in_eval := self._in_eval(tried, fault.place and fault.place.site.module):
-            return TRAINING, *in_eval
-        if tried.variant.purpose == "padding":
-            return MASK, REASONS[MASK], "Apply the mask at that op. Until then, run each sample without padding."
-        why = SIZE
-        if (cause and cause.squeezed is not None) or tried.variant in self.with_fewer_dims:
-            why = SQUEEZED
-        elif tried.verdict.status in OF_VALUES and (cause or tried.variant.purpose != "size"):
-            why = MIXED
-        if advice := cause and self._with_dim(tried, cause):
-            return why, REASONS[why], advice
-        if why == MIXED:
-            alone = " Until then, run one sample at a time." if self.single_runs else ""
-            return why, REASONS[why], f"Check which dimension that op works along.{alone}{NO_BATCH}"
-        return why, REASONS[why], f"Until that is fixed, keep the batch size at {tried.variant.carriers.size}."
+    def _advice(self, group: Group[Rebatched], why: str, when: When) -> str:
+        variant, cause = group.smallest.variant, group.cause
+        if why == TRAINING:
+            names = list(training_modules(self.check.subject))
+            outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
+            return f"Call {some([f'{as_code(name)}.eval()' for name in outermost], 'module')}, unless you are training."
+        if why == MASK and group.smallest.verdict.status in OF_VALUES:
+            if cause and cause.pair and (not cause.inputs or cause.place.site.op == "getitem"):
+                return (
+                    "Positions are counted with the padding there. Count them from the mask, or pad on the other side."
+                )
+            return "Leave the padded items out at that op. Until then, run each sample without padding."
+        if advice := self._with_dim(group):
+            return advice
+        if why == MIXED and any(each.variant.purpose != "size" for each in group.showing):
+            otherwise = ' If they are no separate samples, pass skip="batch".' if when is not When.AS_GIVEN else ""
+            return f"Check which dimension that op works along.{otherwise}"
+        if why == MASK or variant.purpose != "size":
+            return "Look at what that op expects of the batch."
+        if variant.batch.size == 1:
+            return "Look at what that op expects of the batch's size."
+        return f"Until that is fixed, keep the batch size at {variant.batch.size}."
 
-    def _script(self, tried: Tried[Batch], cause: Cause | None) -> Script:
-        if not cause:
-            return Script(why_not="the fault could not be traced to a torch op")
-        ref = tried.verdict.differences[0].ref if tried.verdict.status in OF_VALUES else None
-        record = partial(causes.program, self.examination.subject, cause, ref)
-        harness = causes.harness(cause, share_of(tried.verdict))
-        return script_for(record, harness, self.examination.runner, runs=2 * WATCHED_RUNS)
-
-    def findings(self, faults: list[Fault[Batch]]) -> list[Finding]:
-        """Eval mode mends all that it causes at once, so that is one finding."""
-        found: list[Finding] = []
-        for fault in faults:
-            tried, examination = fault.smallest, self.examination
-            cause = self.causes.get(tried.variant)
-            why, reason, advice = self._explained(fault, cause)
-            if why == TRAINING and any(finding.data["why"] == TRAINING for finding in found):
+    def faults(self) -> list[Fault]:
+        """Eval mode mends all that it causes at once, so that is one fault."""
+        check, found = self.check, list[Fault]()
+        for group in check.search.groups:
+            why, verdict = self._why(group), group.smallest.verdict
+            if why == TRAINING and any(fault.data["why"] == TRAINING for fault in found):
                 continue
-            summary = what_happens(examination.subject, examination.name, tried.verdict, tried.variant.name)
-            build = partial(finding_of, "batch", examination, tried, fault.place, why=why, advice=advice)
-            variants = list(dict.fromkeys(each.variant.name for each in fault.showing))
-            varied = list(dict.fromkeys(each.variant.purpose for each in fault.showing))
-            summary, script = f"{summary} {reason}".strip(), self._script(tried, cause)
-            found.append(build(summary=summary, script=script, variants=variants, varied=varied))
+            when = self._when(group, why)
+            is_worth_it = why != TRAINING or check.examination.by_name
+            fault = fault_of(
+                "batch",
+                check.examination,
+                group,
+                when,
+                summary=self._summary(group, why, when),
+                advice=self._advice(group, why, when),
+                script=script(check.subject, check.runner, group.cause, share_of(verdict)) if is_worth_it else Script(),
+                why=why,
+                variants=list(dict.fromkeys(each.variant.name for each in group.showing)),
+                varied=list(dict.fromkeys(each.variant.purpose for each in group.showing)),
+            )
+            found.append(fault)
         return found

@@ -1,93 +1,104 @@
-"""The padding mask, and one sample with less and more padding under it."""
+"""One sample with less and more padding, or with other values under its padding."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from kernelscope.calls.operands import Operand
+from kernelscope.calls import transformers
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.batch.carriers import Finder
-from kernelscope.checks.batch.variants import Batch, Carriers, Padding
-from kernelscope.errors import UsageError, unknown_name
-
-USUAL_NAME = "attention_mask"
+from kernelscope.checks.batch.variants import Padded, Rebatched
+from kernelscope.engine.dimensions.finder import Dimensions, fewest_first
+from kernelscope.engine.dimensions.padding import Padding, padded_items
+from kernelscope.engine.dimensions.resizing import Axis, Resized
 
 # More padding is this share of the length, so that it outlasts a strided convolution, and at least a few items.
 EXTRA_SHARE = 0.25
 MIN_EXTRA = 3
 
 
-def _is_called(operand: Operand, name: str) -> bool:
-    return operand.name == name or operand.name.endswith((f".{name}", f"['{name}']"))
+def _fill(subject: Subject, base: Rebatched, padding: Padding, axis: Axis) -> float:
+    """The value that the user pads this tensor with, or would."""
+    operand = subject.operands[axis.path]
+    if len(items := padded_items(subject, base.batch, axis, padding.spans)):
+        return float(items[0].real)
+    if "label" in operand.name:
+        return transformers.IGNORED_LABEL
+    is_tokens = axis == padding.partners[0] and not (operand.values.is_floating_point() or operand.values.is_complex())
+    return transformers.pad_token(subject.reached) if is_tokens else 0
 
 
-def find_mask(subject: Subject, name: str | None) -> Operand | None:
-    candidates = subject.with_role("argument", "captured")
-    wanted = USUAL_NAME if name is None else name.strip()
-    mask = next((operand for operand in candidates if _is_called(operand, wanted)), None)
-    if name is None:
-        return mask if mask and mask.values.ndim == 2 else None
-    if not mask:
-        raise unknown_name("argument", wanted, [operand.name for operand in candidates])
-    if mask.values.ndim != 2:
-        raise UsageError(f"The mask {wanted} must have the shape (batch, length), not {tuple(mask.values.shape)}.")
-    return mask
+class _Planner:
+    def __init__(self, dimensions: Dimensions[Resized], base: Rebatched, padding: Padding) -> None:
+        self.dimensions, self.subject, self.padding, self.base = dimensions, dimensions.subject, padding, base
+        self.sample = sample = padding.shortest
+        self.start, self.stop = padding.spans[sample]
+        self.start = self.start if padding.is_on_the_left else 0
+        self.given = padding.length - (self.stop - self.start)
+        doubt = "" if padding.is_certain else f"{padding.name} marks the padding"
+        self.alone = replace(base, samples=(sample,), kept=(sample,), purpose="padding", doubt=doubt)
+        self.alone = replace(self.alone, on_the_left=padding.is_on_the_left)
 
+    def _padded(self, axes: tuple[Axis, ...], stop: int, extra: int) -> Padded:
+        fills = [(axis, _fill(self.subject, self.base, self.padding, axis)) for axis in axes]
+        fills += [(axis, self.padding.fill) for axis in (self.padding.mask, *self.padding.square) if axis]
+        return Padded(tuple(fills), self.start, stop, extra, self.padding.is_on_the_left, self.padding.keyword)
 
-def likely_mask(subject: Subject, carriers: Carriers) -> str | None:
-    """By its name. It is not tried unasked, since a mask may as well pick out words or labels."""
-    operands = (subject.operands[path] for path in carriers.paths)
-    return next((each.name for each in operands if "mask" in each.name.lower() and each.values.ndim == 2), None)
+    def _runs(self, padded: Padded | None) -> bool:
+        return not self.dimensions.run(replace(self.alone, padded=padded)).error
 
-
-def _keep_value(mask: Operand) -> float:
-    """What marks a real item. The longest sample has no padding, and otherwise the name must tell."""
-    values = mask.values
-    whole = values[(values == values[:, :1]).all(1)]
-    if len(whole) and len(whole.unique()) == 1:
-        return float(whole[0, 0])
-    return 0 if "pad" in mask.name.lower() or float(values.double().min()) < 0 else 1
-
-
-def _fill(operand: Operand, dim: int, sample: int, padded: Tensor, mask: Operand, keep: float) -> float:
-    """The value that the user pads with."""
-    if len(padded):
-        return operand.values[sample].select(dim - 1, int(padded[0])).flatten()[0].item()
-    if operand is not mask:
-        return 0
-    is_additive = mask.values.is_floating_point() and not keep and "pad" not in mask.name.lower()
-    return torch.finfo(torch.float16).min if is_additive else 1 - keep
-
-
-def variants(finder: Finder, base: Batch, carriers: Carriers, mask: Operand) -> Iterator[Batch]:
-    """The shortest sample alone, padded as it was and then further, each against itself with no padding."""
-    keep = _keep_value(mask)
-    is_real, length = mask.values == keep, mask.values.shape[1]
-    counts = is_real.sum(1)
-    sample = int(counts.masked_fill(counts == 0, length + 1).argmin())
-    real = is_real[sample].nonzero().flatten()
-    if not len(real):
-        return
-    start, stop, padded = int(real[0]), int(real[-1]) + 1, (~is_real[sample]).nonzero().flatten()
-    on_the_left = start > 0 and stop == length
-    dims = []
-    for operand in (finder.subject.operands[path] for path in carriers.paths):
-        is_of_the_decoder = "decoder" in operand.name and "decoder" not in mask.name
-        matching = [dim for dim, size in enumerate(operand.values.shape) if dim and size == length]
-        if matching and not is_of_the_decoder:
-            dims.append((operand.path, matching[0], _fill(operand, matching[0], sample, padded, mask, keep)))
-    none = Padding(tuple(dims), start if on_the_left else 0, stop, on_the_left=on_the_left)
-    alone = replace(base, samples=(sample,), kept=(sample,), against=(), purpose="padding")
-    seen = finder.shapes(replace(alone, padding=none))
-    shapes = tuple((ref.path, form.shape) for ref, form in seen.forms.items() if ref.kind == "output")
-    none = replace(none, shapes=shapes)
-    given, extra = length - (none.stop - none.start), max(MIN_EXTRA, int(EXTRA_SHARE * length))
-    if given:
-        whole = replace(none, start=0, stop=length)
-        yield replace(
-            alone, padding=whole, unpadded=none, label=f"with the shortest sample's {given:,} items of padding"
+    def _first_that_runs(self, stop: int, extra: int) -> Padded | None:
+        """A decoder's tokens may have the mask's length by chance, so as few tensors change as the call needs."""
+        choices = (
+            self._padded(axes, stop, extra) for axes in fewest_first([(each,) for each in self.padding.partners])
         )
-    more = replace(none, start=0, stop=length, extra=extra)
-    yield replace(alone, padding=more, unpadded=none, label=f"with {given + extra:,} items of padding")
+        return next(filter(self._runs, choices), None)
+
+    def _against(self, unpadded: Padded, padded: Padded | None, label: str) -> Rebatched:
+        seen = self.dimensions.run(replace(self.alone, padded=unpadded))
+        real = tuple((ref.path, form.shape) for ref, form in seen.forms.items() if ref.kind == "output")
+        variant = replace(self.alone, padded=padded, unpadded=unpadded, real=real, label=label)
+        if padded is None and not self._runs(None):  # much code takes the longest sample to fill the batch
+            longest = max(range(len(self.padding.spans)), key=lambda at: self.padding.spans[at][1])
+            return replace(variant, samples=(self.sample, longest), against=(self.sample,))
+        return variant
+
+    def _other_values(self, stop: int) -> Iterator[Rebatched]:
+        """For a call that takes one length only. Of each output only as much is compared as the real items fill."""
+        padding, real = self.padding, stop - self.start
+        usual = self._padded(padding.partners[:1], stop, padding.length - real)
+        if padding.keyword or not (padding.mask or self.given) or not self._runs(usual):
+            return
+        other = replace(usual, fills=((padding.partners[0], None), *usual.fills[1:]))
+        variant = self._against(usual, other, "with other values under the padding")
+        shapes = tuple((path, tuple(max(1, n * real // padding.length) for n in shape)) for path, shape in variant.real)
+        items = padded_items(self.subject, self.base.batch, padding.partners[0], padding.spans)
+        is_read = padding.path not in self.subject.habits.never_read
+        may_rely_on_it = is_read and (not len(items) or bool((items == items[0]).all()))
+        doubt = "the padding may hold any value" if may_rely_on_it else ""
+        yield replace(variant, real=shapes, doubt=variant.doubt or doubt)
+
+    def variants(self) -> Iterator[Rebatched]:
+        extra, stop = max(MIN_EXTRA, int(EXTRA_SHARE * self.padding.length)), self.stop
+        if stop == self.start:
+            return
+        if self.given and (none := self._first_that_runs(stop, 0)):
+            yield self._against(none, None, f"with the {self.given:,} items of padding of sample {self.sample}")
+            # A query that may attend to nothing gives NaN, so a square mask gets no further padding.
+            if not self.padding.square and self._runs(more := replace(none, extra=self.given + extra)):
+                yield self._against(none, more, f"with {more.extra:,} items of padding")
+            return
+        if not self.given:
+            longer = self._first_that_runs(stop, extra)
+            # A model may take nothing longer. Its last items then become padding, which lengths cannot be told.
+            if not longer and (self.padding.mask or self.padding.keyword) and stop > 1:
+                extra, stop = stop - max(1, stop - extra), max(1, stop - extra)
+                shorter = self._first_that_runs(stop, 0)
+                longer = shorter and replace(shorter, extra=extra)
+            if longer:
+                yield self._against(replace(longer, extra=0), longer, f"with {extra:,} items of padding")
+                return
+        yield from () if self.padding.square else self._other_values(stop)
+
+
+def variants(dimensions: Dimensions[Resized], base: Rebatched, padding: Padding) -> list[Rebatched]:
+    """The shortest sample padded as it was and then further, each against itself with no padding."""
+    return list(_Planner(dimensions, base, padding).variants())

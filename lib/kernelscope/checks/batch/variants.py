@@ -1,66 +1,52 @@
 """A batch put together from the user's samples, and what of its answer must agree with another batch's."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, intercepted, site_of
+from kernelscope.calls.sites import Site, at_site
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact
-from kernelscope.engine.variant import Ref, Variant
+from kernelscope.engine.dimensions.batch import Samples
+from kernelscope.engine.dimensions.padding import MASK_PARAMETERS
+from kernelscope.engine.dimensions.resizing import Axis, resized
+from kernelscope.engine.variant import Pair, Ref
 
 Purpose = Literal["neighbours", "order", "size", "padding"]
 
 
 @dataclass(frozen=True)
-class Carriers:
-    """Which arguments hold the batch, along which dimension, and which dimensions of each output follow it.
+class Padded:
+    """Along its axis each tensor keeps its real items, `start:stop`, and then gets `extra` padding.
 
-    Samples are numbered. Those from `size` on are made up, from the user's own.
+    With None for its fill, the real items are repeated there. A mask is passed as `keyword` if the example has none.
     """
 
-    paths: tuple[str, ...]
-    size: int
-    dim: int = 0
-    masks: tuple[str, ...] = ()  # a made-up sample keeps these as they are
-    outputs: tuple[tuple[str, tuple[int, ...], int], ...] = ()  # path, dimensions, and how many it has in all
-
-    def _sample(self, path: str, values: Tensor, number: int) -> Tensor:
-        turn, own = divmod(number, self.size)
-        sample = values.select(self.dim, own)
-        if not turn or path in self.masks:
-            return sample
-        if is_inexact(sample) and not bool((sample.real == sample.real.round()).all()):
-            return sample * (0.5 + 0.4 / (1 + turn))  # which keeps it positive, or below 1, or symmetric
-        return sample.roll(turn, -1) if sample.ndim else sample
-
-    def batch(self, path: str, values: Tensor, samples: Collection[int]) -> Tensor:
-        return torch.stack([self._sample(path, values, number) for number in samples], self.dim)
-
-
-@dataclass(frozen=True)
-class Padding:
-    """Along its dimension each of these arguments keeps `start:stop`, and then gets `extra` padding."""
-
-    dims: tuple[tuple[str, int, float], ...]  # path, dimension, and the value of its padding
+    fills: tuple[tuple[Axis, float | None], ...]
     start: int
     stop: int
     extra: int = 0
     on_the_left: bool = False
-    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of each output without any padding
+    keyword: str = ""
+
+    @property
+    def real(self) -> int:
+        return self.stop - self.start
 
     def of(self, path: str, values: Tensor) -> Tensor:
-        for own, dim, fill in self.dims:
+        for (own, dim), fill in self.fills:
             if own == path:
-                values = values.narrow(dim, self.start, self.stop - self.start)
-                padding = values.new_full((*values.shape[:dim], self.extra, *values.shape[dim + 1 :]), fill)
-                values = torch.cat([padding, values] if self.on_the_left else [values, padding], dim)
+                real = values.narrow(dim, self.start, self.real)
+                values = resized(real, dim, self.real + self.extra, fill=fill, at_start=self.on_the_left)
         return values
+
+    def mask(self, samples: int, device: torch.device) -> Tensor:
+        keep = MASK_PARAMETERS[self.keyword]
+        return resized(torch.full((samples, self.real), keep, device=device), 1, self.real + self.extra, fill=not keep)
 
 
 def corner(value: Tensor, shape: Collection[int], *, from_the_end: bool) -> Tensor:
@@ -70,65 +56,99 @@ def corner(value: Tensor, shape: Collection[int], *, from_the_end: bool) -> Tens
     return value
 
 
-def _with_dim(site: Site, dim: int | tuple[int, ...], subject: Subject, op: Call) -> Any:
-    return op.with_keywords(dim=dim)() if site_of(op, subject.module_names) == site else op()
+@dataclass(frozen=True)
+class Corners(Pair):
+    """Our run has the first or the last samples of theirs, or less padding. So each tensor is a corner of theirs.
 
+    Where both have padding, `lengths` gives the whole length and that of the real items.
+    """
 
-def _giving_dim(site: Site, dim: int | tuple[int, ...], subject: Subject, call: Call) -> Any:
-    with intercepted(partial(_with_dim, site, dim, subject)):
-        return call()
+    ours: "Rebatched"
+    theirs: "Rebatched"
+    from_the_end: bool = False
+    lengths: tuple[int, int] = (0, 0)
 
-
-def training_modules(subject: Subject) -> dict[str, nn.Module]:
-    return {node.name: node.value for node in subject.reached.of_type(nn.Module) if node.value.training}
+    def aligned(self, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        if own.ndim != other.ndim:
+            return own, other
+        if self.ours.only_dims:
+            return own, own
+        shape = [min(sizes) for sizes in zip(own.shape, other.shape, strict=True)]
+        shape = [self.lengths[1] if size == self.lengths[0] else size for size in shape]
+        return corner(own, shape, from_the_end=self.from_the_end), corner(other, shape, from_the_end=self.from_the_end)
 
 
 @dataclass(frozen=True)
-class Batch(Variant):
-    """The `kept` samples must get the same answers in `samples` as in `against`.
+class Rebatched(Samples):
+    """The `kept` samples must get the same answers in `samples` as in `against`, and `padded` as in `unpadded`.
 
-    `evaluated` modules are put in eval mode in both, and with `given_dim` the op at a site gets that `dim`.
+    Only a corner of each output is compared, of the shape in `real`. With `given_dim`, an op gets that `dim`.
     """
 
-    carriers: Carriers
-    samples: tuple[int, ...]
     against: tuple[int, ...] = ()
     kept: tuple[int, ...] = ()
     purpose: Purpose = "size"
     label: str = "as given"
-    padding: Padding | None = None
-    unpadded: Padding | None = None
-    evaluated: tuple[str, ...] = ()
+    doubt: str = ""  # what must hold for a difference to be a fault
+    padded: Padded | None = None
+    unpadded: Padded | None = None
+    real: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    on_the_left: bool = False
+    only_dims: bool = False  # the cause that is sought is an op that changes the number of dimensions
     given_dim: tuple[Site, int | tuple[int, ...]] | None = None
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:
-        if ref.kind != "tensor" or ref.path not in self.carriers.paths:
-            return values
-        values = self.carriers.batch(ref.path, values, self.samples)
-        return self.padding.of(ref.path, values) if self.padding else values
+        values = super().values(ref, values)
+        return self.padded.of(ref.path, values) if self.padded and ref.kind == "tensor" else values
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
-        for name, module in training_modules(subject).items():
-            module.training = name not in self.evaluated
-        return partial(_giving_dim, *self.given_dim, subject, call) if self.given_dim else call
+        if self.padded and self.padded.keyword:
+            call = call.with_keywords(**{self.padded.keyword: self.padded.mask(len(self.samples), subject.device)})
+        run = super().run(subject, call)
+        if not self.given_dim:
+            return run
+        site, dim = self.given_dim
+        return partial(at_site, site, subject.module_names, lambda op: op.with_keywords(dim=dim)(), run)
+
+    def observes(self, ref: Ref) -> bool:
+        if ref.kind == "output" and (place := self.batch.place_in_a_list(ref.path)) is not None:
+            there = self.samples[place : place + 1]  # it must be the same sample in both runs
+            return there == (self.against or self.samples)[place : place + 1] and bool(set(there) & set(self.kept))
+        return ref.kind == "output" and any(path == ref.path for path, _, _ in self.batch.outputs)
 
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
-        follows = [(dims, ndim) for path, dims, ndim in self.carriers.outputs if ref == Ref("output", path)]
-        if not follows:
-            return value.new_empty(0)
-        dims, ndim = follows[0]
+        known = ((dims, ndim) for path, dims, ndim in self.batch.outputs if path == ref.path)
+        dims, ndim = next(known, ((), value.ndim))
         if value.ndim != ndim or any(value.shape[dim] != len(self.samples) for dim in dims):
             return value.reshape(*[1] * ndim, -1)  # a shape that no right answer has
         # Of several copies the last counts, which stands where the sample did, and so gets the same random numbers.
         places = {number: place for place, number in enumerate(self.samples)}
         for dim in dims:
             value = value.index_select(dim, torch.tensor([places[number] for number in self.kept], device="cpu"))
-        shape = dict(self.padding.shapes).get(ref.path) if self.padding else None
-        return corner(value, shape, from_the_end=self.padding.on_the_left) if shape and self.padding else value
+        return corner(value, dict(self.real).get(ref.path, ()), from_the_end=self.on_the_left)
 
     def reference(self) -> Self:
-        alike = replace(self, purpose="size", label="as given", against=(), unpadded=None)
-        return replace(alike, samples=self.against or self.samples, padding=self.unpadded or self.padding)
+        alike = replace(self, purpose="size", label="as given", doubt="", against=(), unpadded=None)
+        return replace(alike, samples=self.against or self.samples, padded=self.unpadded or self.padded)
+
+    def pairs(self) -> Iterator[Pair]:
+        ours, theirs = (replace(each, kept=()) for each in (self, self.reference()))
+        if self.unpadded:
+            length = self.unpadded.real + self.unpadded.extra
+            ours = replace(ours, samples=theirs.samples) if self.on_the_left else ours
+            yield Corners(theirs, ours, self.on_the_left, (length, self.unpadded.real))
+            return
+        small, large = sorted((ours, theirs), key=lambda each: len(each.samples))
+        if (size := len(small.samples)) < len(large.samples):
+            if small.samples == large.samples[:size]:
+                yield Corners(small, large)
+            if small.samples == large.samples[-size:]:
+                yield Corners(small, large, True)
+        for size in (2, 1):  # a batch of 1 may have a fault of its own
+            for whole in (ours, theirs):
+                if size < len(whole.samples):
+                    yield Corners(replace(whole, samples=whole.samples[:size]), whole)
+                    yield Corners(replace(whole, samples=whole.samples[-size:]), whole, True)
 
     @property
     def name(self) -> str:

@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.compile.history import History
-from kernelscope.checks.compile.variants import Compiled, observe_compiled
-from kernelscope.engine.observe import Options
+from kernelscope.checks.compile.variants import Compiled
+from kernelscope.engine.observe import Options, observe
 from kernelscope.engine.recording import Recording, one_pass
 from kernelscope.engine.scripts.ops import NotPlain, literal
 from kernelscope.engine.scripts.program import Program, program_of
@@ -34,7 +34,7 @@ expected = shared(f)"""
 def modules_that_run(subject: Subject, eager: Compiled) -> list[str]:
     called: dict[str | None, None] = {}
     with register_module_forward_pre_hook(lambda module, _: called.setdefault(subject.module_names.get(id(module)))):
-        observe_compiled(subject, eager, Options(backward=False))
+        observe(subject, eager, Options(backward=False))
     return list(filter(None, called))
 
 
@@ -106,7 +106,7 @@ def is_same_to_torch(subject: Subject, variant: Compiled, ref: Ref) -> bool | No
     """The verdict of the rule that torch's maintainers go by, with a float64 run where the call admits one."""
     same = importlib.import_module("torch._dynamo.utils").same
     runs = [(variant.reference(), Options()), (variant, Options()), (variant.reference(), Options(in_float64=True))]
-    eager, compiled, exact = (observe_compiled(subject, *run).values.get(ref) for run in runs)
+    eager, compiled, exact = (observe(subject, *run).values.get(ref) for run in runs)
     if eager is None or compiled is None:
         return None
     return eager.shape == compiled.shape and bool(

@@ -16,16 +16,17 @@ from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.log import Entry
 from kernelscope.checks.compile.plan import CALLS_IN_A_ROW
 from kernelscope.checks.compile.variants import Compiled
+from kernelscope.engine.cause import Cause
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import finding_of, what_happens
+from kernelscope.engine.findings import fault_of, what_happens
 from kernelscope.engine.scripts.shrinking import Script, script_for
 from kernelscope.engine.scripts.text import share_of
-from kernelscope.engine.search import Tried
+from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import format_seconds, plural, some
-from kernelscope.results.finding import Finding
+from kernelscope.results.ledger import Fault, When
 
 # torch's backends that stop early, by the part of the compiler that each is the first to use.
 STAGES = {"eager": "dynamo's tracing", "aot_eager": "AOTAutograd"}
@@ -88,7 +89,7 @@ class Report:
         if not (harness := causes.harness(keywords, verdict, share_of(verdict), gradients, history)):
             return Script(why_not="it needs your own options for torch.compile")
         record = partial(causes.program, subject, variant.reference(), self.module, gradients, history)
-        return script_for(record, harness, self.examination.runner, runs=WATCHED_RUNS)
+        return script_for(record, harness, self.examination.runner)
 
     def _modules_to_leave_out(self, variant: Compiled) -> tuple[str, ...]:
         modules = {node.name: node.value for node in self.examination.subject.reached.of_type(nn.Module)}
@@ -119,15 +120,11 @@ class Report:
         text = what_happens(subject, self.examination.name, verdict, condition)
         if verdict.differences and verdict.differences[0].blames_the_reference:
             text += " It is the compiled run that agrees with float64."
-        if self.is_same_to_torch is not None:
-            text += f" torch._dynamo.utils.same {'accepts it' if self.is_same_to_torch else 'rejects it too'}."
-        if self.stage:
-            text += f" It goes wrong in {self.stage}."
         if len(ops) > 1:
             text += f" The fault needs {some([site.op for site in ops], 'op')} together."
         return text
 
-    def finding(self) -> Finding:
+    def fault(self) -> Fault:
         variant, verdict, subject = self.tried.variant, self.tried.verdict, self.examination.subject
         with suppress(OutOfTime):
             if verdict.status in OF_VALUES and not verdict.differences[0].sharing:
@@ -140,54 +137,54 @@ class Report:
         is_backward = verdict.backward or any(each.ref.is_gradient for each in verdict.differences[:1])
         site = script.sites[-1] if script.sites else Site("", self.module) if self.module else verdict.site
         is_between_outputs = any(each.sharing.startswith("output") for each in verdict.differences[:1])
-        found = finding_of(
+        when = When.OTHER_MODE
+        if subject.is_compiled:
+            when = When.AS_GIVEN if variant.name == "as given" else When.ORDINARY
+        return fault_of(
             "compile",
             self.examination,
-            self.tried,
-            Place(site, is_backward) if site else None,
+            Group([self.tried], self.tried, Cause(Place(site, is_backward)) if site else None),
+            When.DOUBTFUL if is_between_outputs else when,
             summary=self._summary(variant, script.sites),
             advice=advice,
             script=script,
-            as_given=subject.is_compiled and variant.name == "as given",
             why="shared memory" if any(each.sharing for each in verdict.differences[:1]) else None,
             stage=self.stage or None,
             same=self.is_same_to_torch,
             ops=[site.op for site in script.sites],
             **remedy,
         )
-        is_error = subject.is_compiled and verdict.status != "imprecise"
-        return replace(found, severity="warning" if is_between_outputs else "error" if is_error else found.severity)
 
 
-def _recompiles(examination: Examination, in_a_row: Sequence[Entry]) -> list[Finding]:
+def _recompiles(examination: Examination, in_a_row: Sequence[Entry]) -> list[Fault]:
     last = [entry for entry in in_a_row if entry.event == "recompilation" and entry.call == CALLS_IN_A_ROW]
     if not last:
         return []
     entry, limit = last[0], importlib.import_module("torch._dynamo.config").cache_size_limit
-    finding = Finding(
+    fault = Fault(
         kind="recompiles",
-        severity="warning" if examination.by_name or examination.subject.is_compiled else "note",
+        when=When.DOUBTFUL if examination.subject.is_compiled else When.HINT,
         key=f"recompiles:{examination.name}",
         cause="compile:recompiles",
         summary=f"{examination.name} is compiled again on every call with the same inputs, for "
-        f"{format_seconds(sum(each.seconds for each in last))} each time. After {limit} times torch gives up and "
-        f"runs it eagerly. The guard that fails: {entry.reason} ({entry.source}).",
+        f"{format_seconds(sum(each.seconds for each in last))} each and up to {limit} times, because of "
+        f"{entry.reason} ({entry.source}).",
         advice="Keep a value that changes from call to call in a tensor, or change it outside the compiled code.",
         data=asdict(entry),
     )
-    return [finding]
+    return [fault]
 
 
-def costs(examination: Examination, as_given: Sequence[Entry], in_a_row: Sequence[Entry]) -> list[Finding]:
+def costs(examination: Examination, as_given: Sequence[Entry], in_a_row: Sequence[Entry]) -> list[Fault]:
     """The table has them all. Recompiling for a new size or scalar is usual, and so no finding."""
     breaks = {entry.source: entry for entry in reversed(as_given) if entry.event == "graph break"}
     dearest = sorted(breaks.values(), key=lambda entry: -entry.seconds)
     named = dearest[: MAX_BREAKS_NAMED if examination.by_name else 1]
     more = f" The table lists {plural(len(breaks), 'break')} in all." if len(breaks) > len(named) else ""
     notes = [
-        Finding(
+        Fault(
             kind="graph_break",
-            severity="note",
+            when=When.REMARK,
             key=f"graph_break:{examination.name}",
             cause=f"compile:graph_break:{entry.reason}",
             summary=f"The graph breaks at {entry.source}: {entry.reason.rstrip('.')}. Compiling the code after it "

@@ -7,7 +7,8 @@ from typing import Any
 
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.compile.variants import Change, Compiled, Inputs
-from kernelscope.engine import cuts
+from kernelscope.engine.dimensions.finder import guesses
+from kernelscope.engine.dimensions.resizing import Axis, Cut
 from kernelscope.engine.placement import Geometry
 from kernelscope.measure.strides import channels_last_strides, contiguous_strides, dense_strides
 
@@ -46,8 +47,8 @@ def _other_sizes(subject: Subject, runs: Runs) -> Iterator[Inputs]:
     def resized(dim: int, size: int) -> Inputs | None:
         label = f"after a change to size {size} in dimension {dim} of {first.name}"
         change = Change(first.name, first.values.shape[dim], size, dim)
-        guesses = (Inputs(label, cut=cut, change=change) for cut in cuts.guesses(subject, first, dim, size))
-        return next(filter(runs, guesses), None)
+        choices = (Inputs(label, Cut(axes, size), change=change) for axes in guesses(subject, Axis(first.path, dim)))
+        return next(filter(runs, choices), None)
 
     def at(dim: int) -> list[Inputs]:
         size = first.values.shape[dim]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,8 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import eagerly, recompiling_freely
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.compile.log import Entry, graphs_compiled, logging_into
-from kernelscope.engine.cuts import WHOLE, Cut
-from kernelscope.engine.observation import Observation, shared_memory
-from kernelscope.engine.observe import Options, observe
+from kernelscope.engine.dimensions.resizing import WHOLE, Cut
+from kernelscope.engine.observe import observe
 from kernelscope.engine.placement import Geometry
 from kernelscope.engine.variant import Ref, Variant
 
@@ -55,11 +54,9 @@ class Inputs:
         return Call(call.fn, args, {name: changed.get(name, value) for name, value in call.kwargs.items()})
 
 
-@dataclass
-class Seen(Observation):
-    shared: frozenset[tuple[str, str]] = frozenset()  # an output, and an argument or output whose memory it shares
-    log: list[Entry] = field(default_factory=list)
-    graphs: int = 0
+class Facts(NamedTuple):
+    log: list[Entry]
+    graphs: int
 
 
 @dataclass
@@ -68,7 +65,7 @@ class _ThisProcess:
 
     calls: list["Compiled"] = field(default_factory=list)
     graphs_before: int = 0
-    shared: frozenset[tuple[str, str]] | None = None
+    is_first_pass: bool = True
     log: list[Entry] = field(default_factory=list)
 
 
@@ -96,6 +93,8 @@ class Compiled(Variant):
     `changed` overrides keywords of `torch.compile`. With `inside`, only those modules are compiled, and the modules in
     `left_out` never are.
     """
+
+    observes_sharing: ClassVar[bool] = True
 
     inputs: Inputs = Inputs()
     before: tuple[Inputs, ...] = ()
@@ -131,20 +130,31 @@ class Compiled(Variant):
             return uncompiled(fn)
         return fn if subject.is_compiled and not keywords else torch.compile(uncompiled(fn), **keywords)
 
-    def _calls(self, subject: Subject, call: Call) -> Any:
-        is_first_pass = _here.shared is None
+    def prepare(self, subject: Subject) -> None:
+        """Leave torch as the calls before this one leave it. Those just made here are not made again."""
+        if self.is_compiled:
+            history = self.history()
+            if _here.calls != history[: len(_here.calls)] or not _here.calls:
+                torch.compiler.reset()
+                _here.calls, _here.graphs_before = [], graphs_compiled()
+            for earlier in history[len(_here.calls) : -1]:
+                observe(subject, earlier)
+            _here.calls = history
+        _here.is_first_pass, _here.log = True, []
+
+    def _calls(self, call: Call) -> Any:
+        log, _here.is_first_pass = _here.log if _here.is_first_pass else [], False
         for number in range(1, 1 + self.inputs.times):
-            with logging_into(_here.log if is_first_pass else [], number):
+            with logging_into(log, number):
                 output = call()
-        if is_first_pass:
-            _here.shared = shared_memory(subject, call, output)
         return output
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         call = self.inputs.with_scalars(call)
-        return partial(
-            self._calls, subject, call if self.is_eager else replace(call, fn=self._compiled(subject, call.fn))
-        )
+        return partial(self._calls, call if self.is_eager else replace(call, fn=self._compiled(subject, call.fn)))
+
+    def facts(self) -> Facts:
+        return Facts(_here.log, graphs_compiled() - _here.graphs_before)
 
     @contextmanager
     def settings(self) -> Iterator[None]:
@@ -176,23 +186,3 @@ class Compiled(Variant):
         """Each call up to this one, as a variant."""
         calls = (*self.before, self.inputs)
         return [replace(self, inputs=inputs, before=calls[:count]) for count, inputs in enumerate(calls)]
-
-
-def _catch_up(subject: Subject, variant: Compiled) -> None:
-    """Leave torch as the calls before this one leave it. Those that this process has just made are not made again."""
-    history = variant.history()
-    if _here.calls != history[: len(_here.calls)] or not _here.calls:
-        torch.compiler.reset()
-        _here.calls, _here.graphs_before = [], graphs_compiled()
-    for earlier in history[len(_here.calls) : -1]:
-        observe(subject, earlier)
-    _here.calls = history
-
-
-def observe_compiled(subject: Subject, variant: Compiled, options: Options) -> Seen:
-    if variant.is_compiled:
-        _catch_up(subject, variant)
-    _here.shared, _here.log = None, []
-    seen = observe(subject, variant, options)
-    graphs = graphs_compiled() - _here.graphs_before
-    return Seen(**vars(seen), shared=_here.shared or frozenset(), log=_here.log, graphs=graphs)

@@ -15,9 +15,9 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import Mode
 from kernelscope.calls.sites import intercepted, op_name
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.empty.sizes import FORWARD, Resized
+from kernelscope.checks.empty.variants import Emptied
 from kernelscope.engine.observation import Observation
-from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.observe import FORWARD, forms
 
 # The exceptions by which fake tensors say that a shape depends on values.
 NEEDS_VALUES = ("DataDependentOutputException", "DynamicOutputShapeException")
@@ -40,7 +40,7 @@ def load() -> None:
         (torch.ones(2, 2, device="cpu") @ torch.ones(2, 2, device="cpu")).softmax(0)
 
 
-def fake_run(subject: Subject, variant: Resized) -> Observation:
+def fake_run(subject: Subject, variant: Emptied) -> Observation:
     seen = forms(subject, variant, replace(FORWARD, around=_mode))
     return replace(seen, forms={ref: form for ref, form in seen.forms.items() if ref.kind == "output"})
 
@@ -55,10 +55,10 @@ class _Catch(Mode):
         return output
 
 
-def contradicts_its_fake(subject: Subject, variant: Resized, options: Options) -> str:
+def contradicts_its_fake(subject: Subject, variant: Emptied) -> str:
     """The custom op that raises on an input which its own fake kernel accepts, if there is one."""
     catch = _Catch()
-    forms(subject, variant, replace(options, around=lambda: catch))
+    forms(subject, variant, replace(variant.options, around=lambda: catch))
     op = catch.failed
     if op is None or getattr(op.fn, "namespace", "aten") == "aten":
         return ""
@@ -74,7 +74,7 @@ def _note(names: set[str], op: Call) -> Any:
     return op()
 
 
-def takes_another_path(subject: Subject, usual: Resized, empty: Resized) -> bool:
+def takes_another_path(subject: Subject, usual: Emptied, empty: Emptied) -> bool:
     """Whether Python code treats the empty input apart. Fake tensors follow it there, mistakes and all."""
     paths: list[set[str]] = [set(), set()]
     for variant, names in zip((usual, empty), paths, strict=True):

@@ -1,20 +1,21 @@
 """From the dimensions tried to one finding for each cause, and the table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kernelscope.calls.subject import Subject
 from kernelscope.checks.empty.repro import repro
 from kernelscope.checks.empty.script import script
-from kernelscope.checks.empty.search import Emptied, EmptySearch
-from kernelscope.checks.empty.sizes import Sizes
-from kernelscope.checks.empty.verdict import ERRORS
-from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
+from kernelscope.checks.empty.variants import WORKS_ON_ONE, Emptied, Sizes
+from kernelscope.engine.checking import Checking
+from kernelscope.engine.findings import briefly, cause, cause_data, cause_sentence, sentence
+from kernelscope.engine.observation import Observation
 from kernelscope.engine.scripts.shrinking import Script
-from kernelscope.engine.verdict import wording
+from kernelscope.engine.search import Group, Tried
+from kernelscope.engine.verdict import FAULTS
 from kernelscope.quantities import plural
-from kernelscope.results.finding import Finding, Severity
+from kernelscope.results.ledger import Fault, When
 
 GUARD = "Return the empty result yourself before the call when that size is 0."
 ADVICE = {
@@ -33,124 +34,100 @@ ADVICE = {
 RESHAPE = "A size of -1 cannot be inferred when another size is 0. Write the size out, or use flatten and unflatten."
 
 
-def row(sizes: Sizes, tried: Emptied) -> dict[str, Any]:
-    subject, dimension, verdict = sizes.subject, tried.dimension, tried.verdict
-    empty, paths = sizes.usual.at(dimension.axes, 0), dict.fromkeys(axis.path for axis in dimension.axes)
+def row(subject: Subject, tried: Tried[Emptied]) -> dict[str, Any]:
+    variant, verdict, dimension = tried.variant, tried.verdict, tried.variant.dimension
     return {
         "names": dimension.words(subject),
         "dimension": dimension.words(subject, lambda operand: operand.label),
         "size": dimension.size,
-        "shapes": ", ".join(str(tuple(empty.of(subject.operands[path]).shape)) for path in paths),
-        "backward": tried.backward,
+        "shapes": ", ".join(str(tuple(variant.of(subject.operands[path]).shape)) for path in variant.cut.paths),
+        "backward": variant.backward,
         "status": verdict.status,
-        "fault": verdict.fault or None,
-        "where": verdict.where and verdict.where.label(subject),
+        "fault": verdict.why if verdict.status == "wrong" else None,
+        "where": next((difference.ref.label(subject) for difference in verdict.differences), None),
         "detail": verdict.detail or None,
     }
 
 
-def _symptom(tried: Emptied) -> str:
-    """The end of the finding's key."""
-    verdict = tried.verdict
-    if verdict.status in ("raises", "refuses"):
-        return wording(verdict.detail)
-    return ":".join(filter(None, (verdict.fault, "gradient" if tried.backward else "")))
+def _summary(subject: Subject, tried: Tried[Emptied], name: str) -> str:
+    verdict, columns = tried.verdict, row(subject, tried)
+    shapes = f", as {columns['shapes']}" if len(tried.variant.cut.axes) <= 2 else ""
+    condition, phase = f"With {columns['names']} empty{shapes},", " in the backward pass" if verdict.backward else ""
+    if verdict.differences:
+        return sentence(f"{condition} {verdict.differences[0].ref.name(subject)} of {name} {verdict.detail}")
+    if verdict.status in ("crash", "hang"):
+        return sentence(f"{condition} {name} {verdict.detail}{phase}")
+    return sentence(f"{condition} {name} raises{phase}: {briefly(verdict.detail)}")
 
 
-def _cause(tried: Emptied) -> str:
-    return cause("empty", tried.verdict.status, tried.verdict.place, _symptom(tried))
+def _sizes_disagree(check: Checking[Emptied], variant: Emptied) -> bool:
+    """Whether another tensor keeps the size that this one has lost. A kernel need not look for that."""
+    subject, dimension = check.subject, variant.dimension
+    if dimension.other is None:
+        others = (each for path, each in subject.operands.items() if path not in variant.cut.paths)
+        return any(dimension.size in operand.values.shape for operand in others)
+    larger = (tried.variant.cut for tried in check.search.tried if set(variant.cut.axes) < set(tried.variant.cut.axes))
+    return any(cut.paths != variant.cut.paths for cut in larger)
 
 
-def _summary(sizes: Sizes, tried: Emptied, name: str) -> str:
-    verdict, columns = tried.verdict, row(sizes, tried)
-    shapes = f", as {columns['shapes']}" if len(tried.dimension.axes) <= 2 else ""
-    condition = f"With {columns['names']} empty{shapes},"
-    phase = " in the backward pass" if tried.backward else ""
-    if verdict.where:
-        text = f"{condition} {verdict.where.name(sizes.subject)} of {name} {verdict.detail}"
-    elif verdict.status in ("crash", "hang"):
-        text = f"{condition} {name} {verdict.detail}{phase}"
-    else:
-        text = f"{condition} {name} raises{phase}: {verdict.detail}"
-    return (
-        sentence(text)
-        + (" With a size of 1 there, it works." if verdict.works_on_one else "")
-        + cause_sentence(verdict.place)
-    )
+def _when(check: Checking[Emptied], tried: Tried[Emptied]) -> When:
+    variant, verdict = tried.variant, tried.verdict
+    if verdict.status not in FAULTS:
+        return When.HINT if verdict.why == WORKS_ON_ONE else When.REMARK
+    reads_beyond = verdict.status in ("crash", "hang") or (verdict.why == "unwritten" and not verdict.backward)
+    if reads_beyond and _sizes_disagree(check, variant):
+        return When.DOUBTFUL
+    is_nobodys = variant.dimension.is_of_an_image(check.subject) and verdict.status != "raises"
+    return When.FAR_FETCHED if is_nobodys else When.ORDINARY
 
 
-def _severity(showing: Sequence[Emptied], tried: Emptied, examination: Examination) -> Severity:
-    if tried.verdict.status in ERRORS:
-        nobody_passes_it = all(each.dimension.is_of_an_image(examination.subject) for each in showing)
-        return "warning" if nobody_passes_it and not examination.by_name else "error"
-    return "warning" if examination.reports_errors and tried.verdict.works_on_one else "note"
+def _fault(check: Checking[Emptied], sizes: Sizes, group: Group[Emptied], seen: Mapping[Emptied, Observation]) -> Fault:
+    def rank(tried: Tried[Emptied]) -> tuple[int, bool]:
+        return list(When).index(_when(check, tried)), tried.variant.dimension.other is None
 
-
-def _finding(sizes: Sizes, showing: Sequence[Emptied], examination: Examination) -> Finding:
-    shown = min(showing, key=lambda tried: (not tried.verdict.works_on_one, tried.dimension.other is None))
-    verdict, name = shown.verdict, examination.name
+    shown, subject, name = min(group.showing, key=rank), check.subject, check.examination.name
+    verdict, when = shown.verdict, _when(check, shown)
+    symptom = shown.symptom[1] or ("gradient" if verdict.backward else "")
     # The first release called some of these exceptions by the other kind.
     kinds = [verdict.status, *{"refuses": ["raises"], "raises": ["refuses"]}.get(verdict.status, [])]
-    keys = [":".join(filter(None, (kind, name, "empty", _symptom(shown)))) for kind in kinds]
-    is_in_a_library = verdict.place and verdict.place.site.library
-    is_ambiguous = "unspecified dimension size -1" in verdict.detail and not is_in_a_library
-    severity = _severity(showing, shown, examination)
-    program = (
-        script(sizes, sizes.usual.at(shown.dimension.axes, 0), verdict, shown.backward)
-        if severity == "error"
-        else Script()
-    )
-    return Finding(
+    keys = [":".join(filter(None, (kind, name, "empty", symptom))) for kind in kinds]
+    is_ambiguous = "unspecified dimension size -1" in verdict.detail and not (group.place and group.place.site.library)
+    program = script(sizes, shown, group.cause) if verdict.status in FAULTS else Script()
+    return Fault(
         kind=verdict.status,
-        severity=severity,
+        when=when,
         key=keys[0],
-        cause=_cause(shown),
-        summary=_summary(sizes, shown, name),
-        advice=RESHAPE if is_ambiguous else ADVICE[verdict.fault or verdict.status],
+        cause=cause("empty", verdict.status, group.place, symptom),
+        summary=_summary(subject, shown, name) + cause_sentence(group.place),
+        advice=RESHAPE if is_ambiguous else ADVICE[verdict.why if verdict.status == "wrong" else verdict.status],
         data={
-            **row(sizes, shown),
-            "op": None,
-            **place_data(verdict.place),
-            "axes": [[sizes.subject.operands[path].label, dim] for path, dim in shown.dimension.axes],
-            "dimensions": list(dict.fromkeys(row(sizes, tried)["dimension"] for tried in showing)),
-            "works_on_one": verdict.works_on_one,
+            **row(subject, shown),
+            **cause_data("empty", verdict.status, group),
+            "axes": [[subject.operands[path].label, dim] for path, dim in shown.variant.cut.axes],
+            "dimensions": list(dict.fromkeys(row(subject, tried)["dimension"] for tried in group.showing)),
+            "works_on_one": verdict.why == WORKS_ON_ONE,
             "keys": keys,
             **program.data(),
         },
-        repro=repro(sizes, shown),
+        repro=repro(sizes, shown, seen.get(shown.variant, Observation())),
         script=program.text,
     )
 
 
-def _is_reported(sizes: Sizes, tried: Emptied) -> bool:
-    verdict = tried.verdict
-    if verdict.status in ERRORS:
-        return True
-    return (verdict.status == "refuses" or verdict.works_on_one) and not tried.dimension.is_of_an_image(sizes.subject)
-
-
-def _as_one_note(notes: Sequence[Finding]) -> Finding:
+def _as_one(notes: Sequence[Fault]) -> Fault:
     """Most code is never given an empty input, so unless that was asked about, one line must do."""
     first, others = max(notes, key=lambda note: note.data["works_on_one"]), len(notes) - 1
     key = next((note.key for note in notes if note.kind == "refuses"), first.key)
-    more = f" {plural(others, 'other empty input')} {'fails' if others == 1 else 'fail'} too." if others else ""
     data = {
         name: list(dict.fromkeys(item for note in notes for item in note.data[name])) for name in ("dimensions", "keys")
     }
-    advice = f"{first.advice} ks.check_empty lists them all." if others else first.advice
-    return replace(
-        first, key=key, cause="empty:refuses", summary=first.summary + more, advice=advice, data=first.data | data
-    )
+    advice = f"{first.advice} ks.check_empty lists {plural(others, 'more such input')}." if others else first.advice
+    return replace(first, key=key, cause="empty:refuses", advice=advice, data=first.data | data)
 
 
-def findings(search: EmptySearch, examination: Examination) -> list[Finding]:
-    causes: dict[tuple[str, str, str | None], list[Emptied]] = {}
-    for tried in search.tried:
-        if _is_reported(search.sizes, tried):
-            place = tried.verdict.place if examination.is_gate else None
-            causes.setdefault((_cause(tried), _symptom(tried), place and place.site.source), []).append(tried)
-    found = [_finding(search.sizes, showing, examination) for showing in causes.values()]
-    notes = [finding for finding in found if finding.severity == "note"]
-    if examination.by_name or not notes:
+def faults(check: Checking[Emptied], sizes: Sizes, seen: Mapping[Emptied, Observation]) -> list[Fault]:
+    found = [_fault(check, sizes, group, seen) for group in check.search.groups]
+    notes = [fault for fault in found if fault.kind not in FAULTS]
+    if check.examination.by_name or not notes:
         return found
-    return [*(finding for finding in found if finding.severity != "note"), _as_one_note(notes)]
+    return [*(fault for fault in found if fault.kind in FAULTS), _as_one(notes)]

@@ -3,15 +3,16 @@
 from functools import partial
 
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.empty.sizes import Resized, Sizes
-from kernelscope.checks.empty.verdict import EmptyVerdict
+from kernelscope.checks.empty.variants import Emptied, Sizes
+from kernelscope.engine.cause import Cause
 from kernelscope.engine.observe import FILLS
 from kernelscope.engine.recording import Recording, Value, ancestors, one_pass
 from kernelscope.engine.scripts.program import MAX_STEPS, Program, program_at, program_of
 from kernelscope.engine.scripts.shrinking import Script, script_for
 from kernelscope.engine.scripts.text import Harness
-from kernelscope.engine.trail import WATCHED_RUNS, Event, Place
-from kernelscope.engine.verdict import wording
+from kernelscope.engine.search import Tried
+from kernelscope.engine.trail import Event, Place
+from kernelscope.engine.verdict import Verdict, wording
 from kernelscope.measure.heap import M_PERTURB
 
 RUN = "run(f, inputs())"
@@ -28,61 +29,60 @@ torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)"""
 Shape = tuple[int, ...]
 
 
-def _recorded(subject: Subject, variant: Resized, backward: bool, stop_at: Place | None = None) -> Recording:
-    return Recording(subject, stop_at=stop_at).run(variant, one_pass(subject, gradients=backward))
+def _recorded(subject: Subject, variant: Emptied, stop_at: Place | None = None) -> Recording:
+    return Recording(subject, stop_at=stop_at).run(variant, one_pass(subject, gradients=variant.backward))
 
 
 def _expected(as_given: Value, doubled: Value) -> Shape:
     return tuple(2 * once - twice for once, twice in zip(as_given.tensor.shape, doubled.tensor.shape, strict=False))
 
 
-def first_wrong_shape(subject: Subject, empty: Resized, given: int) -> tuple[Place, Shape] | None:
-    """The first op whose result leaves the line through the given size and its double, and the shape on that line."""
-    none, once, twice = (_recorded(subject, empty.at(empty.axes, n * given), False).events for n in range(3))
+def first_wrong_shape(subject: Subject, empty: Emptied) -> Cause | None:
+    """The first op whose result leaves the line through the given size and its double, with the shape on that line."""
+    none, once, twice = (
+        _recorded(subject, empty.at(empty.cut.axes, n * empty.dimension.size)).events for n in range(3)
+    )
     for key, event in none.items():
         if event.of_output is not None:
             continue
         if key in once and key in twice and event.outputs and once[key].outputs and twice[key].outputs:
-            expected = _expected(once[key].outputs[0], twice[key].outputs[0])
-            if min(expected, default=0) >= 0 and event.outputs[0].tensor.shape != expected:
-                return event.place, expected
+            got, expected = tuple(event.outputs[0].tensor.shape), _expected(once[key].outputs[0], twice[key].outputs[0])
+            if min(expected, default=0) >= 0 and got != expected:
+                return Cause(event.place, outputs=((got, expected),))
     return None
 
 
-def _program(subject: Subject, empty: Resized, verdict: EmptyVerdict, backward: bool) -> Program:
-    recording = _recorded(subject, empty, backward, verdict.place if verdict.status == "crash" else None)
-    if verdict.place:
-        return program_at(recording, verdict.place)
-    last: Event[Value] | None = recording.last_to_touch(verdict.where) if verdict.where else None
-    last = last or next(reversed(recording.outputs.values()), None)
+def _program(subject: Subject, tried: Tried[Emptied], place: Place | None) -> Program:
+    recording = _recorded(subject, tried.variant, place if tried.verdict.status == "crash" else None)
+    if place:
+        return program_at(recording, place)
+    touching = (recording.last_to_touch(difference.ref) for difference in tried.verdict.differences)
+    last: Event[Value] | None = next(touching, None) or next(reversed(recording.outputs.values()), None)
     return program_of(recording, [ancestors(last, MAX_STEPS)] if last else [])
 
 
-def _harness(verdict: EmptyVerdict, backward: bool) -> Harness | None:
+def _harness(verdict: Verdict, cause: Cause | None) -> Harness | None:
     if verdict.status == "raises":
-        return Harness.of_exception("", RUN, wording(verdict.detail), gradients=backward)
+        return Harness.of_exception("", RUN, wording(verdict.detail), gradients=verdict.backward)
     if verdict.status == "crash":
-        return Harness("", RUN, gradients=backward, crashes=True)
+        return Harness("", RUN, gradients=verdict.backward, crashes=True)
     faults = {
         "nan": f"assert all(t.isfinite().all() for t in {RUN}), 'an empty input gives NaN or infinity'",
         "unwritten": UNWRITTEN,
-        "dtype": f"got = {RUN}[-1].dtype\nassert got == {verdict.expected}, got",
+        "dtype": f"got = {RUN}[-1].dtype\nassert got == {verdict.evidence}, got",
     }
-    if verdict.op_shape is not None:
-        faults["shape"] = (
-            f"got = {RUN}[0].shape\nassert got == {verdict.op_shape}, got  # which the other sizes lead to"
-        )
-    if backward and not verdict.expected:
+    for _, expected in cause.outputs if cause else ():
+        faults["shape"] = f"got = {RUN}[0].shape\nassert got == {expected}, got  # which the other sizes lead to"
+    if verdict.backward and not verdict.evidence:
         faults["value"] = f"assert not any(t.any() for t in {RUN}), 'a gradient from no elements is not 0'"
-    if verdict.fault not in faults:
+    if verdict.why not in faults:
         return None
-    return Harness("", faults[verdict.fault], gradients=backward, keeps_sizes=True, keeps_ops=True)
+    return Harness("", faults[verdict.why], gradients=verdict.backward, keeps_sizes=True, keeps_ops=True)
 
 
-def script(sizes: Sizes, empty: Resized, verdict: EmptyVerdict, backward: bool) -> Script:
-    if verdict.status == "hang":
+def script(sizes: Sizes, tried: Tried[Emptied], cause: Cause | None) -> Script:
+    if tried.verdict.status == "hang":
         return Script(why_not="it would never end")
-    if not (harness := _harness(verdict, backward)):
+    if not (harness := _harness(tried.verdict, cause)):
         return Script(why_not="the right answer is known only from runs of your whole call")
-    record = partial(_program, sizes.subject, empty, verdict, backward)
-    return script_for(record, harness, sizes.runner, runs=WATCHED_RUNS)
+    return script_for(partial(_program, sizes.subject, tried, cause.place if cause else None), harness, sizes.runner)

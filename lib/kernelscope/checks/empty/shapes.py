@@ -5,11 +5,13 @@ from fractions import Fraction
 from functools import cached_property, partial
 
 from kernelscope.checks.empty import fakes
-from kernelscope.checks.empty.dimensions import Dimension
-from kernelscope.checks.empty.sizes import Resized, Sizes
-from kernelscope.checks.empty.verdict import EmptyVerdict
+from kernelscope.checks.empty.variants import Emptied, Sizes, wrong
+from kernelscope.engine.dimensions.finder import Dimension
 from kernelscope.engine.observation import Observation
+from kernelscope.engine.outputs import NUMBERS_IN
 from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import Verdict, not_judged
+from kernelscope.results.ledger import Reason
 
 Shape = tuple[int, ...]
 Trend = tuple[int | None, ...]  # None where a length follows no straight line
@@ -27,9 +29,9 @@ def _at_zero(lengths: Mapping[int, int]) -> int | None:
     return int(start) if start >= 0 and start.denominator == 1 else None
 
 
-def _wrong(ref: Ref, got: Shape, expected: Trend, source: str) -> EmptyVerdict:
+def _wrong(ref: Ref, got: Shape, expected: Trend, source: str) -> Verdict:
     text = str(expected).replace("None", "any")
-    return EmptyVerdict("wrong", f"has shape {got}, where {source} {text}", "shape", ref, expected)
+    return wrong(ref, f"has shape {got}, where {source} {text}", "shape", expected)
 
 
 class _Shapes:
@@ -56,7 +58,7 @@ class _Shapes:
             return None
         return tuple(_at_zero({size: shape[dim] for size, shape in shapes.items()}) for dim in range(ranks.pop()))
 
-    def _fake(self, variant: Resized) -> Observation:
+    def _fake(self, variant: Emptied) -> Observation:
         probe = partial(fakes.fake_run, self.sizes.subject, variant)
         return self.sizes.runner.run(probe, runs=FAKE_RUNS, seconds=10, confirm=False).value or Observation()
 
@@ -81,7 +83,7 @@ class _Shapes:
             return 0 in shape and any(shape[dim] for dim in off)
         return any(shape[dim] or on_one[dim : dim + 1] > (1,) for dim in off)
 
-    def structure(self) -> EmptyVerdict | None:
+    def structure(self) -> Verdict | None:
         """An output that is missing or has another dtype."""
         given, seen, samples = self.sizes.given, self.seen, self.samples.values()
         # The number of outputs may go with the size, as that of `unbind` does, and so may the length of any list.
@@ -89,15 +91,17 @@ class _Shapes:
         for ref, form in given.forms.items() if len(samples) > 1 else ():
             if any(ref not in sample.forms or sample.forms[ref].dtype != form.dtype for sample in samples):
                 continue
+            if given.is_plain(ref) and (form.shape or ref.path.startswith(NUMBERS_IN)):
+                continue
             if ref not in seen.forms:
-                if not count_varies and not ref.path.startswith(tuple(f"{items}[" for items in seen.lists)):
-                    return EmptyVerdict("wrong", "is missing, though every other size gives it", "missing", ref)
+                if not count_varies and not f"{ref.path}[".startswith(tuple(f"{items}[" for items in seen.lists)):
+                    return wrong(ref, "is missing, though every other size gives it", "missing")
             elif form.shape and seen.forms[ref].shape and seen.forms[ref].dtype != form.dtype:
                 detail = f"is {seen.forms[ref].dtype}, where every other size gives {form.dtype}"
-                return EmptyVerdict("wrong", detail, "dtype", ref, str(form.dtype))
+                return wrong(ref, detail, "dtype", str(form.dtype))
         return None
 
-    def doubtful(self, ref: Ref) -> EmptyVerdict | None:
+    def doubtful(self, ref: Ref) -> Verdict | None:
         """For an output whose shape is off the first trend. None if it is right after all."""
         got, trend = self.seen.forms[ref].shape, self.trend(ref)
         if trend == got:
@@ -115,7 +119,9 @@ class _Shapes:
         if 0 in got:
             return None
         name = ref.name(self.sizes.subject)
-        return EmptyVerdict("untested", f"neither fake tensors nor other sizes tell what shape {name} should have.")
+        return not_judged(
+            Reason.UNSUPPORTED, f"neither fake tensors nor other sizes tell what shape {name} should have."
+        )
 
     @property
     def _depends_on_values(self) -> bool:
@@ -127,7 +133,7 @@ class _Shapes:
             return False
         return self.fake_given.forms.get(ref) in (None, self.sizes.given.forms.get(ref))
 
-    def _following_an_early_return(self, ref: Ref, trend: Trend | None) -> EmptyVerdict | None:
+    def _following_an_early_return(self, ref: Ref, trend: Trend | None) -> Verdict | None:
         """Fake tensors agree, which proves nothing where Python code treats the empty input apart."""
         if trend is None or not self._departs(ref, trend, by_values=False):
             return None
@@ -139,11 +145,12 @@ class _Shapes:
         return _wrong(ref, self.seen.forms[ref].shape, trend, "the other sizes imply")
 
 
-def judge_shapes(sizes: Sizes, dimension: Dimension, seen: Observation) -> EmptyVerdict:
+def judge_shapes(sizes: Sizes, dimension: Dimension, seen: Observation) -> Verdict:
     shapes = _Shapes(sizes, dimension, seen)
     shapes.sample(dimension.other, 1)
-    doubtful = [ref for ref, form in seen.forms.items() if shapes.trend(ref) != form.shape]
+    lists = {ref for ref, kind in seen.kinds.items() if kind != "array"}  # their length is their own affair
+    doubtful = [ref for ref, form in seen.forms.items() if shapes.trend(ref) != form.shape and ref not in lists]
     if doubtful or shapes.structure():
         shapes.sample(2 * dimension.size, 3 * dimension.size)
     verdicts = [verdict for verdict in (*map(shapes.doubtful, doubtful), shapes.structure()) if verdict]
-    return min(verdicts, key=lambda verdict: verdict.status != "wrong", default=EmptyVerdict("ok"))
+    return min(verdicts, key=lambda verdict: verdict.status != "wrong", default=Verdict("ok"))

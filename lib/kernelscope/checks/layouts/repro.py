@@ -8,7 +8,7 @@ from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import ALIGNED_ELEMENTS
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine import repro as plain
-from kernelscope.engine.placement import GUARD_VALUE, contiguous
+from kernelscope.engine.placement import GUARD_VALUE
 from kernelscope.engine.scripts.text import LAY, laid
 from kernelscope.engine.search import Tried
 from kernelscope.engine.variant import Ref
@@ -42,14 +42,9 @@ def _placing(subject: Subject, tried: Tried[Laid], observed: Ref | None) -> list
             continue
         if ref in touched or path in variant.cut.paths:
             lines.append(f"{path}.data = {_choice(tried, ref, variant.cut.source(path), shape)}")
-        if (gradient := Ref("accumulated", path)) in touched:
-            if gradient == observed:
-                lines.append(
-                    f"hooks.append({path}.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone())))"
-                )
-            if gradient in variant.varied and variant.place(gradient, shape) != contiguous(shape):
-                relay = f"lambda p: setattr(p, 'grad', {_choice(tried, gradient, 'p.grad', shape)})"
-                lines.append(f"hooks.append({path}.register_post_accumulate_grad_hook({relay}))")
+        if Ref("accumulated", path) == observed:
+            hook = "lambda p: seen.append(p.grad.clone())"
+            lines.append(f"hooks.append({path}.register_post_accumulate_grad_hook({hook}))")
     return ["seen = []", *lines] if observed and observed.kind == "accumulated" else lines
 
 

@@ -6,12 +6,11 @@ from functools import partial
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.placement import GUARD_VALUE
-from kernelscope.engine.recording import Recording, one_pass
-from kernelscope.engine.scripts.program import Program, program_at
-from kernelscope.engine.scripts.shrinking import Script, script_for
+from kernelscope.engine.scripts.program import recorded_program
+from kernelscope.engine.scripts.shrinking import NOT_TRACED, Script, script_for
 from kernelscope.engine.scripts.text import Harness, share_of
 from kernelscope.engine.search import Tried
-from kernelscope.engine.trail import WATCHED_RUNS, Place
+from kernelscope.engine.trail import Place
 from kernelscope.engine.verdict import OF_VALUES, Verdict, wording
 from kernelscope.process.runner import Runner
 
@@ -26,14 +25,9 @@ for t in args:
     assert (memory == memory.new_full((), {GUARD_VALUE})).all(), 'memory outside the tensor was written'"""
 
 
-def _program(subject: Subject, variant: Laid, place: Place, is_fatal: bool) -> Program:
-    recording = Recording(subject, stop_at=place if is_fatal else None)
-    return program_at(recording.run(variant, one_pass(subject, gradients=place.backward)), place)
-
-
 def _harness(verdict: Verdict, gradients: bool) -> Harness:
     if verdict.status in OF_VALUES:
-        return Harness(CONTIGUOUS, f"compare({LAID_OUT}, expected)", share_of(verdict), gradients)
+        return Harness(CONTIGUOUS, f"compare({LAID_OUT}, expected)", share_of(verdict), gradients, keeps_scale=True)
     if verdict.status == "raises":
         return Harness.of_exception(CONTIGUOUS, LAID_OUT, wording(verdict.detail), gradients=gradients)
     if verdict.status == "crash":
@@ -46,9 +40,9 @@ def script(subject: Subject, runner: Runner, shown: Tried[Laid], place: Place | 
     if verdict.status == "hang":
         return Script(why_not="it would never end")
     if not place or not place.site.op:
-        return Script(why_not="the fault could not be traced to a torch op")
+        return Script(why_not=NOT_TRACED)
     harness = _harness(verdict, place.backward)
     if verdict.differences and verdict.differences[0].blames_the_reference:
         harness = replace(harness, keeps_sizes=True)
-    record = partial(_program, subject, shown.variant, place, verdict.status == "crash")
-    return script_for(record, harness, runner, runs=WATCHED_RUNS)
+    record = partial(recorded_program, subject, shown.variant, place, verdict.status == "crash")
+    return script_for(record, harness, runner)

@@ -1,5 +1,6 @@
 """The check of half precision: float16 and bfloat16, cast and under autocast, against float32."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,29 +14,22 @@ from torch import nn
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.precision import mishaps
-from kernelscope.checks.precision.judge import HalfJudge
-from kernelscope.checks.precision.mishaps import Mishap
+from kernelscope.checks.precision.mishaps import Mishap, dtype_name
 from kernelscope.checks.precision.ranges import ranges
-from kernelscope.checks.precision.variants import HALVES, Precision, dtype_name
-from kernelscope.engine import cuts
+from kernelscope.checks.precision.variants import HALVES, Precision
+from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import finding_of, what_happens
-from kernelscope.engine.gradients import with_gradients
-from kernelscope.engine.judge import GROSS
-from kernelscope.engine.narrowing import Origins
-from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.findings import briefly, fault_of, what_happens
+from kernelscope.engine.scripts.program import recorded_program
 from kernelscope.engine.scripts.shrinking import Script, script_for
 from kernelscope.engine.scripts.text import Harness
-from kernelscope.engine.search import Fault, Tried
+from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS, Place
-from kernelscope.engine.verdict import OF_VALUES, Verdict, percent, wording
+from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged, percent, wording
 from kernelscope.process.runner import OutOfTime
-from kernelscope.quantities import join_words, some
-from kernelscope.results.finding import Finding, Untested
-from kernelscope.results.result import Result
-
-INVESTIGATION = "check_precision"
+from kernelscope.quantities import some
+from kernelscope.results.ledger import Fault, Reason, When
 
 # Rounding that moves the output by this share of its largest value can change a prediction.
 LARGE_ROUNDING = 0.1
@@ -49,13 +43,8 @@ LOSS_SCALES = {"underflow": 2.0**12, "overflow": 2.0**-12}
 # torch's words for a Python number that the dtype cannot hold, as in masked_fill(mask, -1e9).
 SCALAR_OVERFLOW = "without overflow"
 
+SKIPPED = "the gradients overflow, so the GradScaler skips this step. Run a few steps first, until its scale fits."
 TOO_SLOW = "this machine's kernels for that dtype are too slow to wait for."
-
-
-def why_not(subject: Subject) -> str:
-    is_float = any(operand.values.is_floating_point() for operand in subject.operands.values())
-    computes_in_floats = subject.habits.eps > torch.finfo(torch.float64).eps
-    return "" if is_float or computes_in_floats else "it computes with no floats."
 
 
 def _given_dtype(subject: Subject) -> torch.dtype | None:
@@ -68,48 +57,76 @@ def _is_a_mask(operand: Operand) -> bool:
     return not (operand.requires_grad or values.is_complex()) and bool((values == values.round()).all())
 
 
-class _Check(Checking[Precision]):
-    investigation, title, noun = INVESTIGATION, "half precision", "half-precision variant"
-    usual_runs = 40 * SLOWDOWN
+def _places(verdict: Verdict) -> list[Place]:
+    return [each.place if isinstance(each, Mishap) else each for each in verdict.evidence or ()]
 
-    def __init__(self, examination: Examination, dtypes: Sequence[torch.dtype]) -> None:
-        self.half_judge = HalfJudge(examination.subject, replace(examination.runner))
-        super().__init__(examination, self.half_judge)
-        self.search.may_share_a_cause = lambda one, other: False
-        self.dtypes, self.given = dtypes, _given_dtype(examination.subject)
+
+def _mishap(group: Group[Precision]) -> Mishap | None:
+    known = (each for tried in group.showing for each in tried.verdict.evidence or () if isinstance(each, Mishap))
+    return next((mishap for mishap in known if mishap.place == group.place), None)
+
+
+class PrecisionCheck(Checking[Precision]):
+    """People train under autocast. An optimizer on float16 weights is known to fail, so it needs `dtypes`."""
+
+    name, title, noun = "precision", "half precision", "half-precision variant"
+    is_optional, weight, usual_runs = True, 3, 100 * SLOWDOWN
+
+    def __init__(self, examination: Examination, dtypes: Sequence[torch.dtype] | None = None) -> None:
+        super().__init__(examination)
+        self.dtypes, self.given = dtypes or HALVES, _given_dtype(examination.subject)
+        self.casts = not self.subject.habits.accumulates or bool(dtypes and not self.given)
         self.ranges: list[dict[str, Any]] = []
+
+    @staticmethod
+    def why_not(subject: Subject) -> str:
+        is_float = any(operand.values.is_floating_point() for operand in subject.operands.values())
+        computes_in_floats = subject.habits.eps > torch.finfo(torch.float64).eps
+        return "" if is_float or computes_in_floats else "it computes with no floats."
 
     def is_common(self, variant: Precision) -> bool:
         """A dtype is judged if one way of running in it is. Much code cannot be cast at all."""
-        is_judged = any(
-            tried.variant.dtype == variant.dtype and tried.verdict.status != "untested" for tried in self.search.tried
-        )
-        return variant in self.search.left or not is_judged
+        if self.given and not self.examination.by_name:
+            return variant.way == "as given"
+        judged = (tried.variant.dtype for tried in self.search.tried if tried.verdict.status != "untested")
+        return variant in self.search.left or variant.dtype not in judged
+
+    def is_essential(self, reason: str) -> bool:
+        return super().is_essential(reason) or (self.given is not None and reason == Reason.OUT_OF_TIME)
+
+    def when_intermittent(self) -> When:
+        return When.OTHER_MODE
 
     def verdict(self, variant: Precision) -> Verdict:
         verdict = self.judge.verdict(variant)
         if verdict.status == "raises" and variant.uncast:  # tensors that .half() would not reach
             everything = self.judge.verdict(replace(variant, uncast=frozenset()))
             if everything.status != "raises":
-                self.half_judge.causes[variant] = self.half_judge.causes.get(replace(variant, uncast=frozenset()))
                 return everything
+        if verdict.status in OF_VALUES and self._has_skipped_the_step(variant, verdict):
+            return not_judged(Reason.UNSUPPORTED, SKIPPED)
         if verdict.status == "hang":
-            return Verdict("untested", TOO_SLOW)
+            return not_judged(Reason.UNSUPPORTED, TOO_SLOW)
         if verdict.status == "raises" and SCALAR_OVERFLOW not in verdict.detail:
             where = f" {verdict.site.place}" if verdict.site and verdict.site.module else ""
             phase = " in the backward pass" if verdict.backward else ""
-            return Verdict("untested", f"it cannot run in this precision. It raises{phase}{where}: {verdict.detail}")
+            detail = f"it cannot run in this precision. It raises{phase}{where}: {briefly(verdict.detail)}"
+            return not_judged(Reason.UNSUPPORTED, detail)
         return verdict
 
-    def origins(self, tried: Tried[Precision]) -> Origins:
-        if tried.verdict.status not in OF_VALUES:
-            return super().origins(tried)
-        cause = self.half_judge.causes.get(tried.variant)
-        return Origins(cause.place if isinstance(cause, Mishap) else cause)
+    def _has_skipped_the_step(self, variant: Precision, verdict: Verdict) -> bool:
+        if not self.subject.scales_its_loss or any(each.ref.kind == "output" for each in verdict.differences):
+            return False
+        errors = self.judge.screen(variant)
+        return not isinstance(errors, Verdict) and any(ref.is_gradient and errors[ref] == math.inf for ref in errors)
 
-    def _runs(self, variant: Precision) -> bool:
-        seen = self.runner.run(partial(forms, self.subject, variant, Options(backward=False))).value
-        return seen is not None and not seen.error
+    def causes(self, tried: Tried[Precision]) -> list[Cause]:
+        if tried.verdict.status not in OF_VALUES:
+            return super().causes(tried)
+        return list(map(Cause, _places(tried.verdict)[: None if self.finds_every_cause else 1]))
+
+    def may_share_a_cause(self, group: Group[Precision], tried: Tried[Precision]) -> bool:
+        return False
 
     def _plan(self, usual: Precision) -> Iterator[Precision]:
         subject = self.subject
@@ -117,23 +134,22 @@ class _Check(Checking[Precision]):
             yield replace(usual, way="as given", dtype=self.given)
         step_counts = (each for each in subject.with_role("state") if not each.values.ndim)
         uncast = frozenset(operand.path for operand in (*step_counts, *subject.with_role("captured")))
-        # People train with autocast. An optimizer on float16 weights is known to fail, and is tried only on request.
-        is_cast = self.examination.by_name or not subject.habits.accumulates
         for dtype in sorted(set(self.dtypes) - {self.given}, key=str):
             if not self.given:
                 yield replace(usual, way="autocast", dtype=dtype)
-            if is_cast:
+            if self.casts:
                 yield replace(usual, way="cast", dtype=dtype, uncast=uncast)
 
     def explore(self) -> None:
-        usual = Precision(is_given_in_half=bool(self.given))
-        usual = next(filter(self._runs, (replace(usual, cut=cut) for cut in cuts.to_less_work(self.subject))), usual)
-        if usual.cut.paths:
-            self.untested.append(Untested("half precision at full size", "the inputs were cut down to save time."))
-        subject, untested = with_gradients(self.subject, self.runner, usual)
-        wanted = (path for path in subject.habits.differentiated if not _is_a_mask(subject.operands[path]))
-        self.judge.subject = subject.knowing(differentiated=tuple(wanted))
-        self.untested += untested
+        subject, cut = self.subject, self.dimensions.less_work()
+        is_slow = subject.device.type == "cpu" and not (subject.is_small or subject.is_compiled)
+        usual = Precision(cut=cut, is_given_in_half=bool(self.given), has_wide_products=is_slow)
+        if usual.cut.axes:
+            detail = "the inputs were cut down to save time."
+            self.ledger.not_judged("half precision at full size", Reason.CUT_DOWN, detail)
+        self.learn_gradients(usual)
+        wanted = (path for path in self.subject.habits.differentiated if not _is_a_mask(self.subject.operands[path]))
+        self.judge.subject = self.subject.knowing(differentiated=tuple(wanted))
         if not self.main_reference(usual):
             return
         self.runner.run_seconds *= SLOWDOWN
@@ -160,14 +176,13 @@ class _Check(Checking[Precision]):
 
     def _modules_to_keep(self, variant: Precision, place: Place | None) -> tuple[str, ...]:
         kept: tuple[str, ...] = ()
-        for _ in range(MAX_KEEPING_TRIES):
+        for _ in range(MAX_KEEPING_TRIES if self.runner.allowance.left > 0 else 0):
             if not (place and place.site.module and (kept := self._next_to_keep(kept, place.site.module))):
                 break
-            remedied = variant.keeping(self.subject, kept)
-            if self.passes(remedied):
-                return kept
-            cause = self.half_judge.causes.get(remedied)
-            place = (cause.place if isinstance(cause, Mishap) else cause) or place
+            with suppress(OutOfTime):
+                if (verdict := self.verdict(variant.keeping(self.subject, kept))).status == "ok":
+                    return kept
+                place = next(iter(_places(verdict)), place)
         return ()
 
     def _remedy(self, variant: Precision, place: Place | None, why: str) -> tuple[str, dict[str, Any]]:
@@ -175,6 +190,9 @@ class _Check(Checking[Precision]):
         if can_scale and self.passes(replace(variant, loss_scale=LOSS_SCALES[why])):
             scale = LOSS_SCALES[why]
             return f"Multiply the loss by {scale:g} before backward, as GradScaler would.", {"loss_scale": scale}
+        is_a_mask = why == "overflow" and place and "fill" in place.site.op
+        if place and is_a_mask and self.passes(replace(variant, clamped=place.site)):
+            return f"Give {place.site.op} torch.finfo(x.dtype).min in place of that number.", {"clamped": True}
         if kept := self._modules_to_keep(variant, place):
             how = (
                 "cast its weights and inputs to float32, and turn autocast off"
@@ -187,15 +205,14 @@ class _Check(Checking[Precision]):
             autocast = f"torch.autocast('{self.subject.device.type}', enabled=False)"
             return f"Put that line ({line}) under `with {autocast}`.", {"keep_in_float32": [line]}
         passed = [tried.variant for tried in self.search.tried if tried.verdict.status == "ok"]
-        if passed := [other for other in passed if self.judge.output_errors[other] < GROSS]:
+        if passed := [other for other in passed if self.judge.output_errors.get(other, 1) < other.tolerance]:
             best = min(passed, key=lambda other: (other.way != variant.way, other.dtype != variant.dtype))
             return f"Run it {best.name} instead, which gave the right answer.", {"instead": best.name}
         return "Keep this call in float32, with autocast off.", {"instead": "float32"}
 
-    def _script(self, tried: Tried[Precision], place: Place | None) -> Script:
+    def _script(self, tried: Tried[Precision], place: Place | None, cause: Mishap | None) -> Script:
         variant, verdict = tried.variant, tried.verdict
-        cause = self.half_judge.causes.get(variant)
-        if not place or not place.site.op or (verdict.status in OF_VALUES and not isinstance(cause, Mishap)):
+        if not place or not place.site.op or (verdict.status in OF_VALUES and not cause):
             return Script(why_not="the fault could not be traced to a single op")
         weights = [operand.values.dtype for operand in self.subject.operands.values()]
         if variant.way == "autocast" or (variant.way == "as given" and variant.dtype not in weights):
@@ -203,7 +220,7 @@ class _Check(Checking[Precision]):
         else:
             run = f"run(f, [t.to({variant.dtype}) if t.is_floating_point() else t for t in inputs()])"
         control = "expected = run(f, inputs())"
-        if isinstance(cause, Mishap):
+        if cause:
             share = float(f"{min(0.5, max(Precision.tolerance, verdict.differences[0].share / 2)):.1g}")
             harness = Harness(control, f"compare({run}, expected)", share, place.backward, keeps_scale=True)
             if cause.why in ("overflow", "NaN") or verdict.differences[0].how:
@@ -217,58 +234,45 @@ class _Check(Checking[Precision]):
             harness = (
                 Harness(control, run, gradients=place.backward, crashes=True) if verdict.status == "crash" else harness
             )
-            record = partial(mishaps.program_of_failure, self.subject, variant, place)
-        return script_for(record, harness, self.runner, runs=WATCHED_RUNS)
+            record = partial(recorded_program, self.subject, variant.reference(), place)
+        return script_for(record, harness, self.runner)
 
-    def _finding(self, fault: Fault[Precision]) -> Finding:
-        tried, place = fault.showing[0], fault.place
-        variant, cause = tried.variant, self.half_judge.causes.get(tried.variant)
-        why = cause.why if isinstance(cause, Mishap) else "overflow" if tried.verdict.status == "raises" else ""
-        names = list(dict.fromkeys(each.variant.name for each in fault.showing))
+    def _fault(self, group: Group[Precision]) -> Fault:
+        tried, place, cause = group.smallest, group.place, _mishap(group)
+        variant, verdict = tried.variant, tried.verdict
+        why = cause.why if cause else "overflow" if verdict.status == "raises" else ""
         condition = f"when {variant.name}" if variant.way == "cast" else variant.name
-        summary = what_happens(self.subject, self.examination.name, tried.verdict, condition)
-        if isinstance(cause, Mishap):
+        summary = what_happens(self.subject, self.examination.name, verdict, condition)
+        if cause:
             text = cause.detail if why in ("NaN", "whole numbers rounded") else f"{why}: {cause.detail}"
             summary += f" {text[0].upper()}{text[1:]}."
-        elif tried.verdict.status == "imprecise":
-            summary += (
-                " That is far more than rounding the inputs explains, as when nearly equal numbers are subtracted."
-            )
-        if names[1:]:
-            summary += f" The same happens {join_words(names[1:])}."
+        elif verdict.status == "imprecise":
+            summary += " That is far more than rounding its inputs explains."
         advice, remedy = self._remedy(variant, place, why)
-        return finding_of(
+        return fault_of(
             "precision",
             self.examination,
-            tried,
-            place,
+            group,
+            When.AS_GIVEN if variant.way == "as given" else When.OTHER_MODE,
             summary=summary,
             advice=advice,
-            script=Script() if tried.verdict.status == "imprecise" else self._script(tried, place),
-            as_given=variant.way == "as given",
+            script=Script() if verdict.status == "imprecise" else self._script(tried, place, cause),
             why=why,
             dtype=dtype_name(variant.dtype),
-            variants=names,
+            variants=list(dict.fromkeys(each.variant.name for each in group.showing)),
             **remedy,
         )
 
-    def findings(self) -> list[Finding]:
-        return [self._finding(fault) for fault in self.search.faults] or self._large_rounding()
-
-    def _worst_rounding(self) -> tuple[float, str]:
-        """Among the variants that passed: how far the output moved, and in which."""
+    def _large_rounding(self) -> list[Fault]:
         passed = (each.variant for each in self.search.tried if each.verdict.status == "ok")
         errors = [(self.judge.output_errors.get(variant, 0), variant.name) for variant in passed]
-        return max(errors, key=itemgetter(0), default=(0, ""))
-
-    def _large_rounding(self) -> list[Finding]:
-        """By name, the summary says this. Among other checks, only a finding is seen."""
-        error, variant = self._worst_rounding()
-        if self.examination.by_name or error < LARGE_ROUNDING:
+        error, variant = max(errors, key=itemgetter(0), default=(0, ""))
+        self.details["rounding"] = error
+        if error < LARGE_ROUNDING:
             return []
-        note = Finding(
+        note = Fault(
             kind="rounding",
-            severity="note",
+            when=When.REMARK,
             key=f"rounding:{self.examination.name}:precision",
             cause="precision:rounding",
             summary=f"No op is at fault, but rounding moves the output by up to {percent(error)} of its "
@@ -278,15 +282,8 @@ class _Check(Checking[Precision]):
         )
         return [note]
 
+    def faults(self) -> list[Fault]:
+        return list(map(self._fault, self.search.groups)) or self._large_rounding()
+
     def rows(self) -> list[dict[str, Any]]:
         return super().rows() + self.ranges
-
-    def summary(self, tried: list[Tried[Precision]], passed: int, found: list[Finding]) -> str:
-        summary, (error, variant) = super().summary(tried, passed, found), self._worst_rounding()
-        if self.search.faults or not error:
-            return summary
-        return f"{summary} Rounding moves the output by up to {percent(error)} of its largest value, {variant}."
-
-
-def run(examination: Examination, dtypes: Sequence[torch.dtype] = HALVES) -> Result:
-    return _Check(examination, dtypes).run()

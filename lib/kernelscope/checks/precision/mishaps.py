@@ -14,17 +14,18 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.precision.variants import Precision, dtype_name
-from kernelscope.engine.compare import distance, magnitude
-from kernelscope.engine.recording import Badness, Recording, Value, ancestors, last_spoiled, one_pass, way_back, worst
-from kernelscope.engine.scripts.program import MAX_STEPS, Program, around, program_at, program_of, repeated
+from kernelscope.engine.cause import Badness, last_spoiled, way_back, worst
+from kernelscope.engine.compare import share_off
+from kernelscope.engine.recording import Recording, Value, ancestors, one_pass
+from kernelscope.engine.scripts.program import MAX_STEPS, Program, around, program_of, repeated
 from kernelscope.engine.trail import Event, Place
-from kernelscope.engine.variant import Ref
+from kernelscope.engine.variant import Ref, Variant
 
 Why = Literal["overflow", "underflow", "NaN", "stalled accumulation", "whole numbers rounded", "inaccurate op"]
 
-# From this share an error is followed back. A gradient must be further off, since each ReLU that flips moves it.
-OFF = Precision.tolerance
+# From this share an error is followed back. It is a few units in the last place of bfloat16. A gradient must be
+# further off, since each ReLU that flips moves it.
+OFF = 0.02
 GRADIENT_OFF = 0.25
 
 # Anything below this is a mask. Each dtype has its own lowest value for that.
@@ -34,6 +35,8 @@ MASK = -1e4
 LOST = 0.3
 MIN_TURNS = 8
 SCRIPT_TURNS = 1000
+
+FLOAT32 = torch.finfo(torch.float32)  # what it loses itself is no fault of a 16-bit float
 
 ADDING = ("add", "sub", "lerp", "adam", "sgd")
 SUMMING = ("sum", "mean", "index_add", "scatter", "put", "bincount", "embedding_bag", "pool", "index_reduce")
@@ -53,6 +56,10 @@ class Mishap:
     turns: int = 1
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _floats(own: Tensor, other: Tensor) -> bool:
     return own.shape == other.shape and own.is_floating_point() and other.is_floating_point() and bool(own.numel())
 
@@ -70,9 +77,8 @@ def _share(own: Tensor, other: Tensor) -> float:
         return float(own.shape != other.shape or not torch.equal(own, other))
     own, other = own.float(), other.float()
     is_left_out = ~(own.isfinite() & other.isfinite()) | ((own < MASK) & (other < MASK))
-    own, other = own.masked_fill(is_left_out, 0), other.masked_fill(is_left_out, 0)
-    size = magnitude(other)
-    return distance(own, other, size) / size if size else 0
+    other = other.masked_fill(is_left_out, 0)
+    return share_off(own.masked_fill(is_left_out, 0), other) if other.any() else 0
 
 
 def _off(own: Tensor, other: Tensor) -> float:
@@ -214,7 +220,7 @@ class _Runs(NamedTuple):
             return event.place
         if worst(event.inputs, other.inputs, _not_finite) is not None and self.is_mended_by(event, "finite"):
             return self.not_finite(event)
-        if 0 < _largest(other.outputs) < self.limits.tiny:
+        if FLOAT32.tiny < _largest(other.outputs) < self.limits.tiny:
             return self.underflow(event) or event.place
         if self.is_mended_by(event, "as they are"):
             if any(name in event.place.site.op for name in SUMMING):
@@ -247,7 +253,10 @@ class _Runs(NamedTuple):
                     return Mishap("overflow", event.place, self.overflow(event, size).detail, keys)
                 return Mishap("NaN", event.place, "an op gives NaN or infinity where float32 gives a number", keys)
             for own, right in zip(event.outputs, other.outputs, strict=False) if is_finite else ():
-                is_lost = 0 < _largest([right]) < self.limits.tiny and _share(own.tensor, right.tensor) > GRADIENT_OFF
+                is_lost = (
+                    FLOAT32.tiny < _largest([right]) < self.limits.tiny
+                    and _share(own.tensor, right.tensor) > GRADIENT_OFF
+                )
                 if is_lost and _largest([own]) < self.limits.tiny and self._passes_it_on(own):
                     limit = f"{dtype_name(self.dtype)} loses digits below {self.limits.tiny:.1e}"
                     return Mishap("underflow", event.place, f"a gradient is {_largest([right]):.1e}, and {limit}", keys)
@@ -259,26 +268,20 @@ class _Runs(NamedTuple):
         return is_zero or any(gradient in event.inputs for event in self.ours.events.values())
 
 
-def _recorded(subject: Subject, variant: Precision, gradients: bool) -> _Runs:
-    options = one_pass(subject, gradients=gradients)
-    ours, theirs = (Recording(subject).run(each, options) for each in (variant, variant.reference()))
-    return _Runs(ours, theirs, variant.dtype)
-
-
 def diagnose(
-    subject: Subject, variant: Precision, errors: Sequence[tuple[Ref, float]]
-) -> tuple[Ref, Mishap | Place] | None:
-    """The first of these values that a mishap explains. Failing that, where the first forward one goes off."""
-    runs, rounding = _recorded(subject, variant, any(ref.is_gradient for ref, _ in errors)), None
-    for ref, error in errors:
-        found = runs.backward(is_finite=math.isfinite(error)) if ref.is_gradient else runs.forward(ref)
-        if isinstance(found, Mishap):
-            return ref, found
-        rounding = rounding or (found and (ref, found))
-    return rounding
+    subject: Subject, variant: Variant, dtype: torch.dtype, errors: Sequence[tuple[Ref, float]]
+) -> dict[Ref, Mishap | Place]:
+    """For each of these values the mishap that explains it, or else where it goes off."""
+    options = one_pass(subject, gradients=any(ref.is_gradient for ref, _ in errors))
+    ours, theirs = (Recording(subject).run(each, options) for each in (variant, variant.reference()))
+    runs = _Runs(ours, theirs, dtype)
+    found = {
+        ref: runs.backward(is_finite=math.isfinite(e)) if ref.is_gradient else runs.forward(ref) for ref, e in errors
+    }
+    return {ref: each for ref, each in found.items() if each}
 
 
-def program(subject: Subject, variant: Precision, mishap: Mishap) -> Program:
+def program(subject: Subject, variant: Variant, mishap: Mishap) -> Program:
     """From the float32 run, for the script to cast."""
     recording = Recording(subject).run(variant.reference(), one_pass(subject, gradients=mishap.place.backward))
     events = [recording.events[key] for key in mishap.keys if key in recording.events][:MAX_STEPS]
@@ -286,7 +289,3 @@ def program(subject: Subject, variant: Precision, mishap: Mishap) -> Program:
         return Program(why_not="the fault could not be traced to a torch op")
     found = program_of(recording, [events[:1], events, *([*events, *more] for more in around(events[0])[1:])])
     return repeated(found, mishap.turns) if mishap.turns > 1 else found
-
-
-def program_of_failure(subject: Subject, variant: Precision, place: Place) -> Program:
-    return program_at(Recording(subject).run(variant.reference(), one_pass(subject, gradients=place.backward)), place)

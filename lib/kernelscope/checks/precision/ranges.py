@@ -24,7 +24,7 @@ class _Ranges(Trail[None]):
     rows: dict[tuple[str, bool], dict[str, Any]] = field(default_factory=dict)
 
     def made(self, event: Event[None], tensors: list[Tensor]) -> list[None]:
-        site, backward = event.place
+        site, backward = event.place.site, event.place.backward
         if event.of_output is not None:
             return []
         layer = site.module if site.module and len(self.subject.module_names) > 1 else str(site)

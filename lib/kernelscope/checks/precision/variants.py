@@ -1,6 +1,7 @@
 """Running a call in a 16-bit float, cast or under autocast, and in float32 as the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
@@ -10,10 +11,15 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, intercepted, op_name, site_of
+from kernelscope.calls.dispatch import Mode, eagerly
+from kernelscope.calls.sites import Site, at_site
 from kernelscope.calls.subject import Subject
-from kernelscope.engine.cuts import WHOLE, Cut
+from kernelscope.checks.precision import rounding
+from kernelscope.checks.precision.mishaps import OFF, dtype_name
+from kernelscope.engine.dimensions.resizing import WHOLE, Cut
+from kernelscope.engine.judge import Judge
 from kernelscope.engine.variant import Ref, Variant
+from kernelscope.engine.verdict import Verdict
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -21,11 +27,10 @@ HALVES = (torch.float16, torch.bfloat16)
 # overflow in any model.
 INCOMING_NORM = 16
 
+aten = torch.ops.aten
+PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward)
+
 Way = Literal["cast", "autocast", "as given", "float32"]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
@@ -37,29 +42,38 @@ def _in_float32(forward: Callable[..., Any], device: str, back_to: torch.dtype, 
         return _cast(forward(*_cast(args, torch.float32), **_cast(kwargs, torch.float32)), back_to)
 
 
-def _widened(device: str, op: Call) -> Any:
-    """The op with no autocast, and with float32 wherever the code names a 16-bit float."""
-    if op_name(op) in ("half", "bfloat16"):
-        return op.args[0].float()
-    wide = pytree.tree_map_only(
-        torch.dtype, lambda each: torch.float32 if each in HALVES else each, (op.args, op.kwargs)
-    )
+class _Widening(Mode):
+    """Gives float32 wherever the code or autocast asks for a 16-bit float, in a backward pass too."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return op(*args, **(kwargs | {"dtype": torch.float32} if kwargs.get("dtype") in HALVES else kwargs))
+
+
+class _WideProducts(Mode):
+    """Multiplies 16-bit floats in float32 and rounds the result, as a GPU does. Most CPUs take far longer over them."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtypes = {each.dtype for each in args if isinstance(each, Tensor)} if op.overloadpacket in PRODUCTS else set()
+        if (kwargs and "out" in kwargs) or len(dtypes) != 1 or (dtype := dtypes.pop()) not in HALVES:
+            return op(*args, **(kwargs or {}))
+        return _cast(op(*_cast(args, torch.float32), **(kwargs or {})), dtype)
+
+
+def _without_autocast(device: str, op: Call) -> Any:
     with torch.autocast(device, enabled=False):
-        return Call(op.fn, *wide)()
+        return op()
 
 
-def _widened_on(line: Site, subject: Subject, op: Call) -> Any:
-    is_there = site_of(op, subject.module_names).place == line.place
-    return _widened(subject.device.type, op) if is_there else op()
-
-
-def _intercepting(handle: Callable[[Call], Any], call: Call) -> Any:
-    with intercepted(handle):
-        return call()
+def _within_range(dtype: torch.dtype, op: Call) -> Any:
+    limits = torch.finfo(dtype)
+    args, kwargs = pytree.tree_map_only(float, lambda n: min(max(n, limits.min), limits.max), (op.args, op.kwargs))
+    return op.fn(*args, **kwargs)
 
 
 def _under_autocast(device: str, dtype: torch.dtype, call: Callable[[], Any]) -> Any:
-    with torch.autocast(device, dtype):
+    # The cache would serve the weights of a first step to every later one in the same call.
+    with torch.autocast(device, dtype, cache_enabled=False):
         return call()
 
 
@@ -67,20 +81,22 @@ def _under_autocast(device: str, dtype: torch.dtype, call: Callable[[], Any]) ->
 class Precision(Variant):
     """A cast leaves the operands at the `uncast` paths alone.
 
-    The remedies are modules that are `kept` in float32, a line with no autocast, and a `loss_scale`.
+    The remedies are modules that are `kept` in float32, a line with no autocast, an op whose numbers are `clamped` to
+    the dtype's range, and a `loss_scale`.
     """
 
-    # Below this share, no error is looked into. It is a few units in the last place of bfloat16.
-    tolerance: ClassVar[float] = 0.02
+    tolerance: ClassVar[float] = OFF
 
     way: Way = "float32"
     dtype: torch.dtype = torch.float32
     cut: Cut = WHOLE
     is_given_in_half: bool = False
+    has_wide_products: bool = False
     uncast: frozenset[str] = frozenset()
     kept: tuple[str, ...] = ()
     kept_paths: frozenset[str] = frozenset()
     kept_line: Site | None = None
+    clamped: Site | None = None
     loss_scale: float = 1
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:
@@ -100,16 +116,26 @@ class Precision(Variant):
             if node.name in self.kept:
                 back_to = self.dtype if is_cast else torch.float32
                 node.value.forward = partial(_in_float32, node.value.forward, device, back_to)
-        if self.way == "autocast" and self.kept_line:
-            sparing = partial(_intercepting, partial(_widened_on, self.kept_line, subject), call)
-            return partial(_under_autocast, device, self.dtype, sparing)
-        if self.way == "autocast":
-            return partial(_under_autocast, device, self.dtype, call)
-        return (
-            partial(_intercepting, partial(_widened, device), call)
-            if self.way == "float32" and self.is_given_in_half
-            else call
-        )
+        run: Callable[[], Any] = call
+        if self.kept_line:
+            line = replace(self.kept_line, op="")
+            run = partial(at_site, line, subject.module_names, partial(_without_autocast, device), call)
+        if self.clamped:
+            run = partial(at_site, self.clamped, subject.module_names, partial(_within_range, self.dtype), call)
+        return partial(_under_autocast, device, self.dtype, run) if self.way == "autocast" else run
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        with ExitStack() as modes:
+            if self.way == "float32" and self.is_given_in_half:
+                modes.enter_context(eagerly())
+                modes.enter_context(_Widening())
+            elif self.has_wide_products and self.way in ("cast", "autocast"):
+                modes.enter_context(_WideProducts())
+            yield
+
+    def closer_look(self, judge: Judge[Any], errors: dict[Ref, float]) -> Verdict:
+        return rounding.verdict(judge, self, self.dtype, errors)
 
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
         if value.is_complex():
@@ -117,7 +143,7 @@ class Precision(Variant):
         return value.float() if value.is_floating_point() else value
 
     def reference(self) -> Self:
-        return replace(self, way="float32", dtype=torch.float32, uncast=frozenset(), kept_line=None)
+        return replace(self, way="float32", dtype=torch.float32, uncast=frozenset(), kept_line=None, clamped=None)
 
     def keeping(self, subject: Subject, modules: tuple[str, ...]) -> Self:
         inside = tuple(f"{name}." for name in modules)

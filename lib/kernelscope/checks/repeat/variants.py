@@ -9,22 +9,16 @@ from typing import Any, Self
 import torch
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import intercepted, site_of
+from kernelscope.calls.sites import Site, at_site
 from kernelscope.calls.subject import Subject
-from kernelscope.engine.trail import Place
 from kernelscope.engine.variant import Variant
 from kernelscope.measure.state import thread_count
 from kernelscope.quantities import plural
 
 
-def _one_op_alone(place: Place, subject: Subject, op: Call) -> Any:
-    with thread_count(1 if site_of(op, subject.module_names) == place.site else torch.get_num_threads()):
+def _on_one_thread(op: Call) -> Any:
+    with thread_count(1):
         return op()
-
-
-def _with_one_op_alone(place: Place, subject: Subject, call: Call) -> Any:
-    with intercepted(partial(_one_op_alone, place, subject)):
-        return call()
 
 
 @contextmanager
@@ -39,26 +33,30 @@ def _deterministically() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Threads(Variant):
-    """With `again`, it is held against another run of itself, and otherwise against one thread.
+    """It is held against so many other runs of itself as `again` says, and otherwise against one thread.
 
-    The other two fields are remedies: torch's deterministic algorithms, and one thread for the op at a place.
+    The other two fields are remedies: torch's deterministic algorithms, and one thread for the op at a site.
     """
 
     count: int = 1
-    again: bool = False
+    again: int = 0
     deterministic: bool = False
-    alone: Place | None = None
+    alone: Site | None = None
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         if self.count != torch.get_num_threads():
             torch.set_num_threads(self.count)
-        return partial(_with_one_op_alone, self.alone, subject, call) if self.alone else call
+        return partial(at_site, self.alone, subject.module_names, _on_one_thread, call) if self.alone else call
 
     def settings(self) -> AbstractContextManager[Any]:
         return _deterministically() if self.deterministic else nullcontext()
 
     def reference(self) -> Self:
-        return replace(self, again=False) if self.again else type(self)()
+        return replace(self, again=0) if self.again else type(self)()
+
+    @property
+    def repeats(self) -> int:
+        return self.again
 
     @property
     def name(self) -> str:

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelscope.calls.sites import Site
+from kernelscope.calls.subject import Subject
 from kernelscope.engine.placement import Geometry
-from kernelscope.engine.recording import Recording, Slot, Value, ancestors
+from kernelscope.engine.recording import Recording, Slot, Value, ancestors, one_pass
 from kernelscope.engine.scripts.ops import NotPlain, source
 from kernelscope.engine.trail import Event, Place
+from kernelscope.engine.variant import Variant
 from kernelscope.measure.strides import contiguous_strides
 
 # A script has room for this many ops, and so many are tried around the op at fault.
@@ -129,6 +131,12 @@ def program_at(recording: Recording, place: Place) -> Program:
     """A line may be run many times. Its last run and its first are tried."""
     there = [event for event in recording.calls if event.place.site == place.site]
     return program_of(recording, [window for event in there[-1:] + there[:1] for window in around(event)])
+
+
+def recorded_program(subject: Subject, variant: Variant, place: Place, is_fatal: bool = False) -> Program:
+    """A probe. If the op there `is_fatal`, the run ends just before it."""
+    recording = Recording(subject, stop_at=place if is_fatal else None)
+    return program_at(recording.run(variant, one_pass(subject, gradients=place.backward)), place)
 
 
 def repeated(program: Program, times: int) -> Program:

@@ -10,6 +10,7 @@ from kernelscope.engine.scripts import text, trying
 from kernelscope.engine.scripts.ops import with_number
 from kernelscope.engine.scripts.program import Program, Step
 from kernelscope.engine.scripts.text import Draft, Harness
+from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.process.runner import OutOfTime, Runner
 
 MAX_LINES = 40
@@ -22,6 +23,8 @@ MAX_COSTLY_TRIES = 12
 RUN_SECONDS = 120
 
 SMALL_SIZE = 8
+
+NOT_TRACED = "the fault could not be traced to a torch op"
 
 
 @dataclass(frozen=True)
@@ -186,13 +189,13 @@ def _shrunk(program: Program, harness: Harness, runner: Runner) -> Script:
     return Script(why_not=why_not, sites=sites)
 
 
-def script_for(record: Callable[[], Program], harness: Harness, runner: Runner, *, runs: float) -> Script:
-    """`record` is a probe that takes as long as so many runs. A script is offered only once it has been run."""
+def script_for(record: Callable[[], Program], harness: Harness, runner: Runner) -> Script:
+    """`record` is a probe. A script is offered only once it has been run."""
     if not runner.processes.has_worker:
         return Script(why_not="it cannot be tried safely in your own process")
     runner, was_damaged = replace(runner, is_apart=False), runner.processes.was_damaged
     try:
-        recorded = runner.run(record, runs=runs, confirm=False)
+        recorded = runner.run(record, runs=2 * WATCHED_RUNS, confirm=False)
         if recorded.value is None:
             return Script(why_not=f"the run could not be recorded ({recorded.message})")
         return _shrunk(recorded.value, harness, runner)

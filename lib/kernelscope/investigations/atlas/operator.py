@@ -14,6 +14,7 @@ from typing import Any
 from kernelscope.calls.subject import FailsAsGiven, Subject
 from kernelscope.checks.batch.findings import SQUEEZED
 from kernelscope.checks.registry import CHECKS
+from kernelscope.engine import checking
 from kernelscope.engine.examination import Examination, begin
 from kernelscope.errors import shorten
 from kernelscope.investigations.atlas import samples
@@ -42,7 +43,7 @@ FIRST_SAMPLES = {"batch": 2, "compile": 1, "precision": 2, "repeat": 2}
 
 # An operator that refuses an input, or gives NaN for an undefined answer, does so on purpose.
 # Nor is rounding a fault of an operator, or a graph break.
-DELIBERATE = ("refuses", "undefined", "rounding", "graph_break")
+DELIBERATE = ("refuses", "undefined", "nan", "rounding", "graph_break")
 
 NO_BATCH = "it works along its first dimension, which is then no batch."
 
@@ -76,7 +77,7 @@ def _check(name: str, check: str, sample: Sample, *, isolated: bool) -> _Checked
             begun = begin(Subject.walked(call), name, Runner(Allowance(CHECK_SECONDS), processes), by_name=True)
             if not isinstance(begun, Examination):
                 return _Checked(untested=[Untested("a sample", f"as given, it {begun.message}.")])
-            result = CHECKS[check].result(begun)
+            result = checking.run(CHECKS[check], begun)
     except FailsAsGiven as failure:
         return _Checked(untested=[Untested(f"sample {sample.index}", f"it fails as given. {failure}")])
     if check == "batch" and any(map(_has_no_batch, result.findings)):

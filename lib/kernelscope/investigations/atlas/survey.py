@@ -26,6 +26,8 @@ from kernelscope.quantities import format_seconds, parse_seconds
 from kernelscope.results.result import Result, load
 from kernelscope.versions import require_torch
 
+USUAL_CHECKS = ("layouts", "empty")
+
 # What a quick run looks at when no operator is named.
 QUICK_SLICE = ("add", "kron", "F.pdist", "F.pixel_unshuffle", "F.softplus")
 
@@ -99,7 +101,7 @@ def survey(
         )
     seconds = math.inf if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
     patterns, facts = [only] if isinstance(only, str) else list(only or ()), machine.facts()
-    chosen = [name for name, check in CHECKS.items() if (name in named(checks) if checks else check.is_basic)]
+    chosen = [name for name in CHECKS if name in named(checks or USUAL_CHECKS)]
     file = path or progress_file.default_path(patterns, chosen, facts)
     earlier = progress_file.read(file, chosen, facts)
     try:

@@ -11,7 +11,8 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.batch.padding import USUAL_NAME, find_mask
+from kernelscope.calls.transformers import MASK
+from kernelscope.engine.dimensions.padding import markers
 from kernelscope.engine.examination import Examination
 from kernelscope.plans import steps
 from kernelscope.plans.plan import Step
@@ -62,7 +63,7 @@ def _padded_dims(subject: Subject, split: Split, mask: str) -> tuple[dict[str, i
 def _why_not_safe(check: Result) -> str:
     if alarms := [finding for finding in check.findings if finding.severity != "note"]:
         return f"check_batch found this: {alarms[0].summary}"
-    passed = [row for row in check.rows if "padding" in row["variant"] and row["status"] == "ok"]
+    passed = [row for row in check.rows if row["varies"] == "padding" and row["status"] == "ok"]
     return "" if passed and check.decided else "check_batch could not show that the padding changes nothing."
 
 
@@ -96,8 +97,9 @@ def batch_changes(examination: Examination, check: Callable[[], Result]) -> tupl
     outcome = examination.runner.run(partial(find_batch, subject), runs=5, confirm=False)
     if not isinstance(split := outcome.value or outcome.message, Split):
         return [], {f"{smaller}, or {by_length}": split}
-    mask = find_mask(subject, None)
-    found = _sorted_changes(examination, split, mask, check) if mask else f"no argument is called {USUAL_NAME}."
+    masks = (each.path for each in markers(subject) if each.is_called(MASK) and each.values.ndim == 2)
+    mask = next(map(subject.operands.get, masks), None)
+    found = _sorted_changes(examination, split, mask, check) if mask else f"no argument is called {MASK}."
     if isinstance(found, str):
         return list(map(split.change, split.sizes[:MAX_SIZES])), {by_length: found}
     return found, {}

@@ -15,7 +15,8 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.sites import Site, from_the_top, intercepted, site_of
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import dense_tensors, twin
-from kernelscope.engine import cuts
+from kernelscope.engine.dimensions.finder import guesses
+from kernelscope.engine.dimensions.resizing import Axis, Cut
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.variant import Ref
 from kernelscope.measure.devices import is_gpu, synchronize
@@ -129,8 +130,8 @@ def _denormals(examination: Examination, call_seconds: float) -> list[Finding]:
     return [finding]
 
 
-def _calls_at(subject: Subject, cut: cuts.Cut, run: Callable[[Call], Any]) -> list[Any]:
-    memory = {path: cut.of(Ref("tensor", path), subject.operands[path].values).clone() for path in cut.paths}
+def _calls_at(subject: Subject, cut: Cut, run: Callable[[Call], Any]) -> list[Any]:
+    memory = {path: cut.of(Ref("tensor", path), subject.operands[path].values) for path in cut.paths}
     results = []
     for _ in range(CALLS_AT_A_SIZE):
         with subject.fresh({path: twin(values) for path, values in memory.items()}) as fresh:
@@ -157,21 +158,21 @@ def _seconds_by_site(subject: Subject, call: Call) -> Counter[Site]:
     return seconds
 
 
-def _first_calls(subject: Subject, cut: cuts.Cut) -> tuple[float, float, Site | None] | None:
+def _first_calls(subject: Subject, cut: Cut) -> tuple[float, float, Site | None] | None:
     """The times of a first and a later call, and the op that loses most. None if one new size is not slow.
 
     The sizes go down from the cut's, so that no call has to touch memory that is new to the process.
     """
     firsts, laters = [], []
     for size in range(cut.size, cut.size - NEW_SIZES, -1):
-        first, *others = _calls_at(subject, cuts.Cut(cut.paths, cut.dim, size), _seconds)
+        first, *others = _calls_at(subject, Cut(cut.axes, size), _seconds)
         if first < max(SLOW_FIRST * min(others), min(others) + SLOW_FIRST_SECONDS):
             return None
         firsts.append(first)
         laters.append(min(others))
     if subject.is_compiled:
         return median(firsts), median(laters), None
-    next_cut = cuts.Cut(cut.paths, cut.dim, cut.size - NEW_SIZES)
+    next_cut = Cut(cut.axes, cut.size - NEW_SIZES)
     cold, *_, warm = _calls_at(subject, next_cut, partial(_seconds_by_site, subject))
     lost = cold - warm
     by_op = Counter[str]()
@@ -189,8 +190,10 @@ def _new_sizes(examination: Examination, call_seconds: float) -> list[Finding]:
         raise OutOfTime
     for dim, size in reversed(list(enumerate(first.values.shape if first else ()))):
         assert first
-        for cut in cuts.guesses(subject, first, dim, size - 1) if size > NEW_SIZES + 2 else ():
-            outcome = examination.runner.run(partial(_first_calls, subject, cut), runs=20, confirm=False)
+        for axes in guesses(subject, Axis(first.path, dim)) if size > NEW_SIZES + 2 else ():
+            outcome = examination.runner.run(
+                partial(_first_calls, subject, Cut(axes, size - 1)), runs=20, confirm=False
+            )
             if outcome.status == "done":
                 return [_slow_first_call(examination, first.name, dim, *outcome.value)] if outcome.value else []
     return []

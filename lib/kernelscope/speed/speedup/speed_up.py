@@ -7,10 +7,11 @@ from typing import Any
 
 from kernelscope.calls.call import as_call, name_of
 from kernelscope.calls.subject import FailsAsGiven
+from kernelscope.checks.batch.check import BatchCheck
 from kernelscope.checks.compile import toolchain
 from kernelscope.checks.compile.check import FIRST_START_SECONDS, START_SECONDS
-from kernelscope.checks.registry import CHECKS
 from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.verdict import FAULTS
 from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
 from kernelscope.quantities import join_words
@@ -68,12 +69,14 @@ def speed_up(
 
 def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
     """What the correctness checks have against a change, beyond what the judge sees of it."""
-    faults = [finding for check in checks.values() for finding in check.findings if finding.severity == "error"]
-    if any(fault.data.get("as_given") for fault in faults):  # so agreeing proves nothing, and differing may be the cure
+    faults = [finding for check in checks.values() for finding in check.findings if finding.severity != "note"]
+    if any(
+        fault.data.get("as_given") and fault.severity == "error" for fault in faults
+    ):  # so agreeing proves nothing, and differing may be the cure
         return "the call is wrong as given, and that must be fixed first"
-    unsafe = {layout for fault in faults for layout in fault.data.get("layouts", [])}
+    unsafe = {layout for fault in faults if fault.kind in FAULTS for layout in fault.data.get("layouts", [])}
     if faulty := sorted({change.layout for change in changed.changes} & unsafe):
-        return f"an error was found with {join_words(faulty)} tensors"
+        return f"a fault was found with {join_words(faulty)} tensors"
     compiled = checks["check_compile"].findings if "check_compile" in checks and changed.is_compiled else []
     return (
         "check_compile found a fault" if any(fault.kind in ("wrong", "crash", "raises") for fault in compiled) else ""
@@ -92,7 +95,7 @@ class _SpeedUp:
 
     def _check_batch(self) -> Result:
         known = self.checks.get("check_batch")
-        return known or CHECKS["batch"].run(replace(self.examination.share(BATCH_CHECK_SHARE), by_name=True))
+        return known or BatchCheck(replace(self.examination.share(BATCH_CHECK_SHARE), by_name=True)).run()
 
     def run(self, chunk_size: int | None, lossy: bool) -> None:
         trials, ranking = self.trials, self.ranking

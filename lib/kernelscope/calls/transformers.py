@@ -1,0 +1,46 @@
+"""All that kernelscope knows of transformers' conventions. The library itself is never imported."""
+
+from typing import Any
+
+from torch import nn
+
+from kernelscope.calls.walk import Reached
+
+MASK = "attention_mask"
+
+# What a label holds where there is nothing to predict.
+IGNORED_LABEL = -100
+
+# These are zeros and ones in runs, as a padding mask is, and mark something else.
+NO_PADDING_MASKS = (
+    *("token_type", "segment", "label", "position", "special_tokens", "global_attention", "head_mask"),
+    *("loss_mask", "completion", "assistant", "masked_pos", "mask_time", "observed", "_ids"),
+)
+
+# An argument whose name has one of these belongs to that side of an encoder-decoder.
+SIDES = {"decoder": "target", "tgt": "target", "trg": "target", "encoder": "memory", "memory": "memory"}
+
+
+def _has_base(value: Any, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is what a model returns for its own next call."""
+    return _has_base(value, "Cache") or (type(value).__name__.endswith("Cache") and not callable(value))
+
+
+def takes_a_batch(module: nn.Module) -> bool:
+    return _has_base(module, "PreTrainedModel", "ModelMixin")
+
+
+def side_of(name: str) -> str:
+    return next((side for word, side in SIDES.items() if word in name.lower()), "")
+
+
+def pad_token(reached: Reached) -> int:
+    modules = [node.value for node in reached.of_type(nn.Module)]
+    configs = [getattr(module, "config", None) for module in modules if takes_a_batch(module)]
+    tokens = [getattr(config, "pad_token_id", None) for config in configs]
+    tokens += [module.padding_idx for module in modules if isinstance(module, nn.Embedding)]
+    return next((token for token in tokens if isinstance(token, int) and token >= 0), 0)

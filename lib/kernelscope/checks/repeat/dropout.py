@@ -1,0 +1,32 @@
+"""Dropout that stays on in eval mode. Every run replays its random numbers, so no comparison would show it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.dispatch import random_state
+from kernelscope.calls.subject import Subject
+from kernelscope.engine.observe import FORWARD
+from kernelscope.engine.trail import Event, Place, Trail
+from kernelscope.engine.variant import Variant
+
+
+@dataclass
+class _Watch(Trail[None]):
+    found: list[Place] = field(default_factory=list)
+
+    def make(self, event: Event[None], op: Call) -> Any:
+        site, before = event.place.site, random_state(())
+        output = super().make(event, op)
+        may_drop = "dropout" in site.op or "attention" in site.op
+        if may_drop and site.module and random_state(()).of_torch != before.of_torch:
+            modules = {node.name: node.value for node in self.subject.reached.of_type(nn.Module)}
+            self.found += [] if modules[site.module].training else [event.place]
+        return output
+
+
+def dropout_in_eval_mode(subject: Subject) -> list[Place]:
+    """For a probe's own process."""
+    return _Watch(subject).run(Variant(), FORWARD).found
