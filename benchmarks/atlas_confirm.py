@@ -1,8 +1,8 @@
-"""Runs the repro or the script of every error in a saved atlas, with kernelscope never imported.
+"""Runs the repro or the script of every fault in a saved atlas, with kernelscope never imported.
 
     python benchmarks/atlas_confirm.py reports/latest/op_atlas.json
 
-An error is confirmed if its sample runs as torch gives it, and its repro then fails in the way that was reported.
+A fault is confirmed if its sample runs as torch gives it, and its repro then fails in the way that was reported.
 For batch, compile, precision and repeat, its script must end in an AssertionError or the crash.
 """
 
@@ -54,7 +54,7 @@ def is_as_reported(finding: dict[str, Any], seen: str) -> bool:
     if finding["kind"] in ("crash", "hang"):
         return seen.startswith(finding["kind"])
     if " raises" in finding["summary"]:
-        return seen != "ran" and _words(seen)[:60] in _words(finding["summary"])
+        return seen != "ran" and _words(seen)[:36] in _words(finding["summary"])
     return seen.startswith("AssertionError")
 
 
@@ -78,14 +78,14 @@ def main(path: str) -> int:
     torch.set_num_threads(1)  # a forked process would wait for ever on its parent's threads
     import torch.testing._internal.common_methods_invocations as _  # noqa: F401  (once, for every repro)
 
-    errors = [finding for finding in json.loads(Path(path).read_text())["findings"] if finding["severity"] == "error"]
+    faults = json.loads(Path(path).read_text())["findings"]
     confirmed = Counter[str]()
-    for finding in errors:
+    for finding in faults:
         is_real, seen = confirm(finding)
         confirmed[f"{finding['data']['check']} {finding['kind']}"] += is_real
         print("confirmed" if is_real else "NOT CONFIRMED", finding["key"], seen[:120], sep=" | ", flush=True)
-    print(f"{confirmed.total()} of {len(errors)} errors confirmed: {dict(sorted(confirmed.items()))}")
-    return int(confirmed.total() < len(errors))
+    print(f"{confirmed.total()} of {len(faults)} faults confirmed: {dict(sorted(confirmed.items()))}")
+    return int(confirmed.total() < len(faults))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""What `ks.check` itself costs, in seconds and memory, on small ops and on real models.
+"""What `ks.check` costs with all its defaults, in seconds and memory, on small ops and on real models.
 
     python benchmarks/check_cost.py [NAME...]
 
-Each case runs in a new process, with the default allowance. Memory is the peak of that process and all its probes.
+Each case runs twice in a new process: once for its time, and once for the memory that the check adds to that process
+and its workers at the peak. Reading the memory slows them down.
 """
 
 import subprocess
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy
 import psutil
 import torch
 from torch import nn, randn
@@ -29,11 +31,15 @@ def resnet50() -> Built:
     return AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval(), (randn(8, 3, 224, 224),)
 
 
-def resnet18_step() -> Built:
+def resnet18() -> Built:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     config = ResNetConfig(layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000)
-    model = ResNetForImageClassification(config).train()
+    return ResNetForImageClassification(config).eval(), (randn(8, 3, 224, 224),)
+
+
+def resnet18_step() -> Built:
+    model = resnet18()[0].train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 
@@ -50,13 +56,36 @@ def resnet18_step() -> Built:
     return step, args
 
 
-def minilm() -> Built:
-    from transformers import AutoModel, AutoTokenizer
+def padded(name: str, count: int) -> Any:
+    from transformers import AutoTokenizer
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    texts = [SENTENCE * (1 + index % 5) for index in range(32)]
-    batch = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
-    return AutoModel.from_pretrained(name).eval(), (), batch
+    texts = [SENTENCE * (1 + index % 5) for index in range(count)]
+    return AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+
+
+def encoder(name: str, count: int) -> Built:
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained(name).eval(), (), padded(name, count)
+
+
+def t5_small() -> Built:
+    from transformers import AutoModelForSeq2SeqLM
+
+    batch = padded(name := "google-t5/t5-small", 4)
+    return AutoModelForSeq2SeqLM.from_pretrained(name).eval(), (), {**batch, "labels": batch.input_ids[:, :12].clone()}
+
+
+def unet() -> Built:
+    from diffusers import UNet2DModel
+
+    down, up = ("DownBlock2D", "DownBlock2D", "AttnDownBlock2D"), ("AttnUpBlock2D", "UpBlock2D", "UpBlock2D")
+    model = UNet2DModel(32, block_out_channels=(32, 64, 128), down_block_types=down, up_block_types=up)
+    return model.eval(), (randn(4, 3, 32, 32), torch.tensor([10, 300, 600, 900]))
+
+
+def holding(data: Any) -> Built:
+    return lambda x: x.tanh() / data.ndim, (randn(4, 6),)
 
 
 def smollm(dtype: torch.dtype) -> Built:
@@ -80,19 +109,34 @@ CASES: dict[str, Callable[[], Built]] = {
     "Conv2d": lambda: (nn.Conv2d(3, 4, 3), (randn(2, 3, 8, 8),)),
     "relu-100MB": lambda: (torch.relu, (randn(100, 4, 256, 256),)),
     "500-parameters": many_parameters,
+    "held-array-1GiB": lambda: holding(numpy.ones(2**27)),
+    "held-tensor-1GiB": lambda: holding(torch.ones(2**28)),
+    "resnet-18": resnet18,
+    "t5-small": t5_small,
+    "UNet": unet,
     "resnet-50": resnet50,
     "resnet-18-step": resnet18_step,
-    "MiniLM": minilm,
+    "MiniLM": lambda: encoder("sentence-transformers/all-MiniLM-L6-v2", 32),
+    "roberta-base": lambda: encoder("FacebookAI/roberta-base", 4),
     "SmolLM2-float32": lambda: smollm(torch.float32),
     "SmolLM2-bfloat16": lambda: smollm(torch.bfloat16),
 }
 
 
 def check(name: str) -> None:
+    """A name that ends in ":no_grad" is checked under that mode."""
+    case, _, mode = name.partition(":")
     torch.manual_seed(0)
-    built, start = CASES[name](), time.perf_counter()
-    result = ks.check(*built, only="layouts, empty", name=name)
-    print(f"{name}: {time.perf_counter() - start:.1f} s. {result.headline}", *result.findings, sep="\n  ", flush=True)
+    fn, *arguments = CASES[case]()
+    model = getattr(fn, "__self__", fn)
+    weights = list(model.parameters()) if isinstance(model, nn.Module) else []
+    for weight in weights:  # weights that are mapped from a file take no memory until they are read
+        weight.detach().sum()
+    print(memory_of(psutil.Process()), sum(weight.nbytes for weight in weights), flush=True)
+    start = time.perf_counter()
+    with torch.set_grad_enabled(mode != "no_grad"):
+        result = ks.check(fn, *arguments, name=name)
+    print(f"{name}: {time.perf_counter() - start:.1f} s. {result.headline}", flush=True)
 
 
 def memory_of(root: psutil.Process) -> int:
@@ -107,12 +151,15 @@ def memory_of(root: psutil.Process) -> int:
 
 def main(names: list[str]) -> None:
     for name in names or CASES:
-        with subprocess.Popen([sys.executable, __file__, "--here", name]) as process:
-            root, peak = psutil.Process(process.pid), 0
+        command = [sys.executable, __file__, "--here", name]
+        print(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            before, weights = map(int, process.stdout.readline().split())
+            root, peak = psutil.Process(process.pid), before
             while process.poll() is None:
                 peak = max(peak, memory_of(root))
-                time.sleep(0.25)  # reading the memory holds up the process that is read
-        print(f"  peak memory: {peak / 2**30:.2f} GiB", flush=True)
+                time.sleep(0.1)
+        print(f"  added {(peak - before) / 2**20:.0f} MiB, for {weights / 2**20:.0f} MiB of weights", flush=True)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def main(names: list[str]) -> int:
             torch.manual_seed(0)
             built, start = MODULES[name](), time.perf_counter()
             built[0].train(mode == "train")
-            result = ks.check(*built, skip="compile", name=name)
+            result = ks.check(*built, name=name)
             print(f"{name}, {mode}, {time.perf_counter() - start:.1f} s: {result.summary}", flush=True)
             counts["passed" if result.ok else "with an error" if result.decided else "undecided"] += 1
             for item in result.untested:

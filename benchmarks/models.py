@@ -1,4 +1,4 @@
-"""Two real models as cases, downloaded on first use: `kernelscope check benchmarks/models.py:resnet`."""
+"""Two real models as cases, downloaded on first use: `kernelscope investigate benchmarks/models.py:resnet`."""
 
 from collections.abc import Callable
 from functools import cache
