@@ -109,3 +109,13 @@ def test_a_cache_is_no_answer_for_a_sample():
             self.keys = x.roll(1, 0)
 
     assert ks.check_batch(lambda x: (x * 2, RollingCache(x)), (torch.rand(4, 6),)).findings == []
+
+
+def test_the_state_of_a_transformers_model_is_a_cache_even_as_a_plain_list():
+    class ModelOutput(dict):
+        pass
+
+    def checked(kind):
+        return ks.check_batch(lambda x: kind(logits=x * 2, state=[x.roll(1, 0)]), (torch.rand(4, 6),))
+
+    assert (checked(ModelOutput).ok, checked(dict).ok) == (True, False)

@@ -17,6 +17,8 @@ NO_PADDING_MASKS = (
     *("loss_mask", "completion", "assistant", "masked_pos", "mask_time", "observed", "_ids"),
 )
 
+CACHE_FIELDS = ("state", "mems", "past_key_values", "past_buckets_states")
+
 # An argument whose name has one of these belongs to that side of an encoder-decoder.
 SIDES = {"decoder": "target", "tgt": "target", "trg": "target", "encoder": "memory", "memory": "memory"}
 
@@ -28,6 +30,11 @@ def _has_base(value: Any, *names: str) -> bool:
 def is_cache(value: Any) -> bool:
     """Whether it is what a model returns for its own next call."""
     return _has_base(value, "Cache") or (type(value).__name__.endswith("Cache") and not callable(value))
+
+
+def cache_paths(output: Any) -> list[str]:
+    """Of the caches that older models return as plain lists."""
+    return [f"output[{name!r}]" for name in CACHE_FIELDS] if _has_base(output, "ModelOutput") else []
 
 
 def takes_a_batch(module: nn.Module) -> bool:

@@ -34,6 +34,7 @@ NO_VALUES = "it returns no tensor, number or text, and writes none."
 VACUOUS = "it gives nothing but zeros or NaN, so agreement proves little. Use real weights and inputs."
 NAN = "your inputs give NaN there, which agrees with NaN and so proves nothing."
 DAMAGED = "a process crashed after several runs, and none of them does that alone. The call may corrupt memory."
+FOR_INFERENCE = " For inference, check it under torch.no_grad()."
 IN_EVAL = "the model is large and in eval mode. If you train it, call train(), or name the check."
 CACHE = "a cache is state for the next call, and no answer."
 
@@ -183,7 +184,8 @@ class Checking(Generic[V]):
         self.dimensions.subject = self.subject
         if failure:
             essential = self.subject.habits.returns_graph
-            self.ledger.not_judged("gradients", Reason.REFERENCE_FAILS, failure, essential=essential)
+            detail = f"{findings.briefly(failure)}.{FOR_INFERENCE if essential else ''}"
+            self.ledger.not_judged("gradients", Reason.REFERENCE_FAILS, detail, essential=essential)
 
     def main_reference(self, variant: V) -> Reference[V] | None:
         """The run whose values the ledger accounts for. If it crashes, that is a fault like any other."""

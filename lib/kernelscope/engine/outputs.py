@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelscope.calls.tensors import Parts, attributes, leaves, parts_of
-from kernelscope.calls.transformers import is_cache
+from kernelscope.calls.transformers import cache_paths, is_cache
 
 NUMBERS = (bool, int, float, complex)
 
@@ -160,8 +160,11 @@ def _converted(path: str, value: Any) -> Iterator[Leaf]:
 
 
 def leaves_of(output: Any, known: Container[int]) -> Iterator[Leaf]:
+    caches = cache_paths(output)
     for path, value, is_leaf in leaves(output, "output", partial(_parts, known)):
         if is_leaf:
             yield from _converted(path, value)
-        elif isinstance(value, list) or is_cache(value):
-            yield Leaf(path, "list" if isinstance(value, list) else "cache")
+        elif is_cache(value) or path in caches:
+            yield Leaf(path, "cache")
+        elif isinstance(value, list):
+            yield Leaf(path, "list")
