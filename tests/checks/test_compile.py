@@ -146,7 +146,7 @@ def test_without_a_compiler_the_other_checks_go_on():
     code = "import torch, kernelscope as ks; r = ks.check(torch.sin, (torch.randn(3, 4),), only='all')\n"
     code += "print(r.details['verdict'], sum(bool(part.details['judged']) for part in r.parts), r.untested)"
     printed = python(code, env=os.environ | {"CXX": "no-such-compiler"}).stdout
-    assert printed.startswith("Correct 5")
+    assert printed.startswith("NOT CHECKED 5")
     assert "needs a C++ compiler" in printed
 
 

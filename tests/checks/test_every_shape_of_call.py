@@ -284,7 +284,7 @@ def test_another_way_of_running_finds_its_fault_and_passes_the_twin(check, shape
     found, twin = checked(check, shape, OTHER_WAYS[check][1]), checked(check, shape, healthy)
     assert PLANTED_OP[check] in faulty_ops(found), found
     assert alarms(twin) == [], twin
-    assert twin.ok is ((check, shape) != ("batch", "random")), twin  # in another place a sample draws other numbers
+    assert twin.ok, twin
 
 
 @pytest.mark.parametrize(("check", "shape"), [("batch", "training step"), ("precision", "8-bit")])

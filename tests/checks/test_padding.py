@@ -1,5 +1,7 @@
 """Padding in each form that people give it, with a model that heeds it and one that does not."""
 
+import random
+
 import pytest
 import torch
 from torch import nn, randn
@@ -168,3 +170,11 @@ def test_a_mask_of_queries_by_keys(heeds, is_additive):
 )
 def test_padding_that_cannot_be_varied_is_listed(fn, marker):
     assert "padding" in [item.what for item in ks.check(fn, (randn(3, 9, 4), marker), skip=OTHERS).untested]
+
+
+def test_a_random_number_that_does_not_reach_the_answer_excuses_nothing():
+    def model(x, mask):
+        random.random()
+        return pool(x, mask, heeds=False)
+
+    assert errors(ks.check(model, (randn(3, 9, 4), REAL), skip=OTHERS))

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import kernelscope as ks
 from kernelscope.kernels import build
@@ -24,6 +25,8 @@ load_afresh = build.load.__wrapped__
 def source(monkeypatch, tmp_path):
     """Without torch's headers, a file compiles in a moment. Loading it leaves a mark."""
     monkeypatch.setenv("KERNELSCOPE_CACHE", str(tmp_path / "cache"))
+    # Or every fresh worker of a later test would load it too.
+    monkeypatch.setattr(torch.ops, "loaded_libraries", set(torch.ops.loaded_libraries))
     path = tmp_path / "tiny.cpp"
     path.write_text('#include <stdio.h>\nstatic int mark = fclose(fopen("loaded", "w"));\n')
     return str(path)

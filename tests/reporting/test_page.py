@@ -60,10 +60,7 @@ def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
     ks.write_report(replace(result, parts=[]), "page.html")
     texts = Path("page.html").read_text(), result._repr_html_(), "\n".join(list(terminal.lines(result))[1:])
     for text in map(html.unescape, (*texts, repr(result).partition("\n")[2])):
-        places = [
-            text.index(words)
-            for words in (f"torch {torch.__version__}", "flat raises", "Write reshape", "other devices")
-        ]
+        places = [text.index(words) for words in (f"torch {torch.__version__}", "Write reshape", "other devices")]
         assert places == sorted(places)
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from kernelscope.calls.dispatch import random_state
 from kernelscope.calls.operands import as_code
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.calls.tensors import is_inexact, same
 from kernelscope.checks.batch import padding
 from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, Report
 from kernelscope.checks.batch.script import squeezed_dims
@@ -24,6 +24,7 @@ from kernelscope.engine.dimensions.batch import Batch, BatchFinder, Samples, tra
 from kernelscope.engine.dimensions.finder import inputs
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import rounding_note
+from kernelscope.engine.outputs import leaves_of
 from kernelscope.engine.references import Reference
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.variant import Ref
@@ -38,6 +39,9 @@ MAX_SIZES = 8
 # A large call's batch is cut to this, which still has a first, a middle and a last sample.
 LARGE_BATCH = 3
 
+# A few coin tosses may fall the same way twice, so a call that draws is repeated this often.
+DRAWS = 8
+
 # Whoever calls one of these directly has read that its batch comes second.
 SEQUENCE_FIRST = (nn.RNNBase, nn.MultiheadAttention)
 
@@ -49,10 +53,16 @@ TABLE = "it has the batch's length, but every sample is held against all of its 
 
 
 def _draws(subject: Subject, variant: Samples) -> bool:
+    """Whether random numbers reach the answer. Any others, as for a log's name, excuse nothing."""
     with subject.fresh(exactly=True) as fresh:
         run, before = variant.run(subject, fresh.call), random_state(subject.state.generators)
-        run()
-        return random_state(subject.state.generators) != before
+
+        def answer() -> list[Tensor]:
+            return [leaf.values.clone() for leaf in leaves_of(run(), subject.reached.nodes) if leaf.values is not None]
+
+        first = answer()
+        later = (answer() for _ in range(DRAWS if random_state(subject.state.generators) != before else 0))
+        return any(len(other) != len(first) or not all(map(same, first, other)) for other in later)
 
 
 def _beside_others(base: Rebatched) -> Iterator[Rebatched]:
@@ -297,7 +307,7 @@ class BatchCheck(Checking[Rebatched]):
     def explore(self) -> None:
         if self.subject.habits.draws or self.subject.habits.draws_outside_torch:
             probe = partial(_draws, self.subject, Samples(Batch((), 0), (), self.training))
-            self.still_draws = self.runner.run(probe).value is not False
+            self.still_draws = self.runner.run(probe, runs=1 + DRAWS).value is not False
         if not (base := self._find_base()):
             return self._without_a_batch()
         self.details |= {
