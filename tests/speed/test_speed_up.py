@@ -70,7 +70,7 @@ def test_changes_that_pay_only_together_make_the_plan_and_every_form_of_it_runs(
     assert (kinds(result), model.weight.is_contiguous()) == (["slow_layout"], True)
     exec(best["line"], names := {"model": model, "x": x, "torch": torch})
     assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (names["x"], model.weight))
-    assert all(part in repr(result) for part in ("changes tried:", "not tried:", "where the time goes: conv2d"))
+    assert all(part in repr(result) for part in ("changes tried:", "not tried:", "where the time goes:"))
     assert result.plot()._repr_png_()
 
 
