@@ -173,9 +173,8 @@ class BatchCheck(Checking[Rebatched]):
             return None
         if main.seen.is_in_a_cache(ref) or ref.kind != "output":
             return Reason.NOT_AN_INPUT, CACHE
-        return Reason.UNSUPPORTED if math.prod(
-            main.seen.forms[ref].shape
-        ) > 1 or "][" in ref.path else Reason.NOT_AN_INPUT, NOT_FOLLOWING
+        may_be_of_samples = math.prod(main.seen.forms[ref].shape) > 1 or "][" in ref.path
+        return Reason.UNSUPPORTED if may_be_of_samples else Reason.NOT_AN_INPUT, NOT_FOLLOWING
 
     def row(self, tried: Tried[Rebatched]) -> dict[str, Any]:
         return super().row(tried) | {"varies": tried.variant.purpose}
@@ -218,13 +217,9 @@ class BatchCheck(Checking[Rebatched]):
                 [n for n in first.batch.names(self.subject) if n not in base.batch.names(self.subject)], "argument"
             )
             causes = super().causes(mixing)
-            if (
-                causes
-                and all(map(_is_of_a_table, causes))
-                and not any(
-                    len(self.dimensions.shape(path)) == 1 for path, _ in set(first.batch.axes) - set(base.batch.axes)
-                )
-            ):
+            left_out = set(first.batch.axes) - set(base.batch.axes)
+            has_a_vector = any(len(self.dimensions.shape(path)) == 1 for path, _ in left_out)
+            if causes and all(map(_is_of_a_table, causes)) and not has_a_vector:
                 self.ledger.not_judged(f"{names} as part of the batch", Reason.UNSUPPORTED, TABLE)
             else:
                 self.search.run([replace(mixing.variant, doubt=f"{names} has a value for each sample")])
