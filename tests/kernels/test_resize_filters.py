@@ -149,6 +149,18 @@ def test_cropping_and_normalising_equal_torchs_ops_on_the_whole_result(image, si
     assert normalised.is_contiguous()
 
 
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("sides", [(76, 60), (297, 370)])
+def test_a_crop_changes_no_level_wherever_its_rows_start(sides, antialias):
+    for image in layouts(noise(3, *sides)):
+        call = partial(resize, image, (154, 182), antialias=antialias)
+        whole, exact = call(), in_float64(image, (154, 182), antialias, "bilinear")
+        for left in range(1, 12):
+            cropped = call(crop=(150, 182 - 2 * left))
+            assert torch.equal(cropped, whole[:, 2:-2, left:-left])
+            assert abs(cropped.numpy() - exact[:, 2:-2, left:-left]).max() < 1
+
+
 @pytest.mark.parametrize("filter", FILTERS)
 @pytest.mark.parametrize("count", [3, 12])  # threads share each image of a short list, and take whole ones of a long
 def test_a_list_gives_what_its_images_give_one_by_one(filter, count):

@@ -143,6 +143,15 @@ def test_misplaced_channels_get_a_warning_at_the_callers_line(image, words):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("shape", [(8, 28, 28), (100, 28, 28), (100, 32, 24)])
+def test_a_grey_batch_gets_a_warning_whose_remedy_gives_pillows_values(shape):
+    batch = pixels(*shape)
+    with pytest.warns(UserWarning, match=r"image\[\.\.\., None\]"):
+        resize(batch, (14, 14))
+    expected = numpy.stack([Image.fromarray(grey).resize((14, 14), Image.Resampling.NEAREST) for grey in batch])
+    assert resize(batch[..., None], (14, 14), filter="nearest")[:, 0].tolist() == expected.tolist()
+
+
 def test_a_narrow_image_or_one_of_many_channels_gets_no_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from kernelscope.errors import KernelError, shorten
+from kernelscope.kernels.gather.sharing import copy_on_write
 from kernelscope.versions import is_compiling
 
 # Up to this many entries, reading an index as a list costs less than one more torch call on it.
@@ -21,13 +22,13 @@ class RangeError(KernelError, IndexError):
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """What `torch.index_select` gives, except that an identity index returns `input` itself, and not a copy.
+    """What `torch.index_select` gives, but an identity index copies nothing until the result or `input` is written.
 
-    A write to that result is therefore a write to `input`. Indices are always checked, even when nothing is copied.
+    No write to one of the two reaches the other. Indices are always checked, even when nothing is copied.
 
     >>> x = torch.arange(6).view(3, 2)
-    >>> index_select(x, 0, torch.tensor([0, 1, 2])) is x
-    True
+    >>> index_select(x, 0, torch.tensor([0, 1, 2])).zero_().sum().item(), x.sum().item()
+    (0, 15)
     >>> index_select(x, 0, torch.tensor([2, 2])).tolist()
     [[4, 5], [4, 5]]
     """
@@ -37,8 +38,9 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
         raise KernelError(f"index_select takes a tensor, not a {type(input).__name__}.")
     check_form(index, "index_select")
     length = _axis_length(input, dim)
-    if input.numel() and index.device in (input.device, torch.device("cpu")) and is_identity(index, length):
-        return input
+    is_skipped = input.is_cpu and index.is_cpu and input.numel() and is_identity(index, length)
+    if is_skipped and (shared := copy_on_write(input)) is not None:
+        return shared
     # torch checks for itself only as it copies dense rows on the CPU. On CUDA a bad index would end the context.
     if not (input.is_cpu and input.numel() and input.layout is torch.strided):
         check_bounds(index, length, "index_select")

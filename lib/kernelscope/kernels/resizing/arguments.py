@@ -47,6 +47,9 @@ def warn_of_misplaced_channels(given: Any, tensor: Tensor, name: str, stacklevel
         looks, taken, remedy = "height-width-channel", "a tensor as (C, H, W)", "image.movedim(-1, -3)"
     elif isinstance(given, numpy.ndarray) and shape[-2] in USUAL_CHANNELS:
         looks, taken, remedy = "channel-height-width", "an array as (H, W, C)", "torch.from_numpy(image)"
+    elif isinstance(given, numpy.ndarray) and given.ndim == 3 and 2 * shape[-3] > min(shape[-2:]):
+        # So many channels are about as long as a side, and are more likely to be the width.
+        looks, taken, remedy = "a batch of grey images", "an array as (H, W, C)", "image[..., None]"
     else:
         return
     warnings.warn(

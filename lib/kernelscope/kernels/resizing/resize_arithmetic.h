@@ -18,9 +18,8 @@ struct Unsigned {
 
   static INLINE Words times(Words values, Words weight) { return scale(values, weight); }
   static INLINE Words even_bytes(Words pairs) { return pairs << 8; }
-  // The even bytes are taken out of the sum once, which is cheaper than masking them out of every tap.
-  static INLINE Words odd_bytes(Words pairs) { return pairs; }
-  static INLINE Words odd_sum(Words both, Words even) { return minus_or_zero(both, even >> 8); }
+  // Odd and even bytes must round alike, since a crop can turn one kind into the other.
+  static INLINE Words odd_bytes(Words pairs) { return pairs & 0xff00; }
   static INLINE Words between_passes(Words sums) { return sums; }
   // Where the second pass starts: half a level, and the half unit that each truncated product loses on average.
   static Weight rounding(int64_t taps) { return (128 + taps / 2) * 0x10001u; }
@@ -44,7 +43,6 @@ struct Signed {
   static INLINE Words odd_bytes(Words pairs) { return repeat_byte(pairs, 1) ^ 0x8000; }
   static INLINE Words low_bytes(Words bytes) { return zip_low_bytes(bytes, bytes ^ 0x8080); }
   static INLINE Words high_bytes(Words bytes) { return zip_high_bytes(bytes, bytes ^ 0x8080); }
-  static INLINE Words odd_sum(Words odd, Words) { return odd; }
   static INLINE Words between_passes(Words sums) { return twice_saturated(sums); }
   static Weight rounding(int64_t) { return 0; }
   static INLINE Words levels(Words sums) { return twice_saturated(sums) ^ 0x8000; }

@@ -26,7 +26,7 @@ INLINE void sum_blocks(const uint8_t* const* rows, const Weight* weights, int ta
       odd[b] += Math::times(Math::odd_bytes(pairs), weight);
     }
   }
-  UNROLL for (int b = 0; b < B; ++b) to[2 * b] = even[b], to[2 * b + 1] = Math::odd_sum(odd[b], even[b]);
+  UNROLL for (int b = 0; b < B; ++b) to[2 * b] = even[b], to[2 * b + 1] = odd[b];
 }
 
 // In these templates, a count of 0 is one known only at run time.

@@ -51,7 +51,6 @@ INLINE Words load(const void* from) {
 INLINE Words scale(Words a, Words weight);         // the product over 2**16, truncated
 INLINE Words scale_signed(Words a, Words weight);  // the signed product over 2**15, rounded
 INLINE Words twice_saturated(Words a);             // of signed lanes
-INLINE Words minus_or_zero(Words a, Words b);
 INLINE Words zip_low(Words a, Words b);
 INLINE Words zip_high(Words a, Words b);
 INLINE Words zip_low_bytes(Words a, Words b);
@@ -78,7 +77,6 @@ using Native = __m256i;
 INLINE Words scale(Words a, Words weight) { return NATIVE(mulhi_epu16, a, weight); }
 INLINE Words scale_signed(Words a, Words weight) { return NATIVE(mulhrs_epi16, a, weight); }
 INLINE Words twice_saturated(Words a) { return NATIVE(adds_epi16, a, a); }
-INLINE Words minus_or_zero(Words a, Words b) { return NATIVE(subs_epu16, a, b); }
 INLINE Words zip_low(Words a, Words b) { return NATIVE(unpacklo_epi16, a, b); }
 INLINE Words zip_high(Words a, Words b) { return NATIVE(unpackhi_epi16, a, b); }
 INLINE Words zip_low_bytes(Words a, Words b) { return NATIVE(unpacklo_epi8, a, b); }
@@ -188,7 +186,6 @@ INLINE Words zip_bytes(Words left, Words right) {
                       a[From + 6], b[From + 6], a[From + 7], b[From + 7]};
 }
 
-INLINE Words minus_or_zero(Words a, Words b) { return (a - b) & (Words)(a > b); }
 INLINE Words zip_low(Words a, Words b) { return Words{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}; }
 INLINE Words zip_high(Words a, Words b) { return Words{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]}; }
 INLINE Words zip_low_bytes(Words a, Words b) { return zip_bytes<0>(a, b); }
