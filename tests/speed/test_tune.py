@@ -221,7 +221,7 @@ def test_values_of_any_kind_come_back_as_themselves_and_a_file_keeps_what_it_can
         ks.apply(ks.load("plan.json"), mixed)
 
 
-def test_an_interrupted_search_keeps_what_it_learnt(clock):
+def test_an_interrupt_stops_the_program_and_carries_what_the_search_learnt(clock):
     parent = os.getpid()
 
     def interrupting(x, block=1):
@@ -231,7 +231,9 @@ def test_an_interrupted_search_keeps_what_it_learnt(clock):
             signal.pause()
         return x.exp()
 
-    result = ks.tune(interrupting, (randn(3),), knobs={"block": SIZES, "threads": [1, 2]})
+    with pytest.raises(KeyboardInterrupt) as interrupt:
+        ks.tune(interrupting, (randn(3),), knobs={"block": SIZES, "threads": [1, 2]})
+    result = interrupt.value.result
     assert (result.decided, result.summary.startswith("Interrupted"), errors(result)) == (False, True, [])
     assert (result.best["block"], len(result.trace) > 4) == (256, True)
 

@@ -19,6 +19,7 @@ from kernelscope.measure.statistics import NOISE_FLOOR, Ratio, rounds_needed
 from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Effort
 from kernelscope.process.runner import OutOfTime
 from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
 from kernelscope.speed.changed import Changed, forget_built_plans
 from kernelscope.speed.proofs import Proofs
 from kernelscope.speed.trial_probes import ROUGH_SAMPLES, Cost, cost_of, race_changes
@@ -122,17 +123,21 @@ class Trials:
         self.was_busy = self.was_interrupted = self.was_cut_short = False
 
     @contextmanager
-    def running(self, *, keeps_what_it_learnt: bool = True) -> Iterator[None]:
-        """In one worker, which keeps what it has built. Ctrl-C and the end of the allowance end the block."""
+    def running(self, so_far: Callable[[], Result] | None = None) -> Iterator[None]:
+        """In one worker, which keeps what it has built. The end of the allowance ends the block.
+
+        Ctrl-C goes on to stop the program, with the result `so_far` as its `result`.
+        """
         try:
             with self.runner.processes.for_timing():
                 yield
         except OutOfTime:
             self.was_cut_short = True
-        except KeyboardInterrupt:
-            if not keeps_what_it_learnt:
-                raise
+        except KeyboardInterrupt as interrupt:
             self.was_interrupted = True
+            if so_far:
+                vars(interrupt)["result"] = so_far()
+            raise
         finally:
             forget_built_plans()
 

@@ -120,7 +120,7 @@ def _fit(full: Examination, small: Examination, budget: int) -> list[Result]:
     if error := small.subject.habits.error:
         raise FailsAsGiven(error)
     fitter = Fitter(full, small, budget)
-    with fitter.trials.running(), small.runner.processes.for_timing():
+    with fitter.trials.running(lambda: _Report(fitter).result()), small.runner.processes.for_timing():
         fitter.run()
     result = _Report(fitter).result()
     return [beside_busy_cores(result) if fitter.trials.was_busy else result]

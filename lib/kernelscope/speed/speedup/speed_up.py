@@ -61,7 +61,7 @@ def speed_up(
     def work(examination: Examination) -> list[Result]:
         if error := examination.subject.habits.error:
             raise FailsAsGiven(error)
-        result = try_changes(examination, traced(examination)[1], lossy=lossy, is_whole=True)
+        result = try_changes(examination, traced(examination)[1], lossy=lossy)
         return [replace(result, investigation="speed_up")]
 
     return examine(call, name, allowance_of(max_seconds, DEFAULT_MAX_SECONDS), work, investigation="speed_up")[0]
@@ -213,10 +213,9 @@ def try_changes(
     chunk_size: int | None = None,
     checks: Mapping[str, Result] = {},
     lossy: bool = False,
-    is_whole: bool = False,
 ) -> Result:
-    """`checks` has the correctness checks' results, by investigation. As a part of more work it passes Ctrl-C on."""
+    """`checks` has the correctness checks' results, by investigation."""
     work = _SpeedUp(examination, recording, checks)
-    with work.trials.running(keeps_what_it_learnt=is_whole):
+    with work.trials.running(work.ranking.result):
         work.run(chunk_size, lossy)
     return work.ranking.result()

@@ -45,7 +45,7 @@ def tune(
     """Search for the fastest setting of `knobs` that gives the same answer. `result.best` is that setting.
 
     A knob is a keyword of `fn`, an attribute such as `encoder.layer.*.chunk_size`, or `threads`. `budget` limits the
-    peak that a call allocates. After Ctrl-C the result holds what was learnt until then.
+    peak that a call allocates. Ctrl-C raises KeyboardInterrupt, whose `result` holds what was learnt until then.
 
     >>> import torch
     >>> def row_sums(x, rows=64):
@@ -95,7 +95,7 @@ class _Tuning:
 
     def run(self) -> Result:
         trials = self.trials
-        with trials.running():
+        with trials.running(self.report.result):
             trials.measure(trials.given)
             if not trials.proofs.obstacle:
                 self.search.run()
