@@ -131,7 +131,7 @@ def test_no_other_kernel_hands_out_its_input_when_it_has_nothing_to_do():
     cache.reorder([0, 1])
     for result in (ks.kernels.resize(image, 8, crop=8), ks.kernels.resize_bilinear(image, (8, 8)), cache.keys):
         result += 1
-    assert not (image.any() or step.any() or cache.values.any())
+    assert [bool(each.any()) for each in (image, step, cache.values)] == [False] * 3
 
 
 @pytest.mark.parametrize(
