@@ -41,4 +41,8 @@ def _is_held_elsewhere(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
         return True
     if tensor.requires_grad:  # autograd holds it, and DLPack refuses it
         return False
-    return tensor._use_count() > 1 or (base is not None and base._use_count() > 2)
+    return _references(tensor) > 1 or (base is not None and _references(base) > 2)
+
+
+def _references(tensor: Tensor) -> int:
+    return int(tensor._use_count())  # type: ignore[attr-defined]
