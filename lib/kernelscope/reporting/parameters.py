@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from kernelscope.calls.keywords import parse_keyword
 from kernelscope.calls.targets import split_target
 from kernelscope.errors import UsageError, shorten, unknown_name
 from kernelscope.files import read_limited
 from kernelscope.quantities import parse_bytes, parse_count, parse_counts, parse_seconds
-from kernelscope.tuner.keywords import parse_keyword
 
 MAX_FILE_BYTES = 64 * 2**10
 MAX_SIDE = 64

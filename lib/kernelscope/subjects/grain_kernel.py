@@ -7,9 +7,9 @@ from typing import Any
 
 from kernelscope.calls.call import Call, name_of
 from kernelscope.calls.cases import Case, as_case
+from kernelscope.calls.keywords import defaults_of, keywords_of, parse_keyword, position_in
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.measure.timing import Alternative
-from kernelscope.tuner.keywords import defaults_of, keywords_of, parse_keyword, position_in
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from kernelscope.calls.keywords import parse_keyword
 from kernelscope.errors import UsageError
 from kernelscope.quantities import parse_count, parse_counts
 from kernelscope.tuner.bisection import candidates
-from kernelscope.tuner.keywords import parse_keyword
 
 DEFAULT_ARGUMENT = "chunk_size"
 DEFAULT_MAX_CHUNK_SIZE = 1024

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from kernelscope.calls.call import Call, as_call, name_of, signature
+from kernelscope.calls.keywords import keywords_of, not_taken, position_in, takes
 from kernelscope.calls.subject import Subject
 from kernelscope.errors import KernelscopeError, UsageError, unknown_name
 from kernelscope.measure import machine
@@ -26,7 +27,6 @@ from kernelscope.tuner import strategies
 from kernelscope.tuner.answers import judge_sizes, what_is_judged
 from kernelscope.tuner.choices import DEFAULT_ARGUMENT, Choices, parse_choices, spoken
 from kernelscope.tuner.grad_mode import in_grad_mode
-from kernelscope.tuner.keywords import keywords_of, not_taken, position_in, takes
 from kernelscope.tuner.prober import Prober
 from kernelscope.tuner.summaries import NO_EFFECT, nothing_fits, summary
 from kernelscope.versions import require_torch

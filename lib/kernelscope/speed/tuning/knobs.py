@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelscope.calls.call import Call, signature
+from kernelscope.calls.keywords import defaults_of, keywords_of, position_in
 from kernelscope.calls.tensors import attributes
 from kernelscope.calls.walk import walk
 from kernelscope.errors import UsageError, shorten, unknown_name
@@ -23,7 +24,6 @@ from kernelscope.plans.plan import Step
 from kernelscope.quantities import MAX_LIST_LENGTH, parse_count
 from kernelscope.results.values import Named, encode, text_of
 from kernelscope.speed.changed import Change
-from kernelscope.tuner.keywords import defaults_of, keywords_of, position_in
 
 THREADS = "threads"
 
