@@ -1,15 +1,13 @@
-"""Runs the repro or the script of every fault in a saved atlas, with kernelscope never imported.
+"""Runs the script of every fault in a saved atlas, with kernelscope never imported, or else its repro.
 
     python benchmarks/atlas_confirm.py reports/latest/op_atlas.json
 
-A fault is confirmed if its sample runs as torch gives it, and its repro then fails in the way that was reported.
-For batch, compile, precision and repeat, its script must end in an AssertionError or the crash.
+A script must end in an AssertionError or the crash. A repro is judged by kernelscope, so it is counted apart.
 """
 
 import json
 import multiprocessing
 import os
-import re
 import signal
 import sys
 from collections import Counter
@@ -21,8 +19,7 @@ import torch
 
 HANG_SECONDS = 120
 
-# The sample is built by the lines before this one.
-BODY = "import copy, torch\n"
+IN_PLAIN_TORCH, REPLAYED, NOT = "confirmed in plain torch", "replayed", "NOT CONFIRMED"
 
 
 def _execute(source: str, pipe: Connection) -> None:
@@ -46,32 +43,14 @@ def outcome(source: str) -> str:
     return f"crash: {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else reader.recv()
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall("[A-Za-z]+", text))
-
-
-def is_as_reported(finding: dict[str, Any], seen: str) -> bool:
-    if finding["kind"] in ("crash", "hang"):
-        return seen.startswith(finding["kind"])
-    if " raises" in finding["summary"]:
-        return seen != "ran" and _words(seen)[:36] in _words(finding["summary"])
-    return seen.startswith("AssertionError")
-
-
-def confirm(finding: dict[str, Any]) -> tuple[bool, str]:
-    if finding["data"]["check"] not in ("layouts", "empty"):
-        seen = outcome(finding["script"]) if "script" in finding else f"no script: {finding['data']['no_script']}"
-        return seen.startswith("crash" if finding["kind"] == "crash" else "AssertionError"), seen
-    repro = finding["repro"]
-    if (control := outcome(repro.partition(BODY)[0] + "fn(*args, **kwargs)")) != "ran":
-        return False, f"the sample itself fails. {control}"
-    if (
-        finding["data"]["check"] == "layouts"
-        and (control := outcome(repro.replace("attempt(True)", "attempt(False)"))) != "ran"
-    ):
-        return False, f"it fails in the usual layout too. {control}"
-    seen = outcome(repro)
-    return is_as_reported(finding, seen), seen
+def confirm(finding: dict[str, Any]) -> tuple[str, str]:
+    if "script" in finding:
+        seen = outcome(finding["script"])
+        return IN_PLAIN_TORCH if seen.startswith(
+            "crash" if finding["kind"] == "crash" else "AssertionError"
+        ) else NOT, seen
+    seen = outcome(finding["repro"])
+    return REPLAYED if seen.startswith("Reproduced") else NOT, seen
 
 
 def main(path: str) -> int:
@@ -81,11 +60,11 @@ def main(path: str) -> int:
     faults = json.loads(Path(path).read_text())["findings"]
     confirmed = Counter[str]()
     for finding in faults:
-        is_real, seen = confirm(finding)
-        confirmed[f"{finding['data']['check']} {finding['kind']}"] += is_real
-        print("confirmed" if is_real else "NOT CONFIRMED", finding["key"], seen[:120], sep=" | ", flush=True)
-    print(f"{confirmed.total()} of {len(faults)} faults confirmed: {dict(sorted(confirmed.items()))}")
-    return int(confirmed.total() < len(faults))
+        how, seen = confirm(finding)
+        confirmed[how] += 1
+        print(how, finding["key"], seen[:120], sep=" | ", flush=True)
+    print(f"{len(faults)} faults: {dict(confirmed)}")
+    return int(confirmed[NOT] > 0)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/healthy_modules.py [NAME...]
 
-Each error's repro is run in plain torch. One that fails there is a fault of the module's, and any other a false alarm.
+Each alarm's script is run in plain torch. One that fails there is a fault of the module's. Any other may be false.
 """
 
 import sys
@@ -80,10 +80,8 @@ MODULES: dict[str, Callable[[], Built]] = {
 }
 
 
-def fails_in_plain_torch(finding: ks.Finding, built: Built) -> bool:
-    names = dict(zip(("fn", "args", "kwargs"), built, strict=True))
-    message = isolate(lambda: exec(finding.repro or "", names), timeout=60).message
-    return bool(message) and (message.startswith("AssertionError") or finding.kind in ("raises", "crash"))
+def fails_in_plain_torch(finding: ks.Finding) -> bool:
+    return bool(finding.script) and isolate(lambda: exec(finding.script or "", {}), timeout=60).status != "done"
 
 
 def main(names: list[str]) -> int:
@@ -100,11 +98,11 @@ def main(names: list[str]) -> int:
             for item in result.untested:
                 print(f"  untested: {item}")
             for finding in (finding for finding in result.findings if finding.severity != "note"):
-                judgement = "confirmed" if fails_in_plain_torch(finding, built) else "FALSE"
+                judgement = "confirmed" if fails_in_plain_torch(finding) else "UNCONFIRMED"
                 counts[f"{judgement} {finding.severity}s"] += 1
                 print(f"  {judgement}: {finding}")
     print(dict(counts))
-    return int(any(outcome.startswith(("FALSE", "undecided")) for outcome in counts))
+    return int(any(outcome.startswith(("UNCONFIRMED", "undecided")) for outcome in counts))
 
 
 if __name__ == "__main__":

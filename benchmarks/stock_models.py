@@ -2,7 +2,7 @@
 
     python benchmarks/stock_models.py [--every N] [--first K] [NAME...]
 
-Each error is then confirmed in plain torch: by its script or its repro, or by the two calls that it speaks of.
+Each error is then confirmed in plain torch: by its script, or by the two calls that it speaks of.
 """
 
 import argparse
@@ -25,7 +25,6 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 import kernelscope as ks
-from kernelscope.process.processes import isolate
 
 MAX_WEIGHTS = 3_000_000
 VOCABULARY, LENGTHS, SIDE = 120, (12, 5, 9), 32
@@ -140,8 +139,7 @@ def is_confirmed(finding: ks.Finding, model: torch.nn.Module, kwargs: dict[str, 
             return differs(whole[1:2, : alone.shape[1]], alone)
     if finding.script:
         return subprocess.run([sys.executable, "-c", finding.script], capture_output=True, check=False).returncode != 0
-    names = {"fn": model, "args": (), "kwargs": kwargs}
-    return bool(finding.repro) and isolate(lambda: exec(finding.repro or "", names), timeout=60).status != "done"
+    return False
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from click.testing import CliRunner
 
 import kernelscope as ks
 from kernelscope.cli import main
+from kernelscope.engine.replay import Reproduced
 from kernelscope.measure import race, timing
 from kernelscope.results.finding import Untested
 
@@ -180,3 +181,12 @@ def files_in(folder):
         content = str(path.readlink()) if path.is_symlink() else path.read_bytes() if path.is_file() else None
         found[str(path.relative_to(folder))] = content, path.lstat().st_mode, path.lstat().st_mtime_ns
     return found
+
+
+def replayed(finding, fn, args, kwargs=None):
+    """What its repro shows on this call: "ok", or the kind of fault."""
+    try:
+        exec(finding.repro, {"fn": fn, "args": args, "kwargs": kwargs or {}})
+    except Reproduced as fault:
+        return fault.status
+    return "ok"

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
 from kernelscope.process.worker import can_fork
-from support import BASIC, alarms, errors, only_error, scrambles
+from support import BASIC, alarms, errors, only_error, replayed, scrambles
 
 pytestmark = pytest.mark.slow
 
@@ -217,11 +217,7 @@ def test_the_planted_fault_is_found_and_its_repro_shows_it(check, shape, route):
     assert (finding.kind, finding.cause.split(":")[0], result.ok) == ("wrong", check, False)
     assert result.summary.startswith("WRONG")
     assert "args[" not in finding.summary + finding.advice
-    if (shape, check) == ("unnamed", "layouts"):
-        assert finding.repro is None
-    else:
-        with pytest.raises(AssertionError):
-            exec(finding.repro, {"fn": fn, "args": (argument,), "kwargs": {}})
+    assert replayed(finding, fn, (argument,)) == "wrong"
 
 
 @pytest.mark.parametrize("shape", ["activation", "training step", "checkpoint", "random", "8-bit", "bfloat16"])

@@ -8,8 +8,7 @@ import torch
 from torch import nn, randn
 
 import kernelscope as ks
-from kernelscope.process.processes import isolate
-from support import alarms, errors, scrambles
+from support import alarms, errors, replayed, scrambles
 
 
 class Careless(torch.autograd.Function):
@@ -65,8 +64,7 @@ def training(model, optimizer):
 
 def only_error(step, x):
     (finding,) = errors(ks.check(step, (x,), only="layouts"))
-    shown = isolate(lambda: exec(finding.repro, {"fn": step, "args": (x,), "kwargs": {}}), timeout=60)
-    assert shown.message.startswith("AssertionError"), shown.message
+    assert replayed(finding, step, (x,)) == finding.kind
     return finding
 
 

@@ -1,14 +1,14 @@
 """The frame of a check: it runs the search, and enters every variant, value and fault in the ledger."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic
 
 from kernelscope.calls.subject import Subject
-from kernelscope.engine import as_given, failures, findings
+from kernelscope.engine import as_given, failures, findings, repro
 from kernelscope.engine.cause import MAX_CAUSES, Cause, causes_of
 from kernelscope.engine.dimensions.finder import Dimensions
 from kernelscope.engine.dimensions.resizing import Resized
@@ -17,10 +17,13 @@ from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.observe import is_heavy
 from kernelscope.engine.references import Reference
+from kernelscope.engine.scripts.program import recorded_program
+from kernelscope.engine.scripts.shrinking import NEVER_ENDS, NOT_TRACED, Script, script_for
+from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import MAX_HANGS, Group, Search, Tried, is_like
-from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.variant import Ref, V, Variant
-from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict
+from kernelscope.engine.verdict import FAULTS, NOT_JUDGED, OF_VALUES, Verdict
 from kernelscope.process.runner import Allowance, OutOfTime, Runner
 from kernelscope.quantities import format_seconds
 from kernelscope.results import ledger
@@ -36,6 +39,7 @@ NAN = "your inputs give NaN there, which agrees with NaN and so proves nothing."
 DAMAGED = "a process crashed after several runs, and none of them does that alone. The call may corrupt memory."
 FOR_INFERENCE = " For inference, check it under torch.no_grad()."
 IN_EVAL = "the model is large and in eval mode. If you train it, call train(), or name the check."
+NO_REMEDY = "Until that is fixed, do not run it {}."
 CACHE = "a cache is state for the next call, and no answer."
 
 # The limit is only a cap, and what is left out is seldom like what was timed. So the advice is generous.
@@ -43,7 +47,7 @@ ENOUGH = 3
 
 
 class Checking(Generic[V]):
-    """A check hands its variants to the search in `explore`, and describes what that has found in `faults`."""
+    """A check hands its variants to the search in `explore`. Each fault then gets a cause, a script and a remedy."""
 
     name: ClassVar[str]  # as `only` and `skip` take it
     title: ClassVar[str]  # what it varies
@@ -88,8 +92,66 @@ class Checking(Generic[V]):
     def explore(self) -> None:
         raise NotImplementedError
 
+    def remedies(self, group: Group[V]) -> Iterator[tuple[str, V]]:
+        """Advice, the best first, each with the variant that follows it. Only one whose variant passes is given."""
+        return iter(())
+
+    def remedy(self, group: Group[V]) -> str | None:
+        return next((advice for advice, remedied in self.remedies(group) if self.passes(remedied)), None)
+
     def faults(self) -> list[Fault]:
-        raise NotImplementedError
+        return [self.fault(group, When.OTHER_MODE) for group in self.search.groups]
+
+    def fault(
+        self,
+        group: Group[V],
+        when: When,
+        *,
+        summary: str = "",
+        advice: str = "",
+        script: Script | None = None,
+        **data: Any,
+    ) -> Fault:
+        """What a check does not give is made in the usual way."""
+        tried, examination = group.smallest, self.examination
+        return findings.fault_of(
+            self.name,
+            examination,
+            group,
+            when,
+            summary=summary or findings.what_happens(self.subject, examination.name, tried.verdict, tried.variant.name),
+            advice=advice or self.remedy(group) or NO_REMEDY.format(tried.variant.name),
+            script=script or self.script(tried, group.place),
+            repro=self.repro(tried.variant),
+            **data,
+        )
+
+    def harness(self, tried: Tried[V], gradients: bool) -> Harness | None:
+        """How a script runs the ops at fault in this variant and in its reference."""
+        ours, theirs = tried.variant.plain(), tried.variant.reference().plain()
+        return Harness.of(tried.verdict, ours, theirs, gradients=gradients) if ours and theirs else None
+
+    def script(self, tried: Tried[V], place: Place | None) -> Script:
+        if tried.verdict.status == "hang":
+            return Script(why_not=NEVER_ENDS)
+        if not (place and place.site.op):
+            return Script(why_not=NOT_TRACED)
+        if not (harness := self.harness(tried, place.backward)):
+            return Script(why_not="such a run cannot be written in plain torch")
+        record = partial(recorded_program, self.subject, tried.variant, place, harness.crashes)
+        return script_for(record, harness, self.runner)
+
+    def repro(self, variant: V) -> str | None:
+        check = next(each for each in type(self).__mro__ if "name" in vars(each))
+        return repro.of_variant(check, self.subject.call, variant, gradients=bool(self.subject.habits.differentiated))
+
+    def replayed(self, variant: V, gradients: bool) -> Verdict:
+        """The verdict on one variant, with no search before it."""
+        reference = variant.reference()
+        if gradients:
+            self.learn_gradients(reference)
+        main = self.judge.reference(reference) if variant.repeats else self.judge.first_reference(reference)
+        return main if isinstance(main, Verdict) and variant == reference else self.verdict(variant)
 
     @property
     def subject(self) -> Subject:
@@ -262,7 +324,7 @@ class Checking(Generic[V]):
     def _enter_variants(self) -> None:
         for tried in self.search.tried:
             what, verdict, is_common = self.label(tried.variant), tried.verdict, self.is_common(tried.variant)
-            if verdict.status in ("untested", "skipped", "fixed"):
+            if verdict.status in NOT_JUDGED:
                 reason = Reason(verdict.why or Reason.NOT_AN_INPUT)
                 self.leave_out(what, reason, verdict.detail, is_common=is_common and reason != Reason.NOT_AN_INPUT)
             elif verdict.status == "ok":

@@ -96,6 +96,7 @@ def fault_of(
     advice: str,
     script: Script = Script(),  # noqa: B008
     kind: str = "",
+    repro: str | None = None,
     **data: Any,
 ) -> Fault:
     tried, place = group.smallest, group.place
@@ -117,6 +118,7 @@ def fault_of(
             **data,
             **script.data(),
         },
+        repro=repro,
         script=script.text,
         is_rounding=tried.verdict.is_rounding,
     )

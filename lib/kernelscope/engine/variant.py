@@ -1,5 +1,6 @@
 """One other way of running a call, as data."""
 
+import textwrap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -54,6 +55,22 @@ class Ref(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Plain:
+    """A way of running as a script writes it, for a function `f` of its `inputs()`."""
+
+    fn: str = "f"
+    inputs: str = "inputs()"
+    before: str = ""  # statements
+    within: str = ""  # a context manager
+
+    def around(self, statement: str) -> str:
+        """The statement, with this run in the place of the word RUN."""
+        code = statement.replace("RUN", f"run({self.fn}, {self.inputs})")
+        code = f"with {self.within}:\n{textwrap.indent(code, '    ')}" if self.within else code
+        return f"{self.before}\n{code}".strip()
+
+
+@dataclass(frozen=True)
 class Variant:
     """By itself this is the call as it was given. A subclass overrides what it does another way."""
 
@@ -93,6 +110,10 @@ class Variant:
     def reference(self) -> Self:
         """The way of running that must give the same answer."""
         return type(self)()
+
+    def plain(self) -> Plain | None:
+        """The same way of running in plain torch. Without it, a fault gets no script."""
+        return None
 
     def facts(self) -> Any:
         """What the run that has just ended has shown besides its values."""

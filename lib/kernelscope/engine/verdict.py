@@ -28,6 +28,7 @@ Status = Literal[
 
 OF_VALUES: tuple[Status, ...] = ("wrong", "imprecise")
 ENDINGS: tuple[Status, ...] = ("raises", "crash", "hang")
+NOT_JUDGED: tuple[Status, ...] = ("untested", "skipped", "fixed")
 FAULTS: tuple[Status, ...] = (*OF_VALUES, *ENDINGS, "overrun")
 
 

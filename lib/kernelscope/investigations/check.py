@@ -141,7 +141,7 @@ def check_layouts(
 ) -> Result:
     """Give the same values to a function or module in other memory layouts, and report what changes.
 
-    Outputs, everything written and gradients are compared, at batch 1 too. A finding's `repro` is plain torch to run
+    Outputs, everything written and gradients are compared, at batch 1 too. A finding's `repro` is code to run
     with `fn`, `args` and `kwargs` defined. Variants left after `max_seconds`, by default 120, are untested.
 
     >>> result = check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False)

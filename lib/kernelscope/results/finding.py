@@ -13,7 +13,7 @@ class Finding:
 
     `key` is the same in every run and release that meets this kind of fault in this subject. `cause` is finer: the
     check, the kind, the op and the module. Where nothing finer is known it is the key. `data` holds the figures.
-    `repro`, where one applies, is plain torch that shows the fault, given `fn`, `args` and `kwargs`.
+    `repro`, where one applies, is code that shows the fault on your own call, given `fn`, `args` and `kwargs`.
     `script` is a whole program that has been seen to end in an AssertionError or the crash. Where a fault has none,
     `data["no_script"]` says why.
     """

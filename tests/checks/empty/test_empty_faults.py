@@ -10,20 +10,14 @@ from torch import Tensor, nn, randn
 
 import kernelscope as ks
 from kernelscope.process import runner
-from kernelscope.process.processes import isolate
-from support import kinds
+from support import kinds, replayed
 
 
 def only_error(fn, *args, **kwargs):
     """The only error, once its repro has been seen to fail too."""
     result = ks.check_empty(fn, args, kwargs)
     (finding,) = (finding for finding in result.findings if finding.severity == "error")
-    shown = isolate(
-        lambda: exec(finding.repro, {"fn": fn, "args": args, "kwargs": kwargs}),
-        timeout=1 if finding.kind == "hang" else 60,
-    )
-    expected = {"crash": "SIGSEGV", "hang": "did not finish", "raises": "RuntimeError"}
-    assert expected.get(finding.kind, "AssertionError" if finding.data["where"] else "invalid") in shown.message
+    assert replayed(finding, fn, args, kwargs) == finding.kind
     assert not result.ok
     return finding
 

@@ -42,3 +42,21 @@ def test_a_copy_and_a_lost_format_are_named_and_a_copy_in_every_layout_is_not(mo
     assert list(found["hidden_copy", "warning"].data["ops"]) == ["aten::flatten"]
     assert found["format_lost", "warning"].data["layouts"] == ["channels_last", "unsqueezed"]
     assert findings(lambda x: clock.spend(5e-3) or x.clone(), image) == {}
+
+
+def test_the_repro_of_a_cost_times_both_layouts_and_leaves_the_call_as_it_was(monkeypatch, capsys):
+    clock, calls = fake_machine(monkeypatch), torch.zeros(())
+
+    def columns_first(x):
+        clock.spend(1e-3 if x.stride(0) == 1 else 4e-3)
+        print("given", x.stride())
+        calls.add_(1)
+        return x + 1
+
+    x = torch.arange(12).view(3, 4)
+    repro = findings(columns_first, x)["slow_layout", "warning"].repro
+    capsys.readouterr()
+    exec(repro, {"fn": columns_first, "args": (x,), "kwargs": {}})
+    strides = {line for line in capsys.readouterr().out.splitlines() if line.startswith("given")}
+    assert strides == {"given (4, 1)", "given (1, 3)"}
+    assert (x.stride(), calls) == ((4, 1), 0)

@@ -11,8 +11,7 @@ from torch.nn import functional
 
 import kernelscope as ks
 from kernelscope.process import runner
-from kernelscope.process.processes import isolate
-from support import kinds, scrambles
+from support import kinds, replayed, scrambles
 
 
 def as_if_contiguous(x):
@@ -34,14 +33,7 @@ def check(fn, *args, **kwargs):
     """The only error or warning, once its repro has been seen to fail too."""
     result = ks.check_layouts(fn, args, kwargs, timing=False)
     (finding,) = (finding for finding in result.findings if finding.severity != "note")
-    shown = isolate(
-        lambda: exec(finding.repro, {"fn": fn, "args": args, "kwargs": kwargs}),
-        timeout=3 if finding.kind == "hang" else 60,
-    )
-    expected = {"crash": "SIGSEGV", "hang": "did not finish", "raises": "RuntimeError"}.get(
-        finding.kind, "AssertionError"
-    )
-    assert expected in shown.message
+    assert replayed(finding, fn, args, kwargs) == finding.kind
     assert result.ok == (finding.severity != "error")
     return finding
 

@@ -7,7 +7,7 @@ from kernelscope.checks.batch.script import script, squeezed_dims
 from kernelscope.checks.batch.variants import Rebatched
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.dimensions.batch import training_modules
-from kernelscope.engine.findings import fault_of, what_differs, what_happens
+from kernelscope.engine.findings import what_differs, what_happens
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.scripts.text import share_of
 from kernelscope.engine.search import Group
@@ -122,9 +122,7 @@ class Report:
                 continue
             when = self._when(group, why)
             is_worth_it = why != TRAINING or check.examination.by_name
-            fault = fault_of(
-                "batch",
-                check.examination,
+            fault = check.fault(
                 group,
                 when,
                 summary=self._summary(group, why, when),

@@ -18,8 +18,8 @@ from kernelscope.engine.recording import Recording, one_pass
 from kernelscope.engine.scripts.ops import NotPlain, literal
 from kernelscope.engine.scripts.program import Program, program_of
 from kernelscope.engine.scripts.text import Harness
-from kernelscope.engine.variant import Ref
-from kernelscope.engine.verdict import Verdict, wording
+from kernelscope.engine.variant import Plain, Ref
+from kernelscope.engine.verdict import Verdict
 
 # More ops than this are not compiled again and again for a script.
 MAX_OPS = 200
@@ -71,9 +71,7 @@ def program(subject: Subject, eager: Compiled, module: str | None, gradients: bo
     return history.adapted(found) if history else found
 
 
-def harness(
-    keywords: dict[str, Any], verdict: Verdict, share: float, gradients: bool, history: History | None
-) -> Harness | None:
+def harness(keywords: dict[str, Any], verdict: Verdict, gradients: bool, history: History | None) -> Harness | None:
     """None if the keywords cannot be written out."""
 
     def written(value: Any) -> str:
@@ -89,17 +87,11 @@ def harness(
     except NotPlain:
         return None
     earlier_calls, compiled = (history.calls(compiled), "compiled") if history else ("", compiled)
-    control, run = "expected = run(f, inputs())", f"run({compiled}, inputs())"
-    if verdict.status == "raises":
-        found = Harness.of_exception(control, run, wording(verdict.detail), gradients=gradients)
-    elif verdict.status == "crash":
-        found = Harness(control, run, gradients=gradients, crashes=True)
-    elif verdict.differences[0].sharing:
+    found = Harness.of(verdict, Plain(compiled), Plain(), gradients=gradients)
+    if any(each.sharing for each in verdict.differences[:1]):
         found = Harness(SHARED, f"assert shared({compiled}) == expected, 'the memory is shared in one run only'")
-    else:
-        found = Harness(control, f"compare({run}, expected)", share, gradients)
     keeps_sizes = history is not None and history.change.dim is not None
-    return replace(found, fault=earlier_calls + found.fault, is_compiled=True, keeps_sizes=keeps_sizes)
+    return found and replace(found, fault=earlier_calls + found.fault, is_compiled=True, keeps_sizes=keeps_sizes)
 
 
 def is_same_to_torch(subject: Subject, variant: Compiled, ref: Ref) -> bool | None:

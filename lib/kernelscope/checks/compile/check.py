@@ -118,6 +118,10 @@ class CompileCheck(Checking[Compiled]):
                 self.search.run([variant])
         return None
 
+    def replayed(self, variant: Compiled, gradients: bool) -> Verdict:
+        reason = self._why_not_now()
+        return not_judged(Reason.UNSUPPORTED, reason) if reason else super().replayed(variant, gradients)
+
     def _shows(self, tried: Tried[Compiled], variant: Compiled) -> bool:
         verdict = self.verdict(variant)
         return verdict.status in FAULTS and (verdict.status in OF_VALUES) == (tried.verdict.status in OF_VALUES)
@@ -137,11 +141,11 @@ class CompileCheck(Checking[Compiled]):
         return True
 
     def faults(self) -> list[Fault]:
-        examination, found = replace(self.examination, subject=self.subject, runner=self.runner), list[Fault]()
+        found: list[Fault] = []
         groups = sorted(self.search.groups, key=lambda group: group.smallest.verdict.status == "imprecise")
         for group in groups if self.finds_every_cause else groups[:1]:
             tried = group.smallest
-            fault = findings.Report(examination, tried, partial(self._shows, tried), self.passes).fault()
+            fault = findings.Report(self, tried, partial(self._shows, tried)).fault()
             if self._may_be_chance(tried, fault):
                 chance = not_judged(Reason.RANDOM, RANDOM)
                 self.search.tried[:] = [
@@ -150,7 +154,7 @@ class CompileCheck(Checking[Compiled]):
                 ]
             elif fault.cause not in [other.cause for other in found]:
                 found.append(fault)
-        return found + findings.costs(examination, self._log(Inputs()), self._log(plan.IN_A_ROW))
+        return found + findings.costs(self.examination, self._log(Inputs()), self._log(plan.IN_A_ROW))
 
     def rows(self) -> list[dict[str, Any]]:
         events = [

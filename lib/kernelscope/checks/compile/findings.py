@@ -17,10 +17,10 @@ from kernelscope.checks.compile.log import Entry
 from kernelscope.checks.compile.plan import CALLS_IN_A_ROW
 from kernelscope.checks.compile.variants import Compiled
 from kernelscope.engine.cause import Cause
+from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import fault_of, what_happens
-from kernelscope.engine.scripts.shrinking import Script, script_for
-from kernelscope.engine.scripts.text import share_of
+from kernelscope.engine.findings import what_happens
+from kernelscope.engine.scripts.shrinking import NO_EXCEPTION, Script, script_for
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.verdict import OF_VALUES
@@ -36,12 +36,11 @@ MAX_BREAKS_NAMED = 5
 
 @dataclass
 class Report:
-    """`shows` is whether a variant has this fault, and `passes` whether it has none."""
+    """`shows` is whether a variant has this fault."""
 
-    examination: Examination
+    check: Checking[Compiled]
     tried: Tried[Compiled]
     shows: Callable[[Compiled], bool]
-    passes: Callable[[Compiled], bool]
     stage: str = ""
     module: str | None = None
     is_same_to_torch: bool | None = None
@@ -54,7 +53,7 @@ class Report:
 
     def _locate(self, variant: Compiled) -> None:
         """With the earliest backend that shows the fault, which is also the quickest."""
-        subject, runner = self.examination.subject, self.examination.runner
+        subject, runner = self.check.subject, self.check.runner
         if variant.keywords(subject).get("backend", "inductor") == "inductor":
             earlier = (replace(variant, changed=(("backend", backend),)) for backend in STAGES)
             variant = next(filter(self.shows, earlier), variant)
@@ -81,26 +80,26 @@ class Report:
         return script if script.text or not history else self._script_with(variant, None)
 
     def _script_with(self, variant: Compiled, history: History | None) -> Script:
-        subject, verdict = self.examination.subject, self.tried.verdict
+        subject, verdict = self.check.subject, self.tried.verdict
         gradients = verdict.backward or any(each.ref.is_gradient for each in verdict.differences[:1])
         keywords = variant.keywords(subject) | ({"dynamic": True} if variant.before and not history else {})
         if verdict.status in ("hang", "overrun"):
-            return Script(why_not="such a fault does not end in an exception")
-        if not (harness := causes.harness(keywords, verdict, share_of(verdict), gradients, history)):
+            return Script(why_not=NO_EXCEPTION)
+        if not (harness := causes.harness(keywords, verdict, gradients, history)):
             return Script(why_not="it needs your own options for torch.compile")
         record = partial(causes.program, subject, variant.reference(), self.module, gradients, history)
-        return script_for(record, harness, self.examination.runner)
+        return script_for(record, harness, self.check.runner)
 
     def _modules_to_leave_out(self, variant: Compiled) -> tuple[str, ...]:
-        modules = {node.name: node.value for node in self.examination.subject.reached.of_type(nn.Module)}
+        modules = {node.name: node.value for node in self.check.subject.reached.of_type(nn.Module)}
         if not self.module or all(f"{name}.".startswith(f"{self.module}.") for name in modules):
             return ()
         alike = tuple(name for name, module in modules.items() if type(module) is type(modules[self.module]))
         choices = dict.fromkeys([(self.module,), alike])
-        return next((names for names in choices if self.passes(replace(variant, left_out=names))), ())
+        return next((names for names in choices if self.check.passes(replace(variant, left_out=names))), ())
 
     def _remedy(self, variant: Compiled) -> tuple[str, dict[str, Any]]:
-        if variant.before and self.passes(replace(variant, changed=(("dynamic", False),))):
+        if variant.before and self.check.passes(replace(variant, changed=(("dynamic", False),))):
             return "Compile with dynamic=False, which gave the right answer.", {"options": {"dynamic": False}}
         if names := self._modules_to_leave_out(variant):
             forward = f"{as_code(names[0])}.forward"
@@ -108,16 +107,16 @@ class Report:
             return advice, {"leave_out": list(names)}
         if variant.inputs.geometries:
             return "Keep the inputs in the layout that you gave, where the compiled answer was right.", {}
-        if self.stage == "inductor" and self.passes(replace(variant, changed=(("backend", "aot_eager"),))):
+        if self.stage == "inductor" and self.check.passes(replace(variant, changed=(("backend", "aot_eager"),))):
             advice = 'Run it eagerly until torch is fixed, or with backend="aot_eager", which gave the right answer.'
             return advice, {"options": {"backend": "aot_eager"}}
         return "Run it eagerly until that is fixed.", {}
 
     def _summary(self, variant: Compiled, ops: Sequence[Site]) -> str:
-        subject, verdict = self.examination.subject, self.tried.verdict
+        subject, verdict = self.check.subject, self.tried.verdict
         label = variant.name if variant.before else variant.name.replace("after a change to", "with")
         condition = "when compiled" if variant.name == "as given" else f"when compiled, {label}"
-        text = what_happens(subject, self.examination.name, verdict, condition)
+        text = what_happens(subject, self.check.examination.name, verdict, condition)
         if verdict.differences and verdict.differences[0].blames_the_reference:
             text += " It is the compiled run that agrees with float64."
         if len(ops) > 1:
@@ -125,11 +124,11 @@ class Report:
         return text
 
     def fault(self) -> Fault:
-        variant, verdict, subject = self.tried.variant, self.tried.verdict, self.examination.subject
+        variant, verdict, subject = self.tried.variant, self.tried.verdict, self.check.subject
         with suppress(OutOfTime):
             if verdict.status in OF_VALUES and not verdict.differences[0].sharing:
                 probe = partial(causes.is_same_to_torch, subject, variant, verdict.differences[0].ref)
-                self.is_same_to_torch = self.examination.runner.run(probe, runs=12).value
+                self.is_same_to_torch = self.check.runner.run(probe, runs=12).value
             variant = self._shortest_history()
             self._locate(variant)
         advice, remedy = self._remedy(variant)
@@ -140,9 +139,7 @@ class Report:
         when = When.OTHER_MODE
         if subject.is_compiled:
             when = When.AS_GIVEN if variant.name == "as given" else When.ORDINARY
-        return fault_of(
-            "compile",
-            self.examination,
+        return self.check.fault(
             Group([self.tried], self.tried, Cause(Place(site, is_backward)) if site else None),
             When.DOUBTFUL if is_between_outputs else when,
             summary=self._summary(variant, script.sites),

@@ -23,6 +23,7 @@ from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import can_mark_new_memory, forms
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.variant import Variant
 from kernelscope.engine.verdict import FAULTS, Verdict, not_judged, of_lost_probe, wording
 from kernelscope.measure.devices import is_device_assertion
 from kernelscope.results.finding import Finding
@@ -140,11 +141,20 @@ class EmptyCheck(Checking[Emptied]):
         )
         if running := [variant for variant in right if self.seen[variant].forms and not self.seen[variant].error]:
             self.learn_gradients(usual)
-            sizes.subject = self.subject
             self.search.run(replace(each, backward=True) for each in running if self.subject.habits.differentiated)
 
     def faults(self) -> list[Fault]:
-        return findings.faults(self, self.sizes, self.seen)
+        return findings.faults(self)
+
+    def replayed(self, variant: Emptied, gradients: bool) -> Verdict:
+        self.sizes.usual = self._usual()
+        if variant.backward:
+            self.learn_gradients(self.sizes.usual)
+        return self.verdict(variant)
+
+    def learn_gradients(self, variant: Variant) -> None:
+        super().learn_gradients(variant)
+        self.sizes.subject = self.subject
 
     def rows(self) -> list[dict[str, Any]]:
         return [findings.row(self.subject, tried) for tried in self.search.tried]

@@ -1,16 +1,14 @@
 """From the dimensions tried to one finding for each cause, and the table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.empty.repro import repro
 from kernelscope.checks.empty.script import script
-from kernelscope.checks.empty.variants import WORKS_ON_ONE, Emptied, Sizes
+from kernelscope.checks.empty.variants import WORKS_ON_ONE, Emptied
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.findings import briefly, cause, cause_data, cause_sentence, sentence
-from kernelscope.engine.observation import Observation
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.verdict import FAULTS
@@ -22,7 +20,7 @@ ADVICE = {
     "refuses": "If this input can occur, handle it before it reaches the code that raises.",
     "undefined": "If this input can occur, decide what the answer should be, and return that early.",
     "raises": f"The op fails inside, on an input that it has accepted. {GUARD}",
-    "crash": f"Run the repro only in a separate process, since it crashes. {GUARD}",
+    "crash": GUARD,
     "hang": f"Look for a loop that never ends when the size is 0. {GUARD}",
     "shape": "Look for an early return that skips the shape computation, and build the result with new_zeros.",
     "dtype": "Build the empty result with the dtype that the other sizes give.",
@@ -81,7 +79,7 @@ def _when(check: Checking[Emptied], tried: Tried[Emptied]) -> When:
     return When.FAR_FETCHED if is_nobodys else When.ORDINARY
 
 
-def _fault(check: Checking[Emptied], sizes: Sizes, group: Group[Emptied], seen: Mapping[Emptied, Observation]) -> Fault:
+def _fault(check: Checking[Emptied], group: Group[Emptied]) -> Fault:
     def rank(tried: Tried[Emptied]) -> tuple[int, bool]:
         return list(When).index(_when(check, tried)), tried.variant.dimension.other is None
 
@@ -92,7 +90,7 @@ def _fault(check: Checking[Emptied], sizes: Sizes, group: Group[Emptied], seen: 
     kinds = [verdict.status, *{"refuses": ["raises"], "raises": ["refuses"]}.get(verdict.status, [])]
     keys = [":".join(filter(None, (kind, name, "empty", symptom))) for kind in kinds]
     is_ambiguous = "unspecified dimension size -1" in verdict.detail and not (group.place and group.place.site.library)
-    program = script(sizes, shown, group.cause) if verdict.status in FAULTS else Script()
+    program = script(subject, check.runner, shown, group.cause) if verdict.status in FAULTS else Script()
     return Fault(
         kind=verdict.status,
         when=when,
@@ -109,7 +107,7 @@ def _fault(check: Checking[Emptied], sizes: Sizes, group: Group[Emptied], seen: 
             "keys": keys,
             **program.data(),
         },
-        repro=repro(sizes, shown, seen.get(shown.variant, Observation())),
+        repro=check.repro(shown.variant),
         script=program.text,
     )
 
@@ -125,8 +123,8 @@ def _as_one(notes: Sequence[Fault]) -> Fault:
     return replace(first, key=key, cause="empty:refuses", advice=advice, data=first.data | data)
 
 
-def faults(check: Checking[Emptied], sizes: Sizes, seen: Mapping[Emptied, Observation]) -> list[Fault]:
-    found = [_fault(check, sizes, group, seen) for group in check.search.groups]
+def faults(check: Checking[Emptied]) -> list[Fault]:
+    found = [_fault(check, group) for group in check.search.groups]
     notes = [fault for fault in found if fault.kind not in FAULTS]
     if check.examination.by_name or not notes:
         return found

@@ -3,17 +3,19 @@
 from functools import partial
 
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.empty.variants import Emptied, Sizes
+from kernelscope.checks.empty.variants import Emptied
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.observe import FILLS
 from kernelscope.engine.recording import Recording, Value, ancestors, one_pass
 from kernelscope.engine.scripts.program import MAX_STEPS, Program, program_at, program_of
-from kernelscope.engine.scripts.shrinking import Script, script_for
+from kernelscope.engine.scripts.shrinking import NEVER_ENDS, Script, script_for
 from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Tried
 from kernelscope.engine.trail import Event, Place
-from kernelscope.engine.verdict import Verdict, wording
+from kernelscope.engine.variant import Plain
+from kernelscope.engine.verdict import Verdict
 from kernelscope.measure.heap import M_PERTURB
+from kernelscope.process.runner import Runner
 
 RUN = "run(f, inputs())"
 
@@ -62,10 +64,8 @@ def _program(subject: Subject, tried: Tried[Emptied], place: Place | None) -> Pr
 
 
 def _harness(verdict: Verdict, cause: Cause | None) -> Harness | None:
-    if verdict.status == "raises":
-        return Harness.of_exception("", RUN, wording(verdict.detail), gradients=verdict.backward)
-    if verdict.status == "crash":
-        return Harness("", RUN, gradients=verdict.backward, crashes=True)
+    if ending := Harness.of(verdict, Plain(), None, gradients=verdict.backward):
+        return ending
     faults = {
         "nan": f"assert all(t.isfinite().all() for t in {RUN}), 'an empty input gives NaN or infinity'",
         "unwritten": UNWRITTEN,
@@ -80,9 +80,9 @@ def _harness(verdict: Verdict, cause: Cause | None) -> Harness | None:
     return Harness("", faults[verdict.why], gradients=verdict.backward, keeps_sizes=True, keeps_ops=True)
 
 
-def script(sizes: Sizes, tried: Tried[Emptied], cause: Cause | None) -> Script:
+def script(subject: Subject, runner: Runner, tried: Tried[Emptied], cause: Cause | None) -> Script:
     if tried.verdict.status == "hang":
-        return Script(why_not="it would never end")
+        return Script(why_not=NEVER_ENDS)
     if not (harness := _harness(tried.verdict, cause)):
         return Script(why_not="the right answer is known only from runs of your whole call")
-    return script_for(partial(_program, sizes.subject, tried, cause.place if cause else None), harness, sizes.runner)
+    return script_for(partial(_program, subject, tried, cause.place if cause else None), harness, runner)

@@ -57,5 +57,5 @@ Sizes = Dimensions[Emptied]
 
 
 def wrong(ref: Ref, how: str, why: str, expected: Expected = None) -> Verdict:
-    """`why` is shape, dtype, missing, unwritten, nan or value. A repro holds the result to what is `expected`."""
+    """`why` is shape, dtype, missing, unwritten, nan or value. A script holds the result to what is `expected`."""
     return Verdict("wrong", how, (Difference(ref, torch.inf, how=how),), why=why, evidence=expected)

@@ -14,11 +14,12 @@ from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.dimensions.finder import to_batch_one
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.placement import Geometry, contiguous
+from kernelscope.engine.placement import GUARD_VALUE, Geometry, contiguous
 from kernelscope.engine.references import Reference
+from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Tried
 from kernelscope.engine.variant import Ref
-from kernelscope.engine.verdict import Verdict, not_judged
+from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged
 from kernelscope.quantities import some
 from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Fault, Reason
@@ -28,6 +29,13 @@ OVERLAP = "refers to a single memory location"
 
 # The reference, a variant and two jittered runs, each with its backward pass.
 FULL_SIZE_RUNS = 12
+
+OVERRUN = f"""\
+args = [lay(t, t.stride(), t.storage_offset() + 64) for t in inputs()]
+run(f, args)
+for t in args:
+    memory = t.new_empty(0).set_(t.detach().fill_({GUARD_VALUE}).untyped_storage())
+    assert (memory == memory.new_full((), {GUARD_VALUE})).all(), 'memory outside the tensor was written'"""
 
 
 class LayoutsCheck(Checking[Laid]):
@@ -132,6 +140,14 @@ class LayoutsCheck(Checking[Laid]):
 
     def faults(self) -> list[Fault]:
         return findings.faults(self)
+
+    def harness(self, tried: Tried[Laid], gradients: bool) -> Harness:
+        verdict = tried.verdict
+        if not (usual := super().harness(tried, gradients)):
+            control = tried.variant.reference().plain().around("expected = RUN")
+            return Harness(control, OVERRUN, gradients=gradients, keeps_sizes=True)
+        blames_contiguous = any(each.blames_the_reference for each in verdict.differences[:1])
+        return replace(usual, keeps_scale=verdict.status in OF_VALUES, keeps_sizes=blames_contiguous)
 
     def row(self, tried: Tried[Laid]) -> dict[str, Any]:
         return findings.row(self.subject, tried)

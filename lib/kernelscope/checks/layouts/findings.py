@@ -7,15 +7,10 @@ from kernelscope.calls.operands import as_code
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS
-from kernelscope.checks.layouts.repro import repro
-from kernelscope.checks.layouts.script import script
 from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.findings import cause, cause_data, cause_sentence, what_happens
-from kernelscope.engine.observe import Options
-from kernelscope.engine.outputs import NUMBERS_IN
 from kernelscope.engine.recording import FOREIGN_KERNEL
-from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.variant import Ref
@@ -59,8 +54,6 @@ class _Report:
         fewest = min(self.ordinary or [group.smallest, *group.showing], key=lambda tried: len(tried.variant.varied))
         self.shown = given[0] if given else fewest
         self.variant, self.verdict = self.shown.variant, self.shown.verdict
-        reference = check.judge.made.get((self.variant.reference(), Options()))
-        self.incoming = reference.seen.incoming if isinstance(reference, Reference) else {}
         self.first = self.verdict.differences[0] if self.verdict.differences else None
         self.blames_contiguous = bool(self.first and self.first.blames_the_reference)
 
@@ -127,7 +120,7 @@ class _Report:
                 f"Until that op is fixed, call it with {self._layout()}, where it agrees with {self.verdict.arbiter}."
             )
         if not remedy or self.variant.layout == CONTIGUOUS:
-            return "Run the repro in a separate process, and look for the op that assumes a shape or a layout."
+            return "Look for the op that assumes a shape or a layout."
         if advice := self._on_the_users_line():
             return advice
         # Each of these shows the fault by itself, so mending the first is not enough.
@@ -157,7 +150,7 @@ class _Report:
         keys = sorted(dict.fromkeys(keys), key=lambda key: key.endswith(":gradient"))
         remedy = self._to_make_contiguous()
         is_worth_it = self.check.is_an_alarm(kind, self.when)
-        program = script(subject, self.check.runner, self.shown, group.place) if is_worth_it else Script()
+        program = self.check.script(self.shown, group.place) if is_worth_it else Script()
         return Fault(
             kind=kind,
             when=self.when,
@@ -179,18 +172,8 @@ class _Report:
                 "keys": keys,
                 **program.data(),
             },
-            repro=repro(subject, self.shown, self.incoming) if self._can_be_written_out() else None,
+            repro=self.check.repro(self.variant),
             script=program.text,
-        )
-
-    def _can_be_written_out(self) -> bool:
-        """A repro compares what torch can make a tensor of."""
-        seen = self.check.main and self.check.main.seen
-        return not (
-            seen
-            and self.first
-            and self.first.ref.kind == "output"
-            and (seen.kinds.get(self.first.ref) in ("text", "bytes") or self.first.ref.path.startswith(NUMBERS_IN))
         )
 
 

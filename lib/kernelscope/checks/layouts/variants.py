@@ -14,13 +14,15 @@ from kernelscope.calls.tensors import is_inexact
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS, LAYOUTS, Layout
 from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.placement import Geometry, contiguous
-from kernelscope.engine.variant import Ref, Variant
+from kernelscope.engine.variant import Plain, Ref, Variant
 
 # More tensors of one role than this are varied together, and bisected if that shows a fault.
 MAX_VARIED_SINGLY = 8
 
 # Where the user calls one of these, it is their own line that needs a layout.
 RELYING_ON_STRIDES = ("view", "view_as", "as_strided")
+
+CONTIGUOUS_INPUTS = "[t.clone(memory_format=torch.contiguous_format) for t in inputs()]"
 
 Geometries = tuple[tuple[Ref, Geometry], ...]
 Shapes = Mapping[Ref, Sequence[int]]
@@ -72,6 +74,10 @@ class Laid(Variant):
 
     def reference(self) -> Self:
         return replace(self, layout=CONTIGUOUS, geometries=(), mended=None)
+
+    def plain(self) -> Plain:
+        """A script's inputs are written with the strides that were recorded."""
+        return Plain() if self.geometries else Plain(inputs=CONTIGUOUS_INPUTS)
 
     @property
     def name(self) -> str:

@@ -20,13 +20,14 @@ from kernelscope.checks.precision.variants import HALVES, Precision
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import briefly, fault_of, what_happens
+from kernelscope.engine.findings import briefly, what_happens
 from kernelscope.engine.scripts.program import recorded_program
-from kernelscope.engine.scripts.shrinking import Script, script_for
+from kernelscope.engine.scripts.shrinking import NO_EXCEPTION, Script, script_for
 from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS, Place
-from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged, percent, wording
+from kernelscope.engine.variant import Plain, Variant
+from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged, percent
 from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import some
 from kernelscope.results.ledger import Fault, Reason, When
@@ -42,6 +43,8 @@ LOSS_SCALES = {"underflow": 2.0**12, "overflow": 2.0**-12}
 
 # torch's words for a Python number that the dtype cannot hold, as in masked_fill(mask, -1e9).
 SCALAR_OVERFLOW = "without overflow"
+
+STAYS_FINITE = "got = RUN\nassert all(a[b.isfinite()].isfinite().all() for a, b in zip(got, expected))"
 
 SKIPPED = "the gradients overflow, so the GradScaler skips this step. Run a few steps first, until its scale fits."
 TOO_SLOW = "this machine's kernels for that dtype are too slow to wait for."
@@ -140,6 +143,15 @@ class PrecisionCheck(Checking[Precision]):
             if self.casts:
                 yield replace(usual, way="cast", dtype=dtype, uncast=uncast)
 
+    def learn_gradients(self, variant: Variant) -> None:
+        super().learn_gradients(variant)
+        wanted = (path for path in self.subject.habits.differentiated if not _is_a_mask(self.subject.operands[path]))
+        self.judge.subject = self.subject.knowing(differentiated=tuple(wanted))
+
+    def replayed(self, variant: Precision, gradients: bool) -> Verdict:
+        self.runner.run_seconds *= SLOWDOWN
+        return super().replayed(variant, gradients)
+
     def explore(self) -> None:
         subject, cut = self.subject, self.dimensions.less_work()
         is_slow = subject.device.type == "cpu" and not (subject.is_small or subject.is_compiled)
@@ -148,8 +160,6 @@ class PrecisionCheck(Checking[Precision]):
             detail = "the inputs were cut down to save time."
             self.ledger.not_judged("half precision at full size", Reason.CUT_DOWN, detail)
         self.learn_gradients(usual)
-        wanted = (path for path in self.subject.habits.differentiated if not _is_a_mask(self.subject.operands[path]))
-        self.judge.subject = self.subject.knowing(differentiated=tuple(wanted))
         if not self.main_reference(usual):
             return
         self.runner.run_seconds *= SLOWDOWN
@@ -216,26 +226,19 @@ class PrecisionCheck(Checking[Precision]):
             return Script(why_not="the fault could not be traced to a single op")
         weights = [operand.values.dtype for operand in self.subject.operands.values()]
         if variant.way == "autocast" or (variant.way == "as given" and variant.dtype not in weights):
-            run = f"run(torch.autocast('{self.subject.device.type}', {variant.dtype})(f), inputs())"
+            ours = Plain(fn=f"torch.autocast('{self.subject.device.type}', {variant.dtype})(f)")
         else:
-            run = f"run(f, [t.to({variant.dtype}) if t.is_floating_point() else t for t in inputs()])"
-        control = "expected = run(f, inputs())"
-        if cause:
+            ours = Plain(inputs=f"[t.to({variant.dtype}) if t.is_floating_point() else t for t in inputs()]")
+        if not (harness := Harness.of(verdict, ours, Plain(), gradients=place.backward)):
+            return Script(why_not=NO_EXCEPTION)
+        if not cause:
+            return script_for(partial(recorded_program, self.subject, variant.reference(), place), harness, self.runner)
+        if cause.why in ("overflow", "NaN") or verdict.differences[0].how:
+            harness = replace(harness, fault=ours.around(STAYS_FINITE), share=None)
+        else:
             share = float(f"{min(0.5, max(Precision.tolerance, verdict.differences[0].share / 2)):.1g}")
-            harness = Harness(control, f"compare({run}, expected)", share, place.backward, keeps_scale=True)
-            if cause.why in ("overflow", "NaN") or verdict.differences[0].how:
-                stays_finite = (
-                    f"got = {run}\nassert all(a[b.isfinite()].isfinite().all() for a, b in zip(got, expected))"
-                )
-                harness = Harness(control, stays_finite, gradients=place.backward)
-            record = partial(mishaps.program, self.subject, variant, cause)
-        else:
-            harness = Harness.of_exception(control, run, wording(verdict.detail), gradients=place.backward)
-            harness = (
-                Harness(control, run, gradients=place.backward, crashes=True) if verdict.status == "crash" else harness
-            )
-            record = partial(recorded_program, self.subject, variant.reference(), place)
-        return script_for(record, harness, self.runner)
+            harness = replace(harness, share=share, keeps_scale=True)
+        return script_for(partial(mishaps.program, self.subject, variant, cause), harness, self.runner)
 
     def _fault(self, group: Group[Precision]) -> Fault:
         tried, place, cause = group.smallest, group.place, _mishap(group)
@@ -249,9 +252,7 @@ class PrecisionCheck(Checking[Precision]):
         elif verdict.status == "imprecise":
             summary += " That is far more than rounding its inputs explains."
         advice, remedy = self._remedy(variant, place, why)
-        return fault_of(
-            "precision",
-            self.examination,
+        return self.fault(
             group,
             When.AS_GIVEN if variant.way == "as given" else When.OTHER_MODE,
             summary=summary,

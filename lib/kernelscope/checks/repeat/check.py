@@ -1,6 +1,7 @@
 """The check of repeats: one run against another, and one thread count against another."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,6 @@ from kernelscope.engine.checking import IN_EVAL, Checking
 from kernelscope.engine.findings import (
     cause,
     cause_sentence,
-    fault_of,
     place_data,
     rounding_note,
     what_differs,
@@ -22,11 +22,10 @@ from kernelscope.engine.findings import (
 )
 from kernelscope.engine.observe import FILLS, Options, can_mark_new_memory
 from kernelscope.engine.references import Compared, Reference
-from kernelscope.engine.scripts.program import recorded_program
-from kernelscope.engine.scripts.shrinking import NOT_TRACED, Script, script_for
-from kernelscope.engine.scripts.text import Harness, share_of
+from kernelscope.engine.scripts.shrinking import Script
+from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Group, Tried
-from kernelscope.engine.trail import WATCHED_RUNS, Place
+from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.engine.verdict import FAULTS, OF_VALUES
 from kernelscope.measure import machine
 from kernelscope.measure.devices import is_gpu
@@ -41,16 +40,11 @@ REPEATING_SECONDS = 0.5
 # It splits most sizes unevenly, and needs no third core to do so.
 ODD_COUNT = 3
 
+AGAIN_AND_AGAIN = "for _ in range(100):\n    compare(run(f, inputs()), expected)"
+
+ON_ONE_THREAD = "Until that is fixed, call torch.set_num_threads(1). On one thread every run gives the same result."
 ONE_CORE = "only one core is usable here, so threads cannot run at the same time."
 UNMARKED = "new memory can be marked inside an op only on the CPU, under glibc. What torch.empty gives was marked."
-
-
-def _harness(variant: Threads, share: float, gradients: bool) -> Harness:
-    control = f"torch.set_num_threads({variant.reference().count})\nexpected = run(f, inputs())"
-    fault = "compare(run(f, inputs()), expected)"
-    if variant.again:
-        return Harness(control, f"for _ in range(100):\n    {fault}", 0, gradients, keeps_sizes=True)
-    return Harness(control, f"torch.set_num_threads({variant.count})\n{fault}", share, gradients)
 
 
 class RepeatCheck(Checking[Threads]):
@@ -130,38 +124,41 @@ class RepeatCheck(Checking[Threads]):
                 return [isinstance(run, Compared) and not run.errors for run in runs] == [True, False] * 4
         return False
 
-    def _advice(self, variant: Threads, place: Place | None) -> str:
-        if variant.count == 1:
-            return "Look for a generator that is not seeded, a clock, or state that is kept outside the model."
-        if variant.again and self.passes(replace(variant, deterministic=True)):
-            return "With torch.use_deterministic_algorithms(True) every run gives the same result."
-        if place and not place.backward:
-            remedied = replace(variant, alone=place.site)
-            if self.passes(remedied) and self.passes(replace(remedied, again=0)):
-                return f"Until {place.site.op} is fixed, call torch.set_num_threads(1) around it alone."
-        return "Until that is fixed, call torch.set_num_threads(1). On one thread every run gives the same result."
+    def remedies(self, group: Group[Threads]) -> Iterator[tuple[str, Threads]]:
+        variant, place = group.smallest.variant, group.place
+        if variant.again:
+            advice = "With torch.use_deterministic_algorithms(True) every run gives the same result."
+            yield advice, replace(variant, deterministic=True)
+        if place and not place.backward and self.passes(remedied := replace(variant, alone=place.site)):
+            advice = f"Until {place.site.op} is fixed, call torch.set_num_threads(1) around it alone."
+            yield advice, replace(remedied, again=0)
 
-    def _script(self, tried: Tried[Threads], place: Place | None) -> Script:
-        if not (place and place.site.op and tried.verdict.status in OF_VALUES):
-            return Script(why_not=NOT_TRACED)
-        record = partial(recorded_program, self.subject, tried.variant, place)
-        return script_for(record, _harness(tried.variant, share_of(tried.verdict), place.backward), self.runner)
+    def remedy(self, group: Group[Threads]) -> str:
+        if group.smallest.variant.count == 1:
+            return "Look for a generator that is not seeded, a clock, or state that is kept outside the model."
+        return super().remedy(group) or ON_ONE_THREAD
+
+    def harness(self, tried: Tried[Threads], gradients: bool) -> Harness | None:
+        usual = super().harness(tried, gradients)
+        if usual and tried.variant.again and tried.verdict.status in OF_VALUES:
+            return replace(usual, fault=AGAIN_AND_AGAIN, share=0, keeps_sizes=True)
+        return usual
 
     def _fault(self, group: Group[Threads]) -> Fault:
-        tried, place, own_count = group.smallest, group.place, torch.get_num_threads()
+        tried, own_count = group.smallest, torch.get_num_threads()
         variant, verdict, threads = tried.variant, tried.verdict, plural(tried.variant.count, "thread")
         as_given = (own_count > 1 or variant.count == 1) if variant.again else own_count == variant.count
         when = When.AS_GIVEN if as_given else When.ORDINARY
-        build = partial(fault_of, "repeat", self.examination, group, when, threads=variant.count)
+        build = partial(self.fault, group, when, threads=variant.count)
         if not (variant.again and verdict.status in OF_VALUES):
             summary = what_happens(self.subject, self.examination.name, verdict, f"on {threads}")
-            return build(summary=summary, advice=self._advice(variant, place), script=self._script(tried, place))
+            return build(summary=summary)
         differs, is_rounding = what_differs(self.subject, verdict), verdict.is_rounding
         if variant.count == 1 and self._reads_unwritten_memory():
             summary = f"It reads memory that nothing has written, so from run to run {differs}."
             advice = "Look for torch.empty or new_empty, and write every element of it."
-            script = Script(why_not="what it shows depends on what the memory held before")
-            fault = build(summary=summary, advice=advice, script=script, why="unwritten memory")
+            no_script = Script(why_not="what it shows depends on what the memory held before")
+            fault = build(summary=summary, advice=advice, script=no_script, why="unwritten memory")
             return replace(fault, is_rounding=False)
         if variant.count == 1 and not is_gpu(self.subject.device):
             kind, summary = "unrepeatable", f"Two runs from the same state and seed differ: {differs}."
@@ -169,8 +166,8 @@ class RepeatCheck(Checking[Threads]):
             kind, summary = "race", f"A race: from run to run on {threads}, {differs}."
         if is_rounding:
             summary += " That is no more than rounding, as when sums are taken in another order."
-        script = Script() if is_rounding and not self.examination.by_name else self._script(tried, place)
-        return build(kind=kind, summary=summary, advice=self._advice(variant, place), script=script)
+        script = Script() if is_rounding and not self.examination.by_name else None
+        return build(kind=kind, summary=summary, script=script)
 
     def faults(self) -> list[Fault]:
         shared, self.judge.unrepeatable = self.judge.unrepeatable, set()  # a remedy must make those values repeat

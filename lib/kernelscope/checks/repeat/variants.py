@@ -11,7 +11,7 @@ import torch
 from kernelscope.calls.call import Call
 from kernelscope.calls.sites import Site, at_site
 from kernelscope.calls.subject import Subject
-from kernelscope.engine.variant import Variant
+from kernelscope.engine.variant import Plain, Variant
 from kernelscope.measure.state import thread_count
 from kernelscope.quantities import plural
 
@@ -53,6 +53,9 @@ class Threads(Variant):
 
     def reference(self) -> Self:
         return replace(self, again=0) if self.again else type(self)()
+
+    def plain(self) -> Plain:
+        return Plain(before=f"torch.set_num_threads({self.count})")
 
     @property
     def repeats(self) -> int:

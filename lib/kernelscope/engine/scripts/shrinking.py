@@ -25,6 +25,8 @@ RUN_SECONDS = 120
 SMALL_SIZE = 8
 
 NOT_TRACED = "the fault could not be traced to a torch op"
+NO_EXCEPTION = "such a fault does not end in an exception"
+NEVER_ENDS = "it would never end"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ import torch
 from kernelscope.engine.placement import GUARD_VALUE, Geometry
 from kernelscope.engine.scripts.ops import literal
 from kernelscope.engine.scripts.program import Step, Variable
-from kernelscope.engine.verdict import Verdict
+from kernelscope.engine.variant import Plain
+from kernelscope.engine.verdict import OF_VALUES, Verdict, wording
 
 LAY = f"""\
 def lay(t, strides, offset=0):  # the same values with these strides, among {GUARD_VALUE}s
@@ -30,9 +31,9 @@ def compare(got, expected):
 
 RAISES = """\
 try:
-    {run}
+    RUN
 except Exception as error:
-    raise AssertionError(f"it raises {{error!r}}") from error"""
+    raise AssertionError(f"it raises {error!r}") from error"""
 
 # While a script is cut down, it finds the user's own values under this name.
 VALUES = "VALUES"
@@ -72,8 +73,16 @@ class Harness:
     is_compiled: bool = False
 
     @staticmethod
-    def of_exception(control: str, run: str, error: str, *, gradients: bool) -> "Harness":
-        return Harness(control, RAISES.format(run=run), gradients=gradients, error=error)
+    def of(verdict: Verdict, ours: Plain, theirs: Plain | None, *, gradients: bool) -> "Harness | None":
+        """For other values in our run than in theirs, an exception or a crash. None for any other fault."""
+        control = theirs.around("expected = RUN") if theirs else ""
+        if verdict.status == "raises":
+            return Harness(control, ours.around(RAISES), gradients=gradients, error=wording(verdict.detail))
+        if verdict.status == "crash":
+            return Harness(control, ours.around("RUN"), gradients=gradients, crashes=True)
+        if verdict.status in OF_VALUES and theirs:
+            return Harness(control, ours.around("compare(RUN, expected)"), share_of(verdict), gradients)
+        return None
 
 
 @dataclass(frozen=True)
