@@ -25,6 +25,7 @@ dependencies:
   - platformdirs>=4
   - psutil>=5.9
   - pydantic>=2.7
+  - python-xxhash>=3
   - pyyaml>=6
   - tqdm>=4.66
   - pip

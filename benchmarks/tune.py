@@ -113,7 +113,7 @@ def measure(workload: Callable[[], Workload]) -> None:
 
     def alternative(point: Point) -> Alternative:
         changed = Changed(tuple(knob.changes[index] for knob, index in zip(knobs, point, strict=True)))
-        run = partial(build(changed.plan, call.fn, named), *call.args, **call.kwargs)
+        run = partial(build(changed.plan, call.fn, named, ()), *call.args, **call.kwargs)
         return Alternative(changed.name, run, threads=changed.threads, rewarm=True)
 
     call()

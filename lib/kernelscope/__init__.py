@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from kernelscope.investigations.investigate import investigate
     from kernelscope.measure.compare import compare
     from kernelscope.measure.strides import explain_strides, repair_strides
-    from kernelscope.plans.applying import apply
     from kernelscope.reporting.page import write_report
     from kernelscope.reporting.saved_runs import diff
     from kernelscope.reporting.session import Session as Session
     from kernelscope.results.finding import Finding
     from kernelscope.results.result import Result, load
+    from kernelscope.speed.applying import apply
     from kernelscope.speed.fitting.fit import fit
     from kernelscope.speed.fitting.trace_memory import trace_memory
     from kernelscope.speed.overlap import measure_overlap
@@ -100,7 +100,7 @@ _HOMES = {
     "KernelscopeError": "errors",
     "Result": "results.result",
     "Session": "reporting.session",
-    "apply": "plans.applying",
+    "apply": "speed.applying",
     "audit_search": "tuner.audit",
     "check": "investigations.check",
     "check_batch": "investigations.check",

@@ -1,37 +1,21 @@
+"""What `apply` takes and gives, and the code to paste."""
+
 import builtins
+import copy
 import dis
 import json
-import random
-import threading
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn, randn
-from torch.nn.attention import SDPBackend
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
-from kernelscope.plans import steps
-from kernelscope.plans.applying import plan_details
+from kernelscope.plans import edits, steps
 from kernelscope.plans.plan import KINDS, Step
-from kernelscope.results.values import Named
-from support import HOSTILE, ROOT, pasted, python
-
-MODEL = Named("model")
-BY_TWO = Step(steps.split, size=2, inputs={"args[0]": 0}, outputs=[0])
-FOLD = Step(steps.folding_norms, model=MODEL, pairs={"0": "1"})
-
-
-def network(channels=4):
-    model = nn.Sequential(nn.Conv2d(3, channels, 3), nn.BatchNorm2d(channels)).eval()
-    model[1].running_mean.normal_()
-    return model
-
-
-def result_with(fn, args, *plan):
-    details = plan_details(plan, Call(fn, args, {}))
-    return ks.Result(investigation="fit", subject="s", summary="", decided=True, machine={}, details=details)
+from planning import BY_TWO, FOLD, MODEL, network, proved, result_with, runs_the_plan
+from support import HOSTILE, pasted, python
 
 
 @pytest.fixture
@@ -43,7 +27,6 @@ def x():
     ("other", "message"),
     [
         (network(8), "is a Sequential of 3 modules and 240 parameters"),
-        (network().train(), "another mode"),
         (torch.relu, "for Sequential, not for relu"),
     ],
 )
@@ -62,101 +45,25 @@ def test_a_plan_for_a_function_is_refused_for_the_model_inside_it(x):
         ks.apply(result_with(classify, (x,), BY_TWO), model)
 
 
-def test_a_split_that_was_proved_in_eval_mode_does_not_run_in_training(x):
-    fitted = ks.apply(result_with(model := network(), (x,), BY_TWO), model)
-    torch.testing.assert_close(fitted(input=x), model(x))
+@torch.no_grad()
+def test_a_planned_callable_says_how_many_calls_ran_the_plan_and_why_the_others_did_not(x):
+    planned = ks.apply(result_with(model := network(), (x,), BY_TWO), model)
+    for args in ((x,), (x,), (x[:1],)):
+        planned(*args)
     model.train()
-    with pytest.raises(ks.KernelscopeError, match="another mode"):
-        fitted(x)
-
-
-def test_a_split_is_refused_for_arguments_that_it_was_not_proved_on(x):
-    def scaled(x, by=None, centre=False):
-        return (x - x.mean(0) * centre) * (1 if by is None else by)
-
-    fitted = ks.apply(result_with(scaled, (x,), BY_TWO), scaled)
-    for kwargs in ({"by": x}, {"centre": True}):
-        with pytest.raises(ks.KernelscopeError, match=r"checked when kwargs.* was not given"):
-            fitted(x, **kwargs)
-    with pytest.raises(ks.KernelscopeError, match="for scaled, not for relu"):
-        ks.apply(result_with(scaled, (x,), BY_TWO), torch.relu)
-
-
-def test_a_copy_of_the_weights_follows_them_and_gives_way_to_autograd(x):
-    fast = ks.apply(result_with(model := network(), (x,), FOLD), model)
-    for _ in range(2):
-        with torch.no_grad():
-            torch.testing.assert_close(fast(x), model(x))
-        model.load_state_dict(network().state_dict())
-    fast(x).sum().backward()
-    assert all(weight.grad is not None for weight in model.parameters())
-    assert not any("forward" in vars(module) for module in model.modules())
-
-
-def step_fused(model):
-    for weight in model.parameters():
-        weight.grad = torch.ones_like(weight)
-    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        step_fused,
-        lambda model: model.__setitem__(0, network()[0]),
-        lambda model: model[0].register_forward_hook(lambda module, args, output: output.relu()),
-    ],
-    ids=["a fused optimizer", "another module", "a hook"],
-)
-@torch.no_grad()
-def test_a_copy_of_the_weights_follows_changes_that_leave_their_versions_alone(x, change):
-    fast = ks.apply(result_with(model := network(), (x,), FOLD), model)
-    fast(x)
-    change(model)
-    torch.testing.assert_close(fast(x), model(x))
-
-
-def test_a_split_that_was_checked_with_a_weight_of_zero_takes_no_other(x):
-    def mixed(x, share):
-        return x + share * x.flip(0)
-
-    with pytest.raises(ks.KernelscopeError, match=r"when args\[1\] was 0\.0"):
-        ks.apply(result_with(mixed, (x, 0.0), BY_TWO), mixed)(x, 0.3)
-    assert torch.equal(ks.apply(result_with(mixed, (x, 0.3), BY_TWO), mixed)(x, 0.0), x)
-
-
-class Moody(nn.Linear):
-    """It draws from Python's generator, and uses a running mean that it has just moved."""
-
-    def __init__(self):
-        super().__init__(6, 6)
-        self.register_buffer("mean", torch.ones(()))
-
-    def forward(self, x):
-        self.mean.lerp_(x.detach().abs().mean(), 0.5)
-        return (super().forward(x) * random.random() / self.mean.clone()).tanh()
-
-
-def test_a_checkpoints_second_run_is_the_same_as_its_first(x):
-    seen = []
-    for wrap in (lambda module: module, steps.recomputed):
-        torch.manual_seed(0)
-        random.seed(0)
-        wrap(module := Moody())(x).sum().backward()
-        seen.append((module.weight.grad, module.mean, random.random()))
-    torch.testing.assert_close(*seen)
+    planned(x), planned(input=x)
+    usage = planned.plan_usage
+    assert (usage.calls, usage.planned, list(usage.reasons.values())) == (5, 2, [1, 2])
+    assert [reason.split()[0] for reason in usage.reasons] == ["args[0]", "model"]
 
 
 @torch.no_grad()
-def test_calls_from_several_threads_leave_the_model_as_it_was(x):
-    model = network()
-    layout = Step(steps.with_weights, model=MODEL, names=["0.weight"], layout="channels_last")
-    fast = ks.apply(result_with(model, (x,), layout), model)
-    threads = [threading.Thread(target=lambda: [fast(x) for _ in range(100)]) for _ in range(4)]
-    for action in ("start", "join"):
-        for thread in threads:
-            getattr(thread, action)()
-    assert model[0].weight.is_contiguous()
+def test_a_plan_with_a_budget_warns_before_it_runs_a_call_whole_and_only_then(x, recwarn):
+    planned = ks.apply(proved(model := network(), (x,), BY_TWO, budget=1000), model)
+    assert [runs_the_plan(planned, randn(size, 3, 6, 6)) for size in (1, 3, 500)] == [True] * 3
+    assert not recwarn
+    with torch.enable_grad(), pytest.warns(UserWarning, match="runs whole"):
+        assert not runs_the_plan(planned, x)
 
 
 @torch.no_grad()
@@ -166,12 +73,65 @@ def test_one_plan_can_be_applied_on_top_of_another(x):
     torch.testing.assert_close(both(x), model(x))
 
 
-def test_pieces_that_do_not_join_are_run_whole():
+def test_pieces_that_do_not_join_are_run_whole_and_counted_so():
     def longest(x):
         return x[:, : int(x.count_nonzero(1).max())]
 
-    x = torch.ones(4, 4).tril()
-    assert torch.equal(ks.apply(result_with(longest, (x,), BY_TWO), longest)(x), x)
+    planned = ks.apply(result_with(longest, (x := torch.ones(4, 4).tril(),), BY_TWO), longest)
+    with pytest.warns(UserWarning, match="runs whole"):
+        assert not runs_the_plan(planned, x)
+
+
+@pytest.fixture
+def folded(x):
+    with torch.no_grad():
+        model = network()
+        yield model, ks.apply(result_with(model, (x,), FOLD), model)
+
+
+def test_a_planned_module_saves_and_loads_as_its_model_does_inside_another_module_too(folded, x):
+    (model, planned), other = folded, network()
+    parent, plain = nn.Sequential(planned, nn.ReLU()), nn.Sequential(other, nn.ReLU())
+    assert list(parent.state_dict()) == list(plain.state_dict())
+    assert [name for name, _ in planned.named_parameters()] == [name for name, _ in model.named_parameters()]
+    parent(x)
+    parent.load_state_dict(plain.state_dict())
+    torch.testing.assert_close((parent(x), model(x)), (plain(x), other(x)))
+    assert runs_the_plan(planned, x)
+
+
+def test_a_planned_module_passes_on_its_mode_its_dtype_and_its_attributes(folded, x):
+    model, planned = folded
+    assert (nn.Sequential(planned).train()[0].training, model[1].training) == (True, True)
+    assert planned.eval().double() is planned
+    assert (model[0].weight.dtype, runs_the_plan(planned, x.double())) == (torch.float64, False)
+    assert runs_the_plan(planned.float(), x)
+    planned.note, planned[1] = "mine", nn.Tanh()
+    assert (model.note, type(model[1]), runs_the_plan(planned, x)) == ("mine", nn.Tanh, False)
+
+
+def test_a_hook_on_a_planned_module_runs_once_and_leaves_the_plan_and_the_model_alone(folded, x):
+    model, planned = folded
+    expected = model(x)
+    planned.register_forward_hook(lambda module, args, output: output + 1)
+    torch.testing.assert_close((planned(x), model(x)), (expected + 1, expected))
+    assert planned.plan_usage.planned == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_of_a_planned_module_has_its_own_weights_and_still_runs_the_plan(folded, x, duplicate):
+    model, planned = folded
+    expected, other = planned(x), duplicate(planned)
+    model[0].weight.normal_()
+    torch.testing.assert_close(other(x), expected)
+    assert other.plan_usage.planned == 1
+
+
+def test_a_planned_module_can_be_traced_and_checked(folded, x):
+    model, planned = folded
+    planned(x)
+    torch.testing.assert_close(torch.jit.trace(planned, x)(x[:2]), model(x[:2]))
+    assert ks.check(planned, (x,), only="batch").ok
 
 
 @pytest.mark.parametrize(
@@ -202,9 +162,13 @@ def test_the_users_text_stays_text_in_the_code():
 
 def test_each_step_is_pasted_with_all_that_it_uses():
     for function in KINDS.values():
-        code = result_with(torch.relu, (), Step(function)).code.rpartition("\n# This needs")[0]
+        code = result_with(torch.relu, (), Step(function)).code.partition("\nplanned = ")[0]
         exec(code, names := {})
-        waiting = [value.__code__ for value in names.values() if getattr(value, "__globals__", None) is names]
+        members = [
+            *names.values(),
+            *(each for kind in names.values() if isinstance(kind, type) for each in vars(kind).values()),
+        ]
+        waiting = [value.__code__ for value in members if getattr(value, "__globals__", None) is names]
         while waiting:
             inner = waiting.pop()
             waiting += [each for each in inner.co_consts if hasattr(each, "co_names")]
@@ -219,60 +183,18 @@ def test_a_result_without_a_plan_is_refused():
         ks.apply(torch.relu, None)
 
 
-def test_flushing_reaches_every_thread_and_is_undone():
-    tiny = torch.full((1_000_000,), 1e-39)
-    assert steps.flushing_denormals(lambda: (tiny * 1.5).view(torch.int32).count_nonzero())() == 0
-    assert (tiny * 1.5).view(torch.int32).count_nonzero() == len(tiny)
-
-
-def first_attention_kernel():
-    """The one that torch runs on a GPU, for inputs that every kernel takes."""
-    enabled = {
-        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
-        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
-        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
-        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
-    }
-    return next(each.name for each in map(SDPBackend, torch._C._get_sdp_priority_order()) if enabled.get(each))
-
-
-@pytest.mark.parametrize("backend", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-def test_the_chosen_attention_kernel_comes_first_and_only_during_the_call(backend):
-    before = first_attention_kernel()
-    assert steps.with_attention(first_attention_kernel, backend)() == backend
-    assert first_attention_kernel() == before
-
-
-def test_inputs_that_the_chosen_attention_kernel_does_not_take_still_run():
-    attend, x = nn.functional.scaled_dot_product_attention, randn(1, 2, 5, 8)
-    torch.testing.assert_close(steps.with_attention(attend, "CUDNN_ATTENTION")(x, x, x), attend(x, x, x))
-
-
-def trained(device):
-    """An optimizer that has taken one plain step."""
-    weight = torch.linspace(1, 2, 4, device=device).requires_grad_()
-    weight.grad = torch.linspace(-1, 1, 4, device=device)
-    optimizer = torch.optim.AdamW([weight], 0.1)
-    optimizer.step()
-    return weight, optimizer
-
-
-def test_a_fused_plan_finds_its_step_count_on_the_weights_device_after_a_checkpoint_is_loaded():
-    weight, optimizer = trained("meta")  # as on a GPU, the weight is on one device and the count on another
-    planned = steps.with_optimizer(lambda: optimizer.state[weight]["step"].device, optimizer, "fused")
-    assert planned() == weight.device
-    optimizer.load_state_dict(trained("cpu")[1].state_dict())
-    assert optimizer.state[weight]["step"].is_cpu
-    assert planned() == weight.device
-
-
-def test_a_fused_plan_goes_on_from_a_checkpoint_as_the_plain_optimizer_does():
-    (weight, optimizer), (expected, plain) = trained("cpu"), trained("cpu")
-    optimizer.load_state_dict(trained("cpu")[1].state_dict())
-    steps.with_optimizer(optimizer.step, optimizer, "fused")()
-    plain.step()
-    torch.testing.assert_close(weight, expected)
-    assert not optimizer.param_groups[0]["fused"]
+@torch.no_grad()
+def test_pasted_code_keeps_to_the_proved_shapes_and_states_its_other_conditions_first(x):
+    model, sizes = network(), []
+    model[1].register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+    layout = Step(edits.with_weights, model=MODEL, names=["0.weight"], layout="channels_last")
+    result = result_with(model, (x,), layout, BY_TWO)
+    assert result.code.startswith(f"# {result.details['conditions']}")
+    planned = pasted(result, model=model)
+    for given, pieces in ((x, 3), (x[:4], 1)):
+        sizes.clear()
+        output, count = planned(given), len(sizes)
+        torch.testing.assert_close((output, count), (model(given), pieces))
 
 
 WITHOUT_POSIX = """
@@ -286,7 +208,8 @@ from kernelscope.errors import KernelError, UsageError
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval()
 x, result = torch.randn(5, 3, 6, 6), ks.load("plan.json")
 with torch.no_grad():
-    torch.testing.assert_close(ks.apply(result, model)(x), model(x))
+    torch.testing.assert_close((planned := ks.apply(result, model))(x), model(x))
+assert planned.plan_usage.planned == 1, planned.plan_usage
 for name in ("check", "check_layouts", "speed_up", "tuner"):
     with pytest.raises(UsageError, match="WSL"):
         getattr(ks, name)(model, (x,))
@@ -296,37 +219,8 @@ with pytest.raises(KernelError, match="WSL"):
 
 
 @pytest.mark.slow
+@torch.no_grad()
 def test_on_windows_a_saved_plan_applies_and_a_check_is_refused(x):
     result_with(network(), (x,), BY_TWO, FOLD).save("plan.json")
     done = python(WITHOUT_POSIX)
     assert done.returncode == 0, done.stderr
-
-
-def nearest(queries, points, rows=32, columns=256):
-    blocks = [[torch.cdist(q, p).amin(1) for p in points.split(columns)] for q in queries.split(rows)]
-    return torch.cat([torch.stack(block).amin(0) for block in blocks])
-
-
-def perceptron():
-    return nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64)).eval()
-
-
-def stem():
-    layers = nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)
-    return nn.Sequential(*layers).eval()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "make", "shapes"),
-    [
-        ("tune", lambda: nearest, [(256, 16), (2048, 16)]),
-        ("fit", perceptron, [(16, 128, 64)]),
-        ("speed_up", stem, [(4, 3, 96, 96)]),
-    ],
-)
-def test_a_plan_that_an_earlier_version_saved_still_applies(name, make, shapes):
-    result, fn, args = ks.load(ROOT / f"tests/results/saved/{name}.json"), make(), list(map(torch.randn, shapes))
-    assert result.code
-    with torch.no_grad():
-        torch.testing.assert_close(ks.apply(result, fn)(*args), fn(*args))

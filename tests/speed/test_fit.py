@@ -12,6 +12,8 @@ from support import only_error, pasted, peak_of, python
 
 KIB = 1024
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*may need")
+
 
 @pytest.fixture(autouse=True)
 def _short_races(monkeypatch):
@@ -65,6 +67,7 @@ def test_at_batch_one_the_modules_that_keep_tokens_apart_are_split():
     result = ks.fit(model, args, budget=120 * KIB)
     assert result.details["change"].startswith("model.*.mlp (2 modules) in pieces")
     assert_fitted(result, model, args, 120 * KIB, [(randn(3, 101, 8),), (randn(1, 1, 8),)])
+    assert peak_of(ks.apply(result, model), x := randn(6, 256, 8)) <= 120 * KIB + x.nbytes
 
 
 @torch.no_grad()
@@ -114,6 +117,55 @@ def test_what_mixes_the_items_is_not_split_and_the_tensor_at_the_peak_is_named(m
         ks.apply(result, model)
 
 
+def over_capacity(x):
+    return x * ((x[:, :1] > 0).cumsum(0) <= 100)
+
+
+def asserting(x):
+    assert not x.isinf().any()
+    return x
+
+
+def logging(x):
+    print(x.max().item())
+    return x
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("prepare", "splits"),
+    [
+        (lambda x: x / 255 if x.max() > 200 else x, False),
+        (lambda x: x / 255 if x.max().item() > 200 else x, False),
+        (lambda x: x / 255 if x.numpy().max() > 200 else x, False),
+        (lambda x: torch.where(x.amax() > 200, x / 255, x), False),
+        (lambda x: x / x.abs().nan_to_num().max().clamp(min=200), False),
+        (over_capacity, False),
+        (asserting, True),
+        (logging, True),
+        (lambda x: x + torch.ones(8).to(x) + x.new_ones(8), True),
+        (lambda x: torch.stack([row / row.abs().max() for row in x]), True),
+    ],
+)
+def test_a_batch_is_not_split_if_its_samples_would_affect_each_other_on_other_values(prepare, splits):
+    model = mlp()
+    plan = ks.fit(lambda x: model(prepare(x)), (randn(64, 8),), budget=40 * KIB).details["plan"]
+    assert [step["step"] for step in plan["steps"]] == ["split" if splits else "split_modules"]
+
+
+def test_with_gradients_on_the_budget_holds_for_the_backward_pass_too():
+    model, x = nn.Sequential(*(mlp() for _ in range(6))), randn(256, 8)
+
+    def trained(fn):
+        model.zero_grad()
+        return peak_of(lambda: fn(x).sum().backward())
+
+    result = ks.fit(model, (x,), budget=(budget := trained(model) // 2))
+    assert result.details["given_peak_bytes"] == pytest.approx(trained(model), rel=0.02)
+    assert trained(ks.apply(result, model)) <= budget
+    assert not ks.fit(mlp(), (x,), budget=1.2 * 2 * 256 * 256 * 4).ok  # enough for its forward pass alone
+
+
 @torch.no_grad()
 def test_code_that_is_wrong_at_batch_one_never_gets_a_piece_of_one():
     model = mlp()
@@ -125,7 +177,6 @@ def test_code_that_is_wrong_at_batch_one_never_gets_a_piece_of_one():
     assert_fitted(ks.fit(pooled, args, budget=150 * KIB), pooled, args, 150 * KIB, [(randn(5, 32, 8),)], pooled=pooled)
 
 
-@torch.no_grad()
 @torch.no_grad()
 def test_a_value_for_all_samples_may_become_one_for_each():
     model, x = mlp(), randn(8, 32, 8)

@@ -16,9 +16,11 @@ from kernelscope.calls.call import Call
 from kernelscope.engine.examination import allowance_of, examine
 from kernelscope.measure import race
 from kernelscope.measure.heap import has_glibc
+from kernelscope.measure.statistics import Ratio
 from kernelscope.speed.speedup import catalogue
 from kernelscope.speed.speedup.speed_up import try_changes
 from kernelscope.speed.trace import traced
+from kernelscope.speed.trials import Trials
 from support import fake_machine, kinds, pasted
 
 
@@ -129,6 +131,27 @@ def test_a_layout_with_a_known_error_is_not_recommended(clock):
     assert result.code == ""
 
 
+@torch.no_grad()
+def test_a_combination_is_not_recommended_where_its_part_is_the_faster(clock, monkeypatch):
+    def confirm(trials, *args, **kwargs):
+        """The search was misled, and the last races show it."""
+        as_it_was(trials, *args, **kwargs)
+        for trial in trials.tried.values():
+            trial.ratio = Ratio(*{1: (0.5, 0.4, 0.6), 2: (0.55, 0.45, 0.65)}[len(trial.changed.changes)])
+
+    def doubled(x):
+        clock.spend(1e-3 * (1 + x.is_contiguous()) * torch.get_num_threads())
+        return x * 2
+
+    as_it_was = Trials.confirm
+    monkeypatch.setattr(Trials, "confirm", confirm)
+    rows = rows_of(ks.speed_up(doubled, (randn(2, 4, 8, 8),)))
+    assert [rows[name]["recommended"] for name in ("channels_last input", "channels_last input + 1 thread")] == [
+        True,
+        False,
+    ]
+
+
 class Tied(nn.Module):
     def __init__(self, clock):
         super().__init__()
@@ -160,9 +183,10 @@ def test_fewer_threads_are_recommended_only_when_the_cores_were_free(monkeypatch
 def test_a_faster_change_that_keeps_the_loss_and_spoils_the_gradients_is_not_recommended(clock):
     model = nn.Conv2d(4, 4, 3)
     optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_pre_hook(lambda own, *_: clock.spend(1e-3 if own.param_groups[0]["fused"] else 3e-3))
 
     def step(x):
-        clock.spend((2e-3 if x.is_contiguous() else 1e-3) * (0.5 if optimizer.param_groups[0]["fused"] else 1))
+        clock.spend(4e-3 if x.is_contiguous() else 1e-3)
         output = model(x)
         output.register_hook(lambda gradient: gradient if x.is_contiguous() else gradient.flip(1))
         (loss := output.square().mean()).backward()
@@ -259,12 +283,16 @@ def test_sentences_are_sorted_and_trimmed_only_where_the_padding_changes_nothing
     if pooling == "careless":
         assert "check_batch found" in result.details["not_tried"]["sorting by length and trimming the padding"]
         return
+    if pooling == "none":  # the outputs under the padding would change
+        assert (result.code, result.details["lossy_gain"] > 1.5) == ("", True)
+        result = ks.speed_up(embed, padded_batch(40, 3, 5, 4, 6, 3, 9, 2), lossy=True)
     assert "sorted by length" in result.details["change"]
-    assert ("Where the mask is 0" in result.summary) == (pooling == "none")
+    assert result.details["lossy"] == (pooling == "none")
     ids, mask = padded_batch(4, 11, 7, 1, 11)
     real = mask.bool() if pooling == "none" else ...
-    for fast in both_forms(result, embed, embed=embed):
+    for fast in (forms := both_forms(result, embed, embed=embed)):
         torch.testing.assert_close(fast(ids, mask)[real], embed(ids, mask)[real])
+    assert forms[0].plan_usage.planned == 1
 
 
 @torch.no_grad()
@@ -279,7 +307,7 @@ def test_bfloat16_is_tried_only_on_request_and_its_error_is_given(clock):
     result = ks.speed_up(layer, (x,), lossy=True)
     error = (ks.apply(result, layer)(x) - model(x)).abs().max() / model(x).abs().max()
     assert 0 < error <= result.details["difference"] * 1.001 < 0.02
-    assert all(words in repr(result) for words in ("This plan loses precision", "changes that lose precision:"))
+    assert all(words in repr(result) for words in ("This plan loses precision", "changes that alter the answer:"))
 
 
 @pytest.mark.slow

@@ -74,20 +74,20 @@ def test_the_times_in_the_trace_stay_true_when_the_first_calls_were_slow(clock):
     assert all(1 / 3 < each.seconds / (1e-3 * bowl(each.setting["rows"], 32)) < 3 for each in trace[1:])
 
 
-def test_a_pick_that_drops_the_remainder_of_a_second_argument_is_kept_to_these_shapes(clock):
+def test_a_setting_that_drops_the_remainder_of_a_second_argument_is_never_the_pick(clock):
     def total(scale, points, block=1):
         clock.spend(1e-3 / block)
         return scale * points[: len(points) // block * block].sum()
 
     result = ks.tune(total, (scale := randn(5), randn(64)), knobs={"block": [1, 16]})
-    assert (result.best, kinds(result)[0]) == ({"block": 16}, "only_at_this_size")
+    assert (result.best, kinds(result)[0]) == ({"block": 1}, "only_at_this_size")
     torch.testing.assert_close(ks.apply(result, total)(scale, points := randn(50)), total(scale, points))
 
 
 def test_settings_that_are_fast_because_they_are_wrong_are_an_error_and_never_the_pick(clock):
     def total(x, block=4):
         clock.spend(1e-3 * bowl(block, 64))
-        return x[: len(x) // block * block].sum(0)
+        return x[: len(x) // block * block if block > 16 else None].sum(0)
 
     result = ks.tune(total, (randn(48, 3),), knobs={"block": [4, 8, 16, 32, 64]})
     assert (result.best, result.ok) == ({"block": 16}, False)
@@ -193,13 +193,12 @@ def test_an_attribute_is_tuned_and_left_as_it_was_and_its_plan_stays_right_at_ot
     assert (result.best, kinds(result)) == ({path: 4}, ["only_at_this_size"])
     result.save("plan.json")
     for tuned in (ks.apply(ks.load("plan.json"), model), pasted(result, model=model)):
-        seen = []
-        with model[2].register_forward_pre_hook(lambda layer, args, seen=seen: seen.append(layer.chunk)):
-            outputs = [tuned(x), tuned(x[:7])]
+        outputs = [tuned(x), tuned(x[:7])]
+        assert [len(output.grad_fn.next_functions) for output in outputs] == [4, 1]  # the chunks that were joined
         torch.testing.assert_close(outputs, [model(x), model(x[:7])])
         with pytest.raises(RuntimeError):
             tuned(x.double())
-        assert (seen, model[0].chunk, model[2].chunk) == ([4, 0], 0, 0)
+        assert (model[0].chunk, model[2].chunk) == (0, 0)
 
 
 def test_values_of_any_kind_come_back_as_themselves_and_a_file_keeps_what_it_can(clock):
@@ -214,7 +213,7 @@ def test_values_of_any_kind_come_back_as_themselves_and_a_file_keeps_what_it_can
     result = ks.tune(mixed, (x := randn(3), torch.exp), knobs=knobs)
     assert result.best == {"op": other_exp, "tile": (2, 4), "dtype": torch.float32}
     for tuned in (ks.apply(result, mixed), pasted(result, mixed=mixed, other_exp=other_exp)):
-        torch.testing.assert_close(tuned(x, None), x.exp())
+        torch.testing.assert_close(tuned(x, torch.exp), x.exp())
     result.save("plan.json")
     assert ks.load("plan.json").best == result.best | {"op": "other_exp"}
     with pytest.raises(ks.KernelscopeError, match="other_exp, which a file cannot hold"):

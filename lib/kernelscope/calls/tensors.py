@@ -62,6 +62,12 @@ def span(tensor: Tensor) -> Tensor:
     return tensor.as_strided((reach if tensor.numel() else 0,), (1,))
 
 
+def stride_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, from the outermost in memory."""
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+
+
 def twin(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """The same values and strides in new memory, with no history."""
     tensor, device = tensor.detach(), device or tensor.device

@@ -8,6 +8,9 @@ from kernelscope.calls.walk import Reached
 
 MASK = "attention_mask"
 
+# Where a model's config keeps its kind of attention. The property without `_internal` would set its sub-configs' too.
+ATTENTION_SETTING = "config._attn_implementation_internal"
+
 # What a label holds where there is nothing to predict.
 IGNORED_LABEL = -100
 

@@ -41,6 +41,7 @@ LIBRARIES = (sysconfig.get_path("stdlib"), *(f"{Path(folder)}/" for folder in di
 PLAIN_PACKAGES = ("argparse", "collections", "types")
 OPAQUE_PACKAGES = (
     *("torch.utils.data", "torch._", "torch.fx", "torch.distributed", "IPython", "pandas", "tqdm"),
+    "kernelscope.plans",  # a planned callable leads to its own function, and to its clones through these
     "kernelscope.process",  # in a worker, the user's `open` and `os.remove` lead there
 )
 
@@ -129,12 +130,12 @@ def names_used(code: CodeType) -> list[str]:
 
 
 @lru_cache(maxsize=4096)
-def _globals_used(code: CodeType) -> tuple[str, ...]:
+def globals_used(code: CodeType) -> tuple[str, ...]:
     steps = (step for each in _with_inner_code(code) for step in dis.get_instructions(each))
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")))
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(LIBRARIES) or any(f"/{name}/" in file for name in _SITE_NAMES)
 
 
@@ -150,7 +151,7 @@ def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
 
 def _count_values(value: Any, depth: int = 3) -> int:
     """An estimate, from the first item at each depth."""
-    if depth and not (plain_type(value) or isinstance(value, (*_ATOMS, *_ENDS, nn.Module)) or _is_opaque(value)):
+    if depth and not (plain_type(value) or isinstance(value, (*_ATOMS, *_ENDS, nn.Module)) or is_opaque(value)):
         value = attributes(value)
     if not (depth and (kind := plain_type(value))):
         return 1
@@ -167,10 +168,10 @@ def is_the_users(value: type | ModuleType) -> bool:
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     if module is None or module.__name__ == "__main__":
         return True
-    return not _is_installed(vars(module).get("__file__") or LIBRARIES[0])
+    return not is_installed(vars(module).get("__file__") or LIBRARIES[0])
 
 
-def _is_opaque(value: object) -> bool:
+def is_opaque(value: object) -> bool:
     home = str(type(value).__module__)
     package = home.partition(".")[0]
     return home.startswith(OPAQUE_PACKAGES) or (package in sys.stdlib_module_names and package not in PLAIN_PACKAGES)
@@ -261,7 +262,7 @@ class _Walk:
             self.reached.bulky.add(id(value))
         else:
             yield from self._items(node)
-            if isinstance(value, nn.Module) or not (isinstance(value, list | tuple | deque) or _is_opaque(value)):
+            if isinstance(value, nn.Module) or not (isinstance(value, list | tuple | deque) or is_opaque(value)):
                 yield from self._object(node)
 
     def _items(self, node: Node) -> Iterator[Node]:
@@ -271,7 +272,7 @@ class _Walk:
             items = items_of(value)
         elif isinstance(value, UserDict) and not _is_bulky(replace(node, value=value.data)):
             items = items_of(value.data)
-        elif isinstance(value, Mapping) and node.role == "argument" and not _is_opaque(value):
+        elif isinstance(value, Mapping) and node.role == "argument" and not is_opaque(value):
             items = value.items()
         if items is not None:
             self.reached.opened.add(id(value))
@@ -306,10 +307,10 @@ class _Walk:
             yield node.named(item, name, f".__defaults__[{-1 - back}]")
         for name, item in (function.__kwdefaults__ or {}).items():
             yield node.named(item, name, f".__kwdefaults__[{name!r}]")
-        if _is_installed(code.co_filename) and function is not inspect.unwrap(self.call.fn):
+        if is_installed(code.co_filename) and function is not inspect.unwrap(self.call.fn):
             return
         self.reached.mentioned.update(mentioned)
-        for name in filter(function.__globals__.__contains__, _globals_used(code)):
+        for name in filter(function.__globals__.__contains__, globals_used(code)):
             inner = node.named(function.__globals__[name], name, f".__globals__[{name!r}]")
             self._add_variable(Variable(function.__globals__, name, inner.path))
             yield from _with_members(inner, mentioned)

@@ -1,8 +1,9 @@
-"""A plan as plain code to paste: the functions of `steps` that it uses, and the lines that call them."""
+"""A plan as plain code to paste: its conditions, the functions that it uses, and the lines that call them."""
 
 import ast
 import inspect
 import keyword
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -12,8 +13,8 @@ import torch
 from torch import nn
 
 from kernelscope.calls.call import Call, name_of
-from kernelscope.plans import steps
-from kernelscope.plans.plan import COPYING_WEIGHTS, Step
+from kernelscope.plans import clones, edits, pieces, steps
+from kernelscope.plans.plan import Step, in_layers
 from kernelscope.quantities import join_words
 from kernelscope.results.values import Named, Unsaved, encode
 
@@ -25,26 +26,29 @@ RESULT = "planned"
 def _defined(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
-    if isinstance(statement, ast.Assign):
-        return [ast.unparse(statement.targets[0])]
-    return [statement.name] if isinstance(statement, ast.FunctionDef) else []
+    if isinstance(statement, ast.Assign | ast.AnnAssign):
+        return [ast.unparse(statement.targets[0] if isinstance(statement, ast.Assign) else statement.target)]
+    return [statement.name] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else []
 
 
 @cache
 def _statements() -> list[tuple[ast.stmt, str]]:
-    source = inspect.getsource(steps)
+    source = "\n".join(map(inspect.getsource, (clones, steps, pieces, edits)))
     lines = [line.partition("  # type: ignore")[0] for line in source.splitlines()]
-    return [(each, "\n".join(lines[each.lineno - 1 : each.end_lineno])) for each in ast.parse(source).body]
+    own = (each for each in ast.parse(source).body if not str(getattr(each, "module", "")).startswith(__package__))
+    return [(each, "\n".join(lines[each.lineno - 1 : each.end_lineno])) for each in own]
 
 
 def _definitions(kinds: Iterable[str]) -> str:
-    needed, chosen = {"torch", *kinds}, list[str]()
+    needed, imports, chosen = {"torch", *kinds}, set[str](), list[str]()
     for statement, text in reversed(_statements()):  # each needs only what stands above it
         if needed.intersection(_defined(statement)):
             needed |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-            gap = {ast.FunctionDef: "\n\n", ast.Assign: "\n"}.get(type(statement), "")
-            chosen.insert(0, gap + text)
-    return "\n".join(chosen)
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                imports.add(text)
+            else:
+                chosen.insert(0, text)
+    return "\n\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])
 
 
 def _literal(value: Any, function: str) -> str:
@@ -73,12 +77,20 @@ def _argument(name: str, value: Any, function: str) -> str:
     return "\n".join([f"    {name}={opening}", *(f"        {item}" for item in items), f"    {closing},"])
 
 
-def _line(step: Step, inner: str, function: str) -> str:
-    arguments = [inner, *(f"{name}={_literal(value, function)}" for name, value in step.settings.items())]
-    if len(line := f"{RESULT} = {step.kind}({', '.join(arguments)})") <= WIDTH and "\n" not in line:
+def _expression(step: Step, inner: list[str], function: str) -> str:
+    arguments = [*inner, *(f"{name}={_literal(value, function)}" for name, value in step.settings.items())]
+    if len(line := f"{step.kind}({', '.join(arguments)})") + len(f"{RESULT} = ") <= WIDTH and "\n" not in line:
         return line
-    rows = [_argument(name, value, function) for name, value in step.settings.items()]
-    return "\n".join([f"{RESULT} = {step.kind}(", f"    {inner},", *rows, ")"])
+    rows = [*(f"    {name}," for name in inner), *(_argument(*item, function) for item in step.settings.items())]
+    return "\n".join([f"{step.kind}(", *rows, ")"])
+
+
+def _statement(layer: list[Step], inner: str, function: str, passed: list[str]) -> str:
+    if not layer[0].is_edit:
+        return f"{RESULT} = {_expression(layer[0], [inner], function)}"
+    rows = [f"{row}," for row in (inner, *(_expression(step, [], function) for step in layer))]
+    rows += [f"arguments=[{', '.join(passed)}],"] if passed else []
+    return "\n".join([f"{RESULT} = on_clones(", *(textwrap.indent(row, "    ") for row in rows), ")"])
 
 
 def function_name(call: Call) -> str:
@@ -91,13 +103,17 @@ def function_name(call: Call) -> str:
     return name if inspect.isfunction(call.fn) and name.isidentifier() and not keyword.iskeyword(name) else "fn"
 
 
-def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str] = ()) -> str:
-    function = function_name(call)
+def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str]) -> str:
+    """The `notes` come first."""
+    function, layers = function_name(call), in_layers(plan)
     used = [value.name for step in plan for value in step.settings.values() if isinstance(value, Named)]
+    arguments = dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
+    passed = [name for name in arguments if name in {re.split(r"[.[]", each)[0] for each in used}]
     yours = join_words(list(dict.fromkeys(filter(None, [function, *used]))))
-    comments = [f"This needs your own {yours}. Call {RESULT} in place of {function}.", *notes]
-    if any(step.kind in COPYING_WEIGHTS for step in plan):
+    comments = [*notes, f"This needs your own {yours}. Call {RESULT} in place of {function}."]
+    if any(step.copies_weights for step in plan):
         comments.append("It holds a copy of the weights, so run these lines again whenever they change.")
-    lines = [f"# {row}" for comment in comments for row in textwrap.wrap(comment, WIDTH)]
-    lines += [_line(step, RESULT if index else function, function) for index, step in enumerate(plan)]
-    return f"{_definitions(step.kind for step in plan)}\n\n\n" + "\n".join(lines) + "\n" if plan else ""
+    first = [f"# {row}" for comment in comments for row in textwrap.wrap(comment, WIDTH)]
+    kinds = [*(step.kind for step in plan), *("on_clones" for step in plan if step.is_edit)]
+    last = [_statement(layer, RESULT if index else function, function, passed) for index, layer in enumerate(layers)]
+    return "\n".join([*first, _definitions(kinds), "", "", *last, ""])

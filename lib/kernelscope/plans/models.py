@@ -1,21 +1,16 @@
-"""The models and optimizers of a call, by name, and what a plan remembers of them and of the arguments."""
+"""The models and optimizers of a call, by name, and what a plan remembers of each model's architecture."""
 
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from kernelscope.calls.call import Call
 from kernelscope.calls.walk import Reached
-from kernelscope.plans.steps import by_path
 from kernelscope.quantities import plural
 from kernelscope.results.values import Named
-
-# A weight of 0 often switches off a part of the call, which is then not checked.
-ZERO = "0.0"
 
 
 class Part(NamedTuple):
@@ -59,7 +54,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def describe(model: nn.Module) -> dict[str, str]:
+def architecture_of(model: nn.Module) -> dict[str, str]:
     """The same for the same architecture, whatever its weights hold."""
     modules = list(model.named_modules())
     layers = [
@@ -74,20 +69,4 @@ def describe(model: nn.Module) -> dict[str, str]:
     return {
         "text": f"a {type(model).__name__} of {plural(len(modules), 'module')} and {plural(count, 'parameter')}",
         "layers": _digest(layers),
-        "modes": _digest([module.training for _, module in modules]),
     }
-
-
-def form_of(call: Call) -> dict[str, str]:
-    """What must stay the same about the arguments, for a split to be the one that was proved. Sizes may change."""
-    form = {}
-    for path, leaf in by_path(call.args, call.kwargs)[0].items():
-        if isinstance(leaf, Tensor):
-            form[path] = f"a tensor of {plural(leaf.ndim, 'dimension')}"
-        elif isinstance(leaf, bool):
-            form[path] = str(leaf)
-        elif isinstance(leaf, float) and leaf == 0:
-            form[path] = ZERO
-        elif isinstance(leaf, str):
-            form[path] = f"the text with the digest {_digest(leaf)}"
-    return form

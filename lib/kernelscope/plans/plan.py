@@ -1,34 +1,37 @@
 """The steps of a plan as data, and that data as it is saved."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from kernelscope.errors import UsageError, shorten
-from kernelscope.plans import steps
+from kernelscope.plans import edits, pieces, steps
+from kernelscope.plans.clones import Function, on_clones
 from kernelscope.results.values import Named, decode, encode
 
-# In the order in which they wrap the call, from the inside.
-KINDS: dict[str, Callable[..., steps.Function]] = {
+# In the order in which they wrap the call, from the inside. The edits are made together.
+KINDS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         steps.with_keyword,
         steps.compiled,
-        steps.frozen,
+        edits.with_attribute,
+        edits.with_weights,
+        edits.folding_norms,
+        edits.compiled_model,
+        edits.split_modules,
+        edits.checkpoint,
+        edits.checkpoint_runs,
+        edits.with_optimizer,
         steps.with_own_kernels,
         steps.repairing_strides,
+        steps.with_attention,
         steps.with_inputs,
         steps.in_bfloat16,
         steps.with_contiguous_outputs,
-        steps.split,
-        steps.sorted_by_length,
-        steps.split_modules,
-        steps.checkpoint,
-        steps.checkpoint_runs,
-        steps.folding_norms,
-        steps.with_weights,
-        steps.with_attribute,
-        steps.with_attention,
-        steps.with_optimizer,
+        pieces.split,
+        pieces.sorted_by_length,
         steps.without_autograd,
         steps.flushing_denormals,
         steps.with_threads,
@@ -36,15 +39,15 @@ KINDS: dict[str, Callable[..., steps.Function]] = {
     )
 }
 
-COMPILING = {"compiled", "frozen"}
-COPYING_WEIGHTS = {"frozen", "folding_norms", "with_weights"}
+# These handle each op as it comes, which compiled code does not allow.
+HANDLING_OPS = {"with_own_kernels", "repairing_strides", "with_attention", "flushing_denormals"}
 SPLITTING = {"split", "sorted_by_length", "split_modules"}
 
 
 class Step:
-    """One of the functions of `steps`, with its arguments."""
+    """One of the functions in `KINDS`, with its arguments."""
 
-    def __init__(self, function: Callable[..., steps.Function], /, **settings: Any) -> None:
+    def __init__(self, function: Callable[..., Any], /, **settings: Any) -> None:
         self.kind, self.settings = function.__name__, settings
         # Made once, so that the copy which a worker gets is equal to it, whatever the values are.
         has_objects = "'object'" in repr(self.saved())
@@ -55,6 +58,29 @@ class Step:
 
     def __hash__(self) -> int:
         return hash(self._key[:2])
+
+    @property
+    def is_edit(self) -> bool:
+        return KINDS[self.kind].__module__ == edits.__name__
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.kind in ("compiled", "compiled_model")
+
+    @property
+    def copies_weights(self) -> bool:
+        return self.kind in ("folding_norms", "with_weights") or bool(self.settings.get("freezing"))
+
+    def copied(self, named: Mapping[str, Any], every: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The tensors of which it holds a copy. Frozen code may hold `every` one that the call reaches."""
+        if self.kind == "with_weights":
+            yield from map(named[self.settings["model"].name].get_parameter, self.settings["names"])
+        elif self.kind == "folding_norms":
+            for path in (*self.settings["pairs"], *self.settings["pairs"].values()):
+                module = named[self.settings["model"].name].get_submodule(path)
+                yield from (*module.parameters(), *module.buffers())
+        elif self.copies_weights:
+            yield from every
 
     def saved(self) -> dict[str, Any]:
         return {"step": self.kind, "settings": {name: encode(value) for name, value in self.settings.items()}}
@@ -75,11 +101,25 @@ def in_order(plan: Iterable[Step]) -> tuple[Step, ...]:
     return tuple(sorted(dict.fromkeys(plan), key=lambda step: list(KINDS).index(step.kind)))
 
 
-def build(plan: Iterable[Step], fn: steps.Function, named: Mapping[str, Any]) -> steps.Function:
-    named, planned = {**named, "": fn}, fn
+def in_layers(plan: Iterable[Step]) -> list[list[Step]]:
+    """Each step by itself, but the edits as one."""
+    layers: list[list[Step]] = []
     for step in plan:
-        settings = {
-            key: named[value.name] if isinstance(value, Named) else value for key, value in step.settings.items()
-        }
-        planned = KINDS[step.kind](planned, **settings)
+        if step.is_edit and layers and layers[-1][0].is_edit:
+            layers[-1].append(step)
+        else:
+            layers.append([step])
+    return layers
+
+
+def build(plan: Iterable[Step], fn: Function, named: Mapping[str, Any], arguments: Iterable[Any]) -> Function:
+    def made(step: Step, *inner: Function) -> Any:
+        own = {key: named[value.name] if isinstance(value, Named) else value for key, value in step.settings.items()}
+        return KINDS[step.kind](*inner, **own)
+
+    named, planned = {**named, "": fn}, fn
+    for layer in in_layers(plan):
+        planned = (
+            on_clones(planned, *map(made, layer), arguments=arguments) if layer[0].is_edit else made(layer[0], planned)
+        )
     return planned

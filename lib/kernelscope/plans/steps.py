@@ -1,59 +1,28 @@
-"""Every step that a plan can have. Each takes a function and returns a new one, and leaves the model as it is.
+"""The steps that wrap a call. Each takes a function and returns a new one, and switches nothing for other threads.
 
 The code that a user pastes is cut from this file, so it may import nothing private of kernelscope's.
 """
 
-import contextlib
 import ctypes
-import functools
-import inspect
-import random
+import hashlib
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from kernelscope import kernels
+from kernelscope.plans.clones import Function
 
-Function = Callable[..., Any]
+# A step that has had to run this thread's call as given leaves the `reason` here.
+FALLBACK = threading.local()
 
-
-def within(fn: Function, context: Callable[[], Any]) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return fn(*args, **kwargs)
-
-    return call
-
-
-def patched(fn: Function, patches: list[tuple[Any, str, Any]]) -> Function:
-    """Each (object, attribute, value) holds during a call, and is undone however the call ends."""
-    lock = threading.RLock()
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with lock, contextlib.ExitStack() as undo:
-            for holder, name, value in patches:
-                own = getattr(holder, "__dict__", {})
-                before, was_own = getattr(holder, name), name in own
-                setattr(holder, name, value)
-                if name in own and not was_own:
-                    undo.callback(delattr, holder, name)
-                else:
-                    undo.callback(setattr, holder, name, before)
-            return fn(*args, **kwargs)
-
-    return call
-
-
-def with_forwards(fn: Function, modules: Iterable[nn.Module], make: Callable[[nn.Module], Function]) -> Function:
-    """Each new forward keeps the signature of the old, which some libraries read."""
-    return patched(fn, [(module, "forward", functools.wraps(module.forward)(make(module))) for module in modules])
+# The digests of those that this process has compiled.
+COMPILED_GRAPHS: set[str] = set()
 
 
 def with_keyword(fn: Function, name: str, value: Any, position: int | None = None) -> Function:
@@ -67,39 +36,45 @@ def with_keyword(fn: Function, name: str, value: Any, position: int | None = Non
     return call
 
 
-def with_attribute(fn: Function, model: nn.Module, paths: list[str], value: Any) -> Function:
-    patches = []
-    for path in paths:
-        holder: Any = model
-        *parents, name = path.split(".")
-        for parent in parents:
-            holder = holder[int(parent)] if isinstance(holder, list | tuple) else getattr(holder, parent)
-        patches.append((holder, name, value))
-    return patched(fn, patches)
-
-
 def with_threads(fn: Function, threads: int) -> Function:
-    """To save the switch in each call, call torch.set_num_threads once at the start of your program."""
+    """torch.set_num_threads would also set the count of every thread that starts meanwhile."""
+    library = ctypes.CDLL(torch._C.__file__)
+    set_for_openmp, set_for_mkl = library.omp_set_num_threads, getattr(library, "MKL_Set_Num_Threads_Local", int)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        before = torch.get_num_threads()
-        if before == threads:
-            return fn(*args, **kwargs)
-        torch.set_num_threads(threads)
+        before, of_mkl = torch.get_num_threads(), set_for_mkl(threads)
+        set_for_openmp(threads)
         try:
             return fn(*args, **kwargs)
         finally:
-            torch.set_num_threads(before)
+            set_for_openmp(before)
+            set_for_mkl(of_mkl)
 
     return call
 
 
-def only_at_shapes(fn: Function, shapes: list[tuple[int, ...]], otherwise: Function | None) -> Function:
-    """For a plan that was shown to fail at other sizes."""
+def has_shape(shape: Sequence[int], proved: Sequence[int | str], sizes: Mapping[str, Any], met: dict[str, int]) -> bool:
+    """A name in `proved` stands for one size, within its range in `sizes`. `met` has those of the other tensors."""
+    for size, wanted in zip(shape, proved, strict=False):
+        low, high = sizes[wanted] if isinstance(wanted, str) else (wanted, wanted)
+        if size < low or (high is not None and size > high):
+            return False
+        if isinstance(wanted, str) and met.setdefault(wanted, size) != size:
+            return False
+    return len(shape) == len(proved)
+
+
+def only_at_shapes(
+    fn: Function, shapes: list[Any], otherwise: Function | None, sizes: Mapping[str, Any] | None = None
+) -> Function:
+    """Tensors of other shapes go to `otherwise`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = [tuple(x.shape) for x in pytree.tree_leaves((args, sorted(kwargs.items()))) if isinstance(x, Tensor)]
-        if given == shapes:
+        met: dict[str, int] = {}
+        if len(given) == len(shapes) and all(
+            has_shape(*pair, sizes or {}, met) for pair in zip(given, shapes, strict=True)
+        ):
             return fn(*args, **kwargs)
         if otherwise is None:
             raise ValueError(f"This setting holds for tensors of shapes {shapes}, not {given}. Tune again for those.")
@@ -119,53 +94,79 @@ def without_autograd(fn: Function) -> Function:
     return call
 
 
+def with_ops(fn: Function, run: Callable[[Any, Any, dict[str, Any]], Any]) -> Function:
+    """`run` gets each of torch's ops with its arguments, in this thread only."""
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(op, args, kwargs or {})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with Mode():
+            return fn(*args, **kwargs)
+
+    return call
+
+
 def with_attention(fn: Function, backend: str) -> Function:
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+    """It calls that kernel wherever it takes the inputs. torch's own switches would hold for every thread."""
+    aten, cuda, kind = torch.ops.aten, torch.backends.cuda, backend.lower()
 
-    # Inputs that the chosen kernel does not take still have the plain one.
-    backends = [SDPBackend.__members__[backend], SDPBackend.MATH]
-    # In torch's own order the plain one comes before cuDNN's. Before torch 2.6 that order cannot be changed.
-    in_order = {"set_priority": True} if "set_priority" in inspect.signature(sdpa_kernel).parameters else {}
-    return within(fn, lambda: sdpa_kernel(backends, **in_order))
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Any:
+        is_grouped = options.pop("enable_gqa", False)
+        options |= {"dropout_p": dropout_p, "is_causal": is_causal}
+        if is_grouped or query.is_nested or torch.is_autocast_enabled(query.device.type):
+            return None
+        if kind == "math":
+            if attn_mask is not None and attn_mask.dtype == torch.bool:
+                attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
+            return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, **options)[0]
+        if attn_mask is not None or not query.is_cuda or query.shape[-1] % 8:
+            return None
+        if not getattr(cuda, f"can_use_{kind}")(cuda.SDPAParams(query, key, value, None, dropout_p, is_causal, False)):
+            return None
+        if kind != "flash_attention":
+            options |= {"attn_bias": None, "compute_log_sumexp": torch.is_grad_enabled()}
+        return getattr(aten, f"_scaled_dot_product_{kind}")(query, key, value, **options)[0]
 
+    def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = attend(*args, **kwargs) if op is nn.functional.scaled_dot_product_attention else None
+        return op(*args, **kwargs) if output is None else output
 
-def with_optimizer(fn: Function, optimizer: torch.optim.Optimizer, kind: str) -> Function:
-    """`kind` is fused or foreach. Passing that to the optimizer's constructor does the same."""
-
-    def move_step_counts() -> None:
-        """A fused step wants each count beside its weight. A plain step and load_state_dict leave it on the CPU."""
-        for weight, state in optimizer.state.items():
-            if isinstance(state.get("step"), Tensor) and state["step"].device != weight.device:
-                state["step"] = state["step"].to(weight.device, torch.float32)
-
-    @contextlib.contextmanager
-    def switched() -> Iterator[None]:
-        if kind == "fused":
-            move_step_counts()
-        flags: list[dict[str, Any]] = [
-            {name: group[name] for name in ("fused", "foreach") if name in group} for group in optimizer.param_groups
-        ]
-        for group, own in zip(optimizer.param_groups, flags, strict=True):
-            group.update({name: name == kind for name in own})
-        try:
-            yield
-        finally:
-            for group, own in zip(optimizer.param_groups, flags, strict=False):
-                group.update(own)
-
-    return within(fn, switched)
+    return with_ops(fn, run)
 
 
 def flushing_denormals(fn: Function) -> Function:
-    """torch.set_flush_denormal reaches only the thread that calls it, so each of OpenMP's threads is made to."""
+    """torch.set_flush_denormal reaches only the thread that calls it, so each of this one's OpenMP threads is made to.
+
+    This thread itself flushes only inside an op, since a thread that it starts would keep the setting for good.
+    """
     on_each_thread = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     switch = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda flush: torch.set_flush_denormal(bool(flush)) and None)
+
+    def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        torch.set_flush_denormal(True)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            torch.set_flush_denormal(False)
+
+    flushing = with_ops(fn, run)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         was_flushing = sys.float_info.min / 2 == 0
         on_each_thread(switch, ctypes.c_void_p(1), torch.get_num_threads(), 0)
+        torch.set_flush_denormal(False)
         try:
-            return fn(*args, **kwargs)
+            return flushing(*args, **kwargs)
         finally:
             on_each_thread(switch, ctypes.c_void_p(was_flushing), torch.get_num_threads(), 0)
 
@@ -211,225 +212,83 @@ def with_contiguous_outputs(fn: Function) -> Function:
     return lambda *args, **kwargs: pytree.tree_map_only(Tensor, Tensor.contiguous, fn(*args, **kwargs))
 
 
-def with_weights(fn: Function, model: nn.Module, names: list[str], layout: str) -> Function:
-    """It keeps a copy of those weights."""
-    weights = [model.get_parameter(name) for name in names]
-    return patched(fn, [(weight, "data", laid_out(weight.data, layout)) for weight in weights])
-
-
 def repairing_strides(fn: Function) -> Function:
-    class Repair(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            output = op(*args, **(kwargs or {}))
-            return laid_out(output, "repaired") if type(output) is Tensor else output
+    def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = op(*args, **kwargs)
+        return laid_out(output, "repaired") if type(output) is Tensor else output
 
-    return within(fn, Repair)
+    return with_ops(fn, run)
 
 
 def with_own_kernels(fn: Function) -> Function:
     """kernelscope's kernels take the place of torch's. They hand back to torch what they are no faster at."""
     products = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 
-    class Swap(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            if op in products and not kwargs:
-                return kernels.matmul(*args)
-            if op in (torch.baddbmm, Tensor.baddbmm) and kwargs.keys() <= {"alpha", "beta"}:
-                return kernels.baddbmm(*args, **kwargs)
-            if op is nn.functional.interpolate and args[0].dtype == torch.uint8 and args[0].is_cpu:
-                is_pair = isinstance(kwargs["size"], tuple | list) and len(kwargs["size"]) == 2
-                if is_pair and kwargs["mode"] == "bilinear" and not kwargs["align_corners"]:
-                    return kernels.resize_bilinear(args[0], kwargs["size"], antialias=kwargs["antialias"])
-            return op(*args, **kwargs)
+    def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op in products and not kwargs:
+            return kernels.matmul(*args)
+        if op in (torch.baddbmm, Tensor.baddbmm) and kwargs.keys() <= {"alpha", "beta"}:
+            return kernels.baddbmm(*args, **kwargs)
+        if op is nn.functional.interpolate and args[0].dtype == torch.uint8 and args[0].is_cpu:
+            is_pair = isinstance(kwargs["size"], tuple | list) and len(kwargs["size"]) == 2
+            if is_pair and kwargs["mode"] == "bilinear" and not kwargs["align_corners"]:
+                return kernels.resize_bilinear(args[0], kwargs["size"], antialias=kwargs["antialias"])
+        return op(*args, **kwargs)
 
-    return within(fn, Swap)
+    return with_ops(fn, run)
 
 
-def folding_norms(fn: Function, model: nn.Module, pairs: dict[str, str], layout: str | None = None) -> Function:
-    """Each convolution takes over the batch norm that follows it, in a copy of its weights. For inference only."""
-
-    def if_unobserved(fast: Function, forward: Function, convolution: nn.Module, norm: nn.Module) -> Function:
-        """Autograd and hooks must see what lies between the two."""
-        hooks = convolution._forward_hooks, norm._forward_pre_hooks, norm._forward_hooks
-        return lambda input: forward(input) if torch.is_grad_enabled() or any(hooks) else fast(input)
-
-    patches = []
-    for names in pairs.items():
-        convolution, norm = map(model.get_submodule, names)
-        folded = nn.utils.fuse_conv_bn_eval(convolution, norm)  # type: ignore[type-var, arg-type]
-        if layout:
-            folded.weight.data = laid_out(folded.get_parameter("weight").data, layout)
-        patches.append((convolution, "forward", if_unobserved(folded.forward, convolution.forward, convolution, norm)))
-        patches.append((norm, "forward", if_unobserved(lambda input: input, norm.forward, convolution, norm)))
-    return patched(fn, patches)
+def digest_of(graph: Any) -> str:
+    """Of its ops, constants and inputs. It is the same in every process, and at any value of a size that may vary."""
+    places, facts = {node: index for index, node in enumerate(graph.graph.nodes)}, list[Any]()
+    for node in places:
+        if node.op.startswith("call") or node.op == "output":
+            arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{places[each]}")
+            facts.append((getattr(node.target, "__name__", node.target), arguments))
+        elif isinstance(value := node.meta.get("example_value"), Tensor):
+            facts.append(
+                (value.dtype, value.device.type, [size if type(size) is int else "any" for size in value.shape])
+            )
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(facts)).encode()).hexdigest()[:16]
 
 
-def compiled(fn: Function, dynamic: bool | None = None, model: nn.Module | None = None) -> Function:
-    """Given a model, only that is compiled. Random numbers stay those of eager torch."""
-    if model is not None:
-        return with_forwards(fn, [model], lambda module: compiled(module.forward, dynamic))
-    return torch.compile(fn, dynamic=dynamic, options={"fallback_random": True})
+def compiled(
+    fn: Function, dynamic: bool = False, freezing: bool = False, graphs: Iterable[str] | None = None
+) -> Function:
+    """Only the `graphs` that were judged are compiled, and any other runs eagerly. Random numbers stay eager torch's.
 
-
-def frozen(fn: Function, dynamic: bool | None = None, model: nn.Module | None = None) -> Function:
-    """Compiled with a copy of the weights built in, for inference only. Given a model, only that is compiled."""
+    With `freezing` a copy of the weights is built in, for inference only.
+    """
+    from torch._dynamo.convert_frame import compile_lock
     from torch._inductor import compile_fx, config
 
-    if model is not None:
-        return with_forwards(fn, [model], lambda module: frozen(module.forward, dynamic))
+    # Inductor's cache on disk would serve the code of other weights, where a scalar is built into it.
+    settings = {"freezing": True, "fx_graph_cache": False} if freezing else {}
+    has_run = threading.Event()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def backend(graph: Any, inputs: Any) -> Any:
+        def eagerly(*args: Any) -> Any:
+            FALLBACK.reason = "it has made a graph that was not judged, which ran eagerly"
+            return graph(*args)
+
+        if graphs is not None and digest_of(graph) not in graphs:
+            return eagerly
+        COMPILED_GRAPHS.add(digest_of(graph))
+        return compile_fx.compile_fx(graph, inputs, config_patches={"fallback_random": True})
+
+    def inner(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     # With code and a back end of its own, no other torch.compile is ever handed these frozen weights.
-    call.__code__ = call.__code__.replace()
-    fast = torch.compile(call, dynamic=dynamic, backend=lambda graph, inputs: compile_fx.compile_fx(graph, inputs))
-    # Inductor's cache on disk would serve the code of other weights, where a scalar is built into it.
-    return within(fast, lambda: config.patch(freezing=True, fallback_random=True, fx_graph_cache=False))
-
-
-def by_path(args: Any, kwargs: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
-    """The arguments' leaves under names such as args[0], and a function that puts such leaves together again."""
-    leaves, structure = pytree.tree_flatten_with_path((args, kwargs))
-    named = {("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:]): leaf for path, leaf in leaves}  # type: ignore[attr-defined]
-    return named, lambda changed: pytree.tree_unflatten(list((named | changed).values()), structure)
-
-
-def split(
-    fn: Function,
-    size: int,
-    inputs: dict[str, int | None],
-    outputs: list[int | None],
-    overlap: int = 0,
-    shared: Iterable[str] = (),
-) -> Function:
-    """Run on `size` items at a time, which see `overlap` more on each side.
-
-    `inputs` and `outputs` give the dimension along which each tensor is cut, or None for one that is not.
-    The `shared` inputs had one value for all items. If one has more now, the call runs whole.
-    """
-    cut = {path: dim for path, dim in inputs.items() if dim is not None}
+    inner.__code__ = inner.__code__.replace()
+    fast = torch.compile(inner, dynamic=dynamic, backend=backend)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        given, rebuild = by_path(args, kwargs)
-        is_known = inputs.keys() == {path for path, leaf in given.items() if isinstance(leaf, Tensor)}
-        lengths = {given[path].shape[dim] for path, dim in cut.items()} if is_known else set()
-        if len(lengths) != 1 or (length := lengths.pop()) <= size:
-            return fn(*args, **kwargs)
-        if any(given[path].shape[next(iter(cut.values()))] != 1 for path in shared):
-            return fn(*args, **kwargs)
-        wholes: list[Any] = [None] * len(outputs)
-        for start in range(0, length, size):
-            stop = min(start + size, length)
-            # Without overlap the last piece reaches back, so that every piece has the size that was tested.
-            low, high = (max(0, start - overlap), min(length, stop + overlap)) if overlap else (stop - size, stop)
-            own_args, own_kwargs = rebuild(
-                {path: given[path].narrow(dim, low, high - low) for path, dim in cut.items()}
-            )
-            parts, structure = pytree.tree_flatten(fn(*own_args, **own_kwargs))
-            for index, dim in enumerate(outputs):
-                if dim is not None:
-                    scale, rest = divmod(parts[index].shape[dim], high - low)
-                    shape = (*parts[index].shape[:dim], scale * length, *parts[index].shape[dim + 1 :])
-                    if not start:
-                        wholes[index] = parts[index].new_empty(shape)
-                    if rest or wholes[index].shape != shape:  # the pieces do not join, as texts of other lengths
-                        return fn(*args, **kwargs)
-                    count = scale * (stop - start)
-                    wholes[index].narrow(dim, scale * start, count).copy_(
-                        parts[index].narrow(dim, scale * (start - low), count)
-                    )
-            del parts
-        return pytree.tree_unflatten(wholes, structure)
+        if has_run.is_set():
+            return fast(*args, **kwargs)
+        with compile_lock, config.patch(settings):  # an older torch has one config for all threads
+            output = fast(*args, **kwargs)
+        has_run.set()
+        return output
 
     return call
-
-
-def split_modules(fn: Function, model: nn.Module, names: list[str], **how: Any) -> Function:
-    return with_forwards(fn, map(model.get_submodule, names), lambda module: split(module.forward, **how))
-
-
-def sorted_by_length(
-    fn: Function, size: int, mask: str, inputs: dict[str, int | None], outputs: list[int | None]
-) -> Function:
-    """Run `size` samples of like length at a time, without the padding that they all end in.
-
-    `inputs` are the tensors that hold the batch. They and `outputs` give each one's padded dimension, if it has one.
-    """
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given, rebuild = by_path(args, kwargs)
-        count, padded = given[mask].shape
-        if not (count and padded):
-            return fn(*args, **kwargs)
-        lengths = padded - (given[mask] != 0).flip(1).int().argmax(1)
-        wholes: list[Any] = [None] * len(outputs)
-        for start in range(0, count, size):
-            rows = lengths.argsort(stable=True)[max(0, min(start, count - size)) :][:size]
-            length = int(lengths[rows].max())
-            own_args, own_kwargs = rebuild(
-                {
-                    path: (given[path].narrow(dim, 0, length) if dim else given[path])[rows]
-                    for path, dim in inputs.items()
-                }
-            )
-            parts, structure = pytree.tree_flatten(fn(*own_args, **own_kwargs))
-            for index, (part, dim) in enumerate(zip(parts, outputs, strict=True)):
-                if part is not None:
-                    shape = (count, *(padded if each == dim else part.shape[each] for each in range(1, part.ndim)))
-                    if not start:
-                        wholes[index] = part.new_zeros(shape)
-                    if wholes[index].shape != shape:
-                        return fn(*args, **kwargs)
-                    (wholes[index].narrow(dim, 0, length) if dim else wholes[index])[rows] = part
-        return pytree.tree_unflatten(wholes, structure)
-
-    return call
-
-
-def recomputed(module: nn.Module) -> Function:
-    """The second run gets the first one's random numbers, and copies of the buffers, so that statistics move once."""
-    forward = module.forward
-
-    def swap_generators(states: Any) -> Any:
-        before = random.getstate(), numpy.random.get_state()
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        return before
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        runs, states = list[int](), (random.getstate(), numpy.random.get_state())
-        buffers = [(m, name, b) for m in module.modules() for name, b in m.named_buffers(recurse=False)]
-        # A large buffer is a table that does not change, and holding a copy of it would cost memory.
-        buffers = [(m, name, b.clone() if b.numel() <= 2**16 else b) for m, name, b in buffers]
-
-        def run(*args: Any) -> Any:
-            if not runs:
-                runs.append(1)
-                return forward(*args, **kwargs)
-            later = swap_generators(states)
-            try:
-                return patched(forward, [(m, name, b.clone()) for m, name, b in buffers])(*args, **kwargs)
-            finally:
-                swap_generators(later)
-
-        return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
-
-    return call
-
-
-def checkpoint(fn: Function, model: nn.Module, names: list[str]) -> Function:
-    """These modules keep only their inputs, and run again in the backward pass."""
-    return with_forwards(fn, map(model.get_submodule, names), recomputed)
-
-
-def checkpoint_runs(fn: Function, model: nn.Module, name: str, runs: list[tuple[int, int]]) -> Function:
-    """The same for runs of layers of an nn.Sequential, each from its start to before its stop."""
-    sequence: Any = model.get_submodule(name)
-    layers: list[Function] = list(sequence)
-    for start, stop in sorted(runs, reverse=True):
-        layers[start:stop] = [recomputed(nn.Sequential(*list(sequence)[start:stop]))]
-    return patched(
-        fn, [(sequence, "forward", lambda input: functools.reduce(lambda x, layer: layer(x), layers, input))]
-    )

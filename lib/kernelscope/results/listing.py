@@ -37,7 +37,7 @@ def _change(row: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _changes(result: Result) -> Iterator[str]:
-    for title, is_lossy in (("changes tried", False), ("changes that lose precision", True)):
+    for title, is_lossy in (("changes tried", False), ("changes that alter the answer", True)):
         if rows := [row for row in result.rows if row.get("lossy", False) == is_lossy]:
             yield f"  {title}:"
             yield from (line for row in rows for line in _change(row))

@@ -1,9 +1,9 @@
 """A call with some changes made, as a variant that can be judged, and the bench on which such calls are timed."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from importlib import import_module
 from typing import Any, Self
 
@@ -15,15 +15,17 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import recompiling_freely
 from kernelscope.calls.sites import from_the_top
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact, twin
+from kernelscope.calls.tensors import held_tensors, is_inexact, stride_order, twin
 from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.measure.state import switch_threads
 from kernelscope.measure.timing import Alternative
+from kernelscope.plans.clones import Function
 from kernelscope.plans.models import named_in
-from kernelscope.plans.plan import COMPILING, Step, build, in_order
-from kernelscope.plans.steps import Function, by_path
+from kernelscope.plans.pieces import by_path
+from kernelscope.plans.plan import Step, build, in_order
+from kernelscope.plans.steps import COMPILED_GRAPHS
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -78,6 +80,7 @@ class OtherInput:
     paths: tuple[str, ...] = ()
     is_moved: bool = True
     cut: Cut = WHOLE
+    smaller: tuple[Cut, ...] = ()  # they come before the cut
 
     def of(self, ref: Ref, values: Tensor) -> Tensor:
         if ref.kind == "tensor" and ref.path in self.paths and 0 not in values.stride():
@@ -85,17 +88,22 @@ class OtherInput:
             if is_inexact(values) and not bool((values.real == values.real.round()).all()):
                 other = other * OTHER_SCALE
             values = twin(values).copy_(other)
-        return self.cut.of(ref, values)
+        resized = reduce(lambda each, cut: cut.of(ref, each), (*self.smaller, self.cut), values)
+        if resized is values or values.is_contiguous():
+            return resized
+        order = stride_order(values)
+        return torch.empty_permuted(resized.shape, order, dtype=values.dtype, device=values.device).copy_(resized)
 
 
-def _planned(subject: Subject, plan: tuple[Step, ...], fn: Function) -> Function:
+def _planned(subject: Subject, plan: tuple[Step, ...], call: Call) -> Function:
     """Built once in a process, unless the function or its weights are stand-ins that last for one run."""
-    key = plan, torch.get_default_dtype()
+    key, fn = (plan, torch.get_default_dtype()), call.fn
     entry = _built.pop(key, None)
     if not entry or entry[0] is not fn or any(weight.is_tied for weight in subject.with_role("parameter")):
-        entry = fn, build(plan, fn, named_in(subject.reached))
+        with torch.no_grad():
+            entry = fn, build(plan, fn, named_in(subject.reached), (*call.args, *call.kwargs.values()))
     _built[key] = entry
-    plain = [old for old in _built if not any(step.kind in COMPILING for step in old[0])]  # type: ignore[index]
+    plain = [old for old in _built if not any(step.is_compiled for step in old[0])]  # type: ignore[index]
     for old in plain[:-MAX_BUILT]:
         del _built[old]
     return entry[1]
@@ -136,11 +144,16 @@ class Changed(Variant):
 
     @property
     def is_compiled(self) -> bool:
-        return any(step.kind in COMPILING for step in self.plan)
+        return any(step.is_compiled for step in self.plan)
+
+    @property
+    def sets_only_keywords(self) -> bool:
+        return all(step.kind == "with_keyword" for step in self.plan)
 
     @property
     def is_lossy(self) -> bool:
-        return any(change.is_lossy for change in self.changes)
+        """Whether it may change a value by more than rounding: any, or those under the padding."""
+        return any(change.is_lossy or change.padded for change in self.changes)
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:
         return self.other.of(ref, values)
@@ -148,16 +161,23 @@ class Changed(Variant):
     def place(self, ref: Ref, shape: Sequence[int]) -> Geometry | None:
         return self.geometries.get(ref.path) if ref.kind == "tensor" else None
 
-    def settings(self) -> AbstractContextManager[Any]:
-        """If torch gave up compiling, it would be eager code that passed."""
-        if not self.is_compiled:
-            return nullcontext()
-        import_module("torch._dynamo")
-        return recompiling_freely()
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """If torch gave up compiling, it would be eager code that passed. Other sizes get no new code."""
+        with ExitStack() as settings:
+            if self.is_compiled:
+                import_module("torch._dynamo")
+                settings.enter_context(recompiling_freely())
+                if self.other.cut.axes:
+                    settings.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            yield
+
+    def facts(self) -> frozenset[str]:
+        return frozenset(COMPILED_GRAPHS)
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         if self.plan:
-            call = Call(_planned(subject, self.plan, call.fn), call.args, call.kwargs)
+            call = Call(_planned(subject, self.plan, call), call.args, call.kwargs)
         if self.padded:
             return partial(self.padded.blanked, call, call)
         convert = next((change.inputs for change in self.changes if change.inputs), None)
@@ -171,11 +191,21 @@ def _converting(call: Call, convert: Convert) -> Any:
     return call.map_tensors(convert)()
 
 
+def with_backward(run: Callable[[], Any]) -> Any:
+    output = run()
+    if ends := [tensor for tensor in held_tensors(output).values() if tensor.grad_fn]:
+        torch.autograd.backward(ends, [torch.ones_like(tensor) for tensor in ends])
+    return output
+
+
 AS_GIVEN = Changed()
 
 
 class Bench(ExitStack):
-    """Switches a subject between sets of changes. Each tensor is laid out once, and shared among the sets."""
+    """Switches a subject between sets of changes. Each tensor is laid out once, and shared among the sets.
+
+    If the subject is `differentiated`, each call includes a backward pass.
+    """
 
     call: Call  # as the current set gets it
 
@@ -194,7 +224,8 @@ class Bench(ExitStack):
     def prepare(self, changed: Changed) -> Callable[[], Any]:
         """Put everything in place, and return what is left to do in one call."""
         before = self._current and self._current[0]
-        if not before or before.geometries != changed.geometries or self.subject.habits.keeps_state:
+        habits = self.subject.habits
+        if not before or before.geometries != changed.geometries or habits.keeps_state or habits.differentiated:
             threads, before, self._current = torch.get_num_threads(), None, None
             self.close()
             if torch.get_num_threads() != threads:  # the race has set the count for the coming call
@@ -202,7 +233,8 @@ class Bench(ExitStack):
             memory = {path: self._memory(path, geometry) for path, geometry in changed.geometries.items()}
             self.call = self.enter_context(self.subject.fresh(memory)).call
         if not self._current or before is not changed:
-            self._current = changed, changed.run(self.subject, self.call)
+            run = changed.run(self.subject, self.call)
+            self._current = changed, partial(with_backward, run) if habits.differentiated else run
         return self._current[1]
 
     def alternative(self, changed: Changed, *, warm_each_time: bool = False, threads: int | None = None) -> Alternative:

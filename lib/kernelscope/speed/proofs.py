@@ -1,32 +1,36 @@
 """Whether a call with some changes made keeps its answer: on the input as given, on a second, and at other sizes."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
-from kernelscope.calls.call import Call
 from kernelscope.engine.checking import NO_VALUES, UNREPEATABLE, VACUOUS
-from kernelscope.engine.dimensions.finder import guesses, inputs
-from kernelscope.engine.dimensions.resizing import Axis, Cut
+from kernelscope.engine.dimensions.finder import Dimensions, inputs
+from kernelscope.engine.dimensions.resizing import Cut, Resized
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import sentence
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge
-from kernelscope.engine.observe import FORWARD, forms
-from kernelscope.engine.references import Reference
+from kernelscope.engine.references import RUNS, Reference
 from kernelscope.engine.variant import Ref
-from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict
-from kernelscope.plans.plan import Step
-from kernelscope.plans.steps import only_at_shapes
-from kernelscope.results.finding import Finding, Untested
-from kernelscope.results.values import Named
+from kernelscope.engine.verdict import OF_VALUES, Verdict, of_lost_probe
+from kernelscope.plans.plan import SPLITTING
+from kernelscope.plans.signature import Reads
+from kernelscope.process.runner import OutOfTime
+from kernelscope.results.finding import Untested
 from kernelscope.speed.changed import Change, Changed, OtherInput
+from kernelscope.speed.effects import other_effects, reads_of
+from kernelscope.speed.other_sizes import Series, free_dimensions
+from kernelscope.speed.proved_plan import Failure, Proof
 
 # A change that loses precision is dropped if it moves any value by more than this share of its largest.
 MAX_LOSS = 0.05
 
-MAX_RESIZED_ARGUMENTS = 4
+# A slower call is not proved at twice its size. From a tenth of this, its remainders are small ones.
+SLOW_SECONDS = 1
+
+# Of the time that is left, the proofs at other sizes may take this share.
+SIZES_SHARE = 0.6
 
 SECOND_INPUT = "on a second input"
 
@@ -40,30 +44,6 @@ class _Lossy(Changed):
         return Changed(self.baseline, self.baseline, self.other, self.padded)
 
 
-@dataclass(frozen=True)
-class Limit:
-    """A plan fails at another size, so `step` keeps it to the shapes that it was proved on."""
-
-    step: Step
-    failure: str
-    only_raises: bool
-
-    @property
-    def sentence(self) -> str:
-        otherwise = "refuses other shapes" if self.step.settings["otherwise"] is None else "runs other shapes unchanged"
-        return f"The plan holds for these shapes only, and {otherwise}."
-
-    def findings(self, name: str) -> list[Finding]:
-        finding = Finding(
-            kind="only_at_this_size",
-            severity="note" if self.only_raises else "warning",
-            key=f"only_at_this_size:{name}",
-            summary=sentence(self.failure),
-            advice="Do not use this setting for every size. ks.apply and result.code use it only for these shapes.",
-        )
-        return [finding]
-
-
 class Proofs:
     """Every answer is held against that of the `baseline`, which is the call as given unless that cannot be made."""
 
@@ -74,10 +54,15 @@ class Proofs:
         self._judges: dict[bool, Judge[Changed]] = {}
         self.known_obstacle = ""
         self._second: OtherInput | None = None
+        self._finder = Dimensions(self.subject, self.runner, Resized())
+        self._reads = Reads()
+        self._proofs: dict[Changed, Proof] = {}
 
     def _variant(self, changed: Changed, other: OtherInput = OtherInput()) -> Changed:  # noqa: B008
         padded = next((change.padded for change in changed.changes if change.padded), None)
-        return (_Lossy if changed.is_lossy else Changed)(changed.changes, self.baseline, other, padded)
+        return (_Lossy if any(change.is_lossy for change in changed.changes) else Changed)(
+            changed.changes, self.baseline, other, padded
+        )
 
     def _begin(self) -> None:
         given, subject = self._variant(Changed(self.baseline)), self.subject
@@ -141,40 +126,71 @@ class Proofs:
             if verdict.status != "ok":
                 is_second = other.paths and verdict.status in OF_VALUES
                 return replace(verdict, detail=SECOND_INPUT) if is_second else verdict
+        if not changed.sets_only_keywords:
+            self._learn_what_it_reads()
+        if any(step.is_edit or step.copies_weights or step.kind in SPLITTING for step in changed.plan):
+            outcome = self.runner.run(partial(other_effects, self.subject, self._variant(changed)), runs=RUNS)
+            if outcome.value != "":
+                return Verdict("refuses", outcome.value) if outcome.value else of_lost_probe(outcome)
         return verdict
 
-    def _runs(self, cut: Cut) -> bool:
-        variant = self._variant(Changed(self.baseline), OtherInput(cut=cut))
-        seen = self.runner.run(partial(forms, self.subject, variant, FORWARD), confirm=False).value
-        return seen is not None and not seen.error
+    def _learn_what_it_reads(self) -> Reads:
+        if self._reads.names is None:
+            probe = partial(reads_of, self.subject, Changed(self.baseline))
+            self._reads = self.runner.run(probe, runs=RUNS).value or Reads()
+        return self._reads
 
-    def _smaller_inputs(self) -> Iterator[tuple[str, Cut]]:
-        """One item fewer along each dimension of each argument, as far as the call takes that."""
-        subject, seen = self.subject, set[tuple[str, int]]()
-        for operand in subject.arguments[:MAX_RESIZED_ARGUMENTS]:
-            for dim, size in enumerate(operand.values.shape):
-                cuts = (Cut(axes, size - 1) for axes in guesses(subject, Axis(operand.path, dim)) if size > 2)
-                if (operand.path, dim) not in seen and (cut := next(filter(self._runs, cuts), None)):
-                    seen.update(cut.axes)
-                    yield f"At size {size - 1:,} in dimension {dim} of {operand.name}", cut
+    def _at_sizes(self, changed: Changed, cuts: tuple[Cut, ...]) -> Verdict:
+        variant = self._variant(changed, OtherInput(cut=cuts[-1], smaller=cuts[:-1]))
+        reference = self._judges[variant.is_compiled].reference(variant.reference())
+        if isinstance(reference, Reference) and reference.expected.is_vacuous:
+            return Verdict("untested", VACUOUS)
+        return self._verdict(variant)
 
-    def limit_of(self, changed: Changed, *, has_default: bool = True, call: Call | None = None) -> Limit | None:
-        """None if it passes on smaller inputs too. The limit is to the shapes of `call`, by default the subject's."""
-        call = call or self.subject.call
-        for where, cut in self._smaller_inputs():
-            verdict = self._verdict(self._variant(changed, OtherInput(cut=cut)))
-            if verdict.status in FAULTS:
-                passed = Call(call.fn, call.args, dict(sorted(call.kwargs.items())))
-                shapes = [tuple(tensor.shape) for tensor in passed.tensors()]
-                step = Step(only_at_shapes, shapes=shapes, otherwise=Named("") if has_default else None)
-                return Limit(step, f"{where}, {self.objection(verdict)}", verdict.status == "raises")
-        return None
+    def proof(self, changed: Changed, *, is_unlimited: bool = False) -> Proof:
+        """For changes that were judged right. It is widened to other sizes for as long as there is time."""
+        if changed not in self._proofs:
+            self._proofs[changed] = proof = self.known_proof(changed)
+            with suppress(OutOfTime):
+                proof.reads = self._learn_what_it_reads()
+                self._widen(proof, is_unlimited)
+        return self._proofs[changed]
+
+    def known_proof(self, changed: Changed) -> Proof:
+        """Without any further run. It may hold for the example alone."""
+        seen = self._judges[True].seen if changed.is_compiled else {}
+        graphs = {graph for own in seen if own.changes == changed.changes for graph in seen[own].facts}
+        return self._proofs.get(changed) or Proof(self.subject, changed, sorted(graphs), self._reads)
+
+    def _widen(self, proof: Proof, is_unlimited: bool) -> None:
+        changed, subject, seconds = proof.changed, self.subject, self.runner.run_seconds
+        growth = 1 if is_unlimited or seconds > SLOW_SECONDS else 4 if subject.is_small else 2
+        pieces = max((step.settings.get("size", 0) for step in changed.plan), default=0)
+        end = (1 - SIZES_SHARE) * self.runner.allowance.left
+
+        def verdict(cuts: tuple[Cut, ...]) -> Verdict:
+            if self.runner.allowance.left < end:
+                raise OutOfTime
+            return self._at_sizes(changed, cuts)
+
+        series = Series(verdict, growth, is_unlimited, pieces, is_slow=seconds > SLOW_SECONDS / 10)
+        proof.ranges = series.ranges
+        for dimension in free_dimensions(self._finder) if changed.plan else ():
+            series.widen(dimension)
+            proof.failures = [
+                Failure(f"at size {size:,} in {each.words(subject)}, {self.objection(verdict)}", verdict)
+                for each, size, verdict in series.failures
+                if not (changed.is_compiled and "recompile" in verdict.detail)  # torch names its stance
+            ]
+        proof.is_cut_short = False
 
     def objection(self, verdict: Verdict) -> str:
         """In words that follow `faster, but`. Nothing for a pass."""
         if verdict.status in OF_VALUES:
             first, when = verdict.differences[0], f" {verdict.detail}" if verdict.detail else ""
             return f"the result differs{when}: {first.ref.name(self.subject)} {first}"
+        if verdict.status == "refuses":
+            return verdict.detail
         if verdict.status in ("untested", "skipped"):
             return f"its result could not be judged: {verdict.detail.rstrip('.')}"
         return "" if verdict.status == "ok" else f"it fails: {verdict.detail or 'it writes outside a tensor'}"

@@ -1,5 +1,6 @@
 """Where a function or a module looks as if it could run in pieces. This only nominates: the judge decides."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -15,15 +16,18 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import is_dense, is_inexact
 from kernelscope.engine.compare import distance, magnitude
+from kernelscope.engine.dimensions.resizing import resized
+from kernelscope.engine.examination import Examination
 from kernelscope.engine.judge import slight
 from kernelscope.errors import describe_exception
 from kernelscope.measure.memory import is_out_of_memory
-from kernelscope.plans import steps
+from kernelscope.plans import edits, pieces
 from kernelscope.plans.models import Part, parts_of, pattern_of
-from kernelscope.plans.plan import Step
+from kernelscope.plans.plan import SPLITTING, Step
 from kernelscope.quantities import plural
 from kernelscope.results.values import Named
 from kernelscope.speed.changed import Bench, Change, Changed
+from kernelscope.speed.mixing import summing_op
 
 BATCH = "batch"
 
@@ -40,7 +44,7 @@ class CannotSplit(Exception):
 
 @dataclass(frozen=True)
 class Split:
-    """The arguments of `steps.split`, and the length that was met."""
+    """The arguments of `pieces.split`, and the length that was met."""
 
     inputs: tuple[tuple[str, int | None], ...]
     outputs: tuple[int | None, ...]
@@ -63,7 +67,7 @@ class Split:
         return {"size": size, "inputs": dict(self.inputs), "outputs": list(self.outputs), **optional}
 
     def change(self, size: int) -> Change:
-        return Change(f"batches of {size:,}", BATCH, (Step(steps.split, **self.settings(size)),))
+        return Change(f"batches of {size:,}", BATCH, (Step(pieces.split, **self.settings(size)),))
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Group:
 
     def change(self, size: int) -> Change:
         what = f"{pattern_of(self.names[0])} ({plural(len(self.paths), 'module')})" if self.paths[1:] else self.names[0]
-        step = Step(steps.split_modules, model=self.model, names=list(self.paths), **self.split.settings(size))
+        step = Step(edits.split_modules, model=self.model, names=list(self.paths), **self.split.settings(size))
         return Change(f"{what} in pieces of {size:,} along dimension {self.split.dim}", self.names[0], (step,))
 
 
@@ -104,12 +108,13 @@ def output_dims(large: list[Any], small: list[Any], many: int, few: int) -> tupl
 class _Pieces:
     def __init__(self, call: Call, dim: int, paths: Collection[str], count: int) -> None:
         self.fn, self.dim, self.paths, self.count = call.fn, dim, paths, count
-        self.given, self.rebuild = steps.by_path(call.args, call.kwargs)
+        self.given, self.rebuild = pieces.by_path(call.args, call.kwargs)
 
-    def run(self, fn: Callable[..., Any], count: int, nan_at: int | None = None) -> list[Any]:
-        cut = {path: self.given[path].narrow(self.dim, 0, count).clone() for path in self.paths}
-        for tensor in filter(is_inexact, cut.values()) if nan_at is not None else ():
-            tensor.select(self.dim, nan_at).fill_(torch.nan)
+    def run(
+        self, fn: Callable[..., Any], count: int, on_cut: Callable[[list[Tensor]], None] = lambda cut: None
+    ) -> list[Any]:
+        cut = {path: resized(self.given[path], self.dim, count) for path in self.paths}
+        on_cut(list(cut.values()))
         versions = [tensor._version for tensor in cut.values()]
         args, kwargs = self.rebuild(cut)
         output: list[Any] = pytree.tree_leaves(fn(*args, **kwargs))
@@ -117,12 +122,18 @@ class _Pieces:
             raise CannotSplit("it writes to its input.")
         return output
 
+    def spoil(self, place: int, cut: list[Tensor]) -> None:
+        for tensor in filter(is_inexact, cut):
+            tensor.select(self.dim, place).fill_(torch.nan)
+
     def reach(self, whole: list[Any], dims: tuple[int | None, ...]) -> int:
         """How far along the dimension one item is felt. A NaN shows that where the values would hide it."""
         reach = 0
         for place in (self.count // 2 - 1, self.count // 2):
             with suppress(RuntimeError, ValueError, AssertionError):  # it may refuse a NaN
-                for spoilt, clean, dim in zip(self.run(self.fn, self.count, place), whole, dims, strict=True):
+                for spoilt, clean, dim in zip(
+                    self.run(self.fn, self.count, partial(self.spoil, place)), whole, dims, strict=True
+                ):
                     if dim is not None:
                         is_hit = (spoilt.isnan() & ~clean.isnan()).movedim(dim, 0).reshape(self.count, -1).any(1)
                         reach = max([reach, *(abs(index - place) for index in is_hit.nonzero().flatten().tolist())])
@@ -144,9 +155,11 @@ class _Pieces:
         shared = tuple(path for path, _ in inputs if self.given[path].shape[self.dim : self.dim + 1] == (1,))
         split = Split(tuple(inputs), dims, self.given[next(iter(self.paths))].shape[self.dim], overlap, shared)
         if overlap > (MAX_OVERLAP_SHARE * self.count if self.dim else 0) or not all(
-            map(_agree, self.run(steps.split(self.fn, **split.settings(few)), self.count), whole)
+            map(_agree, self.run(pieces.split(self.fn, **split.settings(few)), self.count), whole)
         ):
             raise CannotSplit("the answer for one item depends on the others, or on random numbers.")
+        if site := summing_op(partial(self.run, self.fn), few, self.count, lambda got: all(map(_agree, got, whole))):
+            raise CannotSplit(f"{site} looks at all items at once, so on other values they may affect each other.")
         return split
 
 
@@ -166,7 +179,7 @@ def _is_list_of_items(argument: Any, dim: int, length: int) -> bool:
 
 def _split_along(call: Call, dim: int) -> Split:
     """One argument may have the same length by chance, so the first alone is tried as well."""
-    given = steps.by_path(call.args, call.kwargs)[0]
+    given = pieces.by_path(call.args, call.kwargs)[0]
     lengths = {path: x.shape[dim] for path, x in given.items() if is_dense(x) and x.ndim > dim}
     if (length := next(iter(lengths.values()), 0)) < (4 if dim else 2):
         raise CannotSplit("its first argument is no batch of two or more.")
@@ -176,7 +189,7 @@ def _split_along(call: Call, dim: int) -> Split:
     paths, reasons = tuple(path for path in lengths if lengths[path] == length), []
     for chosen in dict.fromkeys([paths, paths[:-1] or paths, paths[:1]]):
         try:
-            with torch.no_grad():
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 return _Pieces(call, dim, chosen, count).split()
         except CannotSplit as reason:
             reasons.append(str(reason))
@@ -187,13 +200,17 @@ def _split_along(call: Call, dim: int) -> Split:
     raise CannotSplit(reasons[0])
 
 
-def find_batch(subject: Subject) -> Split | str:
-    """How the whole call splits along dimension 0, or why it does not."""
+def _with_a_second_sample(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor.roll(1, -1)]) if tensor.shape[:1] == (1,) else tensor
+
+
+def find_batch(subject: Subject, *, of_one: bool = False) -> Split | str:
+    """How the whole call splits along dimension 0, or why it does not. A batch `of_one` is first given a second."""
     if subject.habits.accumulates:
         return "a training step has no answer for one sample."
     with subject.fresh(exactly=True) as fresh:
         try:
-            return _split_along(fresh.call, 0)
+            return _split_along(fresh.call.map_tensors(_with_a_second_sample) if of_one else fresh.call, 0)
         except CannotSplit as reason:
             return str(reason)
 
@@ -253,3 +270,18 @@ def find_groups(subject: Subject, changed: Changed, known: Collection[str]) -> l
             groups.append(Group(model, own, split))
             taken |= {(model, path) for path in own}
     return groups
+
+
+def why_not_split(examination: Examination, changed: Changed) -> str:
+    """For a plan that was not found here: whether each of its splits would be."""
+    subject, run = examination.subject, examination.runner.run
+    for step in changed.plan:
+        if step.kind == "split_modules":
+            model, names = step.settings["model"], set(step.settings["names"])
+            others = [part.name for part in parts_of(subject.reached) if part.model != model or part.path not in names]
+            groups = run(partial(find_groups, subject, Changed(), others)).value or []
+            if not any(names.intersection(group.paths) for group in groups):
+                return "its modules cannot be split"
+        elif step.kind in SPLITTING and not isinstance(found := run(partial(find_batch, subject)).value, Split):
+            return found or "the call cannot be split"
+    return ""

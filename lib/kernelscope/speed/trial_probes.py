@@ -19,8 +19,10 @@ from kernelscope.measure.race import Race, between_controls, race
 from kernelscope.measure.state import thread_count
 from kernelscope.measure.strides import FORMATS
 from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Alternative, Effort, sample, sample_seconds
-from kernelscope.plans.plan import COPYING_WEIGHTS
+from kernelscope.plans.guard import Guard
+from kernelscope.plans.signature import Signature
 from kernelscope.speed.changed import Bench, Changed
+from kernelscope.speed.effects import known_reads
 
 # A fast call's rough time is the least of this many.
 ROUGH_SAMPLES = 3
@@ -42,7 +44,7 @@ class Cost:
 
 def _first_call(subject: Subject, changed: Changed) -> tuple[float, int]:
     """The seconds that building the plan and one call take, and the bytes that stay held."""
-    copies = any(step.kind in COPYING_WEIGHTS for step in changed.plan)
+    copies = any(step.copies_weights for step in changed.plan)
     with peak_memory(subject.device) if copies else nullcontext() as usage, Bench(subject) as bench:
         start = time.perf_counter()
         sample(bench.alternative(changed), 1)
@@ -74,6 +76,22 @@ def _has_planar_images(output: Any) -> bool:
     return any(tensor.ndim in FORMATS for tensor in tensors) and all(tensor.is_contiguous() for tensor in tensors)
 
 
+def _guarded(alternative: Alternative, bench: Bench, changed: Changed) -> Alternative:
+    """With the work of the guard that `ks.apply` puts before each call. A keyword can be passed without one."""
+    if changed.sets_only_keywords:
+        return alternative
+    reads, guards = known_reads(bench.subject), list[Guard]()
+
+    def setup() -> tuple[Callable[[], Any]]:
+        (run,) = alternative.setup()  # type: ignore[misc]
+        guards[:] = guards or [Guard(changed.plan, Signature.of(bench.call, reads))]
+        for _ in range(2):  # the bench has lent other tensors, and the guard takes a call to get over that
+            guards[0].why_not(bench.call)
+        return (lambda: (guards[0].why_not(bench.call), run())[1],)
+
+    return replace(alternative, setup=setup)
+
+
 def race_changes(
     subject: Subject,
     runners: Sequence[tuple[Changed, float, int | None]],
@@ -88,7 +106,7 @@ def race_changes(
         # A new thread count empties oneDNN's cache.
         alternatives = [
             replace(
-                bench.alternative(changed, warm_each_time=switches, threads=threads),
+                _guarded(bench.alternative(changed, warm_each_time=switches, threads=threads), bench, changed),
                 name=name,
                 calls=1 if seconds > sample_seconds() else None,
             )

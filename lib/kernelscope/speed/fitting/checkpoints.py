@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import memory_of
-from kernelscope.plans import steps
+from kernelscope.plans import edits
 from kernelscope.plans.models import Part, models_in, named_in, parts_of
 from kernelscope.plans.plan import Step
 from kernelscope.quantities import plural, some
@@ -46,8 +46,8 @@ def checkpoint_change(blocks: Sequence[Block]) -> Change:
             runs.setdefault((block.model, block.path), []).append(block.run)
         else:
             modules.setdefault(block.model, []).append(block.path)
-    plan = [Step(steps.checkpoint, model=model, names=paths) for model, paths in modules.items()]
-    plan += [Step(steps.checkpoint_runs, model=model, name=path, runs=own) for (model, path), own in runs.items()]
+    plan = [Step(edits.checkpoint, model=model, names=paths) for model, paths in modules.items()]
+    plan += [Step(edits.checkpoint_runs, model=model, name=path, runs=own) for (model, path), own in runs.items()]
     names = some([block.name for block in blocks], "module")
     return Change(f"{plural(len(blocks), 'checkpoint')} ({names})", "checkpoints", tuple(plan))
 
@@ -58,7 +58,7 @@ def without_caches(subject: Subject) -> list[Change]:
     names = [
         name for name, model in models.items() if getattr(getattr(model, "config", None), "use_cache", None) is True
     ]
-    plan = tuple(Step(steps.with_attribute, model=Named(n), paths=["config.use_cache"], value=False) for n in names)
+    plan = tuple(Step(edits.with_attribute, model=Named(n), paths=["config.use_cache"], value=False) for n in names)
     return [Change("use_cache=False", "cache", plan)] if plan else []
 
 
@@ -116,7 +116,7 @@ def find_levels(subject: Subject) -> list[list[Block]]:
     levels = []
     for depth in sorted({saved.depths[part] for part in worthy}):
         parts = [part for part in worthy if saved.depths[part] == depth]
-        if len(parts) > 1 or not subject.habits.accumulates:  # a step would need all of a lone module again at once
+        if len(parts) > 1:  # the backward pass would need all of a lone module again at once
             levels.append([Block(part.model, part.path) for part in parts])
     for depth in sorted({saved.depths[part] for part in worthy}):
         levels.append([block for part in worthy if saved.depths[part] == depth for block in _runs(part)])

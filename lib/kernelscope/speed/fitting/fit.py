@@ -10,14 +10,12 @@ from torch import Tensor
 
 from kernelscope.calls.call import Call, as_call, name_of
 from kernelscope.calls.subject import FailsAsGiven, Subject
-from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine, not_checked
 from kernelscope.engine.findings import sentence
 from kernelscope.errors import KernelscopeError
-from kernelscope.measure import machine
 from kernelscope.measure.memory import probe_memory_limit
 from kernelscope.measure.race import beside_busy_cores
-from kernelscope.plans.applying import plan_details
-from kernelscope.process.runner import Runner
+from kernelscope.process.runner import Allowance, Runner
 from kernelscope.quantities import format_bytes, format_seconds, parse_bytes
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -56,35 +54,32 @@ def fit(
     """
     call, name, limit = as_call(fn, args, kwargs), name or name_of(fn), parse_bytes(budget, "budget")
     allowance = allowance_of(max_seconds, DEFAULT_MAX_SECONDS)
+    result = on_an_input_that_runs(call, name, allowance, partial(_fit, budget=limit))
+    return replace(result, details={"plan": None} | result.details)
+
+
+def on_an_input_that_runs(
+    call: Call, name: str, allowance: Allowance, work: Callable[[Examination, Examination], Result]
+) -> Result:
+    """`work` gets the call, and the call on a smaller input if it runs out of memory, or else the call again."""
     examined = partial(examine, name=name, allowance=allowance, investigation="fit", max_memory=probe_memory_limit())
 
     def from_smaller_inputs(walked: Subject, runner: Runner) -> list[Result]:
-        def work(small: Examination) -> list[Result]:
+        def work_on(small: Examination) -> list[Result]:
             habits = asdict(small.subject.habits)
             seconds = small.runner.run_seconds * _elements(call) / _elements(small.subject.call)
-            return _fit(Examination(walked.knowing(**habits), replace(runner, run_seconds=seconds), name), small, limit)
+            return [work(Examination(walked.knowing(**habits), replace(runner, run_seconds=seconds), name), small)]
 
         for smaller in _smaller(call):
             with suppress(KernelscopeError):  # the model does not take that shape
-                if results := examined(smaller, work=work, if_too_large=lambda walked, runner: []):
+                if results := examined(smaller, work=work_on, if_too_large=lambda walked, runner: []):
                     return results
         reason = (
             "the call runs out of memory as given, and no smaller input was found that the call accepts and that fits."
         )
-        untested = [Untested("everything", reason, essential=True)]
-        return [
-            Result(
-                investigation="fit",
-                subject=name,
-                summary="No plan.",
-                decided=False,
-                machine=machine.facts(),
-                untested=untested,
-            )
-        ]
+        return [replace(not_checked(reason, name, "fit"), summary="No plan.")]
 
-    (result,) = examined(call, work=lambda full: _fit(full, full, limit), if_too_large=from_smaller_inputs)
-    return replace(result, details={"plan": None} | result.details)
+    return examined(call, work=lambda full: [work(full, full)], if_too_large=from_smaller_inputs)[0]
 
 
 def _elements(call: Call) -> int:
@@ -116,14 +111,14 @@ def _smaller(call: Call) -> Iterator[Call]:
                 yield call.map_tensors(partial(_cut, batch | shorter))
 
 
-def _fit(full: Examination, small: Examination, budget: int) -> list[Result]:
+def _fit(full: Examination, small: Examination, budget: int) -> Result:
     if error := small.subject.habits.error:
         raise FailsAsGiven(error)
     fitter = Fitter(full, small, budget)
     with fitter.trials.running(lambda: _Report(fitter).result()), small.runner.processes.for_timing():
         fitter.run()
     result = _Report(fitter).result()
-    return [beside_busy_cores(result) if fitter.trials.was_busy else result]
+    return beside_busy_cores(result) if fitter.trials.was_busy else result
 
 
 class _Report:
@@ -191,11 +186,7 @@ class _Report:
             inputs = small.result("fit", "", decided=True).details["inputs"]
             reason = f"the call as given does not fit, so the plan was proved on {inputs}."
             untested.append(Untested("the answer at full size", reason))
-        if self.best and small.subject.habits.returns_graph:
-            reason = (
-                "the call only returns a graph. Give the whole training step, or for inference use torch.no_grad()."
-            )
-            untested.append(Untested("the memory of the backward pass", reason))
+        untested += self.trials.proofs.known_proof(self.best.changed).untested if self.best else []
         return untested
 
     def result(self) -> Result:
@@ -215,11 +206,12 @@ class _Report:
         )
         if best and best.cost:
             details |= {"change": best.name, "peak_bytes": best.cost.peak_bytes, "seconds": best.seconds}
-            plan, notes = list(best.changed.plan), []
-            if limit := self.fitter.limit:
-                plan, notes, summary = [*plan, limit.step], [limit.sentence], f"{summary} {limit.sentence}"
-                findings += limit.findings(self.full.name)
-            details |= plan_details(plan, self.full.subject.call, notes)
+            proof = self.trials.proofs.known_proof(best.changed)
+            details |= proof.details(self.full.subject.call, budget=self.fitter.budget)
+            findings += proof.findings(self.full.name)
+            summary = f"{summary} {details['conditions']}".strip()
+        if self.full.subject.habits.differentiated:
+            summary += " The output carries a graph, so each peak and time includes a backward pass."
         return self.full.result(
             "fit",
             f"Interrupted. {summary}" if self.trials.was_interrupted else summary,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,8 +11,8 @@ from kernelscope.measure.statistics import NOISE_FLOOR
 from kernelscope.process.watching import Outcome
 from kernelscope.speed.changed import Change, Changed
 from kernelscope.speed.fitting.checkpoints import Block, checkpoint_change, find_levels, without_caches
-from kernelscope.speed.fitting.timeline import Timeline, record_peak
-from kernelscope.speed.proofs import Limit, Proofs
+from kernelscope.speed.fitting.timeline import Timeline, as_it_is_trained, record_peak
+from kernelscope.speed.proofs import Proofs
 from kernelscope.speed.splits import Group, Split, find_batch, find_groups
 from kernelscope.speed.trace import PROFILER_SECONDS, WATCHED_RUNS
 from kernelscope.speed.trials import Trial, Trials
@@ -36,11 +37,11 @@ class Fitter:
     """Plans are found and proved on `small`, and measured on `full`. Those are one call, unless that does not fit."""
 
     def __init__(self, full: Examination, small: Examination, budget: int) -> None:
-        self.full, self.small, self.budget = full, small, budget
+        trained = replace(full, subject=as_it_is_trained(full.subject))
+        self.full, self.small, self.budget = trained, trained if small is full else small, budget
         warms_up = full.runner.run_seconds < SLOW_SECONDS
-        self.trials = Trials(full, Proofs(small), budget=budget, margin=NOISE_FLOOR / 2, warms_up=warms_up)
+        self.trials = Trials(trained, Proofs(small), budget=budget, margin=NOISE_FLOOR / 2, warms_up=warms_up)
         self.obstacles: dict[str, str] = {}  # why a way of saving memory was no use
-        self.limit: Limit | None = None
         self._peaks: dict[Changed, Timeline | None] = {}
 
     def run(self) -> None:
@@ -55,10 +56,10 @@ class Fitter:
             base = self._split_the_batch()
             if not self._has_fitted:
                 self._split_modules(base)
+                self._allow_for_more_samples()
         if self._has_fitted:
             assert trials.leader
-            if any(step.kind == "split_modules" for step in trials.leader.changed.plan):  # an odd height may matter
-                self.limit = trials.proofs.limit_of(trials.leader.changed, call=self.full.subject.call)
+            trials.proofs.proof(trials.leader.changed, is_unlimited=True)
             trials.confirm(trials.leader)
         elif leanest := self.leanest():
             self.peak_of(leanest)
@@ -116,6 +117,15 @@ class Fitter:
                 return trial.changed.changes
             self.obstacles["splitting the batch"] = trial.objection
         return ()
+
+    def _allow_for_more_samples(self) -> None:
+        """A plan for one sample keeps its budget for several by taking them one at a time."""
+        leader, first = self.trials.leader, next(iter(self.small.subject.arguments), None)
+        if leader and self._has_fitted and first and first.values.shape[:1] == (1,):
+            split = self._learn(partial(find_batch, self.small.subject, of_one=True)).value
+            if isinstance(split, Split):
+                trial = self._attempt(*leader.changed.changes, split.change(1), reason="for larger batches")
+                self.trials.leader = trial if self.trials.fits(trial) and self.trials.is_right(trial) else leader
 
     def _in_pieces(self, base: tuple[Change, ...], sizes: Mapping[Group, int]) -> Trial:
         changes = (group.change(size) for group, size in sizes.items())

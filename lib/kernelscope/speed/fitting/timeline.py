@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelscope.calls.call import Call
 from kernelscope.calls.sites import Site, from_the_top, intercepted, site_of
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import held_tensors, memory_of
+from kernelscope.calls.tensors import memory_of
 from kernelscope.measure.memory import MemoryEvent, memory_events, recorded_events
 from kernelscope.speed.changed import AS_GIVEN, Bench, Changed
 
@@ -56,7 +56,6 @@ class Timeline:
     peak_index: int = 0  # of the block that completes the peak
     forward_peak_bytes: int = 0  # before any backward pass
     backward_seconds: tuple[float, float] | None = None
-    has_own_backward: bool = False  # one of ours, since the call returns its graph
     seconds: float = 0
 
     @property
@@ -172,15 +171,14 @@ class _Reader:
         return timeline
 
 
-def _backward_from(output: Any) -> bool:
-    outputs = [tensor for tensor in held_tensors(output).values() if tensor.grad_fn]
-    if outputs:
-        from_the_top(partial(torch.autograd.backward, outputs, [torch.ones_like(tensor) for tensor in outputs]))
-    return bool(outputs)
+def as_it_is_trained(subject: Subject) -> Subject:
+    """A call that returns a graph is measured with the backward pass that its user will run."""
+    paths = tuple(path for path, operand in subject.operands.items() if operand.requires_grad)
+    is_due = subject.habits.returns_graph and not subject.habits.accumulates
+    return subject.knowing(differentiated=paths) if is_due else subject
 
 
-def record_timeline(subject: Subject, changed: Changed = AS_GIVEN, *, backward: bool = False) -> Timeline:
-    """With `backward`, a graph that the call returns gets a backward pass too."""
+def record_timeline(subject: Subject, changed: Changed = AS_GIVEN) -> Timeline:
     watcher = _Watcher(subject)
     with Bench(subject) as bench, ExitStack() as hooks:
         run = bench.prepare(changed)
@@ -189,11 +187,8 @@ def record_timeline(subject: Subject, changed: Changed = AS_GIVEN, *, backward: 
                 hook = partial(watcher.on_gradient, operand.name)
                 hooks.enter_context(operand.holder.register_post_accumulate_grad_hook(hook))
         with recorded_events() as roots, intercepted(watcher):
-            output = from_the_top(run)
-            has_own_backward = backward and not subject.habits.accumulates and _backward_from(output)
-    timeline = _Reader(watcher, roots).timeline(memory_events(roots, subject.device))
-    timeline.has_own_backward = has_own_backward
-    return timeline
+            from_the_top(run)
+    return _Reader(watcher, roots).timeline(memory_events(roots, subject.device))
 
 
 def record_peak(subject: Subject, changed: Changed) -> Timeline:

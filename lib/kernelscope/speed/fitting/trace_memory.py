@@ -14,7 +14,7 @@ from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import format_bytes, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
-from kernelscope.speed.fitting.timeline import Block, Timeline, record_timeline
+from kernelscope.speed.fitting.timeline import Block, Timeline, as_it_is_trained, record_timeline
 from kernelscope.speed.trace import PROFILER_SECONDS, WATCHED_RUNS
 
 MAX_SERIES = 6
@@ -119,11 +119,11 @@ def peak_sentence(timeline: Timeline) -> str:
 
 
 def _trace(examination: Examination) -> list[Result]:
-    subject, runner = examination.subject, examination.runner
+    subject, runner = as_it_is_trained(examination.subject), examination.runner
     if error := subject.habits.error:
         raise FailsAsGiven(error)
     try:
-        probe = partial(record_timeline, subject, backward=True)
+        probe = partial(record_timeline, subject)
         outcome = runner.run(probe, runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False)
         timeline, reason = outcome.value, f"the run failed: {outcome.message}"
     except OutOfTime:
@@ -144,7 +144,7 @@ def _trace(examination: Examination) -> list[Result]:
         ]
     summary = f"The peak is {format_bytes(timeline.peak_bytes)}, besides {format_bytes(held)} of weights and inputs. "
     summary += peak_sentence(timeline)
-    if timeline.has_own_backward:
+    if subject.habits.differentiated:
         summary += (
             " The output carries a graph, so a backward pass is included. Before it the peak is "
             f"{format_bytes(timeline.forward_peak_bytes)}. For inference, trace under torch.no_grad()."

@@ -14,7 +14,7 @@ from kernelscope.calls.subject import Subject
 from kernelscope.calls.transformers import MASK
 from kernelscope.engine.dimensions.padding import markers
 from kernelscope.engine.examination import Examination
-from kernelscope.plans import steps
+from kernelscope.plans import pieces
 from kernelscope.plans.plan import Step
 from kernelscope.results.result import Result
 from kernelscope.speed.changed import Change, Padded
@@ -34,10 +34,12 @@ def _fewest_first(paths: list[str]) -> Iterator[tuple[str, ...]]:
         yield from ((*paths[:1], *others) for others in combinations(paths[1:], count))
 
 
-def _padded_dims(subject: Subject, split: Split, mask: str) -> tuple[dict[str, int | None], tuple[int | None, ...]]:
-    """Of the inputs that hold the batch, and of the outputs."""
+def _padded_dims(
+    subject: Subject, split: Split, mask: str
+) -> tuple[dict[str, int | None], tuple[int | None, ...], bool]:
+    """Of the inputs that hold the batch, and of the outputs. Also, whether the outputs hold only zeros there."""
     with subject.fresh(exactly=True) as fresh, torch.no_grad():
-        given, rebuild = steps.by_path(fresh.call.args, fresh.call.kwargs)
+        given, rebuild = pieces.by_path(fresh.call.args, fresh.call.kwargs)
         length = given[mask].shape[1]
         shapes = {path: given[path].shape[1:] for path, dim in split.inputs if dim is not None}
         alike = {path: 1 + shape.index(length) for path, shape in shapes.items() if length in shape}
@@ -57,7 +59,10 @@ def _padded_dims(subject: Subject, split: Split, mask: str) -> tuple[dict[str, i
     dims = output_dims(outputs[0], outputs[1], length, length - 1)
     if any(dim and output.shape[dim] != length for dim, output in zip(dims, outputs[0], strict=True)):
         raise CannotSplit("an output has another length than the mask.")
-    return inputs, dims
+    with subject.fresh(exactly=True) as fresh, torch.no_grad():
+        whole = pytree.tree_leaves(fresh.call())
+        blanked = Padded(mask, dims).blanked(lambda: whole, fresh.call)
+    return inputs, dims, all(one is other or torch.equal(one, other) for one, other in zip(whole, blanked, strict=True))
 
 
 def _why_not_safe(check: Result) -> str:
@@ -81,9 +86,9 @@ def _sorted_changes(
     outcome = examination.runner.run(partial(_padded_dims, examination.subject, split, mask.path), confirm=False)
     if not outcome.value:
         return f"with less padding: {outcome.message}"
-    inputs, outputs = outcome.value
-    padded = Padded(mask.path, outputs) if any(outputs) else None
-    step = partial(Step, steps.sorted_by_length, mask=mask.path, inputs=inputs, outputs=list(outputs))
+    inputs, outputs, are_zeros = outcome.value
+    padded = None if are_zeros else Padded(mask.path, outputs)
+    step = partial(Step, pieces.sorted_by_length, mask=mask.path, inputs=inputs, outputs=list(outputs))
     return [
         Change(f"batches of {size:,} sorted by length", BATCH, (step(size=size),), padded=padded)
         for size in split.sizes[:MAX_SIZES]
@@ -100,6 +105,7 @@ def batch_changes(examination: Examination, check: Callable[[], Result]) -> tupl
     masks = (each.path for each in markers(subject) if each.is_called(MASK) and each.values.ndim == 2)
     mask = next(map(subject.operands.get, masks), None)
     found = _sorted_changes(examination, split, mask, check) if mask else f"no argument is called {MASK}."
+    plain = list(map(split.change, split.sizes[:MAX_SIZES]))
     if isinstance(found, str):
-        return list(map(split.change, split.sizes[:MAX_SIZES])), {by_length: found}
-    return found, {}
+        return plain, {by_length: found}
+    return found + (plain if found[0].padded else []), {}

@@ -9,11 +9,12 @@ from functools import partial
 import torch
 from torch.optim import Optimizer
 
+from kernelscope.calls.transformers import ATTENTION_SETTING
 from kernelscope.engine.examination import Examination
 from kernelscope.measure import machine
 from kernelscope.measure.devices import is_gpu
 from kernelscope.measure.heap import KEEPING_FREED_MEMORY, has_glibc
-from kernelscope.plans import steps
+from kernelscope.plans import edits, steps
 from kernelscope.plans.models import models_in, named_in
 from kernelscope.plans.plan import Step
 from kernelscope.process.watching import IN_PROCESS_VARIABLE
@@ -34,7 +35,7 @@ from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 THREADS, CHUNKS, COMPILER, KERNELS = "thread count", "chunk size", "compiler", "kernel"
 
 # The compiler chooses these for itself.
-LEFT_TO_THE_COMPILER = {WEIGHTS, STORAGE, KERNELS}
+LEFT_TO_THE_COMPILER = {WEIGHTS, STORAGE}
 
 # A change to ops that take less of the time cannot gain more than the noise.
 MIN_SHARE = 0.05
@@ -47,8 +48,7 @@ CACHE_BYTES = 4 * 2**20
 
 ATTENTION = "scaled_dot_product_attention"
 
-# An older torch prefers its plain attention kernel to cuDNN's, and has no way to change that.
-CUDNN_ATTENTION_SINCE = "2.6"
+GPU_ATTENTION = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION")
 
 USES_GRADIENTS = "the call's gradients are used, or its weights change, and this works on a copy of the weights."
 
@@ -56,7 +56,9 @@ USES_GRADIENTS = "the call's gradients are used, or its weights change, and this
 class Catalogue:
     """`axes` are in the order in which to try them, by the share of the time that each can affect."""
 
-    def __init__(self, examination: Examination, recording: Recording, cost: Cost) -> None:
+    def __init__(self, examination: Examination, recording: Recording, cost: Cost, is_lossy: bool) -> None:
+        self.is_lossy = is_lossy
+        self.trimming: list[Change] = []  # they change the outputs under the padding, which was not allowed
         self.examination, self.recording, self.cost = examination, recording, cost
         self.subject = subject = examination.subject
         self.named, habits = named_in(subject.reached), subject.habits
@@ -129,12 +131,13 @@ class Catalogue:
             self.not_tried["a smaller batch"] = "the call's tensors already fit in the cache."
             return
         changes, reasons = batch_changes(self.examination, check_batch)
-        self._add(BATCH, 1, changes)
+        self.trimming = [change for change in changes if change.padded and not self.is_lossy]
+        self._add(BATCH, 1, [change for change in changes if change not in self.trimming])
         self.not_tried |= reasons
 
     def _folding(self) -> list[Change]:
         def folded(name: str, **layout: str) -> Change:
-            plan = [Step(steps.folding_norms, model=m, pairs=p, **layout) for m, p in self.structure.foldable.items()]
+            plan = [Step(edits.folding_norms, model=m, pairs=p, **layout) for m, p in self.structure.foldable.items()]
             return Change(name, WEIGHTS, (*plan, *self.inference), layout=layout.get("layout", ""))
 
         name = f"{plural(sum(map(len, self.structure.foldable.values())), 'batch norm')} folded"
@@ -159,16 +162,8 @@ class Catalogue:
         self._add(STORAGE, min(0.8, recording.share(lambda op: op.multiplies)), storage)
 
     def _attention_backends(self) -> list[str]:
-        if not is_gpu(self.subject.device):
-            return ["MATH"]  # on the CPU, torch takes its only other kernel wherever it can
-        backends = ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"]
-        if has_torch(CUDNN_ATTENTION_SINCE):
-            backends.append("CUDNN_ATTENTION")
-        else:
-            self.not_tried["the CUDNN_ATTENTION attention kernel"] = (
-                f"this needs torch {CUDNN_ATTENTION_SINCE} or later."
-            )
-        return backends
+        """On the CPU, torch takes its only other kernel wherever it can."""
+        return ["MATH", *(GPU_ATTENTION if is_gpu(self.subject.device) else ())]
 
     def _attention(self) -> None:
         changes, share = [], self._share(ATTENTION)
@@ -181,9 +176,7 @@ class Catalogue:
         for name, model in models_in(self.named).items():
             is_eager = getattr(getattr(model, "config", None), "_attn_implementation", None) == "eager"
             if is_eager and getattr(model, "_supports_sdpa", False):
-                step = Step(
-                    steps.with_attribute, model=Named(name), paths=["config._attn_implementation"], value="sdpa"
-                )
+                step = Step(edits.with_attribute, model=Named(name), paths=[ATTENTION_SETTING], value="sdpa")
                 changes.append(
                     Change(f"sdpa attention in {name}", "attention", (step,), f'{name}.set_attn_implementation("sdpa")')
                 )
@@ -197,7 +190,7 @@ class Catalogue:
             if optimizer.defaults.get("fused") or not kinds:
                 self.not_tried[f"a fused or foreach {name}"] = "it is fused already, or has no such form."
                 continue
-            step = partial(Step, steps.with_optimizer, optimizer=Named(name))
+            step = partial(Step, edits.with_optimizer, optimizer=Named(name))
             line = f"{name} = torch.optim.{type(optimizer).__name__}(..., {{}}=True)"
             self._add(
                 name,
@@ -257,7 +250,8 @@ class Catalogue:
             return []
         model, calls = self.repeated_model or (None, 1)
         settings = {**({"model": model} if model else {}), **({"dynamic": True} if has_many_sizes or calls > 1 else {})}
-        plain = Change("torch.compile", COMPILER, (Step(steps.compiled, **settings), *self.inference))
+        step = partial(Step, edits.compiled_model if model else steps.compiled, **settings)
+        plain = Change("torch.compile", COMPILER, (step(), *self.inference))
         if not self.subject.with_role("parameter"):
             return [plain]
         if any(weight.values.is_inference() for weight in self.subject.with_role("parameter", "buffer")):
@@ -267,13 +261,14 @@ class Catalogue:
             self.not_tried["torch.compile with freezing"] = USES_GRADIENTS
             return [plain]
         return [
-            Change("torch.compile with freezing", COMPILER, (Step(steps.frozen, **settings), *self.inference)),
+            Change("torch.compile with freezing", COMPILER, (step(freezing=True), *self.inference)),
             plain,
         ]
 
-    def lossy(self, is_wanted: bool) -> list[Change]:
-        if not is_wanted:
+    def lossy(self) -> list[Change]:
+        """Without leave, trimming is still timed, so that the result can say what it would gain."""
+        if not self.is_lossy:
             self.not_tried["bfloat16"] = "it loses precision. Pass lossy=True to ks.speed_up to try it."
-            return []
+            return self.trimming
         step = Step(steps.in_bfloat16, device=self.subject.device.type)
         return [Change("bfloat16 autocast", "precision", (step,), is_lossy=True)]

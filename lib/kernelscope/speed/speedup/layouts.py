@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kernelscope.calls.subject import Subject
 from kernelscope.measure.strides import FORMATS, is_ambiguous, is_interleaved
-from kernelscope.plans import steps
+from kernelscope.plans import edits, steps
 from kernelscope.plans.models import parts_of
 from kernelscope.plans.plan import Step
 from kernelscope.quantities import plural
@@ -64,7 +64,7 @@ def _laying_out(subject: Subject, chosen: Iterable[Weight], layout: str) -> tupl
             if id(weight) in ids:
                 ids.remove(id(weight))
                 names.setdefault(part.model, []).append(f"{part.path}.{attribute}".lstrip("."))
-    return tuple(Step(steps.with_weights, model=model, names=own, layout=layout) for model, own in names.items())
+    return tuple(Step(edits.with_weights, model=model, names=own, layout=layout) for model, own in names.items())
 
 
 def weight_changes(subject: Subject) -> Iterator[Change]:

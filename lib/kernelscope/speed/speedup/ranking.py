@@ -11,11 +11,10 @@ from kernelscope.engine.verdict import percent
 from kernelscope.measure import machine
 from kernelscope.measure.race import BUSY, beside_busy_cores
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio
-from kernelscope.plans.applying import plan_details
 from kernelscope.quantities import format_bytes, format_seconds, plural, some
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
-from kernelscope.speed.proofs import Limit
+from kernelscope.speed.changed import AS_GIVEN
 from kernelscope.speed.speedup.batches import PADDING_NOTE
 from kernelscope.speed.speedup.catalogue import THREADS
 from kernelscope.speed.speedup.layouts import INPUT, STORAGE, WEIGHTS
@@ -29,13 +28,23 @@ MAX_SHARES = 6
 
 
 class Ranking:
-    def __init__(self, examination: Examination, trials: Trials, recording: Recording) -> None:
+    def __init__(self, examination: Examination, trials: Trials, recording: Recording, allows_loss: bool) -> None:
         self.examination, self.trials, self.recording = examination, trials, recording
         self.findings: list[Finding] = []
         self.not_tried: dict[str, str] = {}
-        self.limit: Limit | None = None
+        self.allows_loss = allows_loss
 
     def _is_recommended(self, trial: Trial) -> bool:
+        is_allowed = self.allows_loss or not trial.changed.is_lossy
+        return self._is_a_gain(trial) and is_allowed and not self._faster_part(trial)
+
+    def _faster_part(self, trial: Trial) -> Trial | None:
+        """A confirmed gain that is at least as large with only some of its changes."""
+        parts = (each for each in self.trials.tried.values() if set(each.changed.changes) < set(trial.changed.changes))
+        gains = (each for each in parts if self._is_a_gain(each) and each.ratio and trial.ratio)
+        return next((each for each in gains if each.ratio.ratio <= trial.ratio.ratio), None)  # type: ignore[union-attr]
+
+    def _is_a_gain(self, trial: Trial) -> bool:
         is_faster = trial.ratio is not None and trial.ratio.verdict == "faster"
         is_distorted = self.trials.was_busy and THREADS in trial.changed.groups
         return is_faster and trial.verdict is not None and not trial.objection and not is_distorted
@@ -64,6 +73,9 @@ class Ranking:
             return "recommended"
         if not (ratio := self._ratio(trial)):
             return trial.objection
+        if self._is_a_gain(trial):
+            part = self._faster_part(trial)
+            return f"faster, but no faster than {part.name} alone" if part else "faster, but it needs lossy=True"
         if ratio.verdict == "faster" or (not ratio.low and ratio.ratio < 1 / (1 + NOISE_FLOOR)):
             other = "the cores were busy" if trial.ratio and self.trials.was_busy else "it was not confirmed"
             return f"faster, but {trial.objection or other}"
@@ -140,15 +152,14 @@ class Ranking:
 
     def _plan(self, best: Trial | None) -> dict[str, Any]:
         """Without a gain it is a plan with no step, so that `ks.apply` still gives a function that works."""
-        call = self.examination.subject.call
+        call, proof = self.examination.subject.call, self.trials.proofs.known_proof(best.changed if best else AS_GIVEN)
         if not best:
-            return plan_details((), call)
+            return proof.details(call)
         assert best.cost and best.ratio  # noqa: PT018
         saved, notes = self.trials.given.seconds * (1 - best.ratio.ratio), self._notes(best)
-        plan = (*best.changed.plan, *([self.limit.step] if self.limit else []))
         row = self._row(best)
         return {
-            **plan_details(plan, call, notes),
+            **proof.details(call, notes),
             **{name: row[name] for name in ("change", "gain", "memory_bytes", "setup_seconds", "difference", "lossy")},
             "gain_interval": [1 / best.ratio.high, 1 / best.ratio.low],
             "calls_to_repay": math.ceil(best.cost.setup_seconds / saved),
@@ -156,10 +167,18 @@ class Ranking:
 
     def _notes(self, best: Trial) -> list[str]:
         notes = [PADDING_NOTE] if any(change.padded for change in best.changed.changes) else []
-        if best.changed.is_lossy:
+        if any(change.is_lossy for change in best.changed.changes):
             moved = percent(self.trials.proofs.differences.get(best.changed, 0))
             notes.append(f"This plan loses precision: the outputs move by up to {moved} of their largest value.")
-        return notes + ([self.limit.sentence] if self.limit else [])
+        return notes
+
+    def _forbidden(self) -> Trial | None:
+        """What `lossy=True` would have allowed, if that is faster than the plan."""
+        lossy = (t for t in self._ranked() if t.changed.is_lossy and self._is_a_gain(t) and not self.allows_loss)
+        trial, best = next(lossy, None), self.best()
+        return (
+            None if trial and trial.ratio and best and best.ratio and best.ratio.ratio <= trial.ratio.ratio else trial
+        )
 
     def _summary(self, best: Trial | None, plan: dict[str, Any]) -> str:
         trials = self.trials
@@ -188,13 +207,12 @@ class Ranking:
             f"{start} It is {self._gain(best)}.",
             f"That takes {memory} memory, and {setup}.",
             *self._notes(best),
+            plan["conditions"],
         ]
         if best.changed.is_lossy:
             exact = self.best(may_be_lossy=False)
             sentences.append(
-                f"Without losing precision it is {self._gain(exact)}."
-                if exact
-                else "No gain was found without losing precision."
+                f"Without lossy=True it is {self._gain(exact)}." if exact else "No gain was found without lossy=True."
             )
         return " ".join(sentences)
 
@@ -210,10 +228,14 @@ class Ranking:
             untested.append(Untested("other thread counts", BUSY))
         if trials.proofs.known_obstacle:
             untested.append(Untested("whether the changes alter the result", trials.proofs.known_obstacle))
-        plan = self._plan(best)
+        plan, proof = self._plan(best), trials.proofs.known_proof(best.changed if best else AS_GIVEN)
+        summary = self._summary(best, plan)
+        if (lossy := self._forbidden()) and lossy.ratio:
+            plan["lossy_gain"] = 1 / lossy.ratio.ratio
+            summary += f" With lossy=True it would be {self._gain(lossy)}. {PADDING_NOTE}"
         result = self.examination.result(
             "try_changes",
-            self._summary(best, plan),
+            summary,
             decided=bool(best)
             or (
                 bool(ranked)
@@ -223,9 +245,9 @@ class Ranking:
                 *self._costly_habits(),
                 *self.findings,
                 *self._graph_note(),
-                *(self.limit.findings(self.examination.name) if self.limit else []),
+                *proof.findings(self.examination.name),
             ],
-            untested=untested,
+            untested=[*untested, *proof.untested],
             details={
                 "seconds": trials.given.seconds if trials.given.cost else None,
                 "threads": machine.facts()["threads"],

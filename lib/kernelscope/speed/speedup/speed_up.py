@@ -14,6 +14,7 @@ from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.verdict import FAULTS
 from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
+from kernelscope.plans.plan import HANDLING_OPS
 from kernelscope.quantities import join_words
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -54,7 +55,8 @@ def speed_up(
     """Try the well-known changes, alone and combined, and return the fastest plan that keeps the answer.
 
     `ks.apply(result, fn)` follows the plan, and `result.code` is the same in plain torch. With `lossy`, bfloat16 is
-    tried too. The call keeps your grad mode, so wrap inference in `torch.no_grad()`.
+    tried too, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
+    `torch.no_grad()`.
     """
     call, name = as_call(fn, args, kwargs), name or name_of(fn)
 
@@ -84,10 +86,12 @@ def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
 
 
 class _SpeedUp:
-    def __init__(self, examination: Examination, recording: Recording, checks: Mapping[str, Result]) -> None:
-        self.examination, self.recording, self.checks = examination, recording, checks
+    def __init__(
+        self, examination: Examination, recording: Recording, checks: Mapping[str, Result], lossy: bool
+    ) -> None:
+        self.examination, self.recording, self.checks, self.lossy = examination, recording, checks, lossy
         self.trials = Trials(examination, Proofs(examination), margin=NOISE_FLOOR, veto=partial(_veto, checks))
-        self.ranking = Ranking(examination, self.trials, recording)
+        self.ranking = Ranking(examination, self.trials, recording, lossy)
 
     @property
     def leader(self) -> Trial:
@@ -97,15 +101,15 @@ class _SpeedUp:
         known = self.checks.get("check_batch")
         return known or BatchCheck(replace(self.examination.share(BATCH_CHECK_SHARE), by_name=True)).run()
 
-    def run(self, chunk_size: int | None, lossy: bool) -> None:
-        trials, ranking = self.trials, self.ranking
+    def run(self, chunk_size: int | None) -> None:
+        trials, ranking, lossy = self.trials, self.ranking, self.lossy
         if not (cost := trials.measure(trials.given).cost):
             trials.untested.append(Untested("every change", f"as given, {trials.given.objection}"))
             return
         trials.leader = trials.given
         ranking.findings, untested = slowdowns(self.examination, cost.seconds)
         trials.untested += untested
-        catalogue = Catalogue(self.examination, self.recording, cost)
+        catalogue = Catalogue(self.examination, self.recording, cost, lossy)
         ranking.not_tried = catalogue.not_tried
         catalogue.gather(self._check_batch, chunk_size, any(each.kind == "denormals" for each in ranking.findings))
         if catalogue.compilers(has_many_sizes=False) and trials.has_time(needed := self._compile_seconds(catalogue)):
@@ -113,9 +117,19 @@ class _SpeedUp:
         self._search(catalogue)
         trials.set_aside = 0
         self._compile(catalogue)
-        exact = self.leader
-        trials.advance([self._with(change, exact) for change in catalogue.lossy(lossy)], "it was asked for")
+        exact, further = self.leader, [self._with(change, self.leader) for change in catalogue.lossy()]
+        if lossy:
+            trials.advance(further, "it was asked for")
         self._confirm(exact)
+        if not lossy:
+            self._time_what_is_not_allowed(further)
+
+    def _time_what_is_not_allowed(self, proposals: list[Changed]) -> None:
+        trials, reason = self.trials, "to see what lossy=True would gain"
+        tried = [trials.attempt(changed, reason) for changed in proposals if trials.has_time(4 * self.leader.seconds)]
+        best = min(tried, key=lambda trial: trial.seconds, default=None)
+        if best and best.seconds < self.leader.seconds and trials.is_right(best):
+            trials.confirm(best)
 
     def _search(self, catalogue: Catalogue) -> None:
         axes = catalogue.axes
@@ -143,12 +157,10 @@ class _SpeedUp:
 
     def _with(self, change: Change, trial: Trial) -> Changed:
         dropped = {change.group, *(LEFT_TO_THE_COMPILER if change.group == COMPILER else ())}
-        kept = (each for each in trial.changed.changes if each.group not in dropped)
-        # An op that repairs strides or swaps kernels as it goes cannot be compiled.
-        is_watching = change.group == COMPILER
-        return Changed(
-            (*(each for each in kept if not (is_watching and each.steps[0].kind == "repairing_strides")), change)
-        )
+        kept = [each for each in trial.changed.changes if each.group not in dropped]
+        if change.group == COMPILER:
+            kept = [each for each in kept if HANDLING_OPS.isdisjoint(step.kind for step in each.steps)]
+        return Changed((*(each for each in kept if not (change.padded and each.group == COMPILER)), change))
 
     def _compile(self, catalogue: Catalogue) -> None:
         """On top of the best so far. Each takes long, so the second is tried only if the first does not win."""
@@ -183,6 +195,7 @@ class _SpeedUp:
             self._fall_back_if_busy()
         winner = self.leader
         if winner is not trials.given:
+            trials.proofs.proof(winner.changed)
             trials.confirm(winner, [] if exact is winner else [exact], patience=WINNERS_PATIENCE)
         others = sorted((t for t in trials.tried.values() if t.cost and not t.ratio), key=lambda trial: trial.seconds)
         seconds, racing = min(LOSERS_SECONDS, trials.spare_seconds), list[Trial]()
@@ -196,14 +209,7 @@ class _SpeedUp:
             if trial.ratio and trial.ratio.verdict == "faster":
                 trials.is_right(trial)
         if best := self.ranking.best():
-            trials.untested += self._at_other_sizes(best)
-
-    def _at_other_sizes(self, best: Trial) -> list[Untested]:
-        if best.changed.is_compiled:
-            reason = "torch recompiles for other sizes, and that code was not checked. Run ks.check_compile."
-            return [Untested("compiled code at other sizes", reason)]
-        self.ranking.limit = self.trials.proofs.limit_of(best.changed)
-        return []
+            trials.proofs.proof(best.changed)
 
 
 def try_changes(
@@ -215,7 +221,7 @@ def try_changes(
     lossy: bool = False,
 ) -> Result:
     """`checks` has the correctness checks' results, by investigation."""
-    work = _SpeedUp(examination, recording, checks)
+    work = _SpeedUp(examination, recording, checks, lossy)
     with work.trials.running(work.ranking.result):
-        work.run(chunk_size, lossy)
+        work.run(chunk_size)
     return work.ranking.result()

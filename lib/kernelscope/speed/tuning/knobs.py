@@ -18,7 +18,7 @@ from kernelscope.calls.keywords import defaults_of, keywords_of, position_in
 from kernelscope.calls.tensors import attributes
 from kernelscope.calls.walk import walk
 from kernelscope.errors import UsageError, shorten, unknown_name
-from kernelscope.plans import steps
+from kernelscope.plans import edits, steps
 from kernelscope.plans.models import models_in, named_in, pattern_of
 from kernelscope.plans.plan import Step
 from kernelscope.quantities import MAX_LIST_LENGTH, parse_count
@@ -155,7 +155,7 @@ class _Reader:
         if found := _attribute(name, self.models):
             plans = [
                 [
-                    Step(steps.with_attribute, model=model, paths=list(paths), value=value)
+                    Step(edits.with_attribute, model=model, paths=list(paths), value=value)
                     for model, paths in found.items()
                 ]
                 for value in values

@@ -3,19 +3,16 @@
 from dataclasses import asdict
 from typing import Any
 
-from kernelscope.calls.call import Call
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import sentence
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.measure import machine
 from kernelscope.measure.race import beside_busy_cores
 from kernelscope.measure.statistics import NOISE_FLOOR
-from kernelscope.plans.applying import plan_details
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural, some
 from kernelscope.results.finding import Finding, Severity, Untested
 from kernelscope.results.result import Result
 from kernelscope.results.values import encode, text_of
-from kernelscope.speed.proofs import Limit
 from kernelscope.speed.search import Search
 from kernelscope.speed.trials import Trial
 from kernelscope.speed.tuning.knobs import Knob
@@ -30,15 +27,13 @@ def _label(trial: Trial) -> str:
 class Report:
     """`first` has the values that stood in for keywords without a default. `ends` has each flat knob's two ends."""
 
-    def __init__(
-        self, examination: Examination, call: Call, knobs: list[Knob], search: Search, first: dict[str, Any]
-    ) -> None:
-        self.examination, self.call, self.knobs, self.search = examination, call, knobs, search
+    def __init__(self, examination: Examination, knobs: list[Knob], search: Search, first: dict[str, Any]) -> None:
+        self.examination, self.first, self.knobs, self.search = examination, first, knobs, search
         self.trials, self.has_default = search.trials, not first
         self.baseline = ", ".join(f"{name}={text_of(value)}" for name, value in first.items()) or "the call as given"
         self.finalists: list[Trial] = []
         self.ends: dict[str, list[Trial]] = {}
-        self.limit: Limit | None = None
+        self.wrong_elsewhere: list[Trial] = []  # at another size
         self.is_finished = False
 
     def _with_status(self, *statuses: str) -> list[Trial]:
@@ -63,6 +58,8 @@ class Report:
         status = trial.verdict.status if trial.verdict else "ok"
         if trial.is_out_of_memory:
             return "out_of_memory"
+        if trial in self.wrong_elsewhere or status == "refuses":
+            return "wrong"
         if status != "ok":
             return {"imprecise": "wrong", "overrun": "wrong", "skipped": "untested"}.get(status, status)
         if not self.trials.fits(trial):
@@ -175,12 +172,17 @@ class Report:
             text += f" It ties with {join_words([f'({_label(trial)})' for trial in ties])}, as far as the timings show."
         spent = format_seconds(trials.runner.allowance.spent)
         text += f" {len(trials.tried):,} of {plural(self.search.size, 'setting')} were tried, in {spent}."
-        return f"{text} {self.limit.sentence}" if self.limit else text
+        return text
 
     def result(self) -> Result:
         trials, best = self.trials, self.best
         summary, findings = (self._summary(best), self._notes(best)) if best else self._without_a_pick()
-        findings += self._faults() + (self.limit.findings(self.examination.name) if self.limit else [])
+        findings += self._faults()
+        for trial in self.wrong_elsewhere[:1]:
+            summary_of_it = sentence(f"With {_label(trial)}, {trial.objection}")
+            advice = "Such settings were passed over. Look at how the last block and any remainder are handled."
+            names = list(map(_label, self.wrong_elsewhere))
+            findings.append(self._finding("only_at_this_size", "warning", summary_of_it, advice, settings=names))
         untested = trials.gaps("the rest of the search")
         if obstacle := trials.proofs.known_obstacle:
             untested.append(Untested("whether the settings give the same answer", obstacle, essential=True))
@@ -190,13 +192,15 @@ class Report:
             )
         details: dict[str, Any] = {"best": None, "plan": None}
         if best and best.cost:
-            plan = (*best.changed.plan, *([self.limit.step] if self.limit else []))
+            proof = trials.proofs.known_proof(best.changed)
+            findings += proof.findings(self.examination.name)
+            untested += proof.untested
             details = {
                 "best": encode(self._setting(best)),
                 "seconds": best.seconds,
                 "peak_bytes": best.cost.peak_bytes,
                 "tied": [_label(trial) for trial in self._ties()],
-                **plan_details(plan, self.call, [self.limit.sentence] if self.limit else []),
+                **proof.details(self.examination.subject.call, defaults=self.first, budget=trials.budget),
             }
         result = self.examination.result(
             "tune",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from kernelscope.calls.call import Call, as_call, name_of
+from kernelscope.calls.call import as_call, name_of
 from kernelscope.calls.subject import FailsAsGiven
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.verdict import OF_VALUES
@@ -64,7 +64,7 @@ def tune(
         def work(examination: Examination, first: dict[str, Any] = first) -> list[Result]:
             if error := examination.subject.habits.error:
                 raise FailsAsGiven(error)
-            return [_Tuning(examination, call, known, limit, first).run()]
+            return [_Tuning(examination, known, limit, first).run()]
 
         try:
             (result,) = examine(
@@ -84,14 +84,12 @@ def tune(
 
 
 class _Tuning:
-    def __init__(
-        self, examination: Examination, call: Call, knobs: list[Knob], budget: int | None, first: dict[str, Any]
-    ) -> None:
+    def __init__(self, examination: Examination, knobs: list[Knob], budget: int | None, first: dict[str, Any]) -> None:
         self.knobs, self.has_no_default = knobs, bool(first)
         self.trials = Trials(examination, Proofs(examination), budget=budget, holds_threads=True)
         axes = [Axis(knob.name, knob.changes, knob.is_ordered) for knob in knobs]
         self.search = Search(self.trials, axes, tuple(knob.start for knob in knobs))
-        self.report = Report(examination, call, knobs, self.search, first)
+        self.report = Report(examination, knobs, self.search, first)
 
     def run(self) -> Result:
         trials = self.trials
@@ -100,8 +98,20 @@ class _Tuning:
             if not trials.proofs.obstacle:
                 self.search.run()
                 self._ask_witnesses()
-                self._finish(trials.finalists(MAX_FINALISTS))
+                self._finish(self._finalists())
         return self.report.result()
+
+    def _finalists(self) -> list[Trial]:
+        """The first of them is wrong at no other size. One that merely raises there is kept to its sizes."""
+        trials = self.trials
+        while finalists := trials.finalists(MAX_FINALISTS):
+            proof = trials.proofs.proof(finalists[0].changed, is_unlimited=bool(trials.budget))
+            if not (failure := proof.wrong_answer):
+                break
+            finalists[0].objection, trials.leader = failure.text, None
+            self.report.wrong_elsewhere.append(finalists[0])
+            trials.promote(trials.tried.values())
+        return finalists
 
     def _ask_witnesses(self) -> None:
         tried = self.trials.tried.values()
@@ -135,5 +145,4 @@ class _Tuning:
             self.report.ends = {name: ends for name, ends in flat.items() if ends}
             others = [*finalists, *(trial for ends in self.report.ends.values() for trial in ends)]
             self.trials.confirm(winner, [trial for trial in others if trial is not winner])
-            self.report.limit = self.trials.proofs.limit_of(winner.changed, has_default=not self.has_no_default)
             self.report.is_finished = True

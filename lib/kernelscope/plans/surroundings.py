@@ -1,0 +1,263 @@
+"""All that a call can read besides its tensors' values: layers, hooks, modes, attributes, variables and code.
+
+It is read once, as tables. Python numbers each change to a dict, so seeing that nothing has changed is quick.
+"""
+
+import gc
+import hashlib
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kernelscope.calls.call import name_of
+from kernelscope.calls.tensors import attributes, is_dense
+from kernelscope.calls.walk import globals_used, is_installed, is_opaque, is_the_users
+from kernelscope.plans.clones import MAX_ITEMS, codes_in, is_of_the_system
+
+PLAIN = (
+    int,
+    float,
+    complex,
+    type(None),
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+    slice,
+    range,
+    numpy.generic,
+    Enum,
+)
+
+# A module's tables that no call reads, and what transformers notes of where a model came from.
+NEVER_READ = re.compile(
+    r"state_dict|hooks_with_kwargs|hooks_always_called|_clone_of|name_or_path|_commit_hash|transformers_version"
+)
+
+# A longer list is data, and only its length counts. Its items would have to be looked at in every call.
+MAX_LISTED = 64
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:12]
+
+
+def is_flag(value: Any) -> bool:
+    """A tensor that code branches on, as torch's fake quantization does."""
+    return is_dense(value) and value.dtype in (torch.bool, torch.uint8) and value.numel() == 1 and value.is_cpu
+
+
+def describe(value: Any) -> str:
+    """What must stay the same of a value, apart from what it holds. Text may be a secret, so it is not spelt out."""
+    if isinstance(value, PLAIN):
+        return repr(value)
+    if isinstance(value, str | bytes):
+        return f"the text with the digest {digest(value)}"
+    if is_dense(value):
+        form = value.dtype, value.device, tuple(value.shape), value.stride(), value.requires_grad
+        return f"{type(value).__name__} {form} {value.item() if is_flag(value) else ''}"
+    if isinstance(value, numpy.ndarray):
+        return f"a {value.dtype} array of shape {value.shape}"
+    if isinstance(value, set | frozenset):
+        return f"a set of {len(value)}" if len(value) > MAX_LISTED else str(sorted(map(describe, value)))
+    if isinstance(value, nn.Module):
+        return f"{'a clone of ' * ('_clone_of' in vars(value))}a {type(value).__name__}"
+    if isinstance(value, type | ModuleType) or (callable(value) and is_of_the_system(type(value).__module__)):
+        return name_of(value)
+    return f"a {type(value).__name__}"
+
+
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, (*PLAIN, str, bytes, Tensor, numpy.ndarray))
+
+
+@dataclass(eq=False)
+class Table:
+    """A container, a variable of a closure, or a function that gives a dict. If it has `keys`, only those count."""
+
+    name: str
+    source: Any
+    keys: Collection[str] | None = None
+    prefix: str | None = None  # of its entries' names, if they are attributes or variables
+    entries: dict[str, Any] = field(default_factory=dict)  # by their names
+
+    def items(self) -> list[tuple[Any, Any]]:
+        source = self.source() if isinstance(self.source, partial) else self.source
+        if isinstance(source, CellType):
+            return [] if source == CellType() else [(self.name.partition(" ")[0], source.cell_contents)]
+        if not isinstance(source, dict):
+            is_data = len(source) > (MAX_ITEMS if source and callable(source[0]) else MAX_LISTED)
+            return [("length", len(source))] if is_data else list(enumerate(source))
+        if self.name.endswith("_hooks"):  # its keys count the hooks of the whole process
+            return list(enumerate(source.values()))
+        if self.keys is not None:
+            return [(key, item) for key, item in list(dict.items(source)) if key in self.keys]
+        return [("length", len(source))] if len(source) > MAX_ITEMS else list(dict.items(source))
+
+    def read(self, changing: Collection[str]) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for key, item in self.items():
+            is_word = isinstance(key, str) and key.isidentifier()
+            text = key if is_word or (isinstance(key, str) and key.isdigit()) else describe(key)
+            name = f"{self.name}[{text}]" if self.prefix is None else self.prefix + text
+            if not (name in changing or (is_word and NEVER_READ.search(key))):
+                entries[f"{name} {len(entries)}" if name in entries else name] = item
+        return entries
+
+
+def _written(code: CodeType) -> Any:
+    constants = [repr(each) if isinstance(each, tuple) else describe(each) for each in code.co_consts]
+    return code.co_code, code.co_names, constants
+
+
+def _flags_of(optimizer: Optimizer) -> dict[Any, Any]:
+    groups = enumerate(optimizer.param_groups)
+    return {f"{key}_{i}": item for i, group in groups for key, item in group.items() if isinstance(item, bool | None)}
+
+
+class Surroundings:
+    """`facts` has a digest of each table, by its name.
+
+    If the `names` in the call's code are known, no other attribute counts. Nor does what the call is `changing` itself.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], names: Collection[str] | None, changing: Collection[str]) -> None:
+        self.roots, self._names, self.changing = roots, names, changing
+        self.facts: dict[str, str] = {}
+        self.tables: list[Table] = []
+        self._taken, self._met, self._waiting = Counter[str](), dict[int, Any](), deque(roots.items())
+        while self._waiting:
+            name, value = self._waiting.popleft()
+            if not _is_leaf(value) and id(value) not in self._met:
+                self._met[id(value)] = value
+                self._look_into(name, value)
+        self._dicts = [table for table in self.tables if isinstance(table.source, dict)]
+        self._others = [table for table in self.tables if not isinstance(table.source, dict | tuple)]
+        self._sources = [table.source for table in self._dicts]
+        self._versions: list[int] = [0] * len(self._dicts)  # so that a change made meanwhile is not lost
+        self._items: list[list[int]] = [[] for _ in self._others]
+        self._note_tensors()
+
+    def _unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name} ({self._taken[name]})"
+
+    def _add(self, name: str, source: Any, **how: Any) -> None:
+        table = Table(self._unique(name), source, **how)
+        if table.name not in self.changing:
+            self.tables.append(table)
+            self._note(table, table.read(self.changing))
+            self._waiting += table.entries.items()
+
+    def _note(self, table: Table, entries: dict[str, Any]) -> None:
+        table.entries, described = entries, [(name, describe(item)) for name, item in entries.items()]
+        self.facts.pop(table.name, None)
+        if described:
+            self.facts[table.name] = digest(
+                described if table.prefix is None or table.name.endswith("._modules") else sorted(described)
+            )
+
+    def _look_into(self, name: str, value: Any) -> None:
+        if isinstance(value, dict | list | tuple | deque):
+            owner, _, last = name.rpartition(".")
+            self._add(name, value, prefix=f"{owner}." if last in ("_modules", "_parameters", "_buffers") else None)
+        elif isinstance(value, partial):
+            self._add(name, (value.func, value.args, value.keywords))
+        elif isinstance(value, MethodType):
+            self._waiting += [
+                ("model" if isinstance(value.__self__, nn.Module) else "self", value.__self__),
+                (name, value.__func__),
+            ]
+        elif isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._waiting.append((name, value.fget if isinstance(value, property) else value.__func__))
+        elif isinstance(value, Optimizer):  # its state and its rates change as it trains
+            self._add(
+                name, vars(value), keys=["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"], prefix=f"{name}."
+            )
+            self._add(f"{name}.param_groups", partial(_flags_of, value))
+        elif isinstance(value, type | ModuleType):
+            if is_the_users(value) and not is_of_the_system(getattr(value, "__module__", value.__name__)):
+                own = vars(value) if isinstance(value, ModuleType) else gc.get_referents(vars(value))[0]
+                self._add(value.__name__, own, keys=self._names, prefix=f"{value.__name__}.")
+        elif isinstance(value, nn.Module) or not (is_opaque(value) or is_of_the_system(type(value).__module__)):
+            has_slots = bool(getattr(type(value), "__slots__", ())) or not hasattr(value, "__dict__")
+            self._add(
+                name, partial(attributes, value) if has_slots else vars(value), keys=self._names, prefix=f"{name}."
+            )
+            self._waiting += [(kind.__name__, kind) for kind in type(value).__mro__]
+        if type(value).__module__.startswith("kernelscope") and hasattr(value, "__wrapped__"):  # another plan
+            self._waiting.append((name, value.__wrapped__))
+
+    def _function(self, function: FunctionType) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._met:
+                self._met[id(cell)] = cell
+                self._add(name, cell, prefix="")
+        is_root = any(function is root for root in self.roots.values())
+        if (is_root or not is_installed(code.co_filename)) and not is_of_the_system(
+            function.__globals__.get("__name__")
+        ):
+            name = function.__name__
+            self.facts[self._unique(f"the code of {name}")] = digest(list(map(_written, codes_in(code))))
+            self._add(f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__))
+            self._add(f"a global variable of {name}", function.__globals__, keys=globals_used(code), prefix="")
+
+    def _note_tensors(self) -> None:
+        self._holding = [table for table in self.tables if any(map(is_dense, table.entries.values()))]
+        self.tensors = [item for table in self.tables for item in table.entries.values() if isinstance(item, Tensor)]
+        self._dense = list(filter(is_dense, self.tensors))
+        self._flags = [(tensor, tensor.item()) for tensor in filter(is_flag, self._dense)]
+        self._forms = torch._C._dynamo.guards.TensorGuards(
+            *self._dense, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+
+    def _touched(self) -> Iterator[Table]:
+        """The tables that may have changed since the last look."""
+        before, self._versions = self._versions, list(map(torch._C._dynamo.guards.dict_version, self._sources))
+        if before != self._versions:
+            yield from (table for table, a, b in zip(self._dicts, before, self._versions, strict=True) if a != b)
+        for index, table in enumerate(self._others):
+            if (items := [id(item) for _, item in table.items()]) != self._items[index]:
+                self._items[index] = items
+                yield table
+
+    def changes(self) -> Iterator[tuple[Table, dict[str, Any], set[str]]]:
+        """Each table that has changed since the last look, with its entries and the names of those that differ."""
+        for table in self._touched():
+            before, now = table.entries, table.read(self.changing)
+            names = before.keys() ^ now.keys() | {
+                name for name in before.keys() & now.keys() if _differs(before[name], now[name])
+            }
+            if names:
+                yield table, now, names
+
+    def refresh(self) -> bool | None:
+        """Whether anything has changed. None if that is more than numbers and tensors, so all must be read anew."""
+        has_changed = False
+        for table, now, names in list(self.changes()):
+            if not all(_is_leaf(table.entries.get(name)) and _is_leaf(now.get(name)) for name in names):
+                return None
+            has_changed = True
+            self._note(table, now)
+        if has_changed or not self._forms.check(*self._dense) or any(flag.item() != was for flag, was in self._flags):
+            self._note_tensors()
+            for table in self._holding:
+                self._note(table, table.entries)
+            return True
+        return False
+
+
+def _differs(before: Any, now: Any) -> bool:
+    return now is not before and not (isinstance(now, (*PLAIN, str)) and describe(now) == describe(before))

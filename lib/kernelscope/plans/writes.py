@@ -1,0 +1,106 @@
+"""Noticing a write to the weights that a plan has copied, by whichever route it comes."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kernelscope.calls.fingerprints import PRESENT, address_of, bounds, checksum, fingerprint_of_memory
+from kernelscope.calls.tensors import is_dense, span
+
+# Weights that lie this close in a mapped file are looked at together. To look at such a gap takes about 5 µs.
+MAX_GAP_BYTES = 2**20
+
+_PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) rw-p \w+ \S+ [1-9]\d* +(.*)$", re.MULTILINE)
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+class _Marks:
+    """torch can mark memory as copy-on-write. With no copy alive that costs nothing, and any write clears the mark.
+
+    Another plan may mark it again before this one has looked, so each marking gets a number.
+    """
+
+    def __init__(self) -> None:
+        self.count, self.numbers = 0, dict[int, int]()
+
+    def put(self, tensor: Tensor) -> bool:
+        """Whether it has the mark. NumPy or another process would write without clearing it."""
+        if not tensor.untyped_storage().resizable() or (tensor.is_cpu and tensor.is_shared()):
+            return False
+        if not _is_marked(tensor):
+            self.count += 1
+            self.numbers[address_of(tensor)] = self.count
+            with suppress(RuntimeError):
+                torch._lazy_clone(tensor)
+        return _is_marked(tensor)
+
+
+_marks = _Marks()
+
+
+def _checksum(tensor: Tensor) -> int:
+    return checksum(*bounds(on_the_cpu := tensor if tensor.is_cpu else span(tensor).cpu())) + on_the_cpu.numel()
+
+
+def _mapped_files() -> list[tuple[int, int, bytes]]:
+    with suppress(OSError):
+        found = _PRIVATE_FILE.findall(Path("/proc/self/maps").read_bytes())
+        return [(int(start, 16), int(end, 16), path) for start, end, path in found]
+    return []
+
+
+class Writes:
+    """Each tensor has a mark, or lies in a mapped file whose written pages are known, or is read in full each time."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = list(tensors)
+        if odd := [tensor for tensor in self.tensors if not is_dense(tensor)]:
+            raise TypeError(f"a write to a {odd[0].layout} {type(odd[0]).__name__} of {odd[0].dtype} cannot be noticed")
+        self._memory = [tensor.detach() for tensor in self.tensors]
+        self._marked, self._unmarked, self._stretches = list[Tensor](), list[Tensor](), list[tuple[int, int, bytes]]()
+        files = _mapped_files()
+        for tensor in sorted(self._memory, key=bounds):
+            start, end = bounds(tensor)
+            if tensor.is_cpu and (path := next((path for low, high, path in files if low <= start < end <= high), b"")):
+                self._add_stretch(start, end, path)
+            elif end > start:
+                (self._marked if _marks.put(tensor) else self._unmarked).append(tensor)
+        self._count, self._checksums = _marks.count, list(map(_checksum, self._marked))
+        self._stamps = list(self._read_stamps())
+
+    def _add_stretch(self, start: int, end: int, path: bytes) -> None:
+        if self._stretches and self._stretches[-1][2] == path and start - self._stretches[-1][1] <= MAX_GAP_BYTES:
+            start, before, _ = self._stretches.pop()
+            end = max(end, before)
+        self._stretches.append((start, end, path))
+
+    def _read_stamps(self) -> Iterator[object]:
+        yield from map(_checksum, self._unmarked)
+        yield from (fingerprint_of_memory(start, end, PRESENT) for start, end, _ in self._stretches)
+        for path in dict.fromkeys(path for _, _, path in self._stretches):  # a write to the file shows in the mapping
+            with suppress(OSError):
+                yield os.stat(path).st_mtime_ns
+
+    def _has_lost_a_value(self) -> bool:
+        """Some ops clear a mark although they only read, so the checksum decides."""
+        count, self._count = self._count, _marks.count
+        for tensor, before in zip(self._marked, self._checksums, strict=True):
+            if not _is_marked(tensor) or _marks.numbers.get(address_of(tensor), 0) > count:
+                if not _marks.put(tensor) or _checksum(tensor) != before:
+                    return True
+                self._count = _marks.count
+        return False
+
+    def have_happened(self) -> bool:
+        if not all(map(Tensor.is_set_to, self.tensors, self._memory)) or list(self._read_stamps()) != self._stamps:
+            return True
+        is_quiet = self._count == _marks.count and all(map(_is_marked, self._marked))
+        return not is_quiet and self._has_lost_a_value()
