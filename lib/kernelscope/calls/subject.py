@@ -94,8 +94,6 @@ class Subject:
     reached: Reached
     state: PythonState
     habits: Habits
-    # Weights that may be written, but must not take their device's memory twice. They are put back from the CPU.
-    saved: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
     def of(call: Call, *, in_a_worker: bool = False, never_borrowed: frozenset[str] = frozenset()) -> "Subject":
@@ -123,19 +121,6 @@ class Subject:
         if contiguous.habits.error:
             raise FailsAsGiven(unwatched.habits.error)
         return contiguous.knowing(error=unwatched.habits.error)
-
-    @staticmethod
-    def unwatched(call: Call) -> "Subject":
-        """Without a run, so that every tensor counts as written. Only training is expected to change weights."""
-        subject = _walked(call)
-        trains = torch.is_grad_enabled() or subject.reached.of_type(Optimizer)
-        saved, copied = {}, set()
-        for path, operand in subject.operands.items():
-            if operand.role not in ("parameter", "captured") or operand.is_shared:
-                copied.add(path)
-            elif trains or operand.role == "captured":
-                saved[path] = operand.values.to(CPU, copy=True)
-        return replace(subject, saved=saved).knowing(written=frozenset(copied))
 
     @staticmethod
     def walked(call: Call) -> "Subject":
@@ -217,7 +202,7 @@ class Subject:
         with ExitStack() as undo:
             undo.enter_context(this_process.around_run())
             undo.enter_context(preserved_state())
-            undo.callback(self._restore, exactly)
+            undo.callback(self.state.restore, everything=exactly)
             undo.callback(torch.clear_autocast_cache)  # it would serve this run's weights to the next
             if self.is_compiled:
                 undo.enter_context(recompiling_freely())
@@ -239,14 +224,6 @@ class Subject:
             pairs = ((self.operands[path].holder, tensor) for path, tensor in fresh.tensors.items())
             stand_ins = {id(holder): tensor for holder, tensor in pairs if tensor is not holder}
             yield replace(fresh, call=self.state.substitute(self.call, stand_ins, undo)) if stand_ins else fresh
-
-    def _restore(self, exactly: bool) -> None:
-        self.state.restore(everything=exactly)
-        for path, before in self.saved.items():
-            values = self.operands[path].values
-            if values.shape == before.shape and not same(before, values):  # an unchanged one may be read-only
-                with torch.inference_mode(values.is_inference()):
-                    values.data.copy_(before)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ OPAQUE_PACKAGES = (
     *("torch.utils.data", "torch._", "torch.fx", "torch.distributed", "IPython", "pandas", "tqdm"),
     "kernelscope.plans",  # a planned callable leads to its own function, and to its clones through these
     "kernelscope.process",  # in a worker, the user's `open` and `os.remove` lead there
+    "kernelscope.tuner.drop_in",  # what a model's tuner has learnt is no state of the model's
 )
 
 GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
@@ -117,21 +118,21 @@ class Reached:
         return any("_torchdynamo_orig_callable" in each and "_torchdynamo_disable" not in each for each in wrappers)
 
 
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _with_inner_code(inner)
+            yield from with_inner_code(inner)
 
 
 def names_used(code: CodeType) -> list[str]:
     """All that the code mentions, in its comprehensions and inner functions too."""
-    return list(dict.fromkeys(name for each in _with_inner_code(code) for name in each.co_names))
+    return list(dict.fromkeys(name for each in with_inner_code(code) for name in each.co_names))
 
 
 @lru_cache(maxsize=4096)
 def globals_used(code: CodeType) -> tuple[str, ...]:
-    steps = (step for each in _with_inner_code(code) for step in dis.get_instructions(each))
+    steps = (step for each in with_inner_code(code) for step in dis.get_instructions(each))
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")))
 
 

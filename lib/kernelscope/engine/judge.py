@@ -68,7 +68,6 @@ def slight(eps: float) -> float:
 class Judge(References[V]):
     """`unrepeatable` are the values that differ between two runs of one variant. They are left out of every verdict."""
 
-    max_jitter_runs: int = JITTER_RUNS
     unrepeatable: set[Ref] = field(default_factory=set)
     seen: dict[V, Observation] = field(default_factory=dict)  # each variant's first run, without its values
     output_errors: dict[V, float] = field(default_factory=dict)  # the largest of each variant, as a share of its value
@@ -116,7 +115,7 @@ class Judge(References[V]):
         """Of the narrowest float that went into this value. It takes a watched run to know, in a call that has two."""
         habits, own = self.subject.habits, reference.expected.scale(ref).eps
         narrowest = max(habits.eps if habits.eps < 0.1 else 0, TF32_EPS * habits.uses_tf32)
-        if narrowest <= max(own, FLOAT32_EPS) or not reference.variant.allows_float64:
+        if narrowest <= max(own, FLOAT32_EPS):
             return max(own, narrowest)
         watched = self.reference(reference.variant, Options(eager=True))
         rounding = watched.seen.rounding.get(ref, narrowest) if isinstance(watched, Reference) else narrowest
@@ -210,7 +209,7 @@ class Judge(References[V]):
     def _arbiter(self, variant: V) -> Reference[V] | None:
         """The reference in float64. If the call rejects that and is compiled, the reference in eager torch."""
         tries = [Options(in_float64=True, eager=True), *[Options(eager=True)] * self.subject.is_compiled]
-        runs = (self.reference(variant.reference(), options) for options in tries if variant.allows_float64)
+        runs = (self.reference(variant.reference(), options) for options in tries)
         return next((run for run in runs if isinstance(run, Reference)), None)
 
     def beyond_rounding(self, errors: Errors, reference: Reference[V]) -> Errors:
@@ -229,7 +228,7 @@ class Judge(References[V]):
         """Those errors that jittering the reference's inputs does not come near. Each run is made once."""
         is_wide = reference.options.in_float64
         is_brief = is_brief or like_jitter or (is_wide and not self.subject.is_small)
-        runs = min(self.max_jitter_runs, FEW_JITTER_RUNS if is_brief else JITTER_RUNS)
+        runs = FEW_JITTER_RUNS if is_brief else JITTER_RUNS
         jitter_eps = reference.seen.eps if is_wide else TF32_EPS * self.subject.habits.uses_tf32
 
         def is_explained(ref: Ref, error: float) -> bool:

@@ -128,7 +128,6 @@ class Recorder:
 
     subject: Subject
     keep: Callable[[Ref, Tensor], Tensor]
-    skips_sparse: bool = False  # made dense, such a tensor might not fit
     seen: Observation = field(default_factory=Observation)
 
     def __post_init__(self) -> None:
@@ -136,8 +135,6 @@ class Recorder:
         self.seen.rounds_bytes = has_bytes and not self.subject.with_role("parameter")
 
     def add(self, ref: Ref, tensor: Tensor) -> None:
-        if self.skips_sparse and tensor.layout != torch.strided:
-            return
         self.seen.forms[ref] = Form(tuple(tensor.shape), tensor.dtype)
         self.seen.values[ref] = self.keep(ref, _plain(tensor))
 
@@ -156,12 +153,12 @@ class Recorder:
             ):
                 self.seen.lists.append(leaf.path)
 
-    def add_writes(self, fresh: Fresh, before: Mapping[str, Tensor], *, every: bool = False) -> None:
-        """`before` has the operands that may have been written, as the run found them. Not `every` one need be kept."""
+    def add_writes(self, fresh: Fresh, before: Mapping[str, Tensor]) -> None:
+        """`before` has the operands that may have been written, as the run found them."""
         for path, start in before.items():
             ref, after = Ref("tensor", path), fresh.tensors[path].detach()
             step = largest_change(start.to(after.device), after)
-            if step or every or path in self.subject.habits.written:
+            if step or path in self.subject.habits.written:
                 self.add(ref, after)
                 self.seen.steps[ref] = step
             if (role := self.subject.operands[path].role) == "buffer":

@@ -77,7 +77,6 @@ class Variant:
     # A difference within this share of a value passes at once. With 0, only a few units in the last place do.
     tolerance: ClassVar[float] = 0
     is_strict: ClassVar[bool] = False  # a difference beyond that is wrong, whatever might explain it
-    allows_float64: ClassVar[bool] = True  # and other runs that are made only to explain a difference
     observes_sharing: ClassVar[bool] = False  # which outputs share memory with which inputs must agree too
 
     def prepare(self, subject: Subject) -> None:

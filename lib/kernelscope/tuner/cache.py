@@ -29,6 +29,7 @@ MAX_ENTRIES_IN_MEMORY = 4096
 class Pick:
     chunk_size: int
     writes_arguments: bool
+    doubt: str = ""  # why its answer could not be judged. Such a pick is kept in memory only
 
 
 def _checked_name(name: object) -> str:
@@ -53,8 +54,9 @@ class Picks:
 
     def put(self, key: Hashable, pick: Pick, function: str) -> None:
         self._keep(key, pick)
-        if self._name:
+        if self._name and not pick.doubt:
             entry = {"format": FORMAT, "format_version": FORMAT_VERSION, "function": function, **asdict(pick)}
+            del entry["doubt"]
             try:
                 write_atomically(self._path(key), json.dumps(entry) + "\n")
             except OSError as error:

@@ -11,6 +11,9 @@ from kernelscope.tuner.bisection import candidates
 DEFAULT_ARGUMENT = "chunk_size"
 DEFAULT_MAX_CHUNK_SIZE = 1024
 
+# Chunks this small are several for nearly any input, and a dimension this short is seldom the one in chunks.
+SMALL_SIZE = 4
+
 
 @dataclass(frozen=True)
 class Choices:

@@ -1,32 +1,37 @@
 """A tuner to keep beside a model: it searches once for each kind of call, and remembers."""
 
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from kernelscope.calls.call import Call, name_of
-from kernelscope.errors import UsageError
+from kernelscope.calls.tensors import dense_tensors
+from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.quantities import parse_bytes, parse_count
+from kernelscope.results.finding import Finding
 from kernelscope.results.probe import Probe
 from kernelscope.tuner import keys
-from kernelscope.tuner.answers import VACUOUS
 from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.cache import Pick, Picks
 from kernelscope.tuner.choices import DEFAULT_MAX_CHUNK_SIZE, Choices
-from kernelscope.tuner.prober import release_memory
-from kernelscope.tuner.tune import checked_call, parse_objective, tune
+from kernelscope.tuner.deciding import decide
+from kernelscope.tuner.holdings import Holdings
+from kernelscope.tuner.measuring import release_memory
+from kernelscope.tuner.tune import checked_call, parse_objective, survey_of, tune
 
 
 class ChunkSizeTuner:
     """A replacement for OpenFold's class of this name. By default it picks the largest size that does not run out.
 
     With a `budget` or the objective `fastest` it searches as `tune_chunks` does. `cache` is a name under which picks
-    are also kept on disk. `trace` holds the probes of the latest search, even if that failed.
+    are also kept on disk. `trace` holds the probes of the latest search, even if that failed. A size that is
+    seen to change the answer is never picked: that raises a KernelscopeError.
 
     >>> def doubled(x, chunk_size):
     ...     return torch.cat([part * 2 for part in x.split(chunk_size)])
@@ -97,15 +102,27 @@ class ChunkSizeTuner:
                 self.trace.append(Probe(size, "out_of_memory", "memory", high=size, reason="a real call at the pick"))
                 if size == 1:
                     raise
-                pick = replace(pick, chunk_size=candidates(size)[-2])
-                self._picks.put(key, pick, name_of(fn))
+                traceback.clear_frames(error.__traceback__)
+                release_memory()
+                pick = self._step_down(key, call, pick)
                 if _versions(call) != versions or (pick.writes_arguments and None in versions):
                     error.add_note(
                         f"Not retried, since {name_of(fn)} may have written to its arguments. "
                         f"The next call will use chunk_size={pick.chunk_size}."
                     )
                     raise
-            release_memory()
+
+    def _step_down(self, key: Hashable, call: Call, failed: Pick) -> Pick:
+        """The next smaller size, which has to be judged as the pick was."""
+        size = candidates(failed.chunk_size)[-2]
+        decision = decide(survey_of(call, None, Choices(size), time.perf_counter, measure=False), size)
+        pick = Pick(_unless_wrong(call, decision.pick, decision.findings), failed.writes_arguments, decision.doubt)
+        self._picks.put(key, pick, name_of(call.fn))
+        return _with_its_warning(pick, call.fn)
+
+    @cached_property
+    def _holdings(self) -> Holdings:
+        return Holdings()
 
     def _maximum(self, given: int | None) -> int:
         if given is None:
@@ -123,24 +140,60 @@ class ChunkSizeTuner:
         grad: bool,
     ) -> tuple[Hashable, Pick]:
         sizes = maximum if minimum == 1 else (minimum, maximum)  # saved picks are filed under the maximum alone
-        key = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, sizes, self._objective)
-        if pick := self._picks.get(key, maximum):
-            return key, pick
+        kind = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, sizes, self._objective)
+        given = (fn, *args, *kwargs.values()) if kwargs else (fn, *args)
+        key = kind, tuple([self._holdings.of(each) for each in given if type(each) is not torch.Tensor])
+        if not (pick := self._picks.get(key, maximum)):
+            with torch.set_grad_enabled(grad):
+                call, choices = checked_call(fn, args, kwargs), Choices(maximum, minimum)
+                pick = self._confirmed(self._picks.get(kind, maximum), call, choices) or self._search(call, choices)
+            if not (pick.doubt and _is_all_zero(call)):  # real values may show what those of a warm-up could not
+                self._picks.put(key, pick, name_of(fn))
+        return key, _with_its_warning(pick, fn)
+
+    def _confirmed(self, saved: Pick | None, call: Call, choices: Choices) -> Pick | None:
+        """One that is filed under the kind of call alone may be wrong, or be for a function that held less."""
+        if saved is None:
+            return None
+        survey = survey_of(call, self._budget, choices, time.perf_counter, measure=self._budget is not None)
+        with survey.running():
+            if not survey.probe(saved.chunk_size, "fit", "a saved pick").fitted:
+                return None
+        decision = decide(survey, min(saved.chunk_size, survey.sizes[-1]))
+        return None if decision.findings else Pick(saved.chunk_size, saved.writes_arguments, decision.doubt)
+
+    def _search(self, call: Call, choices: Choices) -> Pick:
         measure = self._budget is not None or self._objective == "fastest"
         try:
-            with torch.set_grad_enabled(grad):
-                call = checked_call(fn, args, kwargs)
-                choices = Choices(maximum, minimum)
-                result = tune(call, self._budget, self._objective, choices, time.perf_counter, measure=measure)
+            result = tune(call, self._budget, self._objective, choices, time.perf_counter, measure=measure)
         except BaseException as error:
             self.trace = getattr(error, "trace", [])
             raise
-        self.trace = result.trace
-        for doubt in [*result.findings, *([VACUOUS] if result.details["is_vacuous"] else [])]:
-            warnings.warn(f"Tuning {result.subject}: {doubt}", stacklevel=3)
-        pick = Pick(result.details["chunk_size"], result.details["writes_arguments"])
-        self._picks.put(key, pick, result.subject)
-        return key, pick
+        self.trace, details = result.trace, result.details
+        size = _unless_wrong(call, result.chunk_size, result.findings)
+        return Pick(size, details["writes_arguments"], details["why_not_judged"])
+
+
+def _unless_wrong(call: Call, size: int | None, findings: list[Finding]) -> int:
+    for finding in findings:
+        problem = f"The answer of {name_of(call.fn)} depends on its chunk size. {finding.summary} {finding.advice}"
+        if size is None:
+            raise KernelscopeError(problem)
+        warnings.warn(f"{problem} Size {size:,} gives the right answer for these shapes, and is used.", stacklevel=5)
+    assert size
+    return size
+
+
+def _with_its_warning(pick: Pick, fn: Callable[..., Any]) -> Pick:
+    if pick.doubt:
+        problem = f"Size {pick.chunk_size:,} was not checked to keep the answer of {name_of(fn)}"
+        warnings.warn(f"{problem}: {pick.doubt}", stacklevel=4)
+    return pick
+
+
+def _is_all_zero(call: Call) -> bool:
+    floats = [tensor for tensor in dense_tensors(call.tensors()) if tensor.is_floating_point() and tensor.numel()]
+    return bool(floats) and not any(tensor.any() for tensor in floats)
 
 
 def _versions(call: Call) -> list[int | None]:

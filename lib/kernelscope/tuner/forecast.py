@@ -3,9 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from kernelscope.measure.memory import Usage
-from kernelscope.tuner.curves import Block, Curve, Run, loop_curves
-from kernelscope.tuner.rehearsal import rows_of_scope
+from kernelscope.tuner.curves import Curve, Run, loop_curves
 
 # The largest sizes measured say the most about those beyond them, and a parabola needs three.
 RUNS_FOLLOWED = 3
@@ -19,10 +17,8 @@ class Forecast:
     _runs: dict[int, Run] = field(default_factory=dict)
     _loops: list[Curve] = field(default_factory=list)
 
-    def add(self, size: int, usage: Usage, *, full: bool) -> None:
-        self.peaks[size] = usage.peak
-        blocks = [Block(each.size, each.level, rows_of_scope(each.scope)) for each in usage.allocations]
-        self._runs[size] = Run(blocks, full)
+    def add(self, size: int, peak: int, run: Run) -> None:
+        self.peaks[size], self._runs[size] = peak, run
         self._follow_the_loops()
 
     def keep_only(self, sizes: Collection[int]) -> None:

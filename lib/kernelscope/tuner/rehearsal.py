@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -34,8 +35,8 @@ def rows_of_scope(scope: str) -> float:
 class Watcher:
     """Runs the `chunk_layer` calls of one probe. With `race`, it only times a few chunks of each of those sizes."""
 
-    def __init__(self, size: int, race: Sequence[int], clock: Clock) -> None:
-        self.size, self.race, self.clock = size, race, clock
+    def __init__(self, size: int, race: Sequence[int]) -> None:
+        self.size, self.race = size, race
         self.rows: int | None = None
         self.regular = True  # each call got the probe's own size, and none was inside another
         self.inside = False  # stays set when a chunk raises
@@ -43,14 +44,14 @@ class Watcher:
         self.estimates = dict.fromkeys(race, 0.0)  # the seconds that all chunks would take
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        token = RUNNER.set(self._run)
+    def watching(self, clock: Clock) -> Iterator[None]:
+        token = RUNNER.set(partial(self._run, clock))
         try:
             yield
         finally:
             RUNNER.reset(token)
 
-    def _run(self, job: Job, size: int) -> None:
+    def _run(self, clock: Clock, job: Job, size: int) -> None:
         if self.inside or size != self.size:
             self.regular = False
             job.run_all(size)
@@ -58,15 +59,15 @@ class Watcher:
         self.rows, self.inside = max(self.rows or 0, job.rows), True
         with torch.autograd.profiler.record_function(f"{ROWS_SCOPE}{job.rows}"):
             if self.race and 2 * min(self.race) <= job.rows:
-                self._rehearse(job)
+                self._rehearse(job, clock)
             else:
-                start = self.clock()
+                start = clock()
                 job.run_all(size)
-                seconds = self.clock() - start
+                seconds = clock() - start
                 self.estimates = {raced: total + seconds for raced, total in self.estimates.items()}
         self.inside = False
 
-    def _rehearse(self, job: Job) -> None:
+    def _rehearse(self, job: Job, clock: Clock) -> None:
         self.skipped = True
         job.run(0, 1)  # allocates the output, which a real run holds during every chunk but the first
         job.repeat_first_row()
@@ -78,19 +79,19 @@ class Watcher:
         with torch.set_grad_enabled(grad):
             for index in range(rounds):
                 for size in self.race[:: -1 if index % 2 else 1]:
-                    seconds_per_row, position = self._sample(job, min(size, job.rows), position)
+                    seconds_per_row, position = self._sample(job, min(size, job.rows), position, clock)
                     samples[size].append(seconds_per_row)
         for size, seconds in samples.items():
             self.estimates[size] += median(sorted(seconds)[: (rounds + 1) // 2]) * job.rows  # noise only ever adds
 
-    def _sample(self, job: Job, size: int, position: int) -> tuple[float, int]:
+    def _sample(self, job: Job, size: int, position: int, clock: Clock) -> tuple[float, int]:
         """Chunks move along the rows, so that their inputs are as cold as in a real run."""
         times: list[float] = []
         while not times or (sum(times) < SAMPLE_SECONDS and len(times) * size < job.rows * SAMPLE_SHARE):
             position = position if position + size <= job.rows else 0
-            start = self.clock()
+            start = clock()
             job.run(position, size)
-            times.append(self.clock() - start)
+            times.append(clock() - start)
             position += size
         warm = times[1:] or times
         return sum(warm) / len(warm) / size, position

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,32 +12,25 @@ import torch
 from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.keywords import keywords_of, not_taken, position_in, takes
 from kernelscope.calls.subject import Subject
-from kernelscope.errors import KernelscopeError, UsageError, unknown_name
-from kernelscope.measure import machine
+from kernelscope.errors import KernelscopeError, UsageError, shorten, unknown_name
 from kernelscope.measure.devices import CPU, why_unsupported
 from kernelscope.measure.memory import free_bytes
-from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import beside_busy_cores, own_cores_are_free
-from kernelscope.measure.state import autocast_dtypes
 from kernelscope.measure.timing import Clock
 from kernelscope.quantities import parse_bytes
-from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.tuner import strategies
-from kernelscope.tuner.answers import judge_sizes, what_is_judged
-from kernelscope.tuner.choices import DEFAULT_ARGUMENT, Choices, parse_choices, spoken
-from kernelscope.tuner.grad_mode import in_grad_mode
-from kernelscope.tuner.prober import Prober
-from kernelscope.tuner.summaries import NO_EFFECT, nothing_fits, summary
+from kernelscope.tuner.choices import DEFAULT_ARGUMENT, Choices, parse_choices
+from kernelscope.tuner.deciding import Decision, decide
+from kernelscope.tuner.measuring import Clocked
+from kernelscope.tuner.report import NO_EFFECT, result_of
+from kernelscope.tuner.survey import Survey
 from kernelscope.versions import require_torch
 
 OBJECTIVES = ("fastest", "largest")
 
 # The share of free memory that the default budget leaves for fragmentation and for what torch does not count.
 HEADROOM = 0.2
-
-# Chunks this small are several for nearly any input, so the call would allocate otherwise than with large ones.
-SMALL_SIZE = 4
 
 
 class NothingFitsError(KernelscopeError, RuntimeError):
@@ -88,7 +81,8 @@ def tune_chunks(
     The sizes are `candidates`, or else the powers of two up to `max_chunk_size`, which is 1,024 by default.
     `budget` limits the peak that a call allocates, its output included and its inputs not. By default it is most of
     what is free. `grad` is the grad mode, by default the caller's. With `"auto"` it is off unless `fn` runs a backward
-    pass. An exception that ends the search carries the probes so far as `trace`.
+    pass. An exception that ends the search carries the probes so far as `trace`. If the answer depends on the size,
+    that is an error among the findings, and `chunk_size` is None unless one size is known to be right.
 
     >>> def row_sums(x, chunk_size):
     ...     return torch.cat([(part @ x.T).sum(1) for part in x.split(chunk_size)])
@@ -98,9 +92,8 @@ def tune_chunks(
     limit = None if budget is None else parse_bytes(budget, "budget")
     objective, choices = parse_objective(objective), parse_choices(argument, candidates, max_chunk_size)
     argument = choices.argument
-    result = in_grad_mode(
-        grad, partial(tune, checked_call(fn, args, kwargs, argument), limit, objective, choices, clock)
-    )
+    call = checked_call(fn, args, kwargs, argument)
+    result = _in_grad_mode(grad, partial(tune, call, limit, objective, choices, clock))
     if objective == "fastest" and clock is time.perf_counter and not own_cores_are_free():
         result = beside_busy_cores(result)
     known = signature(fn)
@@ -109,102 +102,54 @@ def tune_chunks(
     return result
 
 
+def _in_grad_mode(grad: object, search: Callable[[], Result]) -> Result:
+    """None is the caller's mode. `auto` searches without gradients, and starts again with them if they are needed."""
+    if grad is None or isinstance(grad, bool):
+        with torch.set_grad_enabled(torch.is_grad_enabled() if grad is None else grad):
+            return search()
+    if not isinstance(grad, str) or grad != "auto":
+        raise UsageError(f"grad takes True, False, 'auto' or None, not {shorten(repr(grad))}.")
+    try:
+        return _in_grad_mode(False, search)
+    except RuntimeError as error:
+        if not getattr(error, "needs_gradients", False):
+            raise
+    result = _in_grad_mode(True, search)
+    return replace(result, summary=f"{result.summary} Gradients were on, since it runs a backward pass.")
+
+
+def survey_of(call: Call, budget: int | None, choices: Choices, clock: Clock, *, measure: bool) -> Survey:
+    """Without `measure` there is no budget, not even the default one, and only a failed allocation limits the size."""
+    require_torch("The tuner")
+    subject = Subject.walked(Clocked(call.fn, call.args, call.kwargs, clock))
+    if not measure:
+        return Survey(subject, None, choices)
+    device = subject.device
+    if why_unsupported([device]) or set(map(str, subject.reached.devices)) == {"meta"}:
+        kind = "meta" if device == CPU else device.type
+        raise UsageError(f"Peak memory is measured on CPU and CUDA, and {name_of(call.fn)} runs on {kind}.")
+    copies = sum(each.values.nbytes for each in subject.arguments)
+    return Survey(subject, budget or max(1, int((1 - HEADROOM) * free_bytes(device)) - copies), choices)
+
+
 def tune(
     call: Call, budget: int | None, objective: str, choices: Choices, clock: Clock, *, measure: bool = True
 ) -> Result:
-    """Without `measure` there is no budget, not even the default one, and only a failed allocation limits the size."""
-    require_torch("The tuner")
-    subject, name = Subject.unwatched(call), name_of(call.fn)
-    device, copy_bytes = subject.device, sum(subject.operands[path].values.nbytes for path in subject.habits.written)
-    if measure and (why_unsupported([device]) or set(map(str, subject.reached.devices)) == {"meta"}):
-        kind = "meta" if device == CPU else device.type
-        raise UsageError(f"Peak memory is measured on CPU and CUDA, and {name} runs on {kind}.")
-    limit = budget or (max(1, int((1 - HEADROOM) * free_bytes(device)) - copy_bytes) if measure else None)
-    prober = Prober(subject, limit, choices, clock)
-    start = clock()
+    start, survey = time.perf_counter(), survey_of(call, budget, choices, clock, measure=measure)
     try:
-        with progress_bar("tune_chunks") as prober.progress:
-            bisecting = objective == "largest" and budget is None
-            pick = strategies.bisect(prober) if bisecting else strategies.search(prober, objective)
-            findings, untested = _check_outputs(prober, pick) if pick and measure else ([], [])
+        with survey.running():
+            is_bisecting = objective == "largest" and budget is None
+            pick = strategies.bisect(survey) if is_bisecting else strategies.search(survey, objective)
+        # A size that holds every row makes the call without chunks, and the drop-in asks for no more than that.
+        if pick is None or (not measure and survey.rows is not None and pick >= survey.rows):
+            decision = Decision(pick, survey.times)
+        else:
+            decision = decide(survey, pick, races=objective == "fastest" and clock is time.perf_counter)
     except BaseException as error:
         with suppress(AttributeError):
-            vars(error).setdefault("trace", prober.trace)
+            vars(error).setdefault("trace", survey.trace)
         raise
-    details = _details(prober, pick, objective, clock() - start)
-    if pick and objective == "fastest":
-        untested += _untimed(prober)
-    result = Result(
-        investigation="tune_chunks",
-        subject=name,
-        summary=summary(choices, details, findings) if pick else nothing_fits(prober),
-        decided=pick is not None,
-        machine=machine.facts(),
-        findings=findings,
-        untested=untested if pick else [Untested(spoken(choices.argument), nothing_fits(prober))],
-        details=details,
-        rows=[asdict(probe) for probe in prober.trace],
-    )
+    result = result_of(survey, decision, objective, time.perf_counter() - start)
     if pick is None:
         raise NothingFitsError(result)
     return result
-
-
-def _details(prober: Prober, pick: int | None, objective: str, seconds: float) -> dict[str, Any]:
-    own = [probe for probe in prober.trace if probe.size == pick and probe.full]
-    return {
-        "chunk_size": pick,
-        "argument": prober.choices.argument,
-        "at_cap": pick is not None and _is_at_cap(prober, pick),
-        "grad_enabled": torch.is_grad_enabled(),
-        "objective": objective,
-        "budget_bytes": prober.budget,
-        "peak_bytes": own[-1].peak_bytes if own else None,
-        "call_seconds": min((probe.seconds or 0 for probe in own), default=None),
-        "tied": strategies.tied_range(prober, pick) if pick and objective == "fastest" else None,
-        "tuning_seconds": seconds,
-        "full_calls": prober.full_calls,
-        "partial_calls": len(prober.trace) - prober.full_calls,
-        "candidates": prober.sizes,
-        "predicted_bytes": [prober.forecast.at(size) for size in prober.sizes],
-        "row_count": prober.rows,
-        "device": str(prober.device),
-        "writes_arguments": prober.writes,
-        "has_no_effect": _has_no_effect(prober),
-        "is_vacuous": any(
-            seen.is_vacuous and any(ref.kind == "output" for ref in seen.values) for seen in prober.seen.values()
-        ),
-        "trace": [asdict(probe) for probe in prober.trace],
-    }
-
-
-def _is_at_cap(prober: Prober, pick: int) -> bool:
-    """Whether it is the largest size on offer, and nothing shows that one chunk already holds every row."""
-    if pick < prober.choices.maximum or (prober.rows is not None and pick >= prober.rows):
-        return False
-    own = prober.allocations.get(pick)
-    return not (own and any(size < pick and other == own for size, other in prober.allocations.items()))
-
-
-def _untimed(prober: Prober) -> list[Untested]:
-    reached = max(probe.size for probe in prober.trace)
-    left = [size for size in prober.sizes if size > reached and prober.allowed(size)]
-    reason = "not run, since the smaller sizes showed no further gain or used up the calls allowed."
-    return [Untested(f"the time at sizes from {left[0]:,}", reason)] if left else []
-
-
-def _has_no_effect(prober: Prober) -> bool:
-    if len(prober.allocations) < 2 or min(prober.allocations) > SMALL_SIZE or prober.rows is not None:
-        return False
-    first, *others = prober.allocations.values()
-    return bool(first) and all(other == first for other in others)
-
-
-def _check_outputs(prober: Prober, pick: int) -> tuple[list[Finding], list[Untested]]:
-    argument = prober.choices.argument
-    if prober.draws_random and len(prober.seen) > 1:
-        reason = "the function draws random numbers, and each size gives a row different ones."
-        return [], [Untested(what_is_judged(argument), reason)]
-    subject = prober.subject.knowing(eps=torch.finfo(torch.bfloat16).eps if autocast_dtypes() else 0)
-    doubt = judge_sizes(subject, argument, dict(prober.seen), pick, prober.call_again, writes=prober.writes)
-    return [doubt] if isinstance(doubt, Finding) else [], [doubt] if isinstance(doubt, Untested) else []

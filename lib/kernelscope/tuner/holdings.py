@@ -1,0 +1,149 @@
+"""What a callable holds at this moment: the shapes of its tensors, its layers and its settings.
+
+A pick is filed under this, and it is read at every call. So a model is walked once, for the places to look at.
+"""
+
+import dis
+import operator
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import pairwise
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy
+from torch import Tensor, nn
+
+from kernelscope.calls.call import Call
+from kernelscope.calls.walk import FEW_ITEMS, globals_used, is_installed, is_the_users, walk, with_inner_code
+from kernelscope.tuner.keys import PLAIN, digest
+
+# Functions may call each other in a circle.
+MAX_DEPTH = 6
+
+# A whole number counts by this many of its leading bits, so a step count does not cause a search at every step.
+LEADING_BITS = 3
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_SCALARS = PLAIN | {float}
+
+
+@lru_cache(maxsize=4096)
+def _counters(code: CodeType) -> frozenset[str]:
+    """The names that the code adds to with `+=`. A number that the call itself counts up is no setting."""
+    steps = [step for each in with_inner_code(code) for step in dis.get_instructions(each) if step.opname != "SWAP"]
+    return frozenset(str(store.argval) for add, store in pairwise(steps) if add.argrepr == "+=")
+
+
+@lru_cache(maxsize=4096)
+def _names_read(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    return () if is_installed(code.co_filename) else globals_used(code), _counters(code)
+
+
+def _rounded(number: int) -> int:
+    dropped = max(0, number.bit_length() - LEADING_BITS)
+    return number >> dropped << dropped
+
+
+def _outline(value: Any) -> Hashable:
+    """A list of plain values is taken for a log, and a float matters only by being 0 or not."""
+    if isinstance(value, Tensor):
+        return value.numel() if value.is_nested else value.shape, value.dtype
+    kind = type(value)
+    if kind in _SCALARS:
+        return _rounded(value) if kind is int else bool(value) if kind is float else value
+    if isinstance(value, numpy.ndarray):
+        return tuple(value.shape)
+    if isinstance(value, tuple) or (isinstance(value, list) and value and type(value[0]) not in _SCALARS):
+        return _rounded(len(value)), *(_outline(item) for item in value[:FEW_ITEMS] if item is not value)
+    return kind.__qualname__
+
+
+class _Places:
+    """Those within one object. The `fixed` ones are only seen to hold what they held, and the others are read anew."""
+
+    def __init__(self, root: object) -> None:
+        reached = walk(Call(lambda: root, (), {}))
+        counters = {name for node in reached.of_type(FunctionType) for name in _counters(node.value.__code__)}
+        opened = [node.value for key, node in reached.nodes.items() if key in reached.opened]
+        self.tables = [each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in opened]
+        self.lengths = list(map(len, self.tables))
+        places = [(table, name) for table in self.tables for name in table if name not in _OF_EVERY_MODULE]
+        variables = reached.variables.values()
+        places += [(each.scope, each.name) for each in variables if isinstance(each.scope, dict)]
+        self.cells = [
+            each.scope
+            for each in variables
+            if isinstance(each.scope, CellType) and each.name not in counters and each.scope.cell_contents is not root
+        ]
+        self.open: list[tuple[dict[Any, Any], Any]] = []
+        fixed = []
+        for table, name in places:
+            if isinstance(value := dict.get(table, name), Tensor | numpy.ndarray | list):
+                self.open.append((table, name))
+            elif isinstance(name, str) and not (name in counters and type(value) in (int, float)):
+                fixed.append((table, name))
+        self.fixed_tables, self.fixed_names = [table for table, _ in fixed], [name for _, name in fixed]
+        self.values = list(self._fixed_values())
+        self.description = digest(list(map(_outline, self.values)))
+
+    def _fixed_values(self) -> Iterator[Any]:
+        return map(dict.get, self.fixed_tables, self.fixed_names)
+
+    def are_current(self) -> bool:
+        return list(map(len, self.tables)) == self.lengths and all(map(operator.is_, self._fixed_values(), self.values))
+
+    def read(self) -> Hashable:
+        held = [_outline(dict.get(table, name)) for table, name in self.open]
+        return self.description, *held, *[_outline(cell.cell_contents) for cell in self.cells]
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], _Places]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a tuner meets other objects."""
+        return Holdings, ()
+
+    def of(self, value: Any, depth: int = MAX_DEPTH) -> Hashable:
+        """Wrappers are looked through at each call, since they are often made anew for it."""
+        if isinstance(value, nn.Module):
+            return self._inside(value)
+        if type(value) in _SCALARS or isinstance(value, Tensor) or not depth:
+            return _outline(value)
+        if isinstance(value, FunctionType):
+            return tuple([self.of(each, depth - 1) for each in _variables(value)])
+        if isinstance(value, partial):
+            return tuple([self.of(each, depth) for each in (value.func, *value.args, *value.keywords.values())])
+        if isinstance(value, MethodType):
+            return self.of(value.__func__, depth), self.of(value.__self__, depth)
+        if isinstance(value, list | tuple | dict):
+            items = list(value.values()) if isinstance(value, dict) else value
+            inner = [self.of(each, depth - 1) for each in items[:FEW_ITEMS] if type(each) not in _SCALARS]
+            return _outline(tuple(items) if isinstance(value, dict) else value), *inner
+        is_open = hasattr(value, "__dict__") and (not isinstance(value, type | ModuleType) or is_the_users(value))
+        return self._inside(value) if is_open else _outline(value)
+
+    def _inside(self, value: object) -> Hashable:
+        key, known = id(value), self._known
+        if key in known and (places := known[key][1]).are_current():
+            return places.read()
+        places = _Places(value)
+        with suppress(TypeError):
+            known[key] = weakref.ref(value, lambda _: known.pop(key, None)), places
+        return places.read()
+
+
+def _variables(function: FunctionType) -> list[Any]:
+    names, counters = _names_read(function.__code__)
+    named = [(name, function.__globals__.get(name)) for name in names]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            named.append((name, cell.cell_contents))
+        except ValueError:  # a variable that is not assigned yet
+            continue
+    values = [value for name, value in named if not (name in counters and type(value) in (int, float))]
+    return [*values, *(function.__defaults__ or ())]
