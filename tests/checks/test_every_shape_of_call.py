@@ -330,7 +330,8 @@ def test_the_tuner_judges_it_and_leaves_it_as_it_was(shape, op):
     fn, argument = SHAPES[shape](op, False)
     result = ks.tune_chunks(in_chunks(fn, argument), (), max_chunk_size=4, objective="largest", budget="1MiB")
     if shape in ("random", "training step"):
-        assert (result.findings, "random numbers" in result.untested[0].reason) == ([], True)
+        assert (result.findings, result.chunk_size) == ([], 4)
+        assert op is healthy or "random numbers" in result.untested[0].reason
     else:
         assert [finding.kind for finding in result.findings] == ([] if op is healthy else ["wrong"]), result
     torch.testing.assert_close(state_of(fn, argument), untouched, rtol=0, atol=0)

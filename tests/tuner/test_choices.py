@@ -9,6 +9,8 @@ import kernelscope as ks
 from kernelscope.tuner import NothingFitsError, chunk_layer
 from support import FakeClock
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 KIB = 2**10
 
 
@@ -82,11 +84,11 @@ def test_messages_and_the_repro_use_the_keywords_name():
     x = torch.randn(64, 8)
     result = ks.tune_chunks(centred, (x,), argument="rows", candidates=[8, 16], objective="largest", budget="1MiB")
     (finding,) = result.findings
-    assert result.summary.startswith("rows=16 is the largest")
     assert (finding.key, finding.summary[:27]) == ("wrong:centred:rows", "Between rows=8 and rows=16,")
     with pytest.raises(AssertionError):
         exec(finding.repro, {"fn": centred, "args": (x,), "kwargs": {}})
     assert result.plot().axes[0].get_ylabel() == "rows"
+    assert ks.tune_chunks(lambda x, rows: x, (x,), argument="rows", candidates=[16]).summary.startswith("rows=16 is")
     with pytest.raises(NothingFitsError, match="No rows fits in 10 B"):
         ks.tune_chunks(centred, (x,), argument="rows", budget=10)
     with pytest.raises(ValueError, match="tried rows=5"):

@@ -16,6 +16,8 @@ from kernelscope.measure.memory import peak_memory
 from kernelscope.tuner import ChunkSizeTuner
 from support import ROOT, eventually
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -88,21 +90,22 @@ def test_probes_run_without_gradients_and_a_shape_bug_is_no_lack_of_memory():
 
 
 def test_a_budget_applies_and_an_all_zero_output_is_warned_of():
-    with pytest.warns(UserWarning, match="all zero"):
+    with pytest.warns(UserWarning, match="nothing but zeros"):
         size = ChunkSizeTuner(budget="40KiB").tune_chunk_size(
             lambda chunk_size: torch.zeros(chunk_size, 256)[0], (), 1024
         )
     assert size == 32
 
 
+@pytest.mark.filterwarnings("ignore:Size .* was not checked")
 def test_a_pick_that_runs_out_steps_down_and_is_remembered():
     x = torch.ones(2)
     assert ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3}).tolist() == [3, 3]
     Device.limit, Device.calls = 20, 0
     assert ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3}).tolist() == [3, 3]
-    assert Device.calls == 3  # 64, 32 and 16
+    Device.calls = 0
     ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3})
-    assert Device.calls == 4
+    assert Device.calls == 1
     Device.limit = 0
     with pytest.raises(torch.OutOfMemoryError):
         ChunkSizeTuner(cache="model").run(layer, (x,), {"scale": 3})
@@ -150,8 +153,9 @@ def test_picks_of_each_format_version_are_found(folder, monkeypatch):
     model = Model()
     model.width, model.inner = 8, torch.nn.Identity
     tuner = ChunkSizeTuner(cache="model", budget="1MiB")
-    assert not searched(tuner, partial(model, scale=0.5), torch.ones(2, 3).mT)
-    assert tuner.tune_chunk_size(partial(model, scale=0.5), (torch.ones(2, 3).mT,)) == 64
+    Device.limit = 1000
+    assert (tuner.tune_chunk_size(partial(model, scale=0.5), (torch.ones(2, 3).mT,)), tuner.trace) == (64, [])
+    assert not searched(ChunkSizeTuner(cache="model", budget="1MiB"), partial(model, scale=0.5), torch.ones(2, 3).mT)
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:20], lambda text: "[]", lambda text: text.replace("64", "-1")])
@@ -175,7 +179,7 @@ def test_a_cache_name_is_no_path(name):
         ChunkSizeTuner(cache=name)
 
 
-FUNCTION = "def fn(n, chunk_size): return n"
+FUNCTION = "def fn(n, chunk_size): return n + 1"
 WRITER = f"""
 import itertools, kernelscope as ks
 {FUNCTION}
@@ -214,6 +218,7 @@ def test_writers_that_race_and_are_killed_leave_whole_picks_for_the_next_process
         ((512,), (), {"max_chunk_size": 16}, 100, 16),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Size .* was not checked")
 def test_each_familys_arguments_mean_what_they_do_there(constructor, positional, keywords, limit, expected):
     Device.limit = limit
     assert ChunkSizeTuner(*constructor).tune_chunk_size(layer, (torch.ones(3),), *positional, **keywords) == expected
@@ -236,6 +241,7 @@ def test_a_minimum_that_does_not_fit_is_said_not_to():
         ChunkSizeTuner().tune_chunk_size(layer, (torch.ones(3),), min_chunk_size=128)
 
 
+@pytest.mark.filterwarnings("ignore:Size .* was not checked")
 def test_a_pick_is_not_reused_under_another_minimum():
     tuner = ChunkSizeTuner()
     assert [tuner.tune_chunk_size(layer, (torch.ones(3),), min_chunk_size=size) for size in (4, 96)] == [64, 96]

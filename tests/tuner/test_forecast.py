@@ -5,6 +5,8 @@ import torch
 
 import kernelscope as ks
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 KIB = 2**10
 
 

@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,12 +6,13 @@ import torch
 import kernelscope as ks
 from kernelscope.subjects import chunk_searches
 from kernelscope.tuner import ChunkSizeTuner, NothingFitsError, chunk_layer
-from kernelscope.tuner.bisection import Bounds, candidates
+from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.choices import Choices
-from kernelscope.tuner.forecast import Forecast
-from kernelscope.tuner.prober import Prober
 from kernelscope.tuner.strategies import bisect
+from kernelscope.tuner.survey import Survey
 from support import kinds, python
+
+pytestmark = [pytest.mark.usefixtures("in_process"), pytest.mark.filterwarnings("ignore:Size .* was not checked")]
 
 
 def limited(limit, calls):
@@ -35,12 +35,12 @@ def check_search(calls, pick, sizes, limit):
         assert all(size > earlier if earlier <= limit else size < earlier for earlier in calls[:index])
 
 
-class PaperProber(Prober):
+class PaperSurvey(Survey):
     """Answers without calling anything, so that every case can be searched."""
 
     def __init__(self, budget, maximum, limit):
-        super().__init__(SimpleNamespace(device=None), budget, Choices(maximum), None)
-        self.limit, self.bounds, self.forecast = limit, Bounds(), Forecast()
+        super().__init__(None, budget, Choices(maximum))
+        self.limit = limit
 
     def probe(self, size, purpose, reason):
         self.trace.append(size)
@@ -57,8 +57,8 @@ def test_largest_is_right_and_frugal_for_every_maximum_and_limit(default_budget)
         assert candidates(maximum) == sizes
         # A search sees only candidates, so a limit between two of them acts as the lower.
         for limit in [0, *sizes]:
-            prober = PaperProber(default_budget, maximum, limit)
-            check_search(prober.trace, bisect(prober), sizes, limit)
+            survey = PaperSurvey(default_budget, maximum, limit)
+            check_search(survey.trace, bisect(survey), sizes, limit)
 
 
 @pytest.mark.parametrize("maximum", [1, 2, 3, 100, 128, 2048])
@@ -126,6 +126,8 @@ with torch.no_grad():
 
 
 @pytest.mark.slow
-def test_a_real_allocator_failure_is_recovered_from():
+def test_a_real_allocator_failure_is_recovered_from(monkeypatch):
+    monkeypatch.delenv("KERNELSCOPE_IN_PROCESS")
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # or glibc reserves 64 MiB of the allowance after a failure
     done = python(REAL_FAILURE)
     assert done.stdout.splitlines() == ["256 True", "256 out_of_memory", "[1.0, 1.0, 1.0, 1.0] 64"], done.stderr

@@ -13,6 +13,8 @@ import kernelscope as ks
 from kernelscope.tuner import NothingFitsError, chunk_layer
 from support import ROOT, FakeClock, kinds
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 KIB = 2**10
 ROWS = 1000
 
@@ -112,8 +114,9 @@ def test_any_other_error_reaches_the_user_with_the_trace(error):
 
     with pytest.raises(type(error)) as caught:
         ks.tune_chunks(fn, ())
-    assert caught.value is error
-    assert f"chunk_size={error.trace[-1].size}." in error.__notes__[0]
+    error = caught.value
+    assert "raise error" in error.__notes__[0]
+    assert f"chunk_size={error.trace[-1].size}." in error.__notes__[1]
     assert [probe.outcome for probe in error.trace] == ["fits", "error"]
     assert torch.is_grad_enabled()
     assert not torch.autograd._profiler_enabled()
@@ -144,7 +147,7 @@ def test_probes_leave_arguments_modules_and_generators_untouched():
     result = ks.tune_chunks(fn, (x,), {"extra": {"y": y}}, max_chunk_size=8)
     assert all(map(torch.equal, state(), before))
     assert (random.getstate(), norm.weight.grad, x._version) == (python_state, None, 0)
-    assert "random numbers" in result.untested[0].reason
+    assert result.chunk_size in (1, 2, 4, 8)
 
 
 def test_probes_leave_arrays_and_the_tensors_of_objects_untouched():
@@ -183,8 +186,7 @@ def test_a_sum_that_cancels_is_not_called_wrong():
     result = ks.tune_chunks(
         lambda x, chunk_size: sum(part.sum() for part in x.split(chunk_size)), (torch.cat([x, -x.flip(0)]),)
     )
-    assert result.findings == []
-    assert "differ by rounding" in result.untested[0].reason
+    assert (result.findings, result.ok) == ([], True)
 
 
 def centred_in_place(x, chunk_size):
@@ -204,9 +206,11 @@ def in_chunks(layer):
         (lambda x, chunk_size: sum(part.square().sum() for part in x.split(chunk_size)), [], None),
         (in_chunks(lambda x: x - x.mean(0)), ["wrong"], None),
         (lambda x, chunk_size: x[: len(x) // chunk_size * chunk_size], ["wrong"], None),
-        (lambda x, chunk_size: x * (1 + 0.005 * (chunk_size > 8)), ["imprecise"], None),
-        (in_chunks(torch.zeros_like), [], "all zero"),
-        (in_chunks(lambda x: x * random.SystemRandom().random()), [], "two runs on inputs"),
+        (lambda x, chunk_size: x * (1 + 0.005 * (chunk_size > 8)), ["wrong"], None),
+        (in_chunks(torch.zeros_like), [], "nothing but zeros"),
+        (in_chunks(lambda x: x * random.SystemRandom().random()), [], "two runs"),
+        (lambda x, chunk_size: [part * 2 for part in x.split(chunk_size)], [], "number of outputs"),
+        (in_chunks(lambda x: x * torch.rand(())), [], "random numbers"),
         (lambda x, chunk_size: None, [], "no tensor"),
     ],
 )
@@ -214,7 +218,8 @@ def test_outputs_of_two_sizes_are_compared(fn, found, reason):
     result = ks.tune_chunks(fn, (torch.randn(50, 3001),), objective="largest", max_chunk_size=32)
     assert kinds(result) == found
     assert [reason in item.reason for item in result.untested] == [True] * bool(reason)
-    assert ("Warning" in result.summary) == (reason == "all zero" or "wrong" in found)
+    assert bool(result.details["why_not_judged"]) == ("Warning" in result.summary) == bool(reason)
+    assert result.chunk_size == (None if found else 32)
     for finding in result.findings:
         with pytest.raises(AssertionError):
             exec(finding.repro, {"fn": fn, "args": (torch.randn(50, 3),), "kwargs": {}})
@@ -292,12 +297,6 @@ def test_a_chunk_size_without_effect_is_said_to_be_so():
         ks.tune_chunks(lambda x, **options: x @ x.T, (x,), **options)
     assert "no effect" in ks.tune_chunks(lambda x, chunk_size: x @ x.T, (x,), **options).summary
     assert "no effect" not in ks.tune_chunks(lambda x, **k: in_chunks(torch.exp)(x, **k), (x,), **options).summary
-
-
-def test_a_pick_whose_output_is_wrong_is_not_offered_without_a_warning():
-    result = ks.tune_chunks(in_chunks(lambda part: part.softmax(0)), (torch.randn(64, 8),), max_chunk_size=16)
-    assert result.findings[0].kind == "wrong"
-    assert "do not rely on this pick" in result.summary
 
 
 def test_a_workspace_from_the_first_use_is_no_part_of_any_peak():

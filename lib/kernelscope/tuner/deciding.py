@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from kernelscope.calls.call import name_of
 from kernelscope.engine.examination import Examination, examine
@@ -107,9 +108,11 @@ class _Judging:
     def _witnesses(self) -> Iterator[int]:
         """The nearest size that leaves another last chunk, and the smallest that has run."""
         pick, survey = self.pick, self.survey
-        smaller = [size for size in survey.choices.listed or range(survey.choices.minimum, pick) if size < pick][::-1]
-        if uneven := next((size for size in smaller if all(n % size != n % pick for n in self.lengths)), None):
-            yield uneven
+        choices = survey.choices
+        offered = choices.listed or range(choices.minimum, min(2 * pick, choices.maximum) + 1)
+        nearest = sorted(offered, key=lambda size: (size > pick, abs(size - pick)))
+        uneven = (size for size in nearest if size != pick and all(n % size != n % pick for n in self.lengths))
+        yield from islice(filter(survey.allowed, uneven), 1)
         if (least := min(survey.times, default=pick)) < pick:
             yield least
 
@@ -131,15 +134,20 @@ class _Judging:
             return verdict
         if self.subject.habits.draws or self.subject.habits.draws_outside_torch:
             return Verdict("untested", RANDOM)
-        # A function may keep its last chunk, whose shape is no part of its answer.
-        differences = tuple(d for d in verdict.differences if d.ref.kind != "stored" or math.isfinite(d.error))
+        far_smaller = [each for each in self.survey.sizes if 2 * each <= min(size, reference)][-1:]
+        own, *others = map(self._count_outputs, (size, reference, *far_smaller))
+        if any(count != own for count in others):
+            return Verdict("untested", LISTED)
+        # Beside its outputs a function may keep its last chunk, whose shape is no part of its answer.
+        differences = tuple(d for d in verdict.differences if d.ref.kind != "stored" or d.error < math.inf or not own)
         return replace(verdict, differences=differences) if differences else Verdict("ok")
+
+    def _count_outputs(self, size: int) -> int:
+        made = self.judge.reference(Changed(_setting(self.survey, size)))
+        return sum(ref.kind == "output" for ref in made.seen.forms) if isinstance(made, Reference) else 0
 
     def run(self) -> None:
         decision, survey, pick = self.decision, self.survey, self.pick
-        if len({reading.outputs for reading in survey.full.values()}) > 1:
-            decision.doubt = LISTED
-            return
         verdicts = {size: self._verdict(size, pick) for size in dict.fromkeys(self._witnesses())}
         others = [size for size in survey.sizes if size != pick and size not in verdicts and survey.allowed(size)]
         if others and all(verdict.status != "ok" for verdict in verdicts.values()):
@@ -147,9 +155,11 @@ class _Judging:
             verdicts[nearest] = self._verdict(nearest, pick)
         differing = {size: verdict for size, verdict in verdicts.items() if verdict.status in OF_VALUES}
         has_agreed = any(verdict.status == "ok" for verdict in verdicts.values())
-        if differing:
+        is_right = has_agreed and self._only_remainders_differ(differing)
+        # The next call may bring other rows, unless there is no tensor to bring them in.
+        if differing and (self.subject.arguments or not is_right):
             decision.findings = [self._finding(*next(iter(differing.items())))]
-            decision.pick = pick if has_agreed and self._only_remainders_differ(differing) else self._whole()
+            decision.pick = pick if is_right else self._whole()
         elif not has_agreed:
             decision.doubt = next((verdict.detail or verdict.status for verdict in verdicts.values()), ALONE)
 

@@ -12,7 +12,7 @@ import torch
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Fresh, Subject
-from kernelscope.calls.tensors import dense_tensors, held_tensors, same
+from kernelscope.calls.tensors import dense_tensors, same
 from kernelscope.errors import KernelscopeError, describe_exception
 from kernelscope.measure.devices import gpu, gpu_in_use, is_device_fault, synchronize
 from kernelscope.measure.heap import settled_heap
@@ -45,7 +45,6 @@ class Reading:
     kept_bytes: int = 0
     blocks: list[Block] = field(default_factory=list)
     was_cut: bool = False
-    outputs: int = 0
     output_bytes: int = 0
     writes_arguments: bool = False
     error: BaseException | None = None
@@ -92,7 +91,6 @@ def _call(reading: Reading, subject: Subject, fresh: Fresh, argument: str, *, sc
             reading.outcome = "out_of_memory" if is_out_of_memory(error) else "error"
             reading.error = _portable(error) if reading.outcome == "error" else None
         reading.seconds = subject.call.now() - start
-    reading.outputs = len(held_tensors(output))
     reading.output_bytes = sum(tensor.nbytes for tensor in dense_tensors(output))
 
 
