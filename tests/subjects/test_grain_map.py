@@ -10,7 +10,8 @@ import torch
 
 import kernelscope as ks
 from kernelscope.measure.state import thread_count
-from kernelscope.subjects.grain_kernel import as_kernel, with_grain
+from kernelscope.plans.steps import with_keyword
+from kernelscope.subjects.grain_kernel import as_kernel
 from kernelscope.subjects.grain_map import default_grains
 from support import fake_machine, kinds
 
@@ -100,7 +101,7 @@ def test_a_kernel_that_writes_to_its_argument_is_judged_on_that(monkeypatch):
 def test_an_answer_that_cannot_be_checked_is_no_win(monkeypatch):
     result = ks.examples.map_grains(fake_case(monkeypatch, lambda x, grain: x * 0), "min_rows", [4096], grains=[3])
     assert (verdicts(result), result.ok) == ({(3, 4096): "untested"}, False)
-    assert "all zero" in result.untested[0].reason
+    assert "nothing but zeros" in result.untested[0].reason
 
 
 def test_busy_cores_and_a_single_core_decide_nothing(monkeypatch):
@@ -122,7 +123,8 @@ def test_busy_cores_and_a_single_core_decide_nothing(monkeypatch):
 def test_the_grain_of_a_cpp_op_is_found_by_its_schema(made, name, own):
     kernel = as_kernel(lambda: made, name)
     expected = getattr(torch, made[0].__name__.partition(".")[0])(made[1][0], 3)
-    torch.testing.assert_close(with_grain(kernel.case.build(), name, 3)(), expected)
+    assert kernel.position == (1 if name == "repeats" else None)
+    torch.testing.assert_close(with_keyword(made[0], name, 3, kernel.position)(*made[1]), expected)
     assert kernel.own == own
     with pytest.raises(ks.KernelscopeError, match=f"Did you mean '{name}'"):
         as_kernel(lambda: made, name[:-1])

@@ -1,11 +1,13 @@
 """`investigate`: every investigation that applies to a call or a case, within one allowance of time."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.cases import Case
@@ -18,6 +20,7 @@ from kernelscope.measure import machine
 from kernelscope.measure.state import preserved_state
 from kernelscope.process.processes import processes_for
 from kernelscope.process.runner import Allowance, OutOfTime, Runner
+from kernelscope.process.watching import IN_PROCESS_VARIABLE
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result, combine
 from kernelscope.speed.layout_costs import with_costs
@@ -115,8 +118,10 @@ def _chunked_case(case: Case, chunk_size: object, *size: int) -> tuple[Any, ...]
 
 
 def _tuned(call: Call) -> Result:
+    """This runs in a worker already, whose call might not be sent on to another."""
     call = _unchunked(call)
-    return tune_chunks(call.fn, call.args, call.kwargs)
+    with patch.dict(os.environ, {IN_PROCESS_VARIABLE: "1"}):
+        return tune_chunks(call.fn, call.args, call.kwargs)
 
 
 def _tuned_afresh(subject: Subject) -> Result:

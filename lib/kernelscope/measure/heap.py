@@ -25,7 +25,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_PERTURB = -1, -3, -4, -6
 # The environment that gives a user's process about the heap of `settled_heap`. It holds on to up to 1 GiB.
 KEEPING_FREED_MEMORY = f"MALLOC_MMAP_THRESHOLD_={LARGE_BYTES} MALLOC_TRIM_THRESHOLD_={2**30}"
 
-NEVER = -1
+NEVER, USUAL_MMAP_MAX = -1, 65_536
 MAX_HOLES = 256
 
 # Aligned allocations leave splinters that make the heap grow for a few calls before it is reused.
@@ -74,6 +74,8 @@ def settled_heap() -> Iterator[None]:
     """Thresholds where a long-running process ends up, and no holes left from before."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, LARGE_BYTES)
+        libc.mallopt(M_MMAP_MAX, USUAL_MMAP_MAX)
+    fill_new_memory(None)  # a checked call may tune itself, and its workers then inherit the check's heap
     with holes_filled():
         yield
 

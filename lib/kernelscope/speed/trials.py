@@ -18,6 +18,7 @@ from kernelscope.measure.race import ATTEMPTS, Race
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio, rounds_needed
 from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Effort
 from kernelscope.process.runner import OutOfTime
+from kernelscope.process.watching import Outcome
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 from kernelscope.speed.changed import Changed, forget_built_plans
@@ -119,6 +120,7 @@ class Trials:
         self._since_last_race: list[Trial] = []
         self.untested: list[Untested] = []
         self.samples: list[dict[str, Any]] = []
+        self.lost_race: Outcome[Any] | None = None
         self.set_aside, self._seconds = 0.0, self.runner.allowance.left  # for a later stage, and for everything
         self.was_busy = self.was_interrupted = self.was_cut_short = False
 
@@ -215,6 +217,7 @@ class Trials:
         probe = partial(race_changes, self.subject, runners, effort, is_last, settled)
         outcome = self.runner.run(probe, runs=len(racing), seconds=5 * effort.max_seconds, confirm=False)
         if not outcome.value:
+            self.lost_race = outcome
             self.untested.append(Untested(f"the timing of {racing[-1].name}", f"the run failed: {outcome.message}"))
             return None
         timed, were_free = outcome.value
@@ -322,17 +325,20 @@ class Trials:
         self.leader = chosen[0]
         return chosen
 
-    def confirm(self, winner: Trial, others: Sequence[Trial] = (), *, patience: int = 0) -> None:
+    def confirm(self, winner: Trial, others: Sequence[Trial] = (), *, patience: int = 0, thoroughness: int = 1) -> None:
         """A fresh race against the baseline. The search has favoured the lucky, so only these ratios are quoted.
 
         With `patience` it goes on until the winner's gain is settled, for up to that many times the fewest rounds.
+        It takes at least `thoroughness` times the fewest, so that one stall leaves no interval open.
         """
         settled = _last_has_a_verdict if patience else _at_once
         racing = list(dict.fromkeys([*([self.given] if self.given.cost else []), *others, winner]))
         comparisons = len(racing) - 1
         for _ in range(ATTEMPTS if comparisons else 0):
             start = time.perf_counter()
-            timed = self._race(racing, rounds_needed(comparisons), settled, patience=patience or USUAL_PATIENCE)
+            timed = self._race(
+                racing, thoroughness * rounds_needed(comparisons), settled, patience=patience or USUAL_PATIENCE
+            )
             if not timed:
                 return
             attempt = self.samples[-1]["attempt"] + 1 if self.samples else 1

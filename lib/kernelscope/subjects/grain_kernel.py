@@ -1,15 +1,17 @@
 """The user's kernel, and how to give it another grain."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from kernelscope.calls.call import Call, name_of
 from kernelscope.calls.cases import Case, as_case
 from kernelscope.calls.keywords import defaults_of, keywords_of, parse_keyword, position_in
 from kernelscope.errors import UsageError, unknown_name
-from kernelscope.measure.timing import Alternative
+from kernelscope.plans import steps
+from kernelscope.plans.plan import Step
+from kernelscope.quantities import plural
+from kernelscope.speed.changed import Change
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,13 @@ class Kernel:
     def label(self, grain: int) -> str:
         return f"{grain:,} (yours)" if grain == self.own else f"{grain:,}"
 
-    def alternative(self, as_given: Alternative, call: Call, grain: int) -> Alternative:
-        """From what `Case.alternative` returns, so that all grains work on the same tensors."""
-        if setup := as_given.setup:
-            return replace(as_given, setup=lambda: (with_grain(setup()[0], self.argument, grain),))
-        call = with_grain(call, self.argument, grain)
-        return replace(as_given, call=partial(call.fn, *call.args, **call.kwargs))
-
-
-def with_grain(call: Call, argument: str, grain: int) -> Call:
-    if (position := position_in(call, argument)) is None:
-        return call.with_keywords(**{argument: grain})
-    return replace(call, args=(*call.args[:position], grain, *call.args[position + 1 :]))
+    def setting(self, grain: int | None, threads: int) -> tuple[Change, ...]:
+        """None leaves the grain as it is given."""
+        on_threads = Change(plural(threads, "thread"), "threads", (Step(steps.with_threads, threads=threads),))
+        if grain is None:
+            return (on_threads,)
+        step = Step(steps.with_keyword, name=self.argument, value=grain, position=self.position)
+        return Change(f"{self.argument}={grain}", self.argument, (step,)), on_threads
 
 
 def as_kernel(case: Case | Callable[..., Any] | str, argument: object) -> Kernel:

@@ -1,38 +1,37 @@
-"""The map of grain against size for the user's own kernel. Each grain is judged before it is timed."""
+"""The map of grain against size for the user's own kernel. Only grains that are judged right are raced."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
-
 from kernelscope.calls.cases import Case
+from kernelscope.engine.examination import Examination, examine
 from kernelscope.engine.verdict import Status
-from kernelscope.errors import UsageError
+from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import BUSY
+from kernelscope.measure.state import preserved_state, thread_count
 from kernelscope.measure.statistics import rounds_needed
-from kernelscope.measure.timing import Alternative, sample
+from kernelscope.process.runner import Allowance
 from kernelscope.quantities import parse_count, parse_counts, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
+from kernelscope.speed.changed import Changed
+from kernelscope.speed.proofs import Proofs
 from kernelscope.speed.sweep import DEFAULT_MAX_SECONDS, Size, Sweep, planned_sizes
+from kernelscope.speed.trials import Trial, Trials, round_seconds
 from kernelscope.subjects import grain_race
-from kernelscope.subjects.grain_answers import Answer, judge_grains
 from kernelscope.subjects.grain_choice import choice_among
 from kernelscope.subjects.grain_kernel import Kernel, as_kernel
-from kernelscope.subjects.grain_race import BASELINE, Raced, Row
-from kernelscope.subjects.grain_verdicts import Answers, findings_of, summary_of, untested_of
+from kernelscope.subjects.grain_race import BASELINE, Row
+from kernelscope.subjects.grain_verdicts import Answer, Answers, findings_of, summary_of, untested_of
 
 MAX_GRAINS = 16
 
 # A grain this many times slower than one thread is raced apart, since it would leave the others too few rounds.
 FAR_SLOWER = 8
-
-# A round also has the control, and the untimed calls that warm a fast kernel.
-ROUND_OVERHEAD = 2.5
 
 UNTIMED = dict.fromkeys(("seconds", "ratio", "low", "high", "verdict"))
 
@@ -52,30 +51,6 @@ def parse_grains(grains: Iterable[int]) -> list[int]:
     return listed
 
 
-def _rough_seconds(alternative: Alternative, threads: int) -> float:
-    torch.set_num_threads(threads)
-    return min(sample(alternative, 1)[0] for _ in range(2))
-
-
-def _race(kernel: Kernel, size: Size, grains: Sequence[int], threads: int, quick: bool, seconds: float) -> list[Raced]:
-    """The probe, which runs in isolation. Grains that would take more than `seconds` are left out."""
-    as_given, call = kernel.case.alternative(size, BASELINE)
-    baseline = replace(kernel.alternative(as_given, call, kernel.own) if kernel.own else as_given, threads=1)
-    names: dict[str, int | None] = {BASELINE: kernel.own} | {kernel.label(grain): grain for grain in grains}
-    others = [replace(kernel.alternative(as_given, call, grain), name=kernel.label(grain)) for grain in grains]
-    serial = _rough_seconds(baseline, 1)
-    rough = {other.name: _rough_seconds(other, threads) for other in others}
-    slow = [other for other in others if rough[other.name] > FAR_SLOWER * serial]
-    races = []
-    for group in filter(None, ([other for other in others if other not in slow], slow)):
-        needed = ROUND_OVERHEAD * rounds_needed(len(group)) * (serial + sum(rough[each.name] for each in group))
-        if needed <= seconds:
-            seconds -= needed
-            stretch = max(grain_race.STRETCH_SECONDS, needed)
-            races.append(grain_race.race_grains(baseline, group, names, threads, quick=quick, stretch_seconds=stretch))
-    return races
-
-
 @dataclass
 class _Map:
     kernel: Kernel
@@ -85,57 +60,92 @@ class _Map:
     answers: Answers = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     samples: list[Row] = field(default_factory=list)
-    busy: list[Size] = field(default_factory=list)
+    busy: set[Size] = field(default_factory=set)
 
     def measure(self) -> None:
         sweep = self.sweep
-        sweep.scout_planned()
+        with sweep.processes:
+            sweep.scout_planned()
         sizes = sweep.usable
         for done, size in enumerate(sizes):
             if sweep.remaining <= 0:
                 sweep.skipped[size] = sweep.out_of_time
                 continue
-            # A grain that did not finish at a smaller size would only use up the time.
-            stuck = {grain: answer for (_, grain), answer in self.answers.items() if answer.status == "hang"}
-            answers = judge_grains(self.kernel, sweep, size, [grain for grain in self.grains if grain not in stuck])
-            answers |= dict.fromkeys(stuck, Answer("skipped", "it did not finish at a smaller size."))
-            self.answers |= {(size, grain): answers[grain] for grain in self.grains}
             # The largest sizes come last and take longest, so each may use a good share of what is left.
-            seconds = sweep.remaining / min(len(sizes) - done, 2)
-            self._add_rows(size, self._time(size, [g for g in self.grains if answers[g].status == "ok"], seconds))
+            self._measure(size, sweep.runner.allowance.share(1 / min(len(sizes) - done, 2)))
+            sweep.progress(sweep.runner.allowance.spent / sweep.max_seconds)
 
-    def _time(self, size: Size, grains: list[int], seconds: float) -> list[Raced]:
-        if not grains or self.sweep.remaining <= 0:
-            return []
-        probe = partial(_race, self.kernel, size, grains, self.sweep.threads, self.quick, seconds)
-        for attempt in range(1, grain_race.ATTEMPTS + 1):
-            outcome = self.sweep.run(probe, seconds)
-            if outcome.value is None:
-                break
-            self.samples += [{"size": size, "attempt": attempt, **s} for each in outcome.value for s in each.samples]
-            is_last = attempt == grain_race.ATTEMPTS or outcome.seconds * attempt > seconds / 4
-            if is_last or all(each.cores_were_free for each in outcome.value):
-                return outcome.value
-        if len(grains) > 1:  # one of them fails only when it is called many times
-            return [each for grain in grains for each in self._time(size, [grain], seconds / len(grains))]
-        status: Status = (
-            "crash" if outcome.status == "crashed" else "raises" if outcome.status == "raised" else "skipped"
-        )
-        self.answers[size, grains[0]] = Answer(status, f"{outcome.message}, while it was timed")
+    def _measure(self, size: Size, allowance: Allowance) -> None:
+        """The size has been scouted, so its tensors are known to fit in memory."""
+        sweep, timed, reason = self.sweep, dict[str, Row](), self.sweep.out_of_time
+        with preserved_state():
+            call = self.kernel.case.build(size)
+        work, make = partial(self._try_grains, size, timed), partial(self.kernel.case.build, size)
+        examined = partial(examine, investigation="grains", make=make, max_memory=sweep.max_memory)
+        try:
+            with thread_count(sweep.threads):
+                for lost in examined(call, self.kernel.case.name, allowance, work):
+                    reason = lost.untested[0].reason
+        except KernelscopeError as error:
+            reason = str(error)
+        if BASELINE in timed:
+            self.rows.append({"size": size, "name": BASELINE, "grain": self.kernel.own, **timed[BASELINE]})
+        for grain in self.grains:
+            name, answer = self.kernel.label(grain), self.answers.setdefault((size, grain), Answer("untested", reason))
+            if answer.status == "ok" and name not in timed:
+                answer = self.answers[size, grain] = Answer("skipped", f"its timing is {sweep.out_of_time}")
+            row = timed.get(name, UNTIMED | {"verdict": answer.status})
+            self.rows.append({"size": size, "name": name, "grain": grain, **row})
+
+    def _try_grains(self, size: Size, timed: dict[str, Row], examination: Examination) -> list[Result]:
+        kernel, right = self.kernel, dict[int, Trial]()
+        stuck = {grain for (_, grain), answer in self.answers.items() if answer.status == "hang"}
+        trials = Trials(examination, Proofs(examination, kernel.setting(kernel.own, 1)), holds_threads=True)
+        with trials.running():
+            trials.measure(trials.given)
+            for grain in self.grains:
+                if grain in stuck:  # it would only use up the time
+                    self.answers[size, grain] = Answer("skipped", "it did not finish at a smaller size.")
+                    continue
+                trial = trials.attempt(Changed(kernel.setting(grain, self.sweep.threads)), "a grain")
+                if trials.is_right(trial):
+                    right[grain] = trial
+                assert trial.verdict
+                self.answers[size, grain] = Answer.of(trial.verdict, trials.subject)
+            slow = {grain: trial for grain, trial in right.items() if trial.seconds > FAR_SLOWER * trials.given.seconds}
+            for group in ({grain: trial for grain, trial in right.items() if grain not in slow}, slow):
+                self._race(size, timed, trials, group)
         return []
 
-    def _add_rows(self, size: Size, races: list[Raced]) -> None:
-        timed = {row["name"]: row for each in reversed(races) for row in each.rows}
-        if not all(each.cores_were_free for each in races):
-            self.busy.append(size)
-        if BASELINE in timed:
-            self.rows.append({"size": size, **timed[BASELINE]})
-        for grain in self.grains:
-            name, answer = self.kernel.label(grain), self.answers[size, grain]
-            row = timed.get(name, {"name": name, "grain": grain, **UNTIMED})
-            if answer.status == "ok" and name not in timed:
-                answer = self.answers[size, grain] = Answer("skipped", f"its timing is {self.sweep.out_of_time}")
-            self.rows.append({"size": size, **row, "verdict": row["verdict"] or answer.status})
+    def _race(self, size: Size, timed: dict[str, Row], trials: Trials, group: dict[int, Trial]) -> None:
+        racing, raced_before = [trials.given, *group.values()], len(trials.samples)
+        if not (group and trials.given.cost):
+            return
+        if rounds_needed(len(group)) * round_seconds(racing) > trials.runner.allowance.left:
+            return
+        trials.lost_race = None
+        trials.confirm(racing[-1], racing[:-1], thoroughness=2 if self.quick else 4)
+        if trials.lost_race and len(group) > 1:  # one of them fails only when it is called many times
+            for grain, trial in group.items():
+                self._race(size, timed, trials, {grain: trial})
+        elif lost := trials.lost_race:
+            status: Status = "crash" if lost.status == "crashed" else "raises" if lost.status == "raised" else "skipped"
+            self.answers[size, min(group)] = Answer(status, f"{lost.message}, while it was timed")
+        else:
+            names = {trials.given.name: BASELINE} | {each.name: self.kernel.label(g) for g, each in group.items()}
+            self.samples += [
+                each | {"size": size, "name": names[each["name"]]} for each in trials.samples[raced_before:]
+            ]
+            if trials.was_busy:
+                self.busy.add(size)
+            for trial in racing:
+                assert trial.ratio
+                verdict = (
+                    "baseline" if trial is trials.given else "inconclusive" if trials.was_busy else trial.ratio.verdict
+                )
+                timed.setdefault(
+                    names[trial.name], {"seconds": trial.seconds, **asdict(trial.ratio), "verdict": verdict}
+                )
 
     def result(self, untested: list[Untested]) -> Result:
         sweep, findings = self.sweep, findings_of(self.kernel, self.sweep, self.answers)
@@ -182,6 +192,6 @@ def map_grains(
     allowed = DEFAULT_MAX_SECONDS if max_seconds is None else max_seconds
     study = _Map(kernel, Sweep(kernel.case, planned or None, count, allowed, max_memory), tried, quick)
     if count > 1:
-        with study.sweep.processes, progress_bar(f"grains of {kernel.case.name}") as study.sweep.progress:
+        with progress_bar(f"grains of {kernel.case.name}") as study.sweep.progress:
             study.measure()
     return study.result([] if count > 1 else [grain_race.ONE_THREAD_ONLY])

@@ -1,14 +1,36 @@
 """What the map of the user's kernel shows, in words: the grains that are faulty, and those passed over."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
+from kernelscope.calls.subject import Subject
+from kernelscope.engine.verdict import Status, Verdict
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.speed.sweep import Size, Sweep
 from kernelscope.subjects import grain_race
-from kernelscope.subjects.grain_answers import Answer
 from kernelscope.subjects.grain_kernel import Kernel
 from kernelscope.subjects.grain_race import Row
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A verdict, with its evidence in words."""
+
+    status: Status
+    words: str = ""
+    shows_in_the_output: bool = False
+
+    @staticmethod
+    def of(verdict: Verdict, subject: Subject) -> "Answer":
+        if not verdict.differences:
+            return Answer(verdict.status, verdict.detail)
+        first = verdict.differences[0]
+        if verdict.status == "overrun":
+            return Answer("overrun", f"it writes outside {first.ref.name(subject)}")
+        words = f"{first.ref.name(subject)} {first} {verdict.detail}".rstrip()
+        return Answer(verdict.status, words, first.ref.kind == "output" and not verdict.detail)
+
 
 Cell = tuple[Size, int]  # a size and a grain
 Answers = dict[Cell, Answer]

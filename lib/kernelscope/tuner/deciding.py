@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from kernelscope.calls.call import name_of
-from kernelscope.engine.examination import Examination, examine
+from kernelscope.engine.examination import DEFAULT_MAX_SECONDS, Examination, examine
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.references import Reference
 from kernelscope.engine.verdict import OF_VALUES, Verdict
@@ -21,7 +21,7 @@ from kernelscope.speed.changed import Change, Changed
 from kernelscope.speed.proofs import Proofs
 from kernelscope.speed.trials import Trial, Trials
 from kernelscope.tuner.choices import DEFAULT_ARGUMENT, SMALL_SIZE
-from kernelscope.tuner.survey import NO_TIME_LIMIT, Survey
+from kernelscope.tuner.survey import Survey
 
 # A probe's time is that of a cold call under the profiler, so a heat takes the sizes within this factor of the best.
 HEAT_FACTOR, HEAT_SIZES = 2, 6
@@ -30,6 +30,9 @@ FINAL_FACTOR, FINAL_SIZES = 1.25, 3
 # Each of the two races takes about this long, within these numbers of rounds.
 RACE_SECONDS = 0.4
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 15
+
+# Racing and judging take far fewer calls than this, even where a difference needs a closer look.
+CALLS_ALLOWED = 200
 
 RANDOM = "the function draws random numbers, and each size gives a row different ones."
 LISTED = "the number of outputs changes with the size, as in a list of chunks. Join them with torch.cat."
@@ -60,7 +63,8 @@ def decide(survey: Survey, pick: int, *, races: bool = False) -> Decision:
         decision.doubt = trials.runner.allowance.shortfall() if trials.was_cut_short else decision.doubt
         return []
 
-    allowance, limit = Allowance(NO_TIME_LIMIT), probe_memory_limit()
+    allowance = Allowance(DEFAULT_MAX_SECONDS + CALLS_ALLOWED * max(survey.times.values(), default=0))
+    limit = probe_memory_limit()
     try:
         for lost in examine(call, name_of(call.fn), allowance, work, investigation="tune_chunks", max_memory=limit):
             decision.doubt = lost.untested[0].reason
