@@ -26,7 +26,7 @@ from kernelscope.tuner import chunk_layer
 TOLERANCE = 1.1
 
 # The best size is found in a race of this length among all that are not hopeless.
-EFFORT = Effort(max_seconds=15, min_seconds=2, min_rounds=15)
+EFFORT = Effort(max_seconds=12, min_seconds=2, min_rounds=15)
 
 
 def attention() -> Workload:
@@ -147,9 +147,7 @@ def main() -> None:
     with torch.no_grad():
         ratios = [r for name in options.workloads or WORKLOADS for r in workload(name, options.runs, options.openfold)]
     near = sum(ratio <= TOLERANCE for ratio in ratios)
-    print(
-        f"{near} of {len(ratios)} picks are within {TOLERANCE - 1:.0%} of the best. The worst takes {max(ratios):.2f} times as long."
-    )
+    print(f"{near} of {len(ratios)} picks are within {TOLERANCE - 1:.0%} of the best. The worst: {max(ratios):.2f}.")
     cache_hits()
 
 

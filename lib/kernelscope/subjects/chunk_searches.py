@@ -4,17 +4,19 @@ OpenFold's two are re-created from their described behaviour.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from statistics import mean
 from typing import Any
 
+from kernelscope.calls.call import Call
 from kernelscope.measure import machine
 from kernelscope.results.result import Result
-from kernelscope.tuner import ChunkSizeTuner, NothingFitsError
 from kernelscope.tuner.audit import audit
 from kernelscope.tuner.bisection import candidates
+from kernelscope.tuner.choices import Choices
 from kernelscope.tuner.logs import Search, probe_of
+from kernelscope.tuner.strategies import bisect
+from kernelscope.tuner.tune import survey_of
 
 Fits = Callable[[int], bool]
 
@@ -44,38 +46,37 @@ def fixed_search(fits: Fits, maximum: int) -> int:
     return pick
 
 
-def our_search(fits: Fits, maximum: int) -> int | None:
+def _our_search(limit: int, maximum: int) -> Search:
     def limited(chunk_size: int) -> None:
-        if not fits(chunk_size):
+        if chunk_size > limit:
             raise MemoryError
 
-    with suppress(NothingFitsError):
-        return ChunkSizeTuner().tune_chunk_size(limited, (), maximum)
-    return None
+    survey = survey_of(Call(limited, (), {}), None, Choices(maximum), measure=False)
+    with survey.running():
+        return Search(OURS, survey.trace, bisect(survey))
 
 
-METHODS: dict[str, Callable[[Fits, int], int | None]] = {
-    "OpenFold's old search": old_search,
-    "OpenFold's fixed search": fixed_search,
-    "kernelscope's search": our_search,
-}
+THEIRS = {"OpenFold's old search": old_search, "OpenFold's fixed search": fixed_search}
+OURS = "kernelscope's search"
+METHODS = (*THEIRS, OURS)
 
 
 def run_search(method: str, limit: int, maximum: int) -> Search:
+    if method == OURS:
+        return _our_search(limit, maximum)
     search = Search(method)
 
     def fits(size: int) -> bool:
         search.probes.append(probe_of(size, size <= limit))
         return size <= limit
 
-    search.pick = METHODS[method](fits, maximum)
+    search.pick = THEIRS[method](fits, maximum)
     return search
 
 
 def three_searches(maximum: int, limit: int = REPORTED_LIMIT) -> Result:
     result = audit([run_search(method, limit, maximum) for method in METHODS], f"sizes up to {limit:,} fit")
-    ours = list(METHODS)[-1]
-    marked = [replace(each, data=each.data | {"lesson": not each.key.endswith(ours)}) for each in result.findings]
+    marked = [replace(each, data=each.data | {"lesson": not each.key.endswith(OURS)}) for each in result.findings]
     return replace(result, findings=marked)
 
 

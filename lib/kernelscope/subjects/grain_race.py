@@ -1,4 +1,4 @@
-"""Several grains against one thread at one size, for our kernel and for the user's."""
+"""Several grains of our own kernel against one thread at one size, and the words for any kernel's rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -36,17 +36,11 @@ def powers_of_four(quick: bool) -> list[int]:
 
 
 def race_grains(
-    baseline: Alternative,
-    others: Sequence[Alternative],
-    grains: Mapping[str, int | None],
-    threads: int,
-    *,
-    quick: bool,
-    stretch_seconds: float = STRETCH_SECONDS,
+    baseline: Alternative, others: Sequence[Alternative], grains: Mapping[str, int | None], threads: int, *, quick: bool
 ) -> Raced:
     """`grains` has the grain of each alternative, by its name."""
     alternatives = [replace(baseline, name=BASELINE), *others]
-    effort = Effort(SECONDS_PER_SIZE, 0, rounds_needed(len(others)) * (2 if quick else 4), stretch_seconds)
+    effort = Effort(SECONDS_PER_SIZE, 0, rounds_needed(len(others)) * (2 if quick else 4), STRETCH_SECONDS)
     timed = race(alternatives, effort, control=Control([threads], sample(baseline, 1)[0]))
     rows = []
     for name in (alternative.name for alternative in alternatives):

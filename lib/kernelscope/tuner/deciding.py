@@ -79,7 +79,7 @@ def _setting(survey: Survey, size: int) -> tuple[Change]:
 
 
 def _race(trials: Trials, survey: Survey, decision: Decision) -> None:
-    """A heat and a final. Slow calls get only one of them, unless the heat has few runners to spare."""
+    """A heat and a final. A heat among a few slow calls is the final too."""
     times = decision.times
     racing = sorted(times)
     for factor, most in ((HEAT_FACTOR, HEAT_SIZES), (FINAL_FACTOR, FINAL_SIZES)):

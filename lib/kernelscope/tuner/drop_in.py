@@ -115,7 +115,7 @@ class ChunkSizeTuner:
     def _step_down(self, key: Hashable, call: Call, failed: Pick) -> Pick:
         """The next smaller size, which has to be judged as the pick was."""
         size = candidates(failed.chunk_size)[-2]
-        decision = decide(survey_of(call, None, Choices(size), time.perf_counter, measure=False), size)
+        decision = decide(survey_of(call, None, Choices(size), measure=False), size)
         pick = Pick(_unless_wrong(call, decision.pick, decision.findings), failed.writes_arguments, decision.doubt)
         self._picks.put(key, pick, name_of(call.fn))
         return _with_its_warning(pick, call.fn)
@@ -155,7 +155,7 @@ class ChunkSizeTuner:
         """One that is filed under the kind of call alone may be wrong, or be for a function that held less."""
         if saved is None:
             return None
-        survey = survey_of(call, self._budget, choices, time.perf_counter, measure=self._budget is not None)
+        survey = survey_of(call, self._budget, choices, measure=self._budget is not None)
         with survey.running():
             if not survey.probe(saved.chunk_size, "fit", "a saved pick").fitted:
                 return None

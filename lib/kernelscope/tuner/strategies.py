@@ -27,9 +27,6 @@ CONTENDER = 1.3
 # One stall can spoil a rough timing, so this many sizes are raced even if some look slow.
 RACED = 6
 
-# The user's own candidates may lie so close together that it takes further races to narrow them down.
-MAX_RACES = 3
-
 
 def bisect(survey: Survey) -> int | None:
     """The largest size that fits, in at most ceil(log2(candidates)) + 1 probes.
@@ -120,37 +117,19 @@ def _search_chunked(survey: Survey, objective: str) -> int | None:
 
 def _shortlist(survey: Survey, reached: int, beyond: list[int]) -> list[int]:
     """The sizes worth a full call, best first. `beyond` are too large to rehearse."""
-    rough = dict(survey.estimates)
-    if not rough:
+    if not (rough := survey.estimates):
         return [*beyond, reached]
-
-    def outlook(size: int) -> float:
-        below, above = max(s for s in rough if s <= size), min((s for s in rough if s >= size), default=max(rough))
-        return (rough[below] * rough[above]) ** 0.5 if max(rough[below], rough[above]) > 0 else 0
-
-    ranked = sorted((size for size in survey.sizes if size <= reached and survey.allowed(size)), key=outlook)
-    field, raced = sorted(ranked), sorted(ranked[:RACED])
-    for _ in range(MAX_RACES):
-        reason = f"single chunks of sizes {', '.join(map(str, raced))}, in turns"
-        if len(raced) <= 2 or not survey.probe(raced[-1], "time", reason, race=raced).fitted:
+    while size := _untimed_neighbour(survey, rough, reached):
+        survey.probe(size, "time", "single chunks, next to one of the fastest", race=[size])
+        if size not in rough:
             break
-        survey.estimates = rough = {size: survey.estimates[size] for size in raced}
-        ranked = sorted(raced, key=outlook)
-        raced = _close_to(ranked[0], raced, field)
-    affordable = int(SHORTLIST_SECONDS / max(outlook(ranked[0]), 1e-9))
-    may_gain_beyond = outlook(reached) <= TIE * outlook(ranked[0])
+    raced = sorted(sorted(filter(survey.allowed, rough), key=rough.__getitem__)[:RACED])
+    if len(raced) > 1:
+        survey.probe(raced[-1], "time", f"single chunks of sizes {', '.join(map(str, raced))}, in turns", race=raced)
+    ranked = sorted(raced, key=rough.__getitem__) or [reached]
+    affordable = int(SHORTLIST_SECONDS / max(rough[ranked[0]], 1e-9))
+    may_gain_beyond = rough[reached] <= TIE * rough[ranked[0]]
     return [*ranked[: max(1, min(affordable, SHORTLISTED))], *(beyond if may_gain_beyond else [])]
-
-
-def _close_to(best: int, raced: list[int], sizes: list[int]) -> list[int]:
-    """The field of another race, if sizes closer to the best than a factor of two were left out of the last."""
-    below = max([best / 2, *(size for size in raced if size < best)])
-    above = min([best * 2, *(size for size in raced if size > best)])
-    left_out = [size for size in sizes if below < size < above and size != best]
-    if not left_out:
-        return []
-    spread = left_out[:: math.ceil(len(left_out) / RACED)]
-    return sorted({best, *spread, *(size for size in raced if size in (below, above))})
 
 
 def _in_full(survey: Survey, shortlist: list[int]) -> int | None:
@@ -194,27 +173,28 @@ def _search_opaque(survey: Survey, objective: str, scouted: int) -> int | None:
         return survey.full_calls >= CLIMBING_CALLS or _past_the_best(survey.times)
 
     _climb_in_full(survey, done)
-    while survey.full_calls < OPAQUE_CALLS and (size_next := _untimed_neighbour(survey)):
-        survey.probe(size_next, "time", "next to one of the fastest")
+    while survey.full_calls < OPAQUE_CALLS and (near := _untimed_neighbour(survey, survey.times, survey.sizes[-1])):
+        survey.probe(near, "time", "next to one of the fastest")
     return _fastest(survey)
 
 
-def _untimed_neighbour(survey: Survey) -> int | None:
-    """Of the fastest size, and then of those close to it."""
-    times = survey.times
-    close = [size for size in sorted(times, key=times.__getitem__) if times[size] <= CONTENDER * min(times.values())]
-    return next(filter(None, (_next_to(size, survey) for size in close)), None)
+def _untimed_neighbour(survey: Survey, times: Mapping[int, float], top: int) -> int | None:
+    """Of the fastest size, and then of those close to it.
 
-
-def _next_to(best: int, survey: Survey) -> int | None:
-    """Halfway to the next size that was timed, and about a factor of two away at most. The wider gap comes first."""
-    above = min((size for size in survey.times if size > best), default=math.inf)
-    below = max((size for size in survey.times if size < best), default=0)
-    larger = [size for size in survey.sizes if best < size < above and survey.allowed(size)]
-    smaller = [size for size in survey.sizes if below < size < best and survey.allowed(size)]
-    if larger and (not smaller or larger[-1] / best >= best / smaller[0]):
-        return _nearest(min(2 * best, math.sqrt(best * above)), larger)
-    return _nearest(max(best / 2, math.sqrt(best * below)), smaller) if smaller else None
+    It lies halfway to the next size that was timed, and about a factor of two away at most. The wider gap comes first.
+    """
+    untimed = [size for size in survey.sizes if size <= top and size not in times and survey.allowed(size)]
+    for best in sorted(times, key=times.__getitem__):
+        if times[best] > CONTENDER * min(times.values()):
+            break
+        above = min((size for size in times if size > best), default=math.inf)
+        below = max((size for size in times if size < best), default=0)
+        larger, smaller = [s for s in untimed if best < s < above], [s for s in untimed if below < s < best]
+        if larger and (not smaller or larger[-1] / best >= best / smaller[0]):
+            return _nearest(min(2 * best, math.sqrt(best * above)), larger)
+        if smaller:
+            return _nearest(max(best / 2, math.sqrt(best * below)), smaller)
+    return None
 
 
 def _nearest(wish: float, sizes: list[int]) -> int:

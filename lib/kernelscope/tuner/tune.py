@@ -118,7 +118,9 @@ def _in_grad_mode(grad: object, search: Callable[[], Result]) -> Result:
     return replace(result, summary=f"{result.summary} Gradients were on, since it runs a backward pass.")
 
 
-def survey_of(call: Call, budget: int | None, choices: Choices, clock: Clock, *, measure: bool) -> Survey:
+def survey_of(
+    call: Call, budget: int | None, choices: Choices, clock: Clock = time.perf_counter, *, measure: bool
+) -> Survey:
     """Without `measure` there is no budget, not even the default one, and only a failed allocation limits the size."""
     require_torch("The tuner")
     subject = Subject.walked(Clocked(call.fn, call.args, call.kwargs, clock))
