@@ -9,11 +9,13 @@ dependencies:
   - cxx-compiler
   - click>=8.2
   - cloudpickle>=3
+  - filelock>=3.12
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jinja2>=3.1
   - jupyter_client>=8
   - jupyterlab>=4
+  - lazy-loader>=0.4
   - matplotlib-base>=3.8
   - mistune>=3
   - nbclient>=0.10

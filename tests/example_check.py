@@ -1,21 +1,33 @@
 """A whole check: does the call give the same answer without oneDNN's kernels?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
+from kernelscope.calls.sites import Site, at_site
 from kernelscope.engine.checking import Checking
-from kernelscope.engine.findings import fault_of, what_happens
-from kernelscope.engine.variant import Variant
-from kernelscope.results.ledger import When
+from kernelscope.engine.variant import Plain, Variant
+
+
+def with_onednn(op):
+    with torch.backends.mkldnn.flags(enabled=True):
+        return op()
 
 
 @dataclass(frozen=True)
 class OneDnn(Variant):
     enabled: bool = True  # the defaults are the reference
+    except_at: Site | None = None  # the remedy
 
     def settings(self):
         return torch.backends.mkldnn.flags(enabled=self.enabled)
+
+    def run(self, subject, call):
+        return partial(at_site, self.except_at, subject.module_names, with_onednn, call) if self.except_at else call
+
+    def plain(self):
+        return Plain(within=f"torch.backends.mkldnn.flags(enabled={self.enabled})")
 
     @property
     def name(self):
@@ -23,6 +35,8 @@ class OneDnn(Variant):
 
 
 class OneDnnCheck(Checking):
+    """Hold the call without oneDNN's kernels against the call with them."""
+
     name, title, noun = "onednn", "other kernels", "comparison"
 
     @staticmethod
@@ -34,15 +48,6 @@ class OneDnnCheck(Checking):
         if self.main_reference(OneDnn()):
             self.search.run([OneDnn(enabled=False)])
 
-    def faults(self):
-        return [
-            fault_of(
-                self.name,
-                self.examination,
-                group,
-                When.OTHER_MODE,
-                summary=what_happens(self.subject, self.examination.name, group.smallest.verdict, "without oneDNN"),
-                advice="Compare that op's two kernels.",
-            )
-            for group in self.search.groups
-        ]
+    def remedies(self, group):
+        if site := group.place and group.place.site:
+            yield f"Turn oneDNN on around {site.op}.", replace(group.smallest.variant, except_at=site)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kernelscope.calls.targets import ROOT_VARIABLE, split_target
+from kernelscope.checks.registry import CHECKS
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.files import check_markdown, check_own, write_markdown
 from kernelscope.quantities import parse_seconds
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from kernelscope.results.result import Result
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
-
-CHECK_NAMES = "layouts, empty, batch, compile, precision, repeat"
 
 CELL_SECONDS = 600
 LONG_CELL_SECONDS = {"op_atlas": 3600, "benchmarks": 3600}
@@ -211,7 +210,7 @@ def _run_on(
 
 
 @main.command()
-@click.option("--only", multiple=True, metavar="NAMES", help=f"Run only these checks, or all: {CHECK_NAMES}.")
+@click.option("--only", multiple=True, metavar="NAMES", help=f"Run only these checks, or all: {', '.join(CHECKS)}.")
 @click.option("--skip", multiple=True, metavar="NAMES", help="Leave out these checks.")
 @click.option("--accept", type=Path, metavar="FILE", help="The faults that you know of and accept, in TOML.")
 @click.option("--update-accepted", is_flag=True, help="Add new faults to that file, and remove those that are gone.")

@@ -17,19 +17,12 @@ from kernelscope.calls.call import Call
 from kernelscope.calls.cases import case_of_call
 from kernelscope.calls.tensors import held_tensors
 from kernelscope.calls.walk import LIBRARIES
+from kernelscope.checks.registry import function_names
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.results.result import Result
 
-INVESTIGATIONS = (
-    "check",
-    *(f"check_{name}" for name in ("batch", "compile", "empty", "layouts", "precision", "repeat")),
-    "investigate",
-    "scan_threads",
-    "speed_up",
-    "trace_memory",
-    "trace_model",
-    "tune_chunks",
-)
+# Besides each check's own function.
+INVESTIGATIONS = ("check", "investigate", "scan_threads", "speed_up", "trace_memory", "trace_model", "tune_chunks")
 
 USAGE = "Write %ks model(x), or name an investigation first: %ks check_layouts model(x)."
 
@@ -123,8 +116,9 @@ class KernelscopeMagics(Magics):
         parts = LINE.fullmatch(line.rstrip("; "))
         assert parts
         shell: Any = self.shell
-        if (which := (parts["name"] or "investigate").replace("-", "_")) not in INVESTIGATIONS:
-            raise unknown_name("investigation", which, INVESTIGATIONS)
+        known = sorted([*INVESTIGATIONS, *function_names()])
+        if (which := (parts["name"] or "investigate").replace("-", "_")) not in known:
+            raise unknown_name("investigation", which, known)
         if parts["code"].startswith("--"):
             raise unknown_name("option", parts["code"].split()[0], ["--max-seconds"])
         names: dict[str, Any] = shell.user_ns

@@ -4,9 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,6 +40,19 @@ def compiler(monkeypatch):
         monkeypatch.setenv("CXX", str(Path("my c++").resolve()))
 
     return use
+
+
+def waits_of_the_lock(monkeypatch):
+    """The pauses that filelock asks for from now on. Waiting for the compiler has pauses too."""
+    waits, sleep = [], time.sleep
+
+    def pause(seconds):
+        if sys._getframe(1).f_globals["__name__"].startswith("filelock"):
+            waits.append(seconds)
+        sleep(seconds)
+
+    monkeypatch.setattr(time, "sleep", pause)
+    return waits
 
 
 def loading(source):
@@ -108,17 +121,17 @@ def test_a_killed_build_leaves_no_lock_although_its_compiler_lives_on(source, co
     with stuck_build(source, compiler) as process:
         process.kill()
         process.wait()
-        monkeypatch.setattr(build, "POLL_SECONDS", None)  # so that any wait raises
+        waits = waits_of_the_lock(monkeypatch)
         load_afresh(source)
+    assert waits == []
     assert Path("loaded").exists()
 
 
 @pytest.mark.slow
 def test_a_stuck_build_is_waited_for_but_not_for_ever(source, compiler, monkeypatch):
     with stuck_build(source, compiler) as process:
-        waits = []
+        waits = waits_of_the_lock(monkeypatch)
         monkeypatch.setattr(build, "WAIT_SECONDS", 0.2)
-        monkeypatch.setattr(build, "time", SimpleNamespace(monotonic=lambda: sum(waits), sleep=waits.append))
         load_afresh(source)
         assert process.poll() is None
     assert waits
@@ -130,8 +143,9 @@ def test_a_file_system_without_locks_still_gets_its_build(source, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr(build, "POLL_SECONDS", None)  # so that any wait raises
+    waits = waits_of_the_lock(monkeypatch)
     load_afresh(source)
+    assert waits == []
     assert Path("loaded").exists()
 
 

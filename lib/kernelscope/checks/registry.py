@@ -1,26 +1,47 @@
-"""Every correctness check. `check`, `investigate`, the atlas and `diff` know them only from here."""
+"""Every correctness check. The public functions, `only`, the magic, the help and the atlas know them only from here."""
 
+import pkgutil
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from kernelscope.checks.batch.check import BatchCheck
-from kernelscope.checks.compile.check import CompileCheck
-from kernelscope.checks.empty.check import EmptyCheck
-from kernelscope.checks.layouts.check import LayoutsCheck
-from kernelscope.checks.precision.check import PrecisionCheck
-from kernelscope.checks.repeat.check import RepeatCheck
-from kernelscope.engine.checking import Checking
 from kernelscope.errors import unknown_name
 
-Check = type[Checking[Any]]
+if TYPE_CHECKING:
+    from kernelscope.engine.checking import Checking
 
-# In the order in which their results are shown.
-CHECKS: dict[str, Check] = {
-    check.name: check for check in (LayoutsCheck, EmptyCheck, BatchCheck, CompileCheck, PrecisionCheck, RepeatCheck)
+# In the order in which their results are shown. A class is imported on first use, so the names need no torch.
+HOMES = {
+    "layouts": "kernelscope.checks.layouts.check:LayoutsCheck",
+    "empty": "kernelscope.checks.empty.check:EmptyCheck",
+    "batch": "kernelscope.checks.batch.check:BatchCheck",
+    "compile": "kernelscope.checks.compile.check:CompileCheck",
+    "precision": "kernelscope.checks.precision.check:PrecisionCheck",
+    "repeat": "kernelscope.checks.repeat.check:RepeatCheck",
 }
 
+Check: TypeAlias = "type[Checking[Any]]"
 Names = str | Iterable[str] | None
+
+
+class _Checks(Mapping[str, Check]):
+    def __getitem__(self, name: str) -> Check:
+        check: Check = pkgutil.resolve_name(HOMES[name])
+        return check
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(HOMES)
+
+    def __len__(self) -> int:
+        return len(HOMES)
+
+
+CHECKS = _Checks()
+
+
+def function_names() -> dict[str, str]:
+    """Each check's public function, which is also its result's `investigation`, with the name of that check."""
+    return {f"check_{name}": name for name in HOMES}
 
 
 def named(names: Names, also: Sequence[str] = ()) -> list[str]:
@@ -28,6 +49,6 @@ def named(names: Names, also: Sequence[str] = ()) -> list[str]:
     words = re.findall(r"[^\s,;]+", names) if isinstance(names, str) else list(map(str, names or ()))
     words = [word.strip().lower().removeprefix("check_") for word in words]
     for word in words:
-        if word not in (*CHECKS, *also):
-            raise unknown_name("check", word, (*CHECKS, *also))
+        if word not in (*HOMES, *also):
+            raise unknown_name("check", word, (*HOMES, *also))
     return words

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Subject
 from kernelscope.engine import as_given, failures, findings, repro
 from kernelscope.engine.cause import MAX_CAUSES, Cause, causes_of
@@ -47,7 +48,10 @@ ENOUGH = 3
 
 
 class Checking(Generic[V]):
-    """A check hands its variants to the search in `explore`. Each fault then gets a cause, a script and a remedy."""
+    """A check hands its variants to the search in `explore`. Each fault then gets a cause, a script and a remedy.
+
+    A subclass's docstring is that of its public function.
+    """
 
     name: ClassVar[str]  # as `only` and `skip` take it
     title: ClassVar[str]  # what it varies
@@ -72,6 +76,11 @@ class Checking(Generic[V]):
         self.dimensions = Dimensions(self.subject, self.runner, Resized(), examination.known.forms)
         self.details: dict[str, Any] = {}
         self.main: Reference[V] | None = None
+
+    @staticmethod
+    def with_options(call: Call) -> tuple[Call, dict[str, Any]]:
+        """Its keywords are those of the check's public function. It gives the call, and keywords for the class."""
+        return call, {}
 
     @staticmethod
     def why_not(subject: Subject) -> str:
@@ -408,7 +417,8 @@ def result_of(check: type[Checking[Any]], examination: Examination, book: Ledger
     word = ledger.verdict(found, untested, decided=decided)
     applies = not untested or any(item.code != Reason.DOES_NOT_APPLY for item in untested)
     summary = ledger.first_line(word, found, judged, [check.title]) if applies or decided else "It does not apply."
-    fields["details"] = {"verdict": word, "judged": judged, "enough_seconds": enough, **fields.get("details", {})}
+    details = {"verdict": word, "judged": judged, "enough_seconds": enough, "topic": check.title}
+    fields["details"] = details | fields.get("details", {})
     return examination.result(
         f"check_{check.name}",
         summary,

@@ -1,11 +1,10 @@
 """`check`, and each correctness check by its own name."""
 
 import inspect
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,19 +12,11 @@ import torch
 from kernelscope.calls.call import Call, as_call, name_of
 from kernelscope.calls.cases import Case, as_case
 from kernelscope.calls.subject import FailsAsGiven
-from kernelscope.checks.batch.check import BatchCheck
-from kernelscope.checks.compile.check import CompileCheck
-from kernelscope.checks.compile.variants import CallToCompile
-from kernelscope.checks.empty.check import EmptyCheck
 from kernelscope.checks.layouts.check import LayoutsCheck
-from kernelscope.checks.precision.check import PrecisionCheck
-from kernelscope.checks.precision.mishaps import dtype_name
-from kernelscope.checks.precision.variants import HALVES
-from kernelscope.checks.registry import Check, Names
-from kernelscope.checks.repeat.check import RepeatCheck
+from kernelscope.checks.registry import CHECKS, Names
 from kernelscope.engine import checking
 from kernelscope.engine.examination import Examination, allowance_of, examine
-from kernelscope.errors import UsageError, unknown_name
+from kernelscope.errors import UsageError
 from kernelscope.investigations.verdicts import Announce, Choice, WhenSlow, concluded
 from kernelscope.process.processes import processes_for
 from kernelscope.process.runner import Allowance
@@ -39,8 +30,6 @@ MIN_TIMING_SECONDS = 10
 
 # A function that has not returned a case by then is taken for work of its own, such as a training run.
 MIN_CASE_SECONDS = 60
-
-Dtypes = torch.dtype | str | Iterable[torch.dtype | str] | None
 
 
 def _mistake_in(case: Case) -> str:
@@ -81,8 +70,9 @@ def check(
 ) -> Result:
     """Run the correctness checks on a call, and time nothing.
 
-    `only` and `skip` take names: layouts, empty, batch, compile, precision, repeat. A check that `only` names is the
-    stricter. Compile is checked if the call is compiled, or with `only="compile"` or `only="all"`.
+    `only` and `skip` take names: {names}.
+    A check that `only` names is the stricter.
+    Compile is checked if the call is compiled, or with `only="compile"` or `only="all"`.
     Without `args`, `fn` is a case or a target. Each check's own result is in `parts`.
 
     >>> result = check(lambda x: x.exp().view(-1), (torch.randn(3, 4),), only="layouts")
@@ -90,6 +80,9 @@ def check(
     (False, 'layouts:raises:view')
     """
     return run_check(fn, args, kwargs, Choice.of(only, skip), max_seconds, name)
+
+
+check.__doc__ = check.__doc__ and check.__doc__.format(names=", ".join(CHECKS))
 
 
 def run_check(
@@ -152,132 +145,35 @@ def check_layouts(
     return examine(call, name, allowance_of(max_seconds), work, investigation="check_layouts", by_name=True)[0]
 
 
-def _by_name(check: Check, call: Call, max_seconds: float | None, name: str | None, **options: Any) -> Result:
-    def work(examination: Examination) -> list[Result]:
-        if error := examination.subject.habits.error:
-            raise FailsAsGiven(error)
-        return [checking.run(check, examination, **options)]
+@cache
+def function_of(check_name: str) -> Callable[..., Result]:
+    """The public function of a check in the registry."""
+    check = CHECKS[check_name]
 
-    name, allowance = name or name_of(call.fn), allowance_of(max_seconds)
-    return examine(call, name, allowance, work, investigation=f"check_{check.name}", by_name=True)[0]
+    def function(
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        max_seconds: float | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> Result:
+        signature.bind(fn, args, **options)
+        call, parsed = check.with_options(as_call(fn, args, kwargs), **options)
 
+        def work(examination: Examination) -> list[Result]:
+            if error := examination.subject.habits.error:
+                raise FailsAsGiven(error)
+            return [checking.run(check, examination, **parsed)]
 
-def check_empty(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    max_seconds: float | None = None,
-    name: str | None = None,
-) -> Result:
-    """Set each dimension of the arguments to 0 in turn, forward and backward, and report what goes wrong.
+        name, allowance = name or name_of(call.fn), allowance_of(max_seconds)
+        return examine(call, name, allowance, work, investigation=function.__name__, by_name=True)[0]
 
-    Arguments that share a dimension are emptied together, and a module's parameters are left alone. Code that works on
-    one item, and raises or gives NaN on none, gets a warning. Dimensions left after `max_seconds`, by default 120, are
-    untested.
-
-    >>> result = check_empty(lambda x: x.amax(0), (torch.randn(4, 5),))
-    >>> [(finding.kind, finding.severity) for finding in result.findings], result.ok
-    ([('refuses', 'warning')], True)
-    """
-    return _by_name(EmptyCheck, as_call(fn, args, kwargs), max_seconds, name)
-
-
-def check_batch(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    mask: str | None = None,
-    max_seconds: float | None = None,
-    name: str | None = None,
-) -> Result:
-    """Hold each sample's answer against its answer alone, in other batches, and with other padding.
-
-    A padding mask or lengths are found by themselves. Where they are not, `mask` names the argument.
-
-    >>> result = check_batch(lambda x: x - x.mean(0), (torch.randn(4, 5),))
-    >>> result.findings[0].data["why"], result.findings[0].data["op"]
-    ('samples mixed', 'mean')
-    """
-    if not isinstance(mask, str | None):
-        raise UsageError(f'mask must be the name of an argument, as in mask="padding", not a {type(mask).__name__}.')
-    return _by_name(BatchCheck, as_call(fn, args, kwargs), max_seconds, name, mask=mask)
-
-
-def check_compile(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    options: Mapping[str, Any] | None = None,
-    max_seconds: float | None = None,
-    name: str | None = None,
-) -> Result:
-    """Hold `torch.compile` against eager torch, over a run of calls and in other layouts.
-
-    `options` are the keywords of `torch.compile`, and `fn` may be compiled already. The table also lists the graph
-    breaks and recompilations.
-
-    >>> check_compile(lambda x: x.sin() + 1, (torch.randn(4),), options={"backend": "eager"}).ok
-    True
-    """
-    if not isinstance(options, Mapping | None):
-        raise UsageError(f'options must be a dict, such as {{"dynamic": True}}, not a {type(options).__name__}.')
-    known = [keyword for keyword in inspect.signature(torch.compile).parameters if keyword != "model"]
-    for keyword in options or ():
-        if keyword not in known:
-            raise unknown_name("keyword of torch.compile", str(keyword), known)
-    call = as_call(fn, args, kwargs)
-    return _by_name(
-        CompileCheck, CallToCompile(call.fn, call.args, call.kwargs, dict(options or {})), max_seconds, name
-    )
-
-
-def _halves(dtypes: Dtypes) -> list[torch.dtype]:
-    known = {dtype_name(dtype): dtype for dtype in HALVES}
-    if isinstance(dtypes, str | torch.dtype):
-        dtypes = re.findall(r"[^\s,;]+", str(dtypes))
-    names = [str(dtype).strip().lower().removeprefix("torch.") for dtype in (known if dtypes is None else dtypes)]
-    names = [{"half": "float16", "fp16": "float16", "bf16": "bfloat16"}.get(name, name) for name in names]
-    for name in names or ["none"]:
-        if name not in known:
-            raise unknown_name("16-bit dtype", name, known)
-    return [known[name] for name in names]
-
-
-def check_precision(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    dtypes: Dtypes = None,
-    max_seconds: float | None = None,
-    name: str | None = None,
-) -> Result:
-    """Run in float16 and bfloat16, cast and under autocast, and report what their rounding does not explain.
-
-    The table and the figure also show how near each layer comes to the limits of float16.
-
-    >>> result = check_precision(lambda x: x.exp().log(), (torch.tensor([1.0, 20.0]),))
-    >>> result.findings[0].data["why"], result.findings[0].data["op"]
-    ('overflow', 'exp')
-    """
-    return _by_name(PrecisionCheck, as_call(fn, args, kwargs), max_seconds, name, dtypes=_halves(dtypes))
-
-
-def check_repeat(
-    fn: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    max_seconds: float | None = None,
-    name: str | None = None,
-) -> Result:
-    """Hold one run against another from the same state and seed, and one thread count against another.
-
-    >>> import os
-    >>> check_repeat(lambda x: x + int.from_bytes(os.urandom(2)), (torch.randn(3),)).findings[0].kind
-    'unrepeatable'
-    """
-    return _by_name(RepeatCheck, as_call(fn, args, kwargs), max_seconds, name)
+    *of_the_call, seconds, name, _ = inspect.signature(function).parameters.values()
+    _, *options = inspect.signature(check.with_options).parameters.values()
+    signature = inspect.Signature([*of_the_call, *options, seconds, name], return_annotation=Result)
+    function.__name__ = function.__qualname__ = f"check_{check.name}"
+    function.__module__, function.__doc__ = "kernelscope", check.__doc__
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return function

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.cases import Case
 from kernelscope.calls.subject import Subject
-from kernelscope.checks.registry import CHECKS
+from kernelscope.checks.registry import function_names
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.investigations.check import case_of
 from kernelscope.investigations.verdicts import Choice, WhenSlow, concluded
@@ -61,7 +61,7 @@ STEPS = {
 SWEEPS = {"scan_threads": scan_threads, "scan_sizes": scan_sizes}
 
 # The order of the parts: what is wrong, then what to change.
-ORDER = (*(f"check_{name}" for name in CHECKS), "try_changes", "trace_model", *STEPS)
+ORDER = (*function_names(), "try_changes", "trace_model", *STEPS)
 
 
 def investigate(

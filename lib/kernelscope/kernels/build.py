@@ -14,23 +14,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import filelock
 import platformdirs
 import torch
 
 from kernelscope.errors import KernelError, shorten
 from kernelscope.measure import machine
-from kernelscope.systems import is_posix, require_posix
+from kernelscope.systems import require_posix
 from kernelscope.versions import require_torch
-
-if is_posix():  # `ks.apply` imports this module on Windows too
-    import fcntl
 
 KERNELS = Path(__file__).parent
 CACHE_VARIABLE = "KERNELSCOPE_CACHE"
@@ -39,7 +36,6 @@ BUILD_SECONDS = 300
 
 # A build takes seconds. One that holds the lock this long is stopped or stuck, and is not waited for.
 WAIT_SECONDS = 60
-POLL_SECONDS = 0.05
 
 # The kernels unroll and vectorise by hand, so -O3 would only double the time of the build.
 FLAGS = ("-O2", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast")
@@ -115,25 +111,13 @@ def _is_whole(library: Path) -> bool:
 @contextmanager
 def _turn_to_build(library: Path) -> Iterator[None]:
     library.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + WAIT_SECONDS
-    # The file stays. If it were deleted, one process could lock the old file while another locks a new one.
-    with library.with_suffix(".lock").open("a") as file:
-        while _is_held_elsewhere(file.fileno()) and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it held by any child that was forked meanwhile
-
-
-def _is_held_elsewhere(descriptor: int) -> bool:
-    """Takes the lock if it is free. On a file system that has no locks, nobody holds it."""
+    lock = filelock.FileLock(library.with_suffix(".lock"))
+    with suppress(OSError, NotImplementedError):  # it was held for too long, or this file system has no locks
+        lock.acquire(WAIT_SECONDS)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        yield
+    finally:
+        lock.release()
 
 
 @cache

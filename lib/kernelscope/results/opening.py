@@ -51,8 +51,9 @@ TOPICS = {
 }
 
 
-def topic(investigation: str) -> str:
-    return TOPICS.get(investigation, investigation.replace("_", " "))
+def topic(investigation: str, own: str = "") -> str:
+    """`own` is what its result says, as a check's does."""
+    return TOPICS.get(investigation) or own or investigation.replace("_", " ")
 
 
 def on_what(machines: Iterable[Mapping[str, Any]]) -> str:

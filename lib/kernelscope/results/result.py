@@ -93,7 +93,8 @@ class Result:
         """What was examined, and on what."""
         leaves = self._leaves()
         ran = [leaf for leaf in leaves if leaf.decided or leaf.findings or leaf.rows] or leaves
-        topics = join_words(list(dict.fromkeys(opening.topic(leaf.investigation) for leaf in ran)))
+        each_topic = (opening.topic(leaf.investigation, leaf.details.get("topic", "")) for leaf in ran)
+        topics = join_words(list(dict.fromkeys(each_topic)))
         subjects = {leaf.subject for leaf in leaves}
         inputs = next((leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")), "")
         subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if len(subjects) == 1 else self.subject

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernelscope.investigations.check import check_empty
+from kernelscope.investigations.check import function_of
 from kernelscope.kernels import KVCache, index_select
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
@@ -151,7 +151,7 @@ def identity_test(quick: bool) -> Result:
 
 def live_ops(quick: bool = False, *, skip: Collection[str] = ()) -> Iterator[Result]:
     """torch's own ops, checked as a user's function would be."""
-    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    draw, check_empty = partial(torch.randn, generator=torch.Generator().manual_seed(0)), function_of("empty")
     yield check_empty(functional.pdist, (draw(6, 5),), name="pdist")
     if "pixel_unshuffle" not in skip:
         yield check_empty(partial(functional.pixel_unshuffle, downscale_factor=2), (draw(2, 3, 4, 4),))

@@ -98,11 +98,8 @@ _RANGES = (
     " Where layers are shown, each bar runs from a layer's smallest mean size to its largest element. "
     "bfloat16 reaches as far as float32 does."
 )
-_VARIANTS = style.Drawing(_draw, CAPTION, 0.7, INCHES_PER_ROW, _count, matrix=_matrix)
+VARIANTS = style.Drawing(_draw, CAPTION, 0.7, INCHES_PER_ROW, _count, matrix=_matrix)  # for any check without its own
 
 DRAWINGS = {
-    "check_batch": _VARIANTS,
-    "check_compile": _VARIANTS,
-    "check_repeat": _VARIANTS,
     "check_precision": style.Drawing(_draw, CAPTION + _RANGES, 0.7, INCHES_PER_ROW, _count),
 }

@@ -3,6 +3,7 @@
 import matplotlib
 from matplotlib.figure import FigureBase
 
+from kernelscope.checks.registry import function_names
 from kernelscope.measure.race import was_busy
 from kernelscope.quantities import format_seconds, format_speed
 from kernelscope.results.result import Result
@@ -70,7 +71,8 @@ DRAWINGS = {
 
 
 def drawing_of(result: Result) -> Drawing | None:
-    drawing = DRAWINGS.get(result.investigation)
+    usual = answer_figures.VARIANTS if result.investigation in function_names() else None
+    drawing = DRAWINGS.get(result.investigation, usual)
     return drawing if drawing and result.rows and drawing.count_rows(result) else None
 
 

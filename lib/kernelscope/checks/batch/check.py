@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import random_state
 from kernelscope.calls.operands import as_code
 from kernelscope.calls.subject import Subject
@@ -29,6 +30,7 @@ from kernelscope.engine.references import Reference
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, described, not_judged
+from kernelscope.errors import UsageError
 from kernelscope.quantities import some
 from kernelscope.results.ledger import Fault, Reason, When
 
@@ -86,6 +88,16 @@ def _is_of_a_table(cause: Cause) -> bool:
 
 
 class BatchCheck(Checking[Rebatched]):
+    """Hold each sample's answer against its answer alone, in other batches, and with other padding.
+
+    A padding mask or lengths are found by themselves. Where they are not, `mask` names the argument.
+
+    >>> import torch, kernelscope as ks
+    >>> result = ks.check_batch(lambda x: x - x.mean(0), (torch.randn(4, 5),))
+    >>> result.findings[0].data["why"], result.findings[0].data["op"]
+    ('samples mixed', 'mean')
+    """
+
     name, title, noun = "batch", "other batches", "batch variant"
     weight = 2
 
@@ -99,6 +111,13 @@ class BatchCheck(Checking[Rebatched]):
         self.agreed: set[Rebatched] = set()
         self.picked: set[str] = set()
         self.still_draws = False
+
+    @staticmethod
+    def with_options(call: Call, *, mask: str | None = None) -> tuple[Call, dict[str, Any]]:
+        if not isinstance(mask, str | None):
+            given = type(mask).__name__
+            raise UsageError(f'mask must be the name of an argument, as in mask="padding", not a {given}.')
+        return call, {"mask": mask}
 
     @staticmethod
     def why_not(subject: Subject) -> str:

@@ -1,20 +1,26 @@
 """The check of compiled code: `torch.compile` must give what eager torch gives."""
 
+import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import torch
+
+from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.compile import findings, plan, toolchain
 from kernelscope.checks.compile.log import Entry
-from kernelscope.checks.compile.variants import Compiled, Inputs, options_of
+from kernelscope.checks.compile.variants import CallToCompile, Compiled, Inputs, options_of
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.search import Tried
 from kernelscope.engine.variant import Variant
 from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict, not_judged
+from kernelscope.errors import UsageError, unknown_name
 from kernelscope.measure.devices import is_gpu
 from kernelscope.process import child
 from kernelscope.process.runner import OutOfTime
@@ -38,6 +44,16 @@ RANDOM = "it draws random numbers, which compiled code may draw in another order
 
 
 class CompileCheck(Checking[Compiled]):
+    """Hold `torch.compile` against eager torch, over a run of calls and in other layouts.
+
+    `options` are the keywords of `torch.compile`, and `fn` may be compiled already. The table also lists the graph
+    breaks and recompilations.
+
+    >>> import torch, kernelscope as ks
+    >>> ks.check_compile(lambda x: x.sin() + 1, (torch.randn(4),), options={"backend": "eager"}).ok
+    True
+    """
+
     name, title, noun = "compile", "compiled code", "compiled variant"
     weight = 8
 
@@ -45,6 +61,16 @@ class CompileCheck(Checking[Compiled]):
         self.draws = examination.subject.habits.draws
         # A dispatch mode that replays random numbers would make torch give up compiling.
         super().__init__(replace(examination, subject=examination.subject.knowing(replays=False, draws=False)))
+
+    @staticmethod
+    def with_options(call: Call, *, options: Mapping[str, Any] | None = None) -> tuple[Call, dict[str, Any]]:
+        if not isinstance(options, Mapping | None):
+            raise UsageError(f'options must be a dict, such as {{"dynamic": True}}, not a {type(options).__name__}.')
+        known = [keyword for keyword in inspect.signature(torch.compile).parameters if keyword != "model"]
+        for keyword in options or ():
+            if keyword not in known:
+                raise unknown_name("keyword of torch.compile", str(keyword), known)
+        return CallToCompile(call.fn, call.args, call.kwargs, dict(options or {})), {}
 
     @staticmethod
     def why_not(subject: Subject) -> str:

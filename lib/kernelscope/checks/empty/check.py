@@ -35,6 +35,18 @@ VALUE_RUNS = 24
 
 
 class EmptyCheck(Checking[Emptied]):
+    """Set each dimension of the arguments to 0 in turn, forward and backward, and report what goes wrong.
+
+    Arguments that share a dimension are emptied together, and a module's parameters are left alone. Code that works on
+    one item, and raises or gives NaN on none, gets a warning. Dimensions left after `max_seconds`, by default 120, are
+    untested.
+
+    >>> import torch, kernelscope as ks
+    >>> result = ks.check_empty(lambda x: x.amax(0), (torch.randn(4, 5),))
+    >>> [(finding.kind, finding.severity) for finding in result.findings], result.ok
+    ([('refuses', 'warning')], True)
+    """
+
     name, title, noun = "empty", "empty inputs", "empty input"
     needs_values = False
 

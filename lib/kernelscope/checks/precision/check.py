@@ -1,7 +1,8 @@
 """The check of half precision: float16 and bfloat16, cast and under autocast, against float32."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.precision import mishaps
@@ -28,6 +30,7 @@ from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.variant import Plain, Variant
 from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged, percent
+from kernelscope.errors import unknown_name
 from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import some
 from kernelscope.results.ledger import Fault, Reason, When
@@ -48,6 +51,20 @@ STAYS_FINITE = "got = RUN\nassert all(a[b.isfinite()].isfinite().all() for a, b 
 
 SKIPPED = "the gradients overflow, so the GradScaler skips this step. Run a few steps first, until its scale fits."
 TOO_SLOW = "this machine's kernels for that dtype are too slow to wait for."
+
+Dtypes = torch.dtype | str | Iterable[torch.dtype | str] | None
+
+
+def _halves(dtypes: Dtypes) -> list[torch.dtype]:
+    known = {dtype_name(dtype): dtype for dtype in HALVES}
+    if isinstance(dtypes, str | torch.dtype):
+        dtypes = re.findall(r"[^\s,;]+", str(dtypes))
+    names = [str(dtype).strip().lower().removeprefix("torch.") for dtype in (known if dtypes is None else dtypes)]
+    names = [{"half": "float16", "fp16": "float16", "bf16": "bfloat16"}.get(name, name) for name in names]
+    for name in names or ["none"]:
+        if name not in known:
+            raise unknown_name("16-bit dtype", name, known)
+    return [known[name] for name in names]
 
 
 def _given_dtype(subject: Subject) -> torch.dtype | None:
@@ -70,7 +87,15 @@ def _mishap(group: Group[Precision]) -> Mishap | None:
 
 
 class PrecisionCheck(Checking[Precision]):
-    """People train under autocast. An optimizer on float16 weights is known to fail, so it needs `dtypes`."""
+    """Run in float16 and bfloat16, cast and under autocast, and report what their rounding does not explain.
+
+    The table and the figure also show how near each layer comes to the limits of float16.
+
+    >>> import torch, kernelscope as ks
+    >>> result = ks.check_precision(lambda x: x.exp().log(), (torch.tensor([1.0, 20.0]),))
+    >>> result.findings[0].data["why"], result.findings[0].data["op"]
+    ('overflow', 'exp')
+    """
 
     name, title, noun = "precision", "half precision", "half-precision variant"
     is_optional, weight, usual_runs = True, 3, 100 * SLOWDOWN
@@ -78,8 +103,13 @@ class PrecisionCheck(Checking[Precision]):
     def __init__(self, examination: Examination, dtypes: Sequence[torch.dtype] | None = None) -> None:
         super().__init__(examination)
         self.dtypes, self.given = dtypes or HALVES, _given_dtype(examination.subject)
+        # People train under autocast. An optimizer on float16 weights is known to fail, so that needs `dtypes`.
         self.casts = not self.subject.habits.accumulates or bool(dtypes and not self.given)
         self.ranges: list[dict[str, Any]] = []
+
+    @staticmethod
+    def with_options(call: Call, *, dtypes: Dtypes = None) -> tuple[Call, dict[str, Any]]:
+        return call, {"dtypes": _halves(dtypes)}
 
     @staticmethod
     def why_not(subject: Subject) -> str:

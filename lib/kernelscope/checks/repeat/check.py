@@ -48,6 +48,13 @@ UNMARKED = "new memory can be marked inside an op only on the CPU, under glibc. 
 
 
 class RepeatCheck(Checking[Threads]):
+    """Hold one run against another from the same state and seed, and one thread count against another.
+
+    >>> import os, torch, kernelscope as ks
+    >>> ks.check_repeat(lambda x: x + int.from_bytes(os.urandom(2)), (torch.randn(3),)).findings[0].kind
+    'unrepeatable'
+    """
+
     name, title, noun = "repeat", "repeated runs", "comparison"
     goes_first = True  # so that no other check blames its variant for what happens at random
 

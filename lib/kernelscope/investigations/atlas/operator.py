@@ -33,13 +33,13 @@ SILENCE = Limits(timeout=10)
 EXEMPT = {
     "layouts": re.compile(r"as_strided.*|resize_(as_)?|view(_as(_complex)?)?"),
     "empty": re.compile(r"resize_(as_)?"),
-    **dict.fromkeys(
-        ["batch", "compile", "precision", "repeat"], re.compile(r"as_strided.*|resize_(as_)?|(new_)?empty.*")
-    ),
 }
+EXEMPT_FROM_OTHERS = re.compile(r"as_strided.*|resize_(as_)?|(new_)?empty.*")
 
-# So many of an operator's samples get these checks, and none with `out=`. Compiling one takes a quarter of a minute.
-FIRST_SAMPLES = {"batch": 2, "compile": 1, "precision": 2, "repeat": 2}
+# These checks get all of an operator's samples. The others get the first few, and none with `out=`.
+USUAL_CHECKS = ("layouts", "empty")
+FIRST_SAMPLES = 2
+FEWER_SAMPLES = {"compile": 1}  # each takes a quarter of a minute
 
 # An operator that refuses an input, or gives NaN for an undefined answer, does so on purpose.
 # Nor is rounding a fault of an operator, or a graph break.
@@ -89,12 +89,12 @@ def _check(name: str, check: str, sample: Sample, *, isolated: bool) -> _Checked
 
 
 def _is_exempt(name: str, check: str) -> bool:
-    return check in EXEMPT and bool(EXEMPT[check].fullmatch(name))
+    return bool(EXEMPT.get(check, EXEMPT_FROM_OTHERS).fullmatch(name))
 
 
 def _takes(check: str, position: int, sample: Sample) -> bool:
-    if check in FIRST_SAMPLES:
-        return position < FIRST_SAMPLES[check] and not sample.has_out
+    if check not in USUAL_CHECKS:
+        return position < FEWER_SAMPLES.get(check, FIRST_SAMPLES) and not sample.has_out
     return check != "empty" or sample.has_dimensions  # an `out=` is no input to empty
 
 

@@ -17,7 +17,7 @@ from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.files import PathLike
 from kernelscope.investigations.atlas import progress_file, samples
 from kernelscope.investigations.atlas.entries import result_of
-from kernelscope.investigations.atlas.operator import examine
+from kernelscope.investigations.atlas.operator import USUAL_CHECKS, examine
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
 from kernelscope.process import child
@@ -25,8 +25,6 @@ from kernelscope.process.processes import Isolated, isolate
 from kernelscope.quantities import format_seconds, parse_seconds
 from kernelscope.results.result import Result, load
 from kernelscope.versions import require_torch
-
-USUAL_CHECKS = ("layouts", "empty")
 
 # What a quick run looks at when no operator is named.
 QUICK_SLICE = ("add", "kron", "F.pdist", "F.pixel_unshuffle", "F.softplus")
@@ -59,6 +57,7 @@ class _Host:
 
     def _run(self, processes: Isolated) -> list[str]:
         names, entries = samples.select(self.patterns), progress_file.read(self.path, self.checks, self.facts)
+        list(CHECKS.values())  # or each fork would import them
         fakes.load()
         if "compile" in self.checks:
             toolchain.prepare()

@@ -1,0 +1,40 @@
+# The public names. At run time each is imported on first use, from the module that this file gives.
+
+import typing
+
+from . import examples as examples
+from . import kernels as kernels
+from . import tuner as tuner
+from . import widgets as widgets
+from .errors import KernelscopeError as KernelscopeError
+from .investigations.check import check as check
+from .investigations.check import check_layouts as check_layouts
+from .investigations.investigate import investigate as investigate
+from .measure.compare import compare as compare
+from .measure.strides import explain_strides as explain_strides
+from .measure.strides import repair_strides as repair_strides
+from .reporting.page import write_report as write_report
+from .reporting.saved_runs import diff as diff
+from .reporting.session import Session as Session
+from .results.finding import Finding as Finding
+from .results.result import Result as Result
+from .results.result import load as load
+from .speed.applying import apply as apply
+from .speed.fitting.fit import fit as fit
+from .speed.fitting.trace_memory import trace_memory as trace_memory
+from .speed.overlap import measure_overlap as measure_overlap
+from .speed.sizes import scan_sizes as scan_sizes
+from .speed.speedup.speed_up import speed_up as speed_up
+from .speed.threads import scan_threads as scan_threads
+from .speed.trace import trace_model as trace_model
+from .speed.tuning.tune import tune as tune
+from .tuner.audit import audit_search as audit_search
+from .tuner.tune import tune_chunks as tune_chunks
+
+class _Check(typing.Protocol):
+    def __call__(
+        self, fn: typing.Any, args: typing.Any, kwargs: typing.Any = None, **options: typing.Any
+    ) -> Result: ...
+
+# Each check of the registry has a function, such as check_batch.
+def __getattr__(name: str) -> _Check: ...
