@@ -179,7 +179,7 @@ class Gate:
         if self.updates:
             run, changes = run.updated()
             self.messages.append(changes)
-        self.messages += [f"{each.target}: {each.summary}." for each in run.outcomes if each.summary != "passed"]
+        self.messages += [f"{each.target}: {each.summary}." for each in run.outcomes if not each.is_clean]
         self.messages += [*text.about_the_file(run), run.summary]
         if self.markdown:
             write_markdown(self.markdown, text.markdown(run), signature=text.MARKDOWN_SIGNATURE)

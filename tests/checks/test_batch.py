@@ -7,7 +7,7 @@ import torch
 from torch import nn, randn
 
 import kernelscope as ks
-from kernelscope.results.ledger import When
+from kernelscope.results.ledger import Reason, When
 from support import alarms, errors, kinds, only_error, run_script
 
 OTHERS = "layouts, empty, precision, repeat"  # so that this check runs by itself, and is not named
@@ -259,3 +259,19 @@ def contrasts(u, v):
 )
 def test_healthy_code_that_only_looks_as_if_it_mixed_samples(fn, args):
     assert errors(ks.check_batch(fn, args)) == []
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.Generator().manual_seed(3), random.Random, numpy.random.default_rng, numpy.random.RandomState],
+)
+def test_noise_from_a_generator_of_the_calls_own_is_not_taken_for_a_fault_of_the_batch(make):
+    generator = make()
+
+    def noisy(x):
+        if isinstance(generator, torch.Generator):
+            return x + torch.rand(len(x), 1, generator=generator)
+        return x + torch.tensor([[generator.random()] for _ in x])
+
+    result = ks.check_batch(noisy, (torch.randn(4, 5),))
+    assert (errors(result), Reason.RANDOM in [item.code for item in result.untested]) == ([], True)

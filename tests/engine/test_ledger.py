@@ -14,6 +14,7 @@ from kernelscope.engine.search import Search
 from kernelscope.engine.verdict import Verdict
 from kernelscope.process.runner import OutOfTime, Runner
 from kernelscope.process.watching import Outcome
+from kernelscope.results.finding import Untested
 from kernelscope.results.ledger import Entry, Ledger, When, severity, verdict
 from support import alarms
 
@@ -174,3 +175,9 @@ def test_a_variant_whose_reference_fails_is_listed():
 
     result = ks.check(call, (torch.randn(4, 6),), skip="layouts, empty, batch, precision, compile")
     assert (result.ok, result.untested[0].code) == (False, "the reference fails")
+
+
+@pytest.mark.parametrize(("essential", "word"), [(True, "NOT CHECKED"), (False, "Correct")])
+def test_a_gap_that_is_found_after_the_check_gets_the_verdict_anew(essential, word):
+    result = ks.check_repeat(torch.sin, (torch.randn(3),))._with_untested([Untested("more", "why", essential)])
+    assert (result.details["verdict"], result.ok, result.summary.startswith(word)) == (word, not essential, True)

@@ -1,5 +1,7 @@
 """What the first release gave, and every later one must: its keys, columns and exit statuses."""
 
+import shutil
+import tomllib
 from functools import cache
 from pathlib import Path
 
@@ -95,3 +97,14 @@ def test_an_accepted_fault_stays_accepted(fn, argument, cause):
     Path("accepted.toml").write_text(f'[[accept]]\ncause = "{cause}"\nreason = "Known."\n')
     command = "check", "ops.py:case", "--only", cause.partition(":")[0]
     assert [kernelscope(*command, *more).exit_code for more in ((), ("--accept", "accepted.toml"))] == [1, 0]
+
+
+@pytest.mark.slow
+def test_an_accept_file_that_the_last_release_wrote_accepts_each_of_its_faults(tmp_path):
+    shutil.copytree(HERE / "accepted", tmp_path, dirs_exist_ok=True)
+    entries = tomllib.loads(Path("accepted.toml").read_text())["accept"]
+    assert len(entries) == 7
+    for entry in entries:
+        command = "check", entry["target"], "--only", entry["cause"].partition(":")[0]
+        statuses = [kernelscope(*command, *more).exit_code for more in ((), ("--accept", "accepted.toml"))]
+        assert statuses == [1, 0], entry

@@ -219,13 +219,7 @@ def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:
     if arrays := examination.subject.habits.too_large_to_save:
         what = f"what the call writes to {some(arrays, 'array')}"
         gaps.not_judged(what, Reason.UNSUPPORTED, "it is too large to copy in each run.")
-    if not results:
-        return []
-    first, *others = results
-    untested = [*first.untested, *gaps.untested()]
-    if processes.refusal and first.ok and "verdict" in first.details:
-        first = replace(first, summary=f"{NOT_CHECKED}.", details=first.details | {"verdict": NOT_CHECKED})
-    return [replace(first, untested=untested), *others]
+    return [first._with_untested(gaps.untested()) for first in results[:1]] + results[1:]
 
 
 def not_checked(reason: str, name: str, investigation: str) -> Result:

@@ -55,6 +55,11 @@ class Outcome:
         return STATUSES[ledger.EXIT_STATUS[word]]
 
     @property
+    def is_clean(self) -> bool:
+        """Whether it has passed with no accepted fault and no warning."""
+        return self.status == PASSED and not self.accepted and all(each.severity != "warning" for each in self.others)
+
+    @property
     def summary(self) -> str:
         counts = [tally(self.failing, decided=True)] if self.failing else []
         if self.accepted:

@@ -4,9 +4,9 @@ A check only reports. Every severity, first line and exit status is decided here
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Literal
 
 from kernelscope.quantities import join_words, plural, some
 from kernelscope.results.finding import Finding, Severity, Untested
@@ -104,35 +104,20 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fault:
-    """A finding that has no severity yet."""
+class Fault(Finding):
+    """A finding as a check reports it. The ledger grades it by `when` it is met, and until then it is an error."""
 
-    kind: str
     when: When
-    key: str
-    cause: str
-    summary: str
-    advice: str
-    data: dict[str, Any] = field(default_factory=dict)
-    repro: str | None = None
-    script: str | None = None
     is_rounding: bool = False
+    severity: Severity = field(default="error", init=False)
 
     def finding(self, is_named: bool) -> Finding | None:
         graded = severity(self.kind, self.when, is_named, self.data.get("difference"))
         if not (graded := OF_ROUNDING[is_named] if self.is_rounding else graded):
             return None
-        return Finding(
-            kind=self.kind,
-            severity=graded,
-            key=self.key,
-            cause=self.cause,
-            summary=self.summary,
-            advice=self.advice,
-            data=self.data | {"when": str(self.when), "as_given": self.when is When.AS_GIVEN},
-            repro=self.repro,
-            script=self.script,
-        )
+        reported = Finding(**{each.name: getattr(self, each.name) for each in fields(Finding)})
+        data = self.data | {"when": str(self.when), "as_given": self.when is When.AS_GIVEN}
+        return replace(reported, severity=graded, data=data)
 
 
 # The differences that a pass may hold: the call stops with an exception, or it is no more than rounding.

@@ -101,6 +101,15 @@ class Result:
         machines = opening.on_what(leaf.machine for leaf in leaves)
         return f"{subject}, for {topics}{f', with {machines}' if machines else ''}."
 
+    def _with_untested(self, more: list[Untested]) -> Result:
+        """If it has a verdict, the ledger gives that anew, since what is essential denies a pass."""
+        result = replace(self, untested=[*self.untested, *more])
+        word = ledger.verdict(result.findings, result.untested, decided=result.decided)
+        if self.details.get("verdict", word) == word:
+            return result
+        summary = ledger.first_line(word, result.findings, ledger.agreed(self.ledger), [self.details.get("topic", "")])
+        return replace(result, summary=summary, details=self.details | {"verdict": word})
+
     def _gaps(self) -> list[Untested]:
         """All that was not checked, the essential first."""
         only_timed = all(leaf.investigation in TIMING_ONLY for leaf in self._leaves())

@@ -6,17 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from kernelscope.calls.call import Call
 from kernelscope.calls.dispatch import random_state
 from kernelscope.calls.operands import as_code
 from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact, same
+from kernelscope.calls.tensors import is_inexact
 from kernelscope.checks.batch import padding
 from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, Report
 from kernelscope.checks.batch.script import squeezed_dims
-from kernelscope.checks.batch.variants import Rebatched
+from kernelscope.checks.batch.variants import Rebatched, Reseeded
 from kernelscope.engine.cause import Cause, causes_of
 from kernelscope.engine.checking import CACHE, Checking
 from kernelscope.engine.dimensions import batch as batches
@@ -25,7 +25,6 @@ from kernelscope.engine.dimensions.batch import Batch, BatchFinder, Samples, tra
 from kernelscope.engine.dimensions.finder import inputs
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import rounding_note
-from kernelscope.engine.outputs import leaves_of
 from kernelscope.engine.references import Reference
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.variant import Ref
@@ -54,17 +53,11 @@ RAGGED = "the other dimensions of its output depend on the batch, as when all sa
 TABLE = "it has the batch's length, but every sample is held against all of its rows, as against a weight."
 
 
-def _draws(subject: Subject, variant: Samples) -> bool:
-    """Whether random numbers reach the answer. Any others, as for a log's name, excuse nothing."""
+def _uses_a_generator(subject: Subject, variant: Samples) -> bool:
     with subject.fresh(exactly=True) as fresh:
-        run, before = variant.run(subject, fresh.call), random_state(subject.state.generators)
-
-        def answer() -> list[Tensor]:
-            return [leaf.values.clone() for leaf in leaves_of(run(), subject.reached.nodes) if leaf.values is not None]
-
-        first = answer()
-        later = (answer() for _ in range(DRAWS if random_state(subject.state.generators) != before else 0))
-        return any(len(other) != len(first) or not all(map(same, first, other)) for other in later)
+        before = random_state(subject.state.generators)
+        variant.run(subject, fresh.call)()
+        return random_state(subject.state.generators) != before
 
 
 def _beside_others(base: Rebatched) -> Iterator[Rebatched]:
@@ -318,10 +311,16 @@ class BatchCheck(Checking[Rebatched]):
             variants = [*_beside_others(base), _of_size(base, 1)]
             self.search.run(replace(each, label=f"{each.label}, in training mode") for each in variants)
 
+    def _has_a_random_answer(self) -> bool:
+        """In eval mode. Random numbers that do not reach the answer, as for a log's name, excuse nothing."""
+        habits, usual = self.subject.habits, Reseeded(Batch((), 0), (), self.training)
+        probe = partial(_uses_a_generator, self.subject, usual)
+        if not (habits.draws or habits.draws_outside_torch) or self.runner.run(probe).value is False:
+            return False
+        return any(self.judge.verdict(replace(usual, seed=1 + turn)).status != "ok" for turn in range(DRAWS))
+
     def explore(self) -> None:
-        if self.subject.habits.draws or self.subject.habits.draws_outside_torch:
-            probe = partial(_draws, self.subject, Samples(Batch((), 0), (), self.training))
-            self.still_draws = self.runner.run(probe, runs=1 + DRAWS).value is not False
+        self.still_draws = self._has_a_random_answer()
         if not (base := self._find_base()):
             return self._without_a_batch()
         self.details |= {

@@ -1,10 +1,12 @@
 """A batch put together from the user's samples, and what of its answer must agree with another batch's."""
 
+import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from kernelscope.engine.dimensions.batch import Samples
 from kernelscope.engine.dimensions.padding import MASK_PARAMETERS
 from kernelscope.engine.dimensions.resizing import Axis, resized
 from kernelscope.engine.variant import Pair, Ref
+from kernelscope.measure.state import torch_generators
 
 Purpose = Literal["neighbours", "order", "size", "padding"]
 
@@ -153,3 +156,30 @@ class Rebatched(Samples):
     @property
     def name(self) -> str:
         return self.label
+
+
+@dataclass(frozen=True)
+class Reseeded(Rebatched):
+    """The whole call with every generator seeded anew. Its outputs must be those of seed 0."""
+
+    seed: int = 0
+
+    def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
+        run = super().run(subject, call)
+
+        def reseeded() -> Any:
+            generators: list[Any] = [*torch_generators(), random, numpy.random, *subject.state.generators]
+            for generator in generators:
+                if isinstance(generator, numpy.random.Generator):
+                    generator.bit_generator.state = type(generator.bit_generator)(self.seed).state
+                else:
+                    (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(self.seed)
+            return run()
+
+        return reseeded
+
+    def observes(self, ref: Ref) -> bool:
+        return ref.kind == "output"
+
+    def reference(self) -> Self:
+        return replace(self, seed=0)

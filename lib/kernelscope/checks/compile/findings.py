@@ -15,7 +15,7 @@ from kernelscope.checks.compile import causes
 from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.log import Entry
 from kernelscope.checks.compile.plan import CALLS_IN_A_ROW
-from kernelscope.checks.compile.variants import Compiled
+from kernelscope.checks.compile.variants import Compiled, Inputs
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
@@ -114,8 +114,9 @@ class Report:
 
     def _summary(self, variant: Compiled, ops: Sequence[Site]) -> str:
         subject, verdict = self.check.subject, self.tried.verdict
-        label = variant.name if variant.before else variant.name.replace("after a change to", "with")
-        condition = "when compiled" if variant.name == "as given" else f"when compiled, {label}"
+        inputs = variant.inputs
+        label = f"with {inputs.change.words}" if inputs.change and not variant.before else variant.name
+        condition = "when compiled" if inputs == Inputs() else f"when compiled, {label}"
         text = what_happens(subject, self.check.examination.name, verdict, condition)
         if verdict.differences and verdict.differences[0].blames_the_reference:
             text += " It is the compiled run that agrees with float64."
@@ -138,7 +139,7 @@ class Report:
         is_between_outputs = any(each.sharing.startswith("output") for each in verdict.differences[:1])
         when = When.OTHER_MODE
         if subject.is_compiled:
-            when = When.AS_GIVEN if variant.name == "as given" else When.ORDINARY
+            when = When.AS_GIVEN if variant.inputs == Inputs() else When.ORDINARY
         return self.check.fault(
             Group([self.tried], self.tried, Cause(Place(site, is_backward)) if site else None),
             When.DOUBTFUL if is_between_outputs else when,

@@ -32,7 +32,7 @@ def _other_scalars(subject: Subject, runs: Runs) -> Iterator[Inputs]:
     for key, name, value in scalars[:MAX_SCALARS]:
         others = [value + 1, value + 2, value - 1] if type(value) is int else [value / 2 or 0.5, value / 8 or 0.125]
         choices = (
-            Inputs(f"after a change to {name}={other:g}", scalars=((key, other),), change=Change(name, value, other))
+            Inputs.after(Change(name, value, other, words=f"{name}={other:g}"), scalars=((key, other),))
             for other in others
         )
         yield from islice(filter(runs, choices), 2)
@@ -45,9 +45,9 @@ def _other_sizes(subject: Subject, runs: Runs) -> Iterator[Inputs]:
         return
 
     def resized(dim: int, size: int) -> Inputs | None:
-        label = f"after a change to size {size} in dimension {dim} of {first.name}"
-        change = Change(first.name, first.values.shape[dim], size, dim)
-        choices = (Inputs(label, Cut(axes, size), change=change) for axes in guesses(subject, Axis(first.path, dim)))
+        words = f"size {size} in dimension {dim} of {first.name}"
+        change = Change(first.name, first.values.shape[dim], size, dim, words)
+        choices = (Inputs.after(change, cut=Cut(axes, size)) for axes in guesses(subject, Axis(first.path, dim)))
         return next(filter(runs, choices), None)
 
     def at(dim: int) -> list[Inputs]:

@@ -35,6 +35,7 @@ class Change(NamedTuple):
     given: float
     new: float
     dim: int | None = None
+    words: str = ""  # for the new value
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Inputs:
     scalars: tuple[tuple[int | str, float], ...] = ()
     times: int = 1
     change: Change | None = None
+
+    @staticmethod
+    def after(change: Change, **fields: Any) -> "Inputs":
+        return Inputs(f"after a change to {change.words}", change=change, **fields)
 
     def with_scalars(self, call: Call) -> Call:
         changed = dict(self.scalars)
