@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import kernelscope as ks
+from kernelscope.errors import UsageError
 from support import errors, replayed
 
 
@@ -62,6 +63,8 @@ def test_a_repro_that_cannot_judge_does_not_pass():
     (finding,) = errors(ks.check_batch(lambda x: x - x.mean(0), args))
     with pytest.raises(ks.KernelscopeError):
         replayed(finding, lambda x: x.no_such_method(), args)
+    with pytest.raises(UsageError):
+        replayed(finding, lambda x: x - x.mean(0), (), {"x": args[0]})
 
 
 def test_a_repro_leaves_the_call_as_it_was():

@@ -152,7 +152,7 @@ class Checking(Generic[V]):
 
     def repro(self, variant: V) -> str | None:
         check = next(each for each in type(self).__mro__ if "name" in vars(each))
-        return repro.of_variant(check, self.subject.call, variant, gradients=bool(self.subject.habits.differentiated))
+        return repro.of_variant(check, self.subject, variant)
 
     def replayed(self, variant: V, gradients: bool) -> Verdict:
         """The verdict on one variant, with no search before it."""

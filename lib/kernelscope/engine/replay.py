@@ -5,9 +5,10 @@ from kernelscope.calls.subject import Subject
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.findings import what_happens
+from kernelscope.engine.repro import shapes_of
 from kernelscope.engine.variant import V
 from kernelscope.engine.verdict import NOT_JUDGED, Verdict
-from kernelscope.errors import KernelscopeError
+from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.process.runner import OutOfTime
 from kernelscope.results.result import Result
 
@@ -30,11 +31,15 @@ def _described(subject: Subject, name: str, verdict: Verdict, variant: str) -> s
     return what_happens(subject, name, verdict, f"({variant})")
 
 
-def replay(check: type[Checking[V]], call: Call, variant: V, *, gradients: bool) -> None:
+def replay(
+    check: type[Checking[V]], call: Call, variant: V, shapes: dict[str, tuple[int, ...]], *, gradients: bool
+) -> None:
     """It returns only if the variant was judged and agreed. A crash or a hang ends the worker, and not this process."""
     name = name_of(as_call(call.fn, call.args, call.kwargs).fn)
 
     def work(examination: Examination) -> list[Result]:
+        if (given := shapes_of(examination.subject)) != shapes:
+            raise UsageError(f"This repro is for arguments of the shapes {shapes}, and was given {given}.")
         checking = check(examination)
         try:
             verdict = checking.replayed(variant, gradients)

@@ -54,9 +54,14 @@ class _Writer:
         return repr(value) if isinstance(value, str) else literal(value)
 
 
-def of_variant(check: type, call: Call, variant: Variant, *, gradients: bool) -> str | None:
+def shapes_of(subject: Subject) -> dict[str, tuple[int, ...]]:
+    """A variant is made for arguments of these shapes, at these paths. On others it might vary nothing."""
+    return {each.path: tuple(each.values.shape) for each in subject.arguments}
+
+
+def of_variant(check: type, subject: Subject, variant: Variant) -> str | None:
     """None if it holds something that cannot be written out, such as a compile backend that is a function."""
-    writer = _Writer()
+    writer, call, gradients = _Writer(), subject.call, bool(subject.habits.differentiated)
     try:
         fields = "".join(f"    {keyword},\n" for keyword in writer.keywords(variant))
         arguments = ", ".join(["fn, args, kwargs", *writer.keywords(call, leaving_out=("fn", "args", "kwargs"))])
@@ -64,7 +69,8 @@ def of_variant(check: type, call: Call, variant: Variant, *, gradients: bool) ->
         return None
     body = [
         f"variant = {writer.name(type(variant))}(\n{fields})",
-        f"replay({writer.name(check)}, {writer.name(type(call))}({arguments}), variant, gradients={gradients})",
+        f"shapes = {shapes_of(subject)}",
+        f"replay({writer.name(check)}, {writer.name(type(call))}({arguments}), variant, shapes, gradients={gradients})",
     ]
     return "\n".join(["import torch", *sorted(writer.imports), "", *body])
 
