@@ -48,6 +48,7 @@ def measure(name: str) -> None:
                 peak_of(fitted),
                 Ratio.of(ks.compare({"given": call, "fitted": fitted}, max_seconds=50).rows[1]),
             )
+            print(fitted.fn.plan_usage)
             print(f"== {name}: {format_bytes(given)} to {format_bytes(peak)}, {1 - peak / given:.0%} off; time {ratio}")
 
 

@@ -100,6 +100,7 @@ def race(name: str, call: Call, path: str) -> None:
         run()
     timed = ks.compare(ways, max_seconds=RACE_SECONDS)
     ours, manual = (Ratio.of(row).inverse() for row in timed.rows[1:])
+    print(ways["plan"].fn.plan_usage)
     claimed = result.details.get("gain", 1)
     print(
         f"== {name}: claimed {claimed:.2f}, afresh {ours}, manual {manual}{' BUSY' if 'busy' in timed.details else ''}"

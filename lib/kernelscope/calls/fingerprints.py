@@ -53,7 +53,7 @@ def _own_pages(first: int, count: int, mark: numpy.uint64) -> NDArray[numpy.bool
     return own
 
 
-def fingerprint_of_memory(start: int, end: int, mark: numpy.uint64) -> list[tuple[int, int, int]]:
+def written_stretches(start: int, end: int, mark: numpy.uint64) -> list[tuple[int, int]]:
     """A written page has the `mark`: NOT_SHARED in a fork, and PRESENT, without being the file's, in a mapping."""
     if start == end:
         return []
@@ -61,9 +61,9 @@ def fingerprint_of_memory(start: int, end: int, mark: numpy.uint64) -> list[tupl
     own = _own_pages(first, (end - 1) // mmap.PAGESIZE + 1 - first, mark)
     edges = [0, *(numpy.flatnonzero(own[1:] != own[:-1]) + 1).tolist(), len(own)]
     addresses = [min(end, max(start, (first + edge) * mmap.PAGESIZE)) for edge in edges]
-    return [(low, high, checksum(low, high)) for low, high in zip(addresses[::2], addresses[1::2], strict=True)]
+    return list(zip(addresses[::2], addresses[1::2], strict=True))
 
 
 def fingerprint(value: Tensor | NDArray[Any]) -> list[tuple[int, int, int]]:
     """In a fork, it changes with any write to the value's memory, which must be the CPU's."""
-    return fingerprint_of_memory(*bounds(value), NOT_SHARED)
+    return [(low, high, checksum(low, high)) for low, high in written_stretches(*bounds(value), NOT_SHARED)]

@@ -1,7 +1,7 @@
 """The guard of a plan, which lets it run only for a call inside its signature, and keeps it true to the model."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,16 @@ from kernelscope.errors import describe_exception
 from kernelscope.plans.clones import Function
 from kernelscope.plans.models import named_in
 from kernelscope.plans.plan import Step, build
-from kernelscope.plans.signature import Arguments, Signature, first_difference, versions
+from kernelscope.plans.signature import Arguments, Signature, first_difference, key_of, roots_of, versions
 from kernelscope.plans.surroundings import Surroundings
 from kernelscope.plans.writes import Writes
 
 # To build anew may mean to compile, which would not pay while the weights change between all calls.
 JUST_WRITTEN = "the weights have changed since the last call, and the plan holds a copy of them"
+
+
+# So many forms of arguments are admitted again without being described.
+MAX_REMEMBERED = 1000
 
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:
@@ -31,6 +35,7 @@ class Guard:
     def __init__(self, plan: Sequence[Step], signature: Signature) -> None:
         self.plan, self.signature = plan, signature
         self._names = None if signature.names is None else frozenset(signature.names)
+        self._admitted: set[Hashable] = set()
         self._surroundings: Surroundings | None = None
         self._objection = ""  # to the surroundings as they were last seen
         self._named: dict[str, Any] = {}
@@ -41,8 +46,8 @@ class Guard:
         assert self._surroundings
         return [tensor for step in self.plan for tensor in step.copied(self._named, self._surroundings.tensors)]
 
-    def _look(self, call: Call, given: Arguments) -> None:
-        roots, known = given.roots(call), self._surroundings
+    def _look(self, call: Call, held: Mapping[str, Any]) -> None:
+        roots, known = roots_of(call, held), self._surroundings
         has_changed = known.refresh() if known and _are_same([*roots.values()], [*known.roots.values()]) else None
         if has_changed is None:
             self._surroundings = known = Surroundings(roots, self._names, frozenset(self.signature.changing))
@@ -55,12 +60,12 @@ class Guard:
             if self._writes and not self._objection and not _are_same(self._copied(), self._writes.tensors):
                 self._built = self._writes = None
 
-    def why_not_here(self, call: Call, given: Arguments) -> str:
+    def why_not_here(self, call: Call, held: Mapping[str, Any]) -> str:
         """As far as the surroundings and the weights go."""
-        self._look(call, given)
+        self._look(call, held)
         if self._objection:
             return self._objection
-        was_written = bool(self._writes and self._writes.have_happened())
+        was_written = bool(self._writes and self._writes.tensors and self._writes.have_happened())
         if was_written or not self._writes:
             self._built, self._named = None, self._named or named_in(walk(call))
             self._writes = Writes(self._copied())
@@ -74,7 +79,13 @@ class Guard:
     def why_not(self, call: Call) -> str:
         """Why the plan may not run for this call, if it may not."""
         try:
-            return self.signature.why_not(given := Arguments(call)) or self.why_not_here(call, given)
+            if (key := key_of(call)) in self._admitted:
+                return self.why_not_here(call, {})
+            if reason := self.signature.why_not(given := Arguments(call)):
+                return reason
+            if key is not None and len(self._admitted) < MAX_REMEMBERED:
+                self._admitted.add(key)
+            return self.why_not_here(call, given.held)
         except Exception as error:
             return self._give_up(error)
 

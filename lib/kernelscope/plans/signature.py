@@ -1,7 +1,7 @@
 """The signature of a plan: the calls for which it was proved."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -60,27 +60,42 @@ class Arguments:
                     if is_leaf and (callable(value) or parts_of(value)):
                         self.held[path] = value
 
-    def roots(self, call: Call) -> dict[str, Any]:
-        return {"model" if isinstance(call.fn, nn.Module) else "self": call.fn, **self.held}
+
+def roots_of(call: Call, held: Mapping[str, Any]) -> dict[str, Any]:
+    return {"model" if isinstance(call.fn, nn.Module) else "self": call.fn, **held}
+
+
+def _switches() -> tuple[Any, ...]:
+    """What the calling thread has switched on. Inference mode counts as no_grad."""
+    hooks, casts = nn.modules.module, filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    watchers = (
+        torch._C._len_torch_function_stack()
+        + torch._C._len_torch_dispatch_stack()
+        + torch._C._are_functorch_transforms_active()
+        + (torch.autograd.forward_ad._current_level >= 0)
+        + torch._C._is_tracing()
+        + sum(map(len, (hooks._global_forward_hooks, hooks._global_forward_pre_hooks, hooks._global_backward_hooks)))
+    )
+    autocast = " and ".join([f"{torch.get_autocast_dtype(kind)} on {kind}" for kind in casts]) or "off"
+    return "on" if torch.is_grad_enabled() else "off", autocast, torch.get_default_dtype(), watchers
 
 
 def modes() -> dict[str, str]:
-    """What the calling thread has switched on. Inference mode counts as no_grad."""
-    hooks, casts = nn.modules.module, [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-    watchers = (
-        torch._C._len_torch_function_stack(),
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._functorch.peek_interpreter_stack() is not None,
-        torch.autograd.forward_ad._current_level >= 0,
-        torch._C._is_tracing(),
-        len(hooks._global_forward_hooks) + len(hooks._global_forward_pre_hooks) + len(hooks._global_backward_hooks),
-    )
-    return {
-        "the grad mode": "on" if torch.is_grad_enabled() else "off",
-        "autocast": " and ".join(f"{torch.get_autocast_dtype(kind)} on {kind}" for kind in casts) or "off",
-        "the default dtype": str(torch.get_default_dtype()),
-        "the number of torch's modes, transforms and global hooks": str(sum(watchers)),
-    }
+    names = "the grad mode", "autocast", "the default dtype", "the number of torch's modes, transforms and global hooks"
+    return dict(zip(names, map(str, _switches()), strict=True))
+
+
+def key_of(call: Call) -> Hashable | None:
+    """Calls with one key have the same arguments and modes, as far as a signature goes. Only simple calls have one."""
+    key: list[Any] = [_switches(), *call.kwargs]
+    for value in (*call.args, *call.kwargs.values()):
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_nested and value.numel() > 1:
+            key.append((value.shape, value.stride(), value.dtype, value.device, value.requires_grad))
+        elif type(value) in (bool, int, float, str, type(None)):
+            key.append(repr(value))
+        else:
+            return None
+    return tuple(key)
 
 
 def first_difference(now: Mapping[str, str], proved: Mapping[str, str]) -> str | None:
@@ -119,7 +134,7 @@ class Signature:
             shapes={path: list(tensor.shape) for path, tensor in given.tensors.items()},
             sizes={},
             modes=modes(),
-            surroundings=Surroundings(given.roots(call), reads.names, reads.changing).facts,
+            surroundings=Surroundings(roots_of(call, given.held), reads.names, reads.changing).facts,
             names=None if reads.names is None else sorted(reads.names),
             changing=sorted(reads.changing),
             versions=versions(is_compiled=is_compiled),

@@ -140,9 +140,11 @@ class Surroundings:
             if not _is_leaf(value) and id(value) not in self._met:
                 self._met[id(value)] = value
                 self._look_into(name, value)
-        self._dicts = [table for table in self.tables if isinstance(table.source, dict)]
+        dicts = [table for table in self.tables if isinstance(table.source, dict)]
+        self._dicts = [table for table in dicts if table.entries or table.source]
+        self._unused = [table for table in dicts if not (table.entries or table.source)]  # most are, and stay so
         self._others = [table for table in self.tables if not isinstance(table.source, dict | tuple)]
-        self._sources = [table.source for table in self._dicts]
+        self._sources, self._empty = ([table.source for table in tables] for tables in (self._dicts, self._unused))
         self._versions: list[int] = [0] * len(self._dicts)  # so that a change made meanwhile is not lost
         self._items: list[list[int]] = [[] for _ in self._others]
         self._note_tensors()
@@ -228,6 +230,8 @@ class Surroundings:
         before, self._versions = self._versions, list(map(torch._C._dynamo.guards.dict_version, self._sources))
         if before != self._versions:
             yield from (table for table, a, b in zip(self._dicts, before, self._versions, strict=True) if a != b)
+        if any(self._empty):
+            yield from (table for table in self._unused if table.source)
         for index, table in enumerate(self._others):
             if (items := [id(item) for _, item in table.items()]) != self._items[index]:
                 self._items[index] = items
@@ -247,7 +251,9 @@ class Surroundings:
         """Whether anything has changed. None if that is more than numbers and tensors, so all must be read anew."""
         has_changed = False
         for table, now, names in list(self.changes()):
-            if not all(_is_leaf(table.entries.get(name)) and _is_leaf(now.get(name)) for name in names):
+            if table in self._unused or not all(
+                _is_leaf(table.entries.get(name)) and _is_leaf(now.get(name)) for name in names
+            ):
                 return None
             has_changed = True
             self._note(table, now)

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelscope.calls.fingerprints import PRESENT, address_of, bounds, checksum, fingerprint_of_memory
+from kernelscope.calls.fingerprints import PRESENT, address_of, bounds, checksum, written_stretches
 from kernelscope.calls.tensors import is_dense, span
 
 # Weights that lie this close in a mapped file are looked at together. To look at such a gap takes about 5 µs.
@@ -18,8 +19,7 @@ MAX_GAP_BYTES = 2**20
 _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) rw-p \w+ \S+ [1-9]\d* +(.*)$", re.MULTILINE)
 
 
-def _is_marked(tensor: Tensor) -> bool:
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+_TORCH: Any = torch._C
 
 
 class _Marks:
@@ -35,12 +35,12 @@ class _Marks:
         """Whether it has the mark. NumPy or another process would write without clearing it."""
         if not tensor.untyped_storage().resizable() or (tensor.is_cpu and tensor.is_shared()):
             return False
-        if not _is_marked(tensor):
+        if not _TORCH._is_cow_tensor(tensor):
             self.count += 1
             self.numbers[address_of(tensor)] = self.count
             with suppress(RuntimeError):
                 torch._lazy_clone(tensor)
-        return _is_marked(tensor)
+        return bool(_TORCH._is_cow_tensor(tensor))
 
 
 _marks = _Marks()
@@ -57,6 +57,13 @@ def _mapped_files() -> list[tuple[int, int, bytes]]:
     return []
 
 
+def _page_faults() -> tuple[int, int]:
+    import resource  # Windows has none, and no mapped file is found there
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return os.getpid(), usage.ru_minflt + usage.ru_majflt
+
+
 class Writes:
     """Each tensor has a mark, or lies in a mapped file whose written pages are known, or is read in full each time."""
 
@@ -64,7 +71,7 @@ class Writes:
         self.tensors = list(tensors)
         if odd := [tensor for tensor in self.tensors if not is_dense(tensor)]:
             raise TypeError(f"a write to a {odd[0].layout} {type(odd[0]).__name__} of {odd[0].dtype} cannot be noticed")
-        self._memory = [tensor.detach() for tensor in self.tensors]
+        self._memory = [tensor.detach() for tensor in self.tensors]  # which keeps its addresses from being used again
         self._marked, self._unmarked, self._stretches = list[Tensor](), list[Tensor](), list[tuple[int, int, bytes]]()
         files = _mapped_files()
         for tensor in sorted(self._memory, key=bounds):
@@ -74,7 +81,9 @@ class Writes:
             elif end > start:
                 (self._marked if _marks.put(tensor) else self._unmarked).append(tensor)
         self._count, self._checksums = _marks.count, list(map(_checksum, self._marked))
-        self._stamps = list(self._read_stamps())
+        self._faults, self._written = (0, 0), list[tuple[int, int]]()
+        self._files = list(dict.fromkeys(path for _, _, path in self._stretches))
+        self._places, self._stamps = self._read_places(), list(self._read_stamps())
 
     def _add_stretch(self, start: int, end: int, path: bytes) -> None:
         if self._stretches and self._stretches[-1][2] == path and start - self._stretches[-1][1] <= MAX_GAP_BYTES:
@@ -82,10 +91,17 @@ class Writes:
             end = max(end, before)
         self._stretches.append((start, end, path))
 
+    def _read_places(self) -> list[int]:
+        return [*map(_TORCH._data_address, self.tensors), *map(Tensor.storage_offset, self.tensors)]  # type: ignore[list-item]
+
     def _read_stamps(self) -> Iterator[object]:
         yield from map(_checksum, self._unmarked)
-        yield from (fingerprint_of_memory(start, end, PRESENT) for start, end, _ in self._stretches)
-        for path in dict.fromkeys(path for _, _, path in self._stretches):  # a write to the file shows in the mapping
+        # The first write to a page of a file is a page fault. Without a new one, the written pages are the same.
+        if self._stretches and self._faults != (faults := _page_faults()):
+            found = [each for start, end, _ in self._stretches for each in written_stretches(start, end, PRESENT)]
+            self._faults, self._written = faults, found
+        yield from ((start, end, checksum(start, end)) for start, end in self._written)
+        for path in self._files:  # a write to the file shows in the mapping
             with suppress(OSError):
                 yield os.stat(path).st_mtime_ns
 
@@ -93,14 +109,14 @@ class Writes:
         """Some ops clear a mark although they only read, so the checksum decides."""
         count, self._count = self._count, _marks.count
         for tensor, before in zip(self._marked, self._checksums, strict=True):
-            if not _is_marked(tensor) or _marks.numbers.get(address_of(tensor), 0) > count:
+            if not _TORCH._is_cow_tensor(tensor) or _marks.numbers.get(address_of(tensor), 0) > count:
                 if not _marks.put(tensor) or _checksum(tensor) != before:
                     return True
                 self._count = _marks.count
         return False
 
     def have_happened(self) -> bool:
-        if not all(map(Tensor.is_set_to, self.tensors, self._memory)) or list(self._read_stamps()) != self._stamps:
+        if self._read_places() != self._places or list(self._read_stamps()) != self._stamps:
             return True
-        is_quiet = self._count == _marks.count and all(map(_is_marked, self._marked))
+        is_quiet = self._count == _marks.count and all(map(_TORCH._is_cow_tensor, self._marked))
         return not is_quiet and self._has_lost_a_value()

@@ -15,7 +15,7 @@ from kernelscope.calls.subject import Subject
 from kernelscope.calls.walk import globals_used
 from kernelscope.plans.clones import codes_in, is_of_the_system
 from kernelscope.plans.guard import Guard
-from kernelscope.plans.signature import Arguments, Reads, Signature
+from kernelscope.plans.signature import Arguments, Reads, Signature, roots_of
 from kernelscope.plans.surroundings import Surroundings, describe
 from kernelscope.speed.changed import Changed
 
@@ -54,8 +54,10 @@ def _of_the_baseline(subject: Subject, baseline: Changed) -> tuple[Reads, dict[s
             codes = [inner for code in _code_run(baseline.run(subject, fresh.call)) for inner in codes_in(code)]
         words = (word for code in codes for word in (code.co_name, *code.co_names, *code.co_consts))
         names = frozenset(word for word in words if isinstance(word, str) and word.isidentifier())
+        if not (subject.habits.returns_graph or "_engine_run_backward" in names):
+            names -= {"_backward_hooks", "_backward_pre_hooks"}
         with subject.fresh(exactly=True) as fresh, eagerly():
-            surroundings = Surroundings(Arguments(fresh.call).roots(fresh.call), names, ())
+            surroundings = Surroundings(roots_of(fresh.call, Arguments(fresh.call).held), names, ())
             baseline.run(subject, fresh.call)()
             changing, values = _changes(surroundings)
         known[baseline] = Reads(names, frozenset(changing)), values
@@ -89,10 +91,10 @@ def other_effects(subject: Subject, changed: Changed) -> str:
         pass  # timed runs leave counters as they are
     with subject.fresh(exactly=True) as fresh:
         guard = Guard(changed.plan, Signature.of(fresh.call, reads))
-        surroundings = Surroundings((given := Arguments(fresh.call)).roots(fresh.call), reads.names, ())
-        guard.why_not_here(fresh.call, given)
+        surroundings = Surroundings(roots_of(fresh.call, held := Arguments(fresh.call).held), reads.names, ())
+        guard.why_not_here(fresh.call, held)
         scopes = _code_run(changed.run(subject, fresh.call))
-        values, obstacle = _changes(surroundings)[1], guard.why_not_here(fresh.call, given)
+        values, obstacle = _changes(surroundings)[1], guard.why_not_here(fresh.call, held)
     if name := next((name for name in values | expected if values.get(name) != expected.get(name)), None):
         return f"it leaves {name} at another value"
     if name := _stale_global(scopes):
