@@ -46,7 +46,7 @@ def test_the_wheel_carries_notebooks_kernel_sources_and_templates(tmp_path):
 
 def test_the_conda_environment_has_every_dependency():
     conda = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
-    have = {str(line).replace("-base", "").replace("_", "-") for line in conda}
+    have = {str(line).removeprefix("python-").replace("-base", "").replace("_", "-") for line in conda}
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert [line for line in needed if line not in have] == ["torch>=2.0,<3"]
 
