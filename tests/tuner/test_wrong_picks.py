@@ -178,6 +178,16 @@ def in_a_closure():
     return lambda x, chunk_size: torch.cat([(part @ bank.T).amax(1) for part in x.split(chunk_size)]), grow
 
 
+def in_a_class():
+    class Shared:
+        bank = None
+
+    def search(x, chunk_size):
+        return torch.cat([(part @ Shared.bank.T).amax(1) for part in x.split(chunk_size)])
+
+    return search, lambda rows: setattr(Shared, "bank", randn(rows, 8))
+
+
 def in_an_attribute():
     search = Search()
     return search, lambda rows: setattr(search, "bank", randn(rows, 8))
@@ -207,7 +217,8 @@ def in_a_setting():
 
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(
-    "holding", [in_a_global, in_a_closure, in_an_attribute, in_a_replaced_layer, in_a_weights_data, in_a_setting]
+    "holding",
+    [in_a_global, in_a_closure, in_a_class, in_an_attribute, in_a_replaced_layer, in_a_weights_data, in_a_setting],
 )
 @torch.no_grad()
 def test_a_pick_lasts_until_what_the_function_holds_has_grown(holding):

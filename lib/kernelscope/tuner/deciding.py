@@ -24,8 +24,8 @@ from kernelscope.tuner.choices import DEFAULT_ARGUMENT, SMALL_SIZE
 from kernelscope.tuner.survey import Survey
 
 # A probe's time is that of a cold call under the profiler, so a heat takes the sizes within this factor of the best.
-HEAT_FACTOR, HEAT_SIZES = 2, 6
-FINAL_FACTOR, FINAL_SIZES = 1.25, 3
+HEAT_FACTOR, HEAT_SIZES = 1.6, 5
+FINAL_FACTOR, FINAL_SIZES = 1.15, 3
 
 # Each of the two races takes about this long, within these numbers of rounds.
 RACE_SECONDS = 0.4
@@ -87,7 +87,7 @@ def _race(trials: Trials, survey: Survey, decision: Decision) -> None:
         racing = [size for size in sorted(racing, key=times.__getitem__)[:most] if times[size] <= factor * best]
         runners = [Trial(Changed(_setting(survey, size)), seconds=times[size]) for size in racing]
         rounds = int(RACE_SECONDS / sum(times[size] for size in racing))
-        trials.given = runners[0]
+        trials.given = runners[0]  # so that every time is on the scale of this race
         trials.rank(runners, max(FEWEST_ROUNDS, min(rounds, MOST_ROUNDS)))
         times |= {size: runner.seconds for size, runner in zip(racing, runners, strict=True)}
         if not rounds and len(racing) <= FINAL_SIZES:

@@ -17,7 +17,16 @@ import numpy
 from torch import Tensor, nn
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.walk import FEW_ITEMS, globals_used, is_installed, is_the_users, walk, with_inner_code
+from kernelscope.calls.walk import (
+    FEW_ITEMS,
+    globals_used,
+    is_installed,
+    is_the_users,
+    names_used,
+    walk,
+    with_inner_code,
+)
+from kernelscope.plans.clones import is_of_the_system
 from kernelscope.tuner.keys import PLAIN, digest
 
 # Functions may call each other in a circle.
@@ -35,11 +44,6 @@ def _counters(code: CodeType) -> frozenset[str]:
     """The names that the code adds to with `+=`. A number that the call itself counts up is no setting."""
     steps = [step for each in with_inner_code(code) for step in dis.get_instructions(each) if step.opname != "SWAP"]
     return frozenset(str(store.argval) for add, store in pairwise(steps) if add.argrepr == "+=")
-
-
-@lru_cache(maxsize=4096)
-def _names_read(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    return () if is_installed(code.co_filename) else globals_used(code), _counters(code)
 
 
 def _rounded(number: int) -> int:
@@ -78,7 +82,10 @@ class _Places:
             for each in variables
             if isinstance(each.scope, CellType) and each.name not in counters and each.scope.cell_contents is not root
         ]
-        self.open: list[tuple[dict[Any, Any], Any]] = []
+        homes = filter(_is_the_users, [*reached.classes, *(node.value for node in reached.of_type(type | ModuleType))])
+        self.open: list[tuple[Any, Any]] = [
+            (own, name) for own in map(vars, homes) for name in own if isinstance(own[name], Tensor)
+        ]
         fixed = []
         for table, name in places:
             if isinstance(value := dict.get(table, name), Tensor | numpy.ndarray | list):
@@ -96,7 +103,7 @@ class _Places:
         return list(map(len, self.tables)) == self.lengths and all(map(operator.is_, self._fixed_values(), self.values))
 
     def read(self) -> Hashable:
-        held = [_outline(dict.get(table, name)) for table, name in self.open]
+        held = [_outline(table.get(name)) for table, name in self.open]
         return self.description, *held, *[_outline(cell.cell_contents) for cell in self.cells]
 
 
@@ -124,7 +131,7 @@ class Holdings:
             items = list(value.values()) if isinstance(value, dict) else value
             inner = [self.of(each, depth - 1) for each in items[:FEW_ITEMS] if type(each) not in _SCALARS]
             return _outline(tuple(items) if isinstance(value, dict) else value), *inner
-        is_open = hasattr(value, "__dict__") and (not isinstance(value, type | ModuleType) or is_the_users(value))
+        is_open = hasattr(value, "__dict__") and not isinstance(value, type | ModuleType)
         return self._inside(value) if is_open else _outline(value)
 
     def _inside(self, value: object) -> Hashable:
@@ -138,12 +145,24 @@ class Holdings:
 
 
 def _variables(function: FunctionType) -> list[Any]:
-    names, counters = _names_read(function.__code__)
-    named = [(name, function.__globals__.get(name)) for name in names]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    """With what it takes from the user's own modules and classes, as in `config.bank`."""
+    code, scope = function.__code__, function.__globals__
+    is_closed = _is_in_a_library(code.co_filename, scope.get("__name__"))
+    named = [] if is_closed else [(name, scope.get(name)) for name in globals_used(code)]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             named.append((name, cell.cell_contents))
         except ValueError:  # a variable that is not assigned yet
             continue
-    values = [value for name, value in named if not (name in counters and type(value) in (int, float))]
-    return [*values, *(function.__defaults__ or ())]
+    values = [value for name, value in named if type(value) not in (int, float) or name not in _counters(code)]
+    homes = [vars(value) for value in values if isinstance(value, type | ModuleType) and _is_the_users(value)]
+    members = [home[name] for home in homes for name in names_used(code) if type(home.get(name)) not in _SCALARS]
+    return [*values, *members, *(function.__defaults__ or ())]
+
+
+_is_the_users = lru_cache(maxsize=4096)(is_the_users)
+
+
+@lru_cache(maxsize=4096)
+def _is_in_a_library(file: str, module: str | None) -> bool:
+    return is_installed(file) or is_of_the_system(module)
