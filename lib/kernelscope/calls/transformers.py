@@ -11,6 +11,9 @@ MASK = "attention_mask"
 # Where a model's config keeps its kind of attention. The property without `_internal` would set its sub-configs' too.
 ATTENTION_SETTING = "config._attn_implementation_internal"
 
+# These attributes say where a model came from. The last is another number in every process.
+PROVENANCE = ("name_or_path", "_commit_hash", "transformers_version", "_original_object_hash")
+
 # What a label holds where there is nothing to predict.
 IGNORED_LABEL = -100
 

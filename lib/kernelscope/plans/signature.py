@@ -73,7 +73,6 @@ def _switches() -> tuple[Any, ...]:
         + torch._C._len_torch_dispatch_stack()
         + torch._C._are_functorch_transforms_active()
         + (torch.autograd.forward_ad._current_level >= 0)
-        + torch._C._is_tracing()
         + sum(map(len, (hooks._global_forward_hooks, hooks._global_forward_pre_hooks, hooks._global_backward_hooks)))
     )
     autocast = " and ".join([f"{torch.get_autocast_dtype(kind)} on {kind}" for kind in casts]) or "off"

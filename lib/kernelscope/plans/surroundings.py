@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from kernelscope.calls.call import name_of
 from kernelscope.calls.tensors import attributes, is_dense
+from kernelscope.calls.transformers import PROVENANCE
 from kernelscope.calls.walk import globals_used, is_installed, is_opaque, is_the_users
 from kernelscope.plans.clones import MAX_ITEMS, codes_in, is_of_the_system
 
@@ -38,10 +39,8 @@ PLAIN = (
     Enum,
 )
 
-# A module's tables that no call reads, and what transformers notes of where a model came from.
-NEVER_READ = re.compile(
-    r"state_dict|hooks_with_kwargs|hooks_always_called|_clone_of|name_or_path|_commit_hash|transformers_version"
-)
+# A module's tables that no call reads, and notes of where a model came from.
+NEVER_READ = re.compile("|".join(("state_dict", "hooks_with_kwargs", "hooks_always_called", "_clone_of", *PROVENANCE)))
 
 # A longer list is data, and only its length counts. Its items would have to be looked at in every call.
 MAX_LISTED = 64

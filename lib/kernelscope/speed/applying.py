@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from kernelscope.calls.call import Call, as_call, name_of, signature
@@ -145,7 +146,7 @@ class Planned:
             call = Call(
                 call.fn, args, {k: v for k, v in self._defaults.items() if position_in(call, k) is None} | kwargs
             )
-        if is_compiling():  # the user's own torch.compile or torch.export
+        if is_compiling() or torch._C._is_tracing():  # the user's own torch.compile, export or trace
             return call()
         with self._lock:
             chosen = self._choose(call)
