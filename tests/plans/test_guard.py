@@ -72,6 +72,12 @@ def test_weights_that_were_only_read_are_not_copied_again():
     assert runs_the_plan(planned, X)
 
 
+def test_statistics_that_a_plan_has_copied_can_still_grow_in_place():
+    planned = ks.apply(result_with(model := network(), (X,), FOLD), model)
+    planned(X)
+    assert model[1].running_mean.resize_(100).fill_(1).sum() == 100
+
+
 class Settings:
     centres = False
 

@@ -36,8 +36,12 @@ def bounds(value: Tensor | NDArray[Any]) -> tuple[int, int]:
     return (start, last + value.itemsize) if value.size else (first, first)
 
 
+def memory_at(start: int, end: int) -> Any:
+    return (ctypes.c_char * (end - start)).from_address(start)
+
+
 def checksum(start: int, end: int) -> int:
-    return xxhash.xxh3_64_intdigest((ctypes.c_char * (end - start)).from_address(start)) if end > start else 0
+    return xxhash.xxh3_64_intdigest(memory_at(start, end))
 
 
 def _own_pages(first: int, count: int, mark: numpy.uint64) -> NDArray[numpy.bool_]:

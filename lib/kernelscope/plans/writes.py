@@ -8,13 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+import xxhash
+from torch import Tensor, nn
 
-from kernelscope.calls.fingerprints import PRESENT, address_of, bounds, checksum, written_stretches
+from kernelscope.calls.fingerprints import PRESENT, address_of, bounds, checksum, memory_at, written_stretches
 from kernelscope.calls.tensors import is_dense, span
 
 # Weights that lie this close in a mapped file are looked at together. To look at such a gap takes about 5 µs.
 MAX_GAP_BYTES = 2**20
+
+# torch 2.13 fails an assertion if marked memory is grown in place, as statistics may be. So a tensor that is no
+# parameter is read in full up to this size, which takes a few microseconds.
+SMALL_BYTES = 2**15
 
 _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) rw-p \w+ \S+ [1-9]\d* +(.*)$", re.MULTILINE)
 
@@ -74,12 +79,15 @@ class Writes:
         self._memory = [tensor.detach() for tensor in self.tensors]  # which keeps its addresses from being used again
         self._marked, self._unmarked, self._stretches = list[Tensor](), list[Tensor](), list[tuple[int, int, bytes]]()
         files = _mapped_files()
-        for tensor in sorted(self._memory, key=bounds):
+        for tensor in sorted(self.tensors, key=bounds):
             start, end = bounds(tensor)
+            is_small = tensor.is_cpu and end - start <= SMALL_BYTES and not isinstance(tensor, nn.Parameter)
             if tensor.is_cpu and (path := next((path for low, high, path in files if low <= start < end <= high), b"")):
                 self._add_stretch(start, end, path)
             elif end > start:
-                (self._marked if _marks.put(tensor) else self._unmarked).append(tensor)
+                (self._unmarked if is_small or not _marks.put(tensor) else self._marked).append(tensor)
+        self._views = [memory_at(*bounds(tensor)) for tensor in self._unmarked if tensor.is_cpu]
+        self._unmarked = [tensor for tensor in self._unmarked if not tensor.is_cpu]
         self._count, self._checksums = _marks.count, list(map(_checksum, self._marked))
         self._faults, self._written = (0, 0), list[tuple[int, int]]()
         self._files = list(dict.fromkeys(path for _, _, path in self._stretches))
@@ -95,7 +103,7 @@ class Writes:
         return [*map(_TORCH._data_address, self.tensors), *map(Tensor.storage_offset, self.tensors)]  # type: ignore[list-item]
 
     def _read_stamps(self) -> Iterator[object]:
-        yield from map(_checksum, self._unmarked)
+        yield [*map(xxhash.xxh3_64_intdigest, self._views), *map(_checksum, self._unmarked)]
         # The first write to a page of a file is a page fault. Without a new one, the written pages are the same.
         if self._stretches and self._faults != (faults := _page_faults()):
             found = [each for start, end, _ in self._stretches for each in written_stretches(start, end, PRESENT)]
