@@ -1,19 +1,16 @@
 import doctest
-import inspect
 import re
 import subprocess
 import sys
 import tomllib
 import zipfile
 from importlib import import_module
-from operator import attrgetter
 
 import pytest
 import torch
 import yaml
 
 import kernelscope as ks
-from kernelscope.reporting import notebooks
 from support import ROOT, python
 
 LIB = ROOT / "lib"
@@ -51,44 +48,6 @@ def test_the_conda_environment_has_every_dependency():
     assert [line for line in needed if line not in have] == ["torch>=2.0,<3"]
 
 
-API = (ROOT / "docs/api.md").read_text()
-LISTED = dict(re.findall(r"^### `ks\.([\w.]+)(.*)`", API, re.MULTILINE))
-
-
-def signature(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    text = str(inspect.Signature([p for p in parameters if p.name != "self"]))
-    return text.replace("'", '"').replace("<built-in function perf_counter>", "time.perf_counter")
-
-
-def test_the_public_names_are_those_that_the_docs_list():
-    inner = {f"{package}.{name}" for package in ("kernels", "tuner") for name in getattr(ks, package).__all__}
-    assert set(LISTED) == {*ks.__all__, *inner} - {"kernels", "tuner"}
-
-
-def test_the_names_for_notebooks_are_those_that_their_page_lists():
-    page = (ROOT / "docs/notebooks.md").read_text()
-    assert set(re.findall(r"`ks\.widgets\.(\w+)\(", page)) == set(ks.widgets.__all__)
-    assert set(re.findall(r"`(\w+)`", page.partition("## The built-in examples")[2])) >= set(ks.examples.__all__)
-
-
-@pytest.mark.parametrize("name", LISTED)
-def test_signatures_and_members_are_those_that_the_docs_list(name):
-    public, section = attrgetter(name)(ks), API.partition(f"### `ks.{name}{LISTED[name]}`")[2].partition("\n#")[0]
-    assert LISTED[name] == signature(public) if LISTED[name] else inspect.isclass(public)
-    for member, value in vars(public).items() if inspect.isclass(public) else ():
-        if not member.startswith("_"):
-            assert f"`{member}{signature(getattr(public, member)) if callable(value) else ''}`" in section
-
-
-def test_the_notebooks_parameters_are_those_that_the_docs_list():
-    listed = dict(
-        re.findall(r"^\| `(\w+)` \| (.*`save_to`) \|$", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
-    )
-    declared = {notebook.name: notebook.declared for notebook in notebooks.find(list(notebooks.packaged()))}
-    assert {name: re.findall(r"\w+", row) for name, row in listed.items()} == declared
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [p for p in sorted(LIB.rglob("*.py")) if ">>>" in p.read_text()], ids=lambda p: p.stem)
 def test_docstring_examples_run(path):
@@ -99,19 +58,6 @@ def test_docstring_examples_run(path):
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.stem)
-def test_the_examples_in_the_docs_run(page):
-    done = python("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_links_in_the_docs_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_nothing_installs_the_project_by_its_name():

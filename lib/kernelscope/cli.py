@@ -103,6 +103,32 @@ def report(
 
     NOTEBOOK is a packaged notebook's name or the path of an .ipynb file. The default is every topic notebook, or
     investigate when there is a target.
+
+    --target and --quick override -p, which overrides -f. An empty value means the default, and a comma always separates
+    values. A notebook that fails gets a page that says why, and the others still run. With --out, an earlier run moves
+    to DIR/earlier. A killed run leaves a .unfinished-* folder, which you can delete.
+
+    The exit status is 0 whatever was found, 1 if a notebook did not finish, 2 for a wrong call and 130 if interrupted.
+
+    \b
+    The parameters, which plain papermill takes too:
+      target           the case to study; empty for the built-in subjects
+      sizes, threads   the sizes and thread counts to try, as 1,2,4
+      grain, grains    the argument that sets your kernel's grain, and its values
+      shape            M, K and N of the built-in products, as 3x4x5
+      max_seconds      the time for each sweep or check, as 30 or 2min
+      max_memory       what one size may add, as 300MiB
+      timing           whether to time as well as check
+      budget, objective, max_chunk_size, argument, candidates
+                       as for ks.tune_chunks; ks.fit takes the budget too
+      log              a log of somebody's search, to audit
+      caps, device     as for ks.measure_overlap
+      measured         a run that `kernelscope gpu --json` saved, to draw
+      only, checks     the atlas's operators, as "kron, linalg.*", and its checks
+      progress_file    a file from which the atlas goes on, and which stays
+      run_a, run_b     the runs to compare
+      quick            less of everything
+      save_to          where else to save one notebook's results
     """
     from_files = [pair for file in files for pair in parameters.read_file(file).items()]
     from_flags = [(name, value) for name, value in (("target", target), ("quick", quick)) if value]

@@ -1,4 +1,4 @@
-"""Controls for JupyterLab, which measure again when they are moved. docs/notebooks.md lists them."""
+"""Controls for JupyterLab, which measure again when they are moved. docs/api.md lists them."""
 
 from kernelscope.views.call_widgets import empty, layouts, threads
 from kernelscope.views.grain_widgets import kernel_grain

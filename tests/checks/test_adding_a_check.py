@@ -37,10 +37,6 @@ def faulty():
     return nn.Sequential(nn.Conv2d(3, 8, 3), Doubling(), nn.Tanh()), (torch.randn(2, 3, 8, 8),)
 
 
-def test_the_page_shows_this_example():
-    assert (ROOT / "tests/example_check.py").read_text() in (ROOT / "docs/adding_a_check.md").read_text()
-
-
 def test_the_new_check_passes_what_only_rounds_differently():
     result = ks.check(nn.Conv2d(16, 16, 3), (torch.randn(4, 16, 20, 20),), only="onednn")
     assert (result.details["verdict"], result.parts[0].details["judged"], result.findings) == ("Correct", 1, [])

@@ -35,14 +35,14 @@ def test_a_committed_notebook_has_no_outputs_short_cells_and_the_librarys_defaul
 
 
 @pytest.mark.parametrize("notebook", notebooks.find(list(notebooks.packaged())), ids=lambda notebook: notebook.name)
-def test_a_notebook_uses_only_names_that_the_docs_list(notebook):
+def test_a_notebook_uses_only_public_names(notebook):
     code = "\n".join(cell.source for cell in notebook.node.cells if cell.cell_type == "code")
-    docs = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/notebooks.md").read_text()
     assert set(re.findall(r"^(?:import|from) kernelscope.*", code, re.MULTILINE)) == {"import kernelscope as ks"}
-    for name in re.findall(r"\bks\.((?:examples\.|widgets\.)?\w+)", code):
-        assert re.search(rf"`(ks\.)?({name}|{name.removeprefix('examples.')})[`(]", docs), name
+    assert set(re.findall(r"\bks\.(\w+)", code)) <= {*ks.__all__, "Session", "examples", "widgets"}
+    for package, name in re.findall(r"\bks\.(examples|widgets)\.(\w+)", code):
+        assert name in getattr(ks, package).__all__
     for member in re.findall(r"\brun\.(\w+)", code):
-        assert re.search(rf"`{member}[`(]", docs), member
+        assert getattr(ks.Session, member).__doc__, member
 
 
 def test_the_built_in_report():

@@ -1,4 +1,4 @@
-"""The one rule for wrong against rounded. docs/verdicts.md gives it with examples."""
+"""The one rule for wrong against rounded. docs/verdicts.md gives it in outline."""
 
 import math
 from dataclasses import dataclass, field, replace

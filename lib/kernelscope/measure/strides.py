@@ -124,6 +124,9 @@ class StrideExplanation:
 def explain_strides(tensor: torch.Tensor) -> StrideExplanation:
     """What `is_contiguous` says, which format torch will suggest and at which step, and the repair if there is one.
 
+    The result prints that, and has `shape`, `strides`, `contiguous`, `channels_last`, `suggested`, `steps`, `ambiguous`
+    and the `repaired` strides or None.
+
     >>> explain_strides(torch.ones(4, 5, 3).permute(2, 0, 1)[None]).ambiguous
     True
     """

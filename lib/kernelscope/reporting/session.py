@@ -100,12 +100,14 @@ class Session:
 
     @property
     def parameters(self) -> parameters.Parameters:
+        """The notebook's parameters, checked and converted."""
         if self._parameters is None:
             raise UsageError("This run is out of date. Fix the parameters, and run the cell with ks.Session again.")
         return self._parameters
 
     @property
     def in_report(self) -> bool:
+        """Whether `kernelscope report` is running the notebook."""
         return RESULT_VARIABLE in os.environ
 
     def _target(self) -> Any:
@@ -155,6 +157,7 @@ class Session:
 
     @property
     def has_target(self) -> bool:
+        """Whether the parameter `target` is set."""
         return self.parameters.target is not None
 
     @property
@@ -237,6 +240,7 @@ class Session:
         display({"text/html": result._repr_html_(), "text/plain": repr(result)}, raw=True)
 
     def show_parts(self, result: Result, *investigations: str) -> None:
+        """Display and save the parts of a result that these investigations made."""
         for part in result.parts:
             if part.investigation in investigations:
                 self.show(part)
@@ -255,6 +259,7 @@ class Session:
 
     @property
     def result(self) -> Result:
+        """All findings so far, with their evidence."""
         given = self.parameters
         if not self._results:
             raise UsageError("Nothing has been measured yet. Run the cells above first.")

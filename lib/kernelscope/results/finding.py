@@ -16,6 +16,9 @@ class Finding:
     `repro`, where one applies, is code that shows the fault on your own call, given `fn`, `args` and `kwargs`.
     `script` is a whole program that has been seen to end in an AssertionError or the crash. Where a fault has none,
     `data["no_script"]` says why.
+
+    A repro raises an AssertionError while the fault is there, and a KernelscopeError if it cannot tell, as on arguments
+    of other shapes. It needs the release that wrote it. A fault that no variant shows has none.
     """
 
     kind: str

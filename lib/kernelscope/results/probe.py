@@ -33,7 +33,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One setting that `tune` tried, why, and what came of it. docs/tuning.md lists the outcomes."""
+    """One setting that `tune` tried, why, and what came of it.
+
+    The outcome is best, tied, slower, over_budget, wrong, raises, crash, hang, out_of_memory or untested.
+    """
 
     setting: dict[str, Any]
     outcome: str

@@ -36,6 +36,10 @@ class Result:
 
     A result made of others, such as a notebook's, lists them in `parts` and gathers their findings. The `ledger` of
     a correctness check has every variant that it planned and every value that it met, and what came of each.
+
+    `summary` is the outcome in a sentence or two, `investigation` what ran, and `subject` what it ran on. `untested`
+    lists what was left undecided, each with `what`, `reason`, `code` and `essential`. `details` has figures particular
+    to the investigation. docs/format.md describes `samples` and `machine`. The constructor is not public.
     """
 
     investigation: str

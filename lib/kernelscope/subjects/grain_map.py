@@ -180,6 +180,11 @@ def map_grains(
     """Judge and time each of `grains` at each size of a case, against the call as given on one thread.
 
     `grain` names the argument of the case's callable that takes them. `threads` defaults to the usable cores.
+
+    The case must run as it is, with the grain that you use now. `grains` takes up to 16 values: by default your own and
+    eight powers of four. The table has a row for each `size` and `grain`, whose `verdict` is that of its time, or else
+    why it was not timed. Your own grain gets the warning `slow_grain` if it is clearly slower than the one recommended.
+    None is recommended if the cores were busy.
     """
     kernel, cores = as_kernel(case, grain), machine.usable_cores()
     count = cores if threads is None else parse_count(threads, "threads")

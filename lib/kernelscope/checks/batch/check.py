@@ -85,6 +85,15 @@ class BatchCheck(Checking[Rebatched]):
 
     A padding mask or lengths are found by themselves. Where they are not, `mask` names the argument.
 
+    Padding may be a mask of either sense, an additive mask, a mask of queries by keys, or lengths, on either side. If
+    the call takes a mask and your example has no padding, some is added. A mask of pixels and lengths given as
+    fractions are untested. Dropout is switched off.
+
+    `data["why"]` is `training mode`, `mask ignored`, `dimension squeezed away`, `samples mixed` or `batch size`.
+    `details["batch"]` names the arguments that were taken for the batch. The rows of a tensor may be a graph's nodes,
+    so `ks.check` only warns of mixed samples unless it sees a mask, lengths, a convolution, attention, a recurrent
+    layer or a transformers model. Samples that are separate only along dimension 1 get a warning too.
+
     >>> import torch, kernelscope as ks
     >>> result = ks.check_batch(lambda x: x - x.mean(0), (torch.randn(4, 5),))
     >>> result.findings[0].data["why"], result.findings[0].data["op"]

@@ -49,6 +49,15 @@ class CompileCheck(Checking[Compiled]):
     `options` are the keywords of `torch.compile`, and `fn` may be compiled already. The table also lists the graph
     breaks and recompilations.
 
+    It compares outputs, gradients, writes and which of them share memory, and stops at the first error. A finding's
+    `data` has the first `stage` that shows it (dynamo, AOTAutograd or inductor), the innermost `module`, the fewest
+    `ops`, the verdict of `torch._dynamo.utils.same` as `same`, and the remedy as `options` or `leave_out`. A function
+    that is compiled again on every call gets the warning `recompiles`.
+
+    On the CPU it needs a C++ compiler. In a call that draws random numbers, a difference counts only if a script or the
+    backend `eager` shows it too. Your own compile caches are left alone. Inductor's tests of the compiler are kept in
+    the folder `inductor` of kernelscope's cache, and take about 150 MB.
+
     >>> import torch, kernelscope as ks
     >>> ks.check_compile(lambda x: x.sin() + 1, (torch.randn(4),), options={"backend": "eager"}).ok
     True

@@ -41,6 +41,15 @@ class EmptyCheck(Checking[Emptied]):
     one item, and raises or gives NaN on none, gets a warning. Dimensions left after `max_seconds`, by default 120, are
     untested.
 
+    A function without tensor arguments has the tensors that it refers to emptied. An axis that accepts no other size is
+    `fixed`, and an exception there is no finding. Nor is one on an image without height, width or channels.
+
+    The errors are `wrong`, `raises` (an op accepts the input and then fails inside), `crash` and `hang`. For `wrong`,
+    `data["fault"]` is `shape`, `dtype`, `missing`, `unwritten`, `nan` or `value`. Memory that an op leaves unwritten is
+    found only on the CPU, under glibc. Any other exception is `refuses`, and NaN where there is no right answer is
+    `undefined`. `data["dimensions"]` lists the dimensions that show it. The table has `names`, `dimension`, `size`,
+    `shapes`, `backward`, `status`, `fault`, `where` and `detail`.
+
     >>> import torch, kernelscope as ks
     >>> result = ks.check_empty(lambda x: x.amax(0), (torch.randn(4, 5),))
     >>> [(finding.kind, finding.severity) for finding in result.findings], result.ok

@@ -1,4 +1,8 @@
-"""Is an exception on an empty input a refusal or a fault? docs/empty.md gives the rule."""
+"""Is an exception on an empty input a refusal or a fault?
+
+It is a fault if it comes from below torch's own checks, if autograd rejects a gradient's shape, or if a custom op
+raises on what its own fake kernel accepts. It never is if a size of 1 raises the same.
+"""
 
 import re
 from functools import partial

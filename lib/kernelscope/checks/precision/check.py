@@ -91,6 +91,13 @@ class PrecisionCheck(Checking[Precision]):
 
     The table and the figure also show how near each layer comes to the limits of float16.
 
+    `dtypes` chooses among the two, as dtypes or by name. For each, the cast or autocast must run. `data["why"]` is
+    `overflow`, `underflow`, `NaN`, `stalled accumulation`, `whole numbers rounded` or `inaccurate op`. An output that
+    is far off for none of these reasons gets the warning `imprecise`. A result of another shape is untested.
+
+    A large call's inputs are cut down. On the CPU, the products of a call that is not small are made in float32 and
+    then rounded, as a GPU makes them. A training step is cast only if you call this function itself.
+
     >>> import torch, kernelscope as ks
     >>> result = ks.check_precision(lambda x: x.exp().log(), (torch.tensor([1.0, 20.0]),))
     >>> result.findings[0].data["why"], result.findings[0].data["op"]

@@ -50,6 +50,10 @@ UNMARKED = "new memory can be marked inside an op only on the CPU, under glibc. 
 class RepeatCheck(Checking[Threads]):
     """Hold one run against another from the same state and seed, and one thread count against another.
 
+    The counts are 1, 2, 3 and your own. A `race` repeats on one thread and not on several, and `unrepeatable` not even
+    on one. `dropout_in_eval` is a module in eval mode that still drops values. `wrong` reads unwritten memory, or
+    depends on the count. The note `rounding` says that the counts differ a little.
+
     >>> import os, torch, kernelscope as ks
     >>> ks.check_repeat(lambda x: x + int.from_bytes(os.urandom(2)), (torch.randn(3),)).findings[0].kind
     'unrepeatable'

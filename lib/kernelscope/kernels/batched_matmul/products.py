@@ -26,6 +26,9 @@ def baddbmm(
     A batch of more than `grain` matrices is split among torch's threads. None uses a grain calibrated for this
     machine, shape and thread count. Shapes, dtypes and devices that torch serves better always go to torch.
 
+    It has the limits of `matmul`, but a `grain` keeps a tiny batch on the kernel. With `beta=0` the input is ignored,
+    NaN included. Compiled calls do not calibrate, and nothing is cached while the cores are busy.
+
     >>> baddbmm(torch.ones(2), torch.ones(500, 2, 3), torch.ones(500, 3, 2), alpha=2)[0]
     tensor([[7., 7.],
             [7., 7.]])
@@ -58,6 +61,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, as `torch.matmul` with all its broadcasting, and much faster for batches of small matrices.
 
     Shapes, dtypes and devices that torch serves better go to torch.
+
+    The kernel takes float32 and float64 on the CPU, with sides up to 32. If K and one other side are at most 8, the
+    third may have any length. Tiny batches go to torch, as do calls under autocast, `torch.func`, forward-mode
+    gradients, `torch.jit.trace` or `torch.export`. An operand is never expanded, and the output is contiguous.
 
     >>> matmul(torch.ones(100, 1, 4, 4), torch.ones(24, 4, 2)).shape
     torch.Size([100, 24, 4, 2])

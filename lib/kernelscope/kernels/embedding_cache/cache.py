@@ -46,6 +46,10 @@ class Batch:
 class EmbeddingCache:
     """Keeps `sets` × 32 rows of `table` on `device`, for summed bags and SGD. `flush` brings the table up to date.
 
+    The table is contiguous float32 or float64. Each row can live in one set of 32 slots. A batch's rows are locked
+    until it ends, and a row that finds its whole set locked is a conflict, which the table serves. `counters` has the
+    `hits`, `misses`, `conflicts` and `evictions` of distinct rows, summed over the batches.
+
     >>> table = torch.ones(1000, 2)
     >>> cache = EmbeddingCache(table, sets=4)
     >>> batch = cache.prefetch(torch.tensor([[7, 7, 9]]))

@@ -26,6 +26,10 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
     No write to one of the two reaches the other. Indices are always checked, even when nothing is copied.
 
+    The copy is skipped only for a contiguous CPU tensor that fills its memory and is alone in using it. An address that
+    `data_ptr()` gave before the call is not valid after it. torch 2.13 cannot grow such shared memory: after `resize_`
+    or `out=` has enlarged either tensor, the next write fails an internal assertion.
+
     >>> x = torch.arange(6).view(3, 2)
     >>> index_select(x, 0, torch.tensor([0, 1, 2])).zero_().sum().item(), x.sum().item()
     (0, 15)

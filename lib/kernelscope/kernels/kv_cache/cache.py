@@ -19,6 +19,10 @@ class KVCache:
 
     `capacity` reserves room for that many tokens. The cache grows past it when it has to.
 
+    A reorder moves only the beams that change, and only the tokens after their common past. No call changes what an
+    earlier view shows, so drop views such as `keys` first, or a reorder must copy everything. What you append is
+    copied, and what you get back is a view of the cache.
+
     >>> cache = KVCache()
     >>> step = torch.tensor([[[1.0]], [[2.0]]])
     >>> cache.append(step, step)[0].shape

@@ -31,6 +31,15 @@ def resize(
     "lanczos" or "nearest", as in Pillow. `crop` is a pair, or the side of a square. With `mean` and `std`, on the scale
     0 to 1, the result is contiguous float32. Without them it is uint8, in the layout of the input.
 
+    The longer side is rounded down. `antialias` widens the filter when the image shrinks, as Pillow does. Without it,
+    bicubic is torch's and OpenCV's. `crop` never pads, and an odd margin has its extra pixel at the bottom and right.
+    An array may also be (H, W) or (N, H, W, C), so pass a batch of grey images as `batch[..., None]`. Sides run from 1
+    to 2**24. RGBA is refused, since alpha is not premultiplied. No call goes to torch.
+
+    Each value is within one level of the result in float64. Overshoot is clipped after each pass, in the order of
+    Pillow 13, so an older Pillow can differ by more at sharp edges. Channels that are interleaved in memory come out
+    channels_last, and planar ones contiguous. A list comes out channels_last if all its images would.
+
     >>> photos = [torch.zeros(3, 375, 500, dtype=torch.uint8), torch.zeros(3, 640, 480, dtype=torch.uint8)]
     >>> resize(photos[0], 256, filter="bicubic").shape
     torch.Size([3, 256, 341])
