@@ -42,7 +42,6 @@ def test_output_that_differs_from_the_page_is_noticed():
 
 
 @pytest.mark.slow
-@pytest.mark.scripts
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.stem)
 def test_the_examples_print_what_the_page_shows(page):
     blocks = list(examples(page, "python"))

@@ -50,6 +50,7 @@ class LayoutsCheck(Checking[Laid]):
     and `data["as_given"]` says whether yours does. With `timing`, which comes on top of `max_seconds`, the main input
     is timed in each layout. That can find a `slow_layout`, a `format_lost` or a `hidden_copy`, if it goes through
     `aten::copy_`. These are warnings only in the layout that you passed.
+    A slow layout's `data["converting_pays"]` says whether converting gains more than it costs.
 
     Where the table's `check` is `values`, a row has `layout`, `names`, `tensors`, `batch_one`, `cut_to`,
     `differentiated`, `status`, `where`, the absolute `error` and `backward`. Where it is `timing`, a row has `layout`,
