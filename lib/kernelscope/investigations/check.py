@@ -137,6 +137,21 @@ def check_layouts(
     Outputs, everything written and gradients are compared, at batch 1 too. A finding's `repro` is code to run
     with `fn`, `args` and `kwargs` defined. Variants left after `max_seconds`, by default 120, are untested.
 
+    The layouts are: as given, channels_last, unsqueezed (`hwc.permute(2, 0, 1)[None]`), transposed, permuted, other
+    strides on dimensions of size 1, stepped, cropped, offset, unaligned and expanded. If the call fails on contiguous
+    tensors, your own layout is the reference.
+
+    A fault is `wrong`, `imprecise`, `overrun` (a write outside a tensor), `raises`, `crash` or `hang`. The note
+    `refuses` says that torch rejected a write to overlapping memory. `data["layouts"]` lists the layouts that show it,
+    and `data["as_given"]` says whether yours does. With `timing`, which comes on top of `max_seconds`, the main input
+    is timed in each layout. That can find a `slow_layout`, a `format_lost` or a `hidden_copy`, if it goes through
+    `aten::copy_`. These are warnings only in the layout that you passed. A slow layout's `data["converting_pays"]` says
+    whether converting gains more than it costs.
+
+    Where the table's `check` is `values`, a row has `layout`, `names`, `tensors`, `batch_one`, `cut_to`,
+    `differentiated`, `status`, `where`, the absolute `error` and `backward`. Where it is `timing`, a row has `layout`,
+    `given`, `seconds`, `ratio`, `low`, `high`, `verdict`, `copied_bytes` and `format_lost`.
+
     >>> result = check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False)
     >>> [finding.kind for finding in result.findings]
     ['raises']
