@@ -87,7 +87,7 @@ def listed(home):
 
 def test_the_index_lists_the_public_names_and_commands():
     assert listed("`ks`") == set(ks.__all__) - {"kernels", "tuner"}
-    for package in ("kernels", "tuner", "widgets"):
+    for package in ("kernels", "tuner", "widgets", "examples"):
         assert listed(f"`ks.{package}`") == set(getattr(ks, package).__all__)
     assert listed("the command") == set(main.commands)
 

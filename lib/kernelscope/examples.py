@@ -1,4 +1,4 @@
-"""The built-in subjects that the notebooks study. The notebooks show how each is called."""
+"""The built-in subjects that the notebooks study. docs/api.md lists them."""
 
 from kernelscope.investigations.atlas.survey import QUICK_SLICE as QUICK_OPERATORS
 from kernelscope.investigations.atlas.survey import survey as atlas
