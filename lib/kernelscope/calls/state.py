@@ -244,13 +244,6 @@ class PythonState:
                 if isinstance(item, float) and (place := self._place(holder, key)):
                     yield *place, item
 
-    def changed_containers(self) -> list[str]:
-        """An expression for each list or dict that the call has changed, an object's attributes included."""
-        holders = [
-            holder for holder, _ in self._changed() if holder.has_items or hasattr(holder.node.value, "__dict__")
-        ]
-        return [holder.node.path if holder.has_items else f"vars({holder.node.path})" for holder in holders]
-
     def substitute(self, call: Call, stand_ins: dict[int, Tensor], undo: ExitStack) -> Call:
         """Put each stand-in wherever the tensor of that id is held, until `undo` closes."""
         reached = self._reached

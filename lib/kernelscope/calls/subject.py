@@ -61,7 +61,6 @@ class Habits:
     too_large_to_save: tuple[str, ...] = ()  # the names of arrays that it writes to, and that are not compared
     accumulates: tuple[str, ...] = ()  # the call runs a backward pass of its own, into their `.grad`
     differentiated: tuple[str, ...] = ()  # what a backward pass of ours asks for
-    changed_containers: tuple[str, ...] = ()  # as expressions
     keeps_state: bool = False  # one run changes what the next would find
     returns_graph: bool = False
     has_custom_ops: bool = False
@@ -325,7 +324,6 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
             or not _is_unchanged(tensor.detach(), operands[path].values)
         }
         stores = any(True for _ in subject.state.new_tensors(fresh.tensors.values()))
-        changed = subject.state.changed_containers()
         unread = {path for path in operands if watching and not watch.has_read(memory[path])}
     if spoiled := [path for path, before in fingerprints.items() if fingerprint(uncopied[path]) != before]:
         raise WroteToBorrowed(*spoiled)
@@ -352,7 +350,6 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         accumulates=tuple(path for path in operands if path in set(accumulates)),
         draws=watch.draws or after.of_torch != before.of_torch,
         replays=watch.draws and not (watch.draws_unseen or subject.is_compiled),
-        changed_containers=tuple(changed),
         keeps_state=bool(written or accumulates or stores),
         returns_graph=returns_graph,
         has_custom_ops=watch.has_custom_ops,

@@ -49,9 +49,6 @@ class Cut:
             values = resized(values, dim, self.size) if path == ref.path else values
         return values
 
-    def source(self, path: str) -> str:
-        return path + "".join(f".narrow({dim}, 0, {self.size})" for own, dim in self.axes if own == path)
-
 
 WHOLE = Cut()
 
