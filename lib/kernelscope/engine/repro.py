@@ -1,26 +1,14 @@
 """The text of a repro: code that is given `fn`, `args` and `kwargs`, and runs that call in one variant."""
 
 import dataclasses
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from kernelscope.calls.call import Call
 from kernelscope.calls.subject import Subject
 from kernelscope.engine.scripts.ops import NotPlain, literal
 from kernelscope.engine.variant import Variant
 
 IMPORT_REPLAY = f"from {__package__}.replay import replay"
-
-ATTEMPT = f"""\
-import torch
-from {Call.__module__} import Call
-from {Subject.__module__} import Subject
-
-def attempt(*options):  # on copies of the arguments, and with the model's state put back afterwards
-    subject = Subject.of(Call(fn, args, kwargs))
-    with subject.fresh({{each.path: each.values.clone() for each in subject.arguments}}) as fresh:
-        return run(*options, fresh.call.fn, fresh.call.args, fresh.call.kwargs)"""
 
 
 class _Writer:
@@ -73,9 +61,3 @@ def of_variant(check: type, subject: Subject, variant: Variant) -> str | None:
         f"replay({writer.name(check)}, {writer.name(type(call))}({arguments}), variant, shapes, gradients={gradients})",
     ]
     return "\n".join(["import torch", *sorted(writer.imports), "", *body])
-
-
-def script(subject: Subject, parameters: str, body: Sequence[str], ending: str, helpers: Sequence[str] = ()) -> str:
-    """The repro of a cost. `ending` calls `attempt` with values for the `parameters`, which the `body` gets."""
-    run = f"def run({parameters}fn, args, kwargs):\n" + textwrap.indent("\n".join(body), "    ")
-    return "\n\n".join([ATTEMPT, *helpers, run, ending])

@@ -1,7 +1,7 @@
 """One choice of layouts or sizes for a call's tensors, as a widget's controls make it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from kernelscope.calls.call import Call
@@ -14,6 +14,7 @@ from kernelscope.engine.observation import workable
 from kernelscope.engine.observe import FORWARD, observe
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.measure.race import THAT_IS_ON_ONE_THREAD, on_one_thread
+from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_seconds, join_words
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -39,14 +40,8 @@ def _timed(examination: Examination, judged: Result, geometries: Mapping[str, Ge
     outcome = runner.run(probe, runs=20, seconds=3 * seconds, confirm=False)
     if not (race := outcome.value):
         return replace(judged, untested=[*judged.untested, Untested("timing", f"the probe {outcome.message}")])
-    ratios = {name: race.ratio(name, AS_GIVEN) for name in (AS_GIVEN, CHOSEN)}
-    rows = [
-        {"name": name, "seconds": race.samples[name].typical_seconds, **asdict(ratio), "verdict": ratio.verdict}
-        for name, ratio in ratios.items()
-    ]
-    rows[0]["verdict"] = "baseline"
-    given = race.samples[AS_GIVEN].typical_seconds
-    speed = f"It is {ratios[CHOSEN].against('the call as given')}, which takes {format_seconds(given)}."
+    given, chosen = rows = race.rows()
+    speed = f"It is {Ratio.of(chosen).against('the call as given')}, which takes {format_seconds(given['seconds'])}."
     untested = judged.untested
     if race.threads != threads:
         speed, untested = speed + THAT_IS_ON_ONE_THREAD, [*untested, on_one_thread(threads)]

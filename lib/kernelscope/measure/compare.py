@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
+
+import torch
 
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure import machine
 from kernelscope.measure.devices import UnsupportedDevice
 from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.race import beside_busy_cores, between_controls
+from kernelscope.measure.race import Race, beside_busy_cores, between_controls
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
+from kernelscope.measure.statistics import Ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Clock, Effort, Samples, run_rounds
 from kernelscope.quantities import MAX_LIST_LENGTH, format_seconds, parse_seconds, plural
 from kernelscope.results.finding import Untested
@@ -51,9 +52,10 @@ def compare(
         effort = Effort(parse_seconds(max_seconds, "max_seconds"), MIN_SECONDS, rounds_needed(comparisons))
     make_arguments = (lambda: _as_arguments(setup())) if setup else None
     alternatives = [Alternative(str(name), call, make_arguments) for name, call in functions.items()]
+    as_race = partial(Race, speedups={}, threads=torch.get_num_threads())
 
     def settled(samples: Samples) -> bool:
-        return all(ratio.verdict != "inconclusive" for ratio in _ratios(samples).values())
+        return as_race(samples).is_decided()
 
     try:
         with preserved_state(), progress_bar("compare") as progress:
@@ -61,7 +63,8 @@ def compare(
             samples, were_free = between_controls(measure) if clock is time.perf_counter else (measure(), True)
     except UnsupportedDevice as refusal:
         return not_timed("compare", ", ".join(map(str, functions)), refusal)
-    return _result(samples) if were_free else beside_busy_cores(_result(samples))
+    result = _result(as_race(samples))
+    return result if were_free else beside_busy_cores(result)
 
 
 def not_timed(investigation: str, subject: str, refusal: UnsupportedDevice) -> Result:
@@ -92,35 +95,21 @@ def _as_arguments(made: Any) -> Sequence[Any]:
     return made if isinstance(made, tuple) else () if made is None else (made,)
 
 
-def _ratios(samples: Samples) -> dict[str, Ratio]:
-    baseline, *others = samples.values()
-    return {series.name: paired_ratio(series.seconds, baseline.seconds, len(others)) for series in others}
-
-
-def _result(samples: Samples) -> Result:
-    baseline, ratios = next(iter(samples.values())), _ratios(samples)
-    rounds = plural(len(baseline.seconds), "round")
-    takes = format_seconds(baseline.typical_seconds)
-    clauses = [f"{name} is {ratio.against()}" for name, ratio in ratios.items()]
+def _result(timed: Race) -> Result:
+    baseline, *others = rows = timed.rows()
+    rounds = plural(len(timed.samples[baseline["name"]].seconds), "round")
+    clauses = "; ".join(f"{row['name']} is {Ratio.of(row).against()}" for row in others)
+    undecided = [row["name"] for row in others if row["verdict"] == "inconclusive"]
     return Result(
         investigation="compare",
-        subject=", ".join(samples),
-        summary=f"Against {baseline.name}, which takes {takes}: {'; '.join(clauses)}.",
-        decided=any(ratio.verdict != "inconclusive" for ratio in ratios.values()),
+        subject=", ".join(timed.samples),
+        summary=f"Against {baseline['name']}, which takes {format_seconds(baseline['seconds'])}: {clauses}.",
+        decided=len(undecided) < len(others),
         machine=machine.facts(),
         untested=[
-            Untested(f"{name} against {baseline.name}", f"not settled in {rounds}. Raise max_seconds.")
-            for name, ratio in ratios.items()
-            if ratio.verdict == "inconclusive"
+            Untested(f"{name} against {baseline['name']}", f"not settled in {rounds}. Raise max_seconds.")
+            for name in undecided
         ],
-        rows=[
-            {
-                "name": name,
-                "seconds": series.typical_seconds,
-                **asdict(ratios.get(name, UNITY)),
-                "verdict": ratios[name].verdict if name in ratios else "baseline",
-            }
-            for name, series in samples.items()
-        ],
-        samples=[asdict(series) for series in samples.values()],
+        rows=rows,
+        samples=timed.saved(),
     )

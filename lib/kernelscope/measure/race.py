@@ -68,6 +68,20 @@ class Race:
             return UNITY
         return paired_ratio(self.samples[name].seconds, self.samples[baseline].seconds, comparisons)
 
+    def figures(self, name: str, baseline: str, comparisons: int = 1) -> dict[str, Any]:
+        """Its time, ratio and verdict, as a row of a result has them."""
+        ratio = self.ratio(name, baseline, comparisons)
+        verdict = "baseline" if name == baseline else ratio.verdict
+        return {"seconds": self.samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
+
+    def rows(self, comparisons: int | None = None) -> list[dict[str, Any]]:
+        """Each alternative against the first. Give `comparisons` if the intervals must hold over other races too."""
+        first, *others = self.samples
+        return [{"name": name, **self.figures(name, first, comparisons or len(others))} for name in self.samples]
+
+    def is_decided(self, comparisons: int | None = None) -> bool:
+        return all(row["verdict"] != "inconclusive" for row in self.rows(comparisons))
+
     def saved(self, **labels: Any) -> list[dict[str, Any]]:
         """The samples as a result keeps them."""
         return [{**labels, **asdict(series)} for series in self.samples.values()]
@@ -119,17 +133,9 @@ def race(
     return outcome
 
 
-def against_first(
-    alternatives: Sequence[Alternative], seconds: float, *, control: Control | None = None, attempts: int = 1
-) -> Race:
+def against_first(alternatives: Sequence[Alternative], seconds: float) -> Race:
     """Rounds until each of the others has a verdict against the first, or the time is over."""
-    first, *others = (alternative.name for alternative in alternatives)
-
-    def settled(so_far: Race) -> bool:
-        return all(so_far.ratio(name, first, len(others)).verdict != "inconclusive" for name in others)
-
-    effort = Effort(seconds, seconds / 20, rounds_needed(len(others)))
-    return race(alternatives, effort, settled, control=control, attempts=attempts)
+    return race(alternatives, Effort(seconds, seconds / 20, rounds_needed(len(alternatives) - 1)), Race.is_decided)
 
 
 def cores_are_free(threads: int) -> bool:
@@ -138,17 +144,16 @@ def cores_are_free(threads: int) -> bool:
     return race([], CONTROL_EFFORT, control=Control([threads], MAX_CONTROL_SECONDS)).cores_were_free
 
 
-def on_free_cores(measure: Callable[[], T], threads: int, attempts: int = 1) -> T:
+def on_free_cores(measure: Callable[[], T], threads: int) -> T:
     """Measure on that many threads while the cores are free, and otherwise on one, where busy cores favour nothing.
 
     The control runs before and after. Within a model's rounds, its change of thread count would empty oneDNN's cache.
     """
-    for _ in range(attempts):
-        with thread_count(threads):
+    with thread_count(threads):
+        if cores_are_free(threads):
+            measured = measure()
             if cores_are_free(threads):
-                measured = measure()
-                if cores_are_free(threads):
-                    return measured
+                return measured
     with thread_count(1):
         return measure()
 

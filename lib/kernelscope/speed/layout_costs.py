@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelscope.calls.call import Call
 from kernelscope.calls.operands import Operand
 from kernelscope.calls.subject import Subject
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
-from kernelscope.engine import repro
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.measure.heap import settled_heap
@@ -42,6 +42,22 @@ MIN_COPY_BYTES = 1024
 MIN_SECONDS, SECONDS = 0.1, 1.0
 RUNS = 60
 
+REPRO = """\
+import timeit, torch
+from {call_module} import Call
+from {subject_module} import Subject
+
+def run(strides, fn, args, kwargs):
+    for x in [{inputs}]:
+        x.data = x.new_empty_strided(x.shape, strides).copy_(x.detach())
+    call = lambda: fn(*args, **kwargs)
+    {actions}
+
+for strides in {strides}:  # on copies of the arguments, and with the model's state put back afterwards
+    subject = Subject.of(Call(fn, args, kwargs))
+    with subject.fresh({{each.path: each.values.clone() for each in subject.arguments}}) as fresh:
+        run(strides, fresh.call.fn, fresh.call.args, fresh.call.kwargs)"""
+
 
 def _main_inputs(subject: Subject) -> list[Operand]:
     """The first argument of the highest rank, and any others of its shape. Timing varies these."""
@@ -68,12 +84,6 @@ def race_of(subject: Subject, sets: Sequence[Changed], seconds: float, threads: 
     with settled_heap(), Bench(subject) as bench:
         effort = Effort(seconds, MIN_SECONDS, 2 * rounds_needed(len(sets)))
         return on_free_cores(partial(race, [bench.alternative(changed) for changed in sets], effort), threads)
-
-
-def _figures(timed: Race, name: str, fastest: str, comparisons: int) -> dict[str, Any]:
-    ratio = timed.ratio(name, fastest, comparisons)
-    verdict = "baseline" if name == fastest else ratio.verdict
-    return {"seconds": timed.samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
 
 
 class _Costs:
@@ -158,7 +168,7 @@ class _Costs:
                     "check": "timing",
                     "layout": name,
                     "given": name == self.given,
-                    **_figures(timed, name, fastest, len(self.layouts) - 1),
+                    **timed.figures(name, fastest, len(self.layouts) - 1),
                     "copied_bytes": traces[name].bytes.total(),
                     "format_lost": bool(traces[name].format_lost_in),
                 }
@@ -175,7 +185,7 @@ class _Costs:
         ratios = {name: again.ratio(name, fastest, len(suspects) + 1) for name in suspects}
         for row in self.rows:  # the table shows what the findings quote
             if row["layout"] in again.samples:
-                row |= _figures(again, row["layout"], fastest, len(suspects) + 1)
+                row |= again.figures(row["layout"], fastest, len(suspects) + 1)
         slow = [name for name in suspects if ratios[name].low > SLOW]
         if unclear := [name for name in suspects if name not in slow and ratios[name].ratio > SLOW]:
             self.untested.append(Untested(f"timing of {join_words(unclear)}", "it looks slow, but not beyond doubt."))
@@ -221,14 +231,13 @@ class _Costs:
         return f"{x}.new_empty_strided({x}.shape, {strides}).copy_({x})"
 
     def _repro(self, names: list[str], *actions: str) -> str:
-        body = [
-            f"for x in [{', '.join(operand.path for operand in self.inputs)}]:",
-            "    x.data = x.new_empty_strided(x.shape, strides).copy_(x.detach())",
-            "call = lambda: fn(*args, **kwargs)",
-            *actions,
-        ]
-        ending = f"for strides in {[self.layouts[name].strides for name in names]}:\n    attempt(strides)"
-        return repro.script(self.subject.knowing(replays=False), "strides, ", body, ending, ["import timeit"])
+        return REPRO.format(
+            call_module=Call.__module__,
+            subject_module=Subject.__module__,
+            inputs=", ".join(operand.path for operand in self.inputs),
+            actions="\n    ".join(actions),
+            strides=[self.layouts[name].strides for name in names],
+        )
 
     def _watched(self) -> list[str]:
         return [name for name in self.layouts if name == self.given or name in CHOSEN]

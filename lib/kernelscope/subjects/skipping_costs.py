@@ -1,7 +1,6 @@
 """What the empty-tensors notebook times and checks by default: skipped copies, the identity test and live torch ops."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,10 @@ from kernelscope.investigations.check import function_of
 from kernelscope.kernels import KVCache, index_select
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.race import Race, race
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.statistics import UNITY, paired_ratio, rounds_needed
-from kernelscope.measure.timing import Alternative, Effort, Samples, run_rounds
+from kernelscope.measure.statistics import rounds_needed
+from kernelscope.measure.timing import Alternative, Effort
 from kernelscope.quantities import format_seconds, format_speed
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -49,13 +49,9 @@ def _sweep(
             alternatives = make(size)
             comparisons = (len(alternatives) - 1) * len(sizes)
             effort = Effort(0.3 if quick else 1.5, 0 if quick else 0.3, rounds_needed(comparisons), 1 if quick else 4)
-            baseline, *others = run_rounds(alternatives, effort, partial(_settled, comparisons)).values()
-            for series in (baseline, *others):
-                ratio = UNITY if series is baseline else paired_ratio(series.seconds, baseline.seconds, comparisons)
-                verdict = "baseline" if series is baseline else ratio.verdict
-                timing = {"seconds": series.typical_seconds, **asdict(ratio), "verdict": verdict}
-                rows.append({"size": size, "name": series.name, **timing})
-                raw.append({"size": size, **asdict(series)})
+            timed = race(alternatives, effort, partial(Race.is_decided, comparisons=comparisons))
+            rows += [{"size": size, **row} for row in timed.rows(comparisons)]
+            raw += timed.saved(size=size)
             progress((done + 1) / len(sizes))
     undecided = [row for row in rows if row["verdict"] == "inconclusive"]
     return Result(
@@ -74,11 +70,6 @@ def _sweep(
         rows=rows,
         samples=raw,
     )
-
-
-def _settled(comparisons: int, samples: Samples) -> bool:
-    baseline, *others = samples.values()
-    return all(paired_ratio(s.seconds, baseline.seconds, comparisons).verdict != "inconclusive" for s in others)
 
 
 def _share(row: dict[str, Any]) -> str:

@@ -2,34 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
 
 from kernelscope.kernels.kv_cache.cache import KVCache
-from kernelscope.measure.state import thread_count
 from kernelscope.results.result import Result
-from kernelscope.subjects.benchmarks.races import Races, Rival, thread_counts
+from kernelscope.subjects.benchmarks.races import Races, Rival, race_cases
 from kernelscope.subjects.cache_search import INDICES, SETS, CacheSearch
 
 BEAMS, HEADS, FEATURES, TOKENS = 4, 12, 64, 1000
 REORDERS = {"no beam moves": [0, 1, 2, 3], "every beam moves": [1, 2, 3, 0]}
 
 
-def searches(quick: bool = False) -> Result:
-    races, divisor = Races("find_uncached", quick), 64 if quick else 1
+def _race_search(races: Races, divisor: int) -> None:
     subject = CacheSearch(INDICES // divisor, SETS // divisor)
     rivals = [
         Rival("torch ops", subject.torch_ops),
         Rival("torch ops in pieces", subject.torch_ops_in_pieces),
         Rival("a read of one set", subject.floor, floor=True),
     ]
-    for threads in thread_counts():
-        with thread_count(threads):
-            subject.check()
-            races.race(f"{INDICES // divisor:,} indices, {SETS // divisor:,} sets", {"": subject.ours}, rivals)
-    return races.result()
+    subject.check()
+    races.race(f"{INDICES // divisor:,} indices, {SETS // divisor:,} sets", {"": subject.ours}, rivals)
+
+
+def searches(quick: bool = False) -> Result:
+    return race_cases("find_uncached", [64 if quick else 1], _race_search, quick)
 
 
 def _stock(past: Tensor, index: Tensor, token: Tensor) -> list[Tensor]:
@@ -48,14 +46,16 @@ def _in_place(past: Tensor, index: Tensor, token: Tensor) -> Callable[[], tuple[
     return step
 
 
-def beam_steps(quick: bool = False) -> Result:
-    """The best case and the worst. In a real search beams share most of their tokens, and only the rest moves."""
-    races, generator = Races("KVCache", quick), torch.Generator().manual_seed(0)
-    past, token = (torch.randn(BEAMS, HEADS, n, FEATURES, generator=generator) for n in (TOKENS, 1))
-    for threads, (name, rows) in product(thread_counts(), REORDERS.items()):
+def _race_steps(races: Races, tokens: int) -> None:
+    generator = torch.Generator().manual_seed(0)
+    past, token = (torch.randn(BEAMS, HEADS, n, FEATURES, generator=generator) for n in (tokens, 1))
+    for name, rows in REORDERS.items():
         given = past, torch.tensor(rows), token
         ours, stock = _in_place(*given), partial(_stock, *given)
         torch.testing.assert_close(list(ours()), stock(), rtol=0, atol=0)
-        with thread_count(threads):
-            races.race(f"{BEAMS} beams, {TOKENS:,} tokens", {"": ours}, [Rival(f"torch when {name}", stock)])
-    return races.result()
+        races.race(f"{BEAMS} beams, {tokens:,} tokens", {"": ours}, [Rival(f"torch when {name}", stock)])
+
+
+def beam_steps(quick: bool = False) -> Result:
+    """The best case and the worst. In a real search beams share most of their tokens, and only the rest moves."""
+    return race_cases("KVCache", [TOKENS], _race_steps, quick)

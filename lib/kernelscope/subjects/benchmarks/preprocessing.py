@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import product
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from kernelscope.kernels.resizing.images import resize
-from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.state import thread_count
 from kernelscope.quantities import format_speed, plural
 from kernelscope.results.result import Result
-from kernelscope.subjects.benchmarks.races import Races, Rival, groups, mean_speed, thread_counts
+from kernelscope.subjects.benchmarks.races import Races, Rival, groups, mean_speed, race_cases
 from kernelscope.subjects.benchmarks.resizes import LAYOUTS, noise
 
 PHOTOGRAPHS = ((375, 500), (640, 480), (1080, 1920))
@@ -99,18 +96,15 @@ def _race_processors(races: Races, case: str, hwc: Tensor) -> None:
         _race(races, case, recipe, {"PIL image": [image]}, rival)
 
 
+def _race_photograph(races: Races, sides: tuple[int, int]) -> None:
+    hwc, case = noise(sides), "{}×{}".format(*sides)
+    _race(races, case, DINOV2, {name: lay(hwc) for name, lay in LAYOUTS.items()}, _torch_ops(DINOV2, hwc))
+    _race_processors(races, case, hwc)
+
+
 def preprocessing(quick: bool = False) -> Result:
-    races = Races("resize, crop and normalise", quick)
-    work = list(product(thread_counts(), PHOTOGRAPHS[: 1 if quick else None]))
-    with progress_bar(races.subject) as progress:
-        for done, (threads, sides) in enumerate(work, 1):
-            hwc, case = noise(sides), "{}×{}".format(*sides)
-            with thread_count(threads):
-                _race(races, case, DINOV2, {name: lay(hwc) for name, lay in LAYOUTS.items()}, _torch_ops(DINOV2, hwc))
-                _race_processors(races, case, hwc)
-            progress(done / len(work))
-    result = races.result()
-    return replace(result, summary=" ".join([result.summary, *_at_least(races.rows)]))
+    result = race_cases("resize, crop and normalise", PHOTOGRAPHS, _race_photograph, quick)
+    return replace(result, summary=" ".join([result.summary, *_at_least(result.rows)]))
 
 
 def _at_least(rows: list[dict[str, Any]]) -> list[str]:

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from kernelscope.kernels.batched_matmul.grain import Shape
 from kernelscope.kernels.batched_matmul.products import baddbmm, matmul
-from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.state import thread_count
 from kernelscope.results.result import Result
 from kernelscope.subjects.baddbmm_check import label, operands
 from kernelscope.subjects.benchmarks.libxsmm_peer import libxsmm_rivals
-from kernelscope.subjects.benchmarks.races import Races, Rival, thread_counts
+from kernelscope.subjects.benchmarks.races import Races, Rival, race_cases
 
 SMALL = [*((side, side, side) for side in range(2, 8)), (2, 7, 3), (6, 2, 5), (3, 5, 7), (7, 4, 2)]
 LARGE = [*((side, side, side) for side in (8, 10, 12, 13, 16, 24, 32)), (8, 32, 8), (32, 8, 16)]
@@ -90,14 +88,11 @@ def _with_backward(races: Races, case: str, given: Sequence[Tensor]) -> None:
 
 
 def _run(subject: str, cases: Sequence[Case], race_case: RaceCase, quick: bool) -> Result:
-    races = Races(subject, quick)
-    work = list(product(thread_counts(), cases[:1] if quick else cases))
-    with progress_bar(subject) as progress:
-        for done, (threads, (shape, batch)) in enumerate(work, 1):
-            with thread_count(threads):
-                race_case(races, f"{batch:,} of {label(shape)}", operands(batch, shape))
-            progress(done / len(work))
-    return races.result()
+    def with_operands(races: Races, case: Case) -> None:
+        shape, batch = case
+        race_case(races, f"{batch:,} of {label(shape)}", operands(batch, shape))
+
+    return race_cases(subject, cases, with_operands, quick)
 
 
 def small_products(quick: bool = False) -> Result:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from kernelscope.measure import machine
 from kernelscope.measure.heap import settled_heap
+from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import BUSY, Control, race
+from kernelscope.measure.state import thread_count
 from kernelscope.measure.statistics import rounds_needed
 from kernelscope.measure.threadpool import release_workers
 from kernelscope.measure.timing import Alternative, Effort
@@ -23,6 +26,7 @@ ATTEMPTS = 4
 # Slow rivals may stretch a race this far to get their rounds.
 STRETCH_SECONDS = 30
 
+Case = TypeVar("Case")
 Calls = Mapping[str, Callable[[], object]]
 
 
@@ -117,3 +121,14 @@ class Races:
             untested=self.untested,
             rows=self.rows,
         )
+
+
+def race_cases(subject: str, cases: Sequence[Case], race_case: Callable[[Races, Case], None], quick: bool) -> Result:
+    """Every case on each thread count. A quick run takes the first case only."""
+    races, work = Races(subject, quick), list(product(thread_counts(), cases[:1] if quick else cases))
+    with progress_bar(subject) as progress:
+        for done, (threads, case) in enumerate(work, 1):
+            with thread_count(threads):
+                race_case(races, case)
+            progress(done / len(work))
+    return races.result()

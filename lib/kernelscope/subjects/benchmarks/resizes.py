@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy
@@ -14,12 +13,10 @@ from torch.nn.functional import interpolate
 
 from kernelscope.errors import UsageError
 from kernelscope.kernels.resizing.images import resize, resize_bilinear
-from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.state import thread_count
 from kernelscope.quantities import format_speed, join_words, plural
 from kernelscope.results.result import Result
 from kernelscope.subjects.benchmarks import resize_peers
-from kernelscope.subjects.benchmarks.races import Races, Rival, mean_speed, thread_counts
+from kernelscope.subjects.benchmarks.races import Races, Rival, mean_speed, race_cases
 from kernelscope.subjects.benchmarks.resize_peers import Size
 
 FULL_HD = ((1080, 1920), (224, 224))
@@ -103,18 +100,15 @@ def resizes(antialias: bool, quick: bool = False, filter: str = "bilinear") -> R
         raise UsageError(f"Only these pairs of filter and antialias have peers: {list(resize_peers.PEERS)}.")
     function = resize_bilinear if filter == "bilinear" else partial(resize, filter=filter)
     subject = "resize_bilinear" if filter == "bilinear" else f"{filter} resize"
-    races = Races(f"{subject} {'with' if antialias else 'without'} antialiasing", quick)
-    work = list(product(thread_counts(), RESIZES[: 1 if quick else None]))
-    with progress_bar(races.subject) as progress:
-        for done, (threads, (sides, size)) in enumerate(work, 1):
-            hwc = noise(sides)
-            ours = {name: partial(function, lay(hwc), size, antialias=antialias) for name, lay in LAYOUTS.items()}
-            exact = _in_floats(hwc, size, filter, antialias)
-            with thread_count(threads):
-                for call in ours.values():
-                    torch.testing.assert_close(call()[0].permute(1, 2, 0).double(), exact.round(), rtol=0, atol=1)
-                races.race(_case(sides, size), ours, _rivals(races, hwc, size, filter, antialias, exact))
-            progress(done / len(work))
-    result = races.result()
-    sentences = [result.summary, *_against_the_fastest(races.rows), *_planar_against_opencv(races.rows)]
+
+    def race_case(races: Races, case: tuple[Size, Size]) -> None:
+        hwc, size = noise(case[0]), case[1]
+        ours = {name: partial(function, lay(hwc), size, antialias=antialias) for name, lay in LAYOUTS.items()}
+        exact = _in_floats(hwc, size, filter, antialias)
+        for call in ours.values():
+            torch.testing.assert_close(call()[0].permute(1, 2, 0).double(), exact.round(), rtol=0, atol=1)
+        races.race(_case(*case), ours, _rivals(races, hwc, size, filter, antialias, exact))
+
+    result = race_cases(f"{subject} {'with' if antialias else 'without'} antialiasing", RESIZES, race_case, quick)
+    sentences = [result.summary, *_against_the_fastest(result.rows), *_planar_against_opencv(result.rows)]
     return replace(result, summary=" ".join(sentences))
