@@ -5,8 +5,9 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch._C import _profiler
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, from_the_top, intercepted, op_name, site_of
+from kernelscope.calls.sites import Handler, Site, from_the_top, intercepted, op_name, site_of
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import held_tensors, is_dense, memory_of
 from kernelscope.measure.devices import gpus_in_use, synchronize
@@ -90,11 +91,42 @@ def signature(op: Call) -> str:
     return re.sub(r" at 0x\w+", "", repr((op_name(op), described.args, described.kwargs)))
 
 
-class _Recorder:
-    def __init__(self, subject: Subject, repair: bool) -> None:
-        self.subject, self.repair = subject, repair
+class Recorder:
+    """Notes the site and the time of each op, and marks it for the profiler if that runs.
+
+    It is a function mode, which does not change what torch allocates. A dispatch mode would.
+    """
+
+    def __init__(self, subject: Subject, describe: Callable[[Op, Call, Any], None] | None = None) -> None:
+        """`describe` gets each op with its call and its output."""
+        self.subject, self.describe, self.gpus = subject, describe, gpus_in_use()
         self.ops: list[Op] = []
-        self.gpus = gpus_in_use()
+
+    def run(self, call: Callable[[], object], make: Handler = lambda op: op()) -> list[Op]:
+        with intercepted(partial(self._handle, make)):
+            from_the_top(call)
+        return self.ops
+
+    def _handle(self, make: Handler, call: Call) -> Any:
+        site = site_of(call, self.subject.module_names)
+        with torch.profiler.record_function(f"{SCOPE}{len(self.ops)}"):
+            start = time.perf_counter()
+            output = make(call)
+            synchronize(self.gpus)
+            self.ops.append(op := Op(site, time.perf_counter() - start))
+        if self.describe:
+            self.describe(op, call, output)
+        return output
+
+    def op_of(self, event: Any) -> Op | None:
+        """None unless this event of the profiler's is the mark of an op."""
+        return self.ops[int(event.name.removeprefix(SCOPE))] if event.name.startswith(SCOPE) else None
+
+
+class _Layouts:
+    """What an op does to formats, and which weights it reads."""
+
+    def __init__(self, subject: Subject) -> None:
         self.weights: dict[int, list[str]] = {}
         for weight in changes.weights(subject):
             self.weights.setdefault(_address(weight.operand.holder), []).append(weight.name)
@@ -104,17 +136,9 @@ class _Recorder:
         paths = self.weights.get(address or -1, [])
         return max(paths, key=lambda path: path.startswith(f"{site.module}."), default=None)
 
-    def __call__(self, call: Call) -> Any:
-        site = site_of(call, self.subject.module_names)
-        with torch.profiler.record_function(f"{SCOPE}{len(self.ops)}"):
-            start = time.perf_counter()
-            output = _repairing(call) if self.repair else call()
-            synchronize(self.gpus)
-            op = Op(site, time.perf_counter() - start)
-        self.ops.append(op)
+    def describe(self, op: Op, call: Call, output: Any) -> None:
         with torch.profiler.record_function(OWN_SCOPE):
             self._describe(op, call, output)
-        return output
 
     def _describe(self, op: Op, call: Call, output: Any) -> None:
         site = op.site
@@ -150,7 +174,7 @@ def _copy_events(event: Any, parents: tuple[str, ...] = ()) -> Iterator[tuple[An
         yield event, (makers or parents)[-1]
 
 
-def _copies(event: Any, site: Site, recorder: _Recorder) -> Iterator[Copy]:
+def _copies(event: Any, site: Site, layouts: _Layouts) -> Iterator[Copy]:
     for found, inside in _copy_events(event):
         target, source = found.extra_fields.inputs[:2]
         size = math.prod(target.sizes) * target.dtype.itemsize
@@ -158,7 +182,7 @@ def _copies(event: Any, site: Site, recorder: _Recorder) -> Iterator[Copy]:
         seconds = min(found.duration_time_ns / 1e9, at_most) if target.device.type == "cpu" else None
         if size and target.device == source.device:
             inside = "aten::clone" if inside.startswith(SCOPE) else inside
-            yield Copy(size, seconds, inside, recorder.weight_at(source.storage_data_ptr, site))
+            yield Copy(size, seconds, inside, layouts.weight_at(source.storage_data_ptr, site))
 
 
 def _outermost(events: Iterable[Any]) -> Iterator[Any]:
@@ -205,9 +229,9 @@ def copies_in(subject: Subject, changed: Changed, path_of_input: str) -> Copies:
             if memory_of(t) and _address(t) != _address(source.holder)
         }
         lost = next((path for path, tensor in made.items() if loses_format(source.holder, tensor)), None)
-    copied, copy_seconds, recorder = Counter[str](), 0.0, _Recorder(subject, repair=False)
+    copied, copy_seconds, layouts = Counter[str](), 0.0, _Layouts(subject)
     for event in _outermost(roots):
-        for copy in _copies(event, Site(event.name), recorder):
+        for copy in _copies(event, Site(event.name), layouts):
             copied[event.name] += copy.bytes
             copy_seconds += seconds if copy.seconds is None else copy.seconds
     return Copies(copied, min(1, copy_seconds / seconds), lost)
@@ -218,16 +242,15 @@ def record(subject: Subject, changed: Changed = AS_GIVEN) -> list[Op]:
     with Bench(subject) as bench:
         with intercepted(lambda op: op()):
             bench.prepare(changed)()
-        run, recorder = bench.prepare(changed), _Recorder(subject, repair=changed is not AS_GIVEN)
-        with recorded_events(shapes=True) as roots, intercepted(recorder):
-            from_the_top(run)
+        run, layouts = bench.prepare(changed), _Layouts(subject)
+        recorder = Recorder(subject, layouts.describe)
+        with recorded_events(shapes=True) as roots:
+            recorder.run(run, (lambda op: op()) if changed is AS_GIVEN else _repairing)
     unseen = []
     for event in _outermost(roots):
-        if event.name.startswith(SCOPE):
-            op = recorder.ops[int(event.name.removeprefix(SCOPE))]
-        else:  # TorchScript and extensions call ops behind Python's back
+        if not (op := recorder.op_of(event)):  # TorchScript and extensions call ops behind Python's back
             op = Op(Site(event.name.removeprefix("aten::")), event.duration_time_ns / 1e9)
             unseen.append(op)
         if op.site.op not in COPYING:
-            op.copies = list(_copies(event, op.site, recorder))
+            op.copies = list(_copies(event, op.site, layouts))
     return recorder.ops + unseen

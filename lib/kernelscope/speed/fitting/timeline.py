@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, from_the_top, intercepted, site_of
+from kernelscope.calls.sites import Site
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import memory_of
 from kernelscope.measure.memory import MemoryEvent, memory_events, recorded_events
 from kernelscope.speed.changed import AS_GIVEN, Bench, Changed
+from kernelscope.speed.recording import SCOPE, Op, Recorder
 
-OP, LABEL = "kernelscope op ", "kernelscope label "
+LABEL = "kernelscope label "
 BACKWARD = "autograd::engine::evaluate_function: "
+NO_MAKERS = (SCOPE, "aten::empty", "aten::resize")
 
 
 @dataclass
@@ -88,23 +90,19 @@ def _label(tensor: Tensor, gradient_of: str = "") -> _Label:
     return _Label(tensor.untyped_storage().data_ptr(), form, gradient_of)
 
 
-class _Watcher:
-    """A function mode and the profiler, neither of which changes what torch allocates. A dispatch mode would."""
+class _Labels:
+    """Which tensor lies at an address, each time that one is seen, with a mark among the profiler's events."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.sites, self.labels = subject, list[Site](), list[list[_Label]]()
+    def __init__(self) -> None:
+        self.noted: list[list[_Label]] = []
 
     def _note(self, labels: list[_Label]) -> None:
-        with torch.profiler.record_function(f"{LABEL}{len(self.labels)}"):
-            self.labels.append(labels)
+        with torch.profiler.record_function(f"{LABEL}{len(self.noted)}"):
+            self.noted.append(labels)
 
-    def __call__(self, op: Call) -> Any:
-        self.sites.append(site_of(op, self.subject.module_names))
-        with torch.profiler.record_function(f"{OP}{len(self.sites) - 1}"):
-            output = op()
+    def on_output(self, op: Op, call: Call, output: Any) -> None:
         with torch._C.DisableTorchFunction():
             self._note([_label(tensor) for tensor in memory_of(output)])
-        return output
 
     def on_gradient(self, name: str, leaf: Tensor) -> None:
         self._note([_label(gradient, name) for gradient in memory_of(leaf.grad)])
@@ -122,26 +120,23 @@ def _number(event: Any) -> int:
 
 
 class _Reader:
-    def __init__(self, watcher: _Watcher, roots: list[Any]) -> None:
-        self.watcher, self.events = watcher, list(_every(roots))
+    def __init__(self, recorder: Recorder, labels: _Labels, roots: list[Any]) -> None:
+        self.recorder, self.labels, self.events = recorder, labels, list(_every(roots))
         self.zero = min((event.start_time_ns for event in roots), default=0)
         self.forward_sites: dict[int, Site] = {}
         for scope in self.events:
-            if scope.name.startswith(OP) and (site := self._site_of(scope)).op not in ("backward", "grad"):
-                self.forward_sites |= {_number(event): site for event in _every(scope.children) if _number(event) >= 0}
-
-    def _site_of(self, scope: Any) -> Site:
-        return self.watcher.sites[int(scope.name.removeprefix(OP))]
+            if (op := recorder.op_of(scope)) and op.site.op not in ("backward", "grad"):
+                self.forward_sites |= {_number(each): op.site for each in _every(scope.children) if _number(each) >= 0}
 
     def _seconds(self, time_ns: int) -> float:
         return (time_ns - self.zero) / 1e9
 
     def _block(self, event: MemoryEvent) -> Block:
         step = next((each for each in event.around if each.name.startswith(BACKWARD)), None)
-        site = next((self._site_of(each) for each in event.around if each.name.startswith(OP)), Site(""))
+        site = next((op.site for op in map(self.recorder.op_of, event.around) if op), Site(""))
         if step:
             site = self.forward_sites.get(_number(step), Site(step.name.removeprefix(BACKWARD)))
-        inner = [each.name for each in event.around if not each.name.startswith((OP, "aten::empty", "aten::resize"))]
+        inner = [each.name for each in event.around if not each.name.startswith(NO_MAKERS)]
         return Block(event.size, self._seconds(event.time_ns), site, bool(step), inner[-1] if inner else "")
 
     def timeline(self, allocations: Iterable[MemoryEvent]) -> Timeline:
@@ -155,7 +150,7 @@ class _Reader:
         for time_ns, event in sorted(merged, key=lambda pair: pair[0]):
             timeline.seconds = self._seconds(time_ns)
             if not isinstance(event, MemoryEvent):
-                for label in self.watcher.labels[int(event.name.removeprefix(LABEL))]:
+                for label in self.labels.noted[int(event.name.removeprefix(LABEL))]:
                     if (block := held.get(label.address)) and (label.gradient_of or not block.form):
                         block.form, block.gradient_of = label.form, label.gradient_of
                 continue
@@ -179,16 +174,16 @@ def as_it_is_trained(subject: Subject) -> Subject:
 
 
 def record_timeline(subject: Subject, changed: Changed = AS_GIVEN) -> Timeline:
-    watcher = _Watcher(subject)
+    labels = _Labels()
     with Bench(subject) as bench, ExitStack() as hooks:
-        run = bench.prepare(changed)
+        run, recorder = bench.prepare(changed), Recorder(subject, labels.on_output)
         for operand in subject.operands.values():
             if operand.holder.requires_grad and operand.holder.is_leaf:
-                hook = partial(watcher.on_gradient, operand.name)
+                hook = partial(labels.on_gradient, operand.name)
                 hooks.enter_context(operand.holder.register_post_accumulate_grad_hook(hook))
-        with recorded_events() as roots, intercepted(watcher):
-            from_the_top(run)
-    return _Reader(watcher, roots).timeline(memory_events(roots, subject.device))
+        with recorded_events() as roots:
+            recorder.run(run)
+    return _Reader(recorder, labels, roots).timeline(memory_events(roots, subject.device))
 
 
 def record_peak(subject: Subject, changed: Changed) -> Timeline:

@@ -1,6 +1,5 @@
 """Two slowdowns that warm timing hides: denormal values, and a first call that is slow at every new size."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -12,14 +11,14 @@ import torch
 from torch import Tensor
 
 from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, from_the_top, intercepted, site_of
+from kernelscope.calls.sites import Site
 from kernelscope.calls.subject import Subject
 from kernelscope.calls.tensors import dense_tensors, twin
 from kernelscope.engine.dimensions.finder import guesses
 from kernelscope.engine.dimensions.resizing import Axis, Cut
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.variant import Ref
-from kernelscope.measure.devices import is_gpu, synchronize
+from kernelscope.measure.devices import is_gpu
 from kernelscope.measure.race import against_first
 from kernelscope.measure.state import thread_count
 from kernelscope.measure.statistics import Ratio
@@ -27,7 +26,7 @@ from kernelscope.measure.timing import Alternative, sample
 from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import format_factor, format_seconds
 from kernelscope.results.finding import Finding, Untested
-from kernelscope.speed.recording import MIN_SHARE, signature
+from kernelscope.speed.recording import MIN_SHARE, Op, Recorder, signature
 
 # An op is slowed when it is shown to take this many times what it does with denormals flushed.
 SLOWED = 1.5
@@ -66,7 +65,7 @@ def _flushed(op: Call, is_flushed: bool) -> Any:
         torch.set_flush_denormal(False)
 
 
-def _time_both_ways(op: Call) -> tuple[Ratio, float]:
+def _time_both_ways(op: Call) -> Ratio:
     """On one thread, which is the only one that the switch reaches."""
 
     def copies() -> tuple[Call]:
@@ -75,7 +74,7 @@ def _time_both_ways(op: Call) -> tuple[Ratio, float]:
     ways = [Alternative(name, partial(_flushed, is_flushed=name == "flushed"), copies) for name in ("flushed", "given")]
     with thread_count(1), torch.random.fork_rng([]):
         race = against_first(ways, max(MIN_RACE_SECONDS, RACE_CALLS * sample(ways[1], 1)[0]))
-    return race.ratio("given", "flushed"), race.samples["given"].typical_seconds
+    return race.ratio("given", "flushed")
 
 
 def _slowed_by_denormals(subject: Subject) -> list[_Slowed]:
@@ -83,25 +82,21 @@ def _slowed_by_denormals(subject: Subject) -> list[_Slowed]:
     suspects: dict[str, tuple[Call, Site, int]] = {}
     seconds = Counter[str]()
 
-    def handle(op: Call) -> Any:
-        start = time.perf_counter()
-        output = op()
-        taken, made = time.perf_counter() - start, dense_tensors(output)
-        inputs = dense_tensors((op.args, op.kwargs))
+    def describe(op: Op, call: Call, output: Any) -> None:
+        inputs, made = dense_tensors((call.args, call.kwargs)), dense_tensors(output)
         is_view = all(tensor._is_view() for tensor in made)
         if not is_view and (count := sum(map(_count_denormals, (*inputs, *made)))):
-            seconds[key := signature(op)] += taken  # type: ignore[assignment]
+            seconds[key := signature(call)] += op.seconds  # type: ignore[assignment]
             if key not in suspects:
-                suspects[key] = op.map_tensors(twin), site_of(op, subject.module_names), count
+                suspects[key] = call.map_tensors(twin), op.site, count
                 for lesser, _ in seconds.most_common()[MAX_OPS_TIMED:]:
                     suspects.pop(lesser, None)
-        return output
 
-    with subject.fresh(exactly=True) as fresh, intercepted(handle):
-        from_the_top(fresh.call)
+    with subject.fresh(exactly=True) as fresh:
+        Recorder(subject, describe).run(fresh.call)
     slowed = []
     for key, (op, site, count) in suspects.items():
-        ratio, _ = _time_both_ways(op)
+        ratio = _time_both_ways(op)
         if ratio.low > SLOWED:
             slowed.append(_Slowed(site, count, ratio, seconds[key] * (1 - 1 / ratio.ratio)))
     return sorted(slowed, key=lambda each: -each.lost_seconds)
@@ -145,16 +140,8 @@ def _seconds(call: Call) -> float:
 
 def _seconds_by_site(subject: Subject, call: Call) -> Counter[Site]:
     seconds = Counter[Site]()
-
-    def handle(op: Call) -> Any:
-        start = time.perf_counter()
-        output = op()
-        synchronize()
-        seconds[site_of(op, subject.module_names)] += time.perf_counter() - start  # type: ignore[assignment]
-        return output
-
-    with intercepted(handle):
-        from_the_top(call)
+    for op in Recorder(subject).run(call):
+        seconds[op.site] += op.seconds  # type: ignore[assignment]
     return seconds
 
 
