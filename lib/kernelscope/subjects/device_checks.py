@@ -11,7 +11,6 @@ from kernelscope.measure.compare import compare
 from kernelscope.measure.devices import gpu
 from kernelscope.quantities import format_bytes
 from kernelscope.results.result import Result
-from kernelscope.subjects.self_checks import Check, run_all
 from kernelscope.tuner.drop_in import ChunkSizeTuner
 from kernelscope.tuner.tune import tune_chunks
 
@@ -148,8 +147,3 @@ CHECKS: dict[str, Callable[[torch.device], str | None]] = {
     "the tuner leaves a workspace out of its peaks": _warms_up,
     "the tuner steps down when the GPU runs out": _knows_out_of_memory,
 }
-
-
-def run(device: torch.device) -> Result:
-    checks: dict[str, Check] = {name: partial(each, device) for name, each in CHECKS.items()}
-    return run_all(checks, "engine_checks", "The engine", "engine", gpu().get_device_name(device))

@@ -1,5 +1,6 @@
 """Everything of kernelscope's that needs a GPU, in one run that needs no Jupyter."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,20 +10,25 @@ from torch import Tensor
 from kernelscope.errors import KernelscopeError, describe_exception
 from kernelscope.kernels.embedding_cache.cache import EmbeddingCache
 from kernelscope.kernels.embedding_cache.stages import NO_STEP, WAYS, TorchStages, TritonStages
+from kernelscope.measure import machine
+from kernelscope.measure.devices import gpu
 from kernelscope.measure.lane import parse_device
+from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.state import preserved_state
-from kernelscope.results.finding import Untested
+from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result, combine
 from kernelscope.subjects import cache_model, device_checks, overlap_study
 from kernelscope.subjects.cache_model import MakeCache
 from kernelscope.subjects.recommender import UPSTREAM_CAP, Recommender, Sizes
-from kernelscope.subjects.self_checks import Check, run_all
 
 CAPS = (1, 2, UPSTREAM_CAP, None)
 
 # Triton's interpreter takes milliseconds for each 32 indices.
 INTERPRETED_SIZES = Sizes(rows=4096, sets=8, bags=8, bag_length=8, width=4, hidden=64)
 INTERPRETED_SECONDS = 0.5
+
+# It says what is wrong, or returns None.
+Check = Callable[[], str | None]
 
 
 class TritonCache(EmbeddingCache):
@@ -75,11 +81,54 @@ def _checks(device: torch.device, quick: bool) -> dict[str, Check]:
     return checks
 
 
+def _outcome(check: Check) -> tuple[str, str]:
+    try:
+        difference = check()
+    except Exception as error:  # such as a kernel that this GPU's compiler rejects, which belongs in the saved file
+        return "raises", describe_exception(error)
+    return ("wrong", difference) if difference else ("passed", "")
+
+
+def _run_all(checks: Mapping[str, Check], investigation: str, subject: str, key: str, place: str) -> Result:
+    rows: list[dict[str, str]] = []
+    with progress_bar("checks") as progress:
+        for name, check in checks.items():
+            outcome, cause = _outcome(check)
+            rows.append({"check": name, "outcome": outcome, "cause": cause})
+            progress(len(rows) / len(checks))
+    failed = [row for row in rows if row["outcome"] != "passed"]
+    return Result(
+        investigation=investigation,
+        subject=f"{subject} on {place}",
+        summary=f"{len(rows) - len(failed)} of {len(rows)} checks passed.",
+        decided=True,
+        machine=machine.facts(),
+        findings=[
+            Finding(
+                kind=kind,
+                severity="error",
+                key=f"{kind}:{key}",
+                summary=f"{subject} failed {own[0]['check']}: {own[0]['cause']}",
+                advice="Do not rely on it on this device, and send the saved file to kernelscope's maintainers.",
+                data={"checks": [row["check"] for row in own]},
+            )
+            for kind in ("wrong", "raises")
+            if (own := [row for row in failed if row["outcome"] == kind])
+        ],
+        rows=rows,
+    )
+
+
+def _check_engine(device: torch.device) -> Result:
+    checks = {name: partial(each, device) for name, each in device_checks.CHECKS.items()}
+    return _run_all(checks, "engine_checks", "The engine", "engine", gpu().get_device_name(device))
+
+
 def check_cache(device: torch.device, quick: bool) -> Result:
     TritonStages(torch.zeros(1, 1), 1, device)  # a missing Triton is a wrong call, not a failed check
     on_gpu = device.type == "cuda"
     place = torch.cuda.get_device_name(device) if on_gpu else "the CPU, in Triton's interpreter"
-    result = run_all(_checks(device, quick), "cache_checks", "EmbeddingCache", "kernels.EmbeddingCache", place)
+    result = _run_all(_checks(device, quick), "cache_checks", "EmbeddingCache", "kernels.EmbeddingCache", place)
     interpreted = Untested("a real GPU", "the kernel was interpreted, and no time here is a GPU's.")
     return replace(result, untested=[] if on_gpu else [interpreted])
 
@@ -112,7 +161,7 @@ def run(quick: bool = False, device: str = "cuda") -> Result:
         parts[0] = replace(checks, untested=[*checks.untested, Untested("overlap and hit rates", reason)])
     summary = " ".join(part.summary for part in parts[:2])
     if place.type == "cuda":
-        parts.append(engine := device_checks.run(place))
+        parts.append(engine := _check_engine(place))
         summary += f" For kernelscope itself, {engine.summary}"
     result = combine(parts, investigation="gpu_checks", subject=checks.subject, details={"quick": quick})
     return replace(result, summary=summary)
