@@ -6,7 +6,7 @@ import torch
 import kernelscope as ks
 from kernelscope.runtime import step
 from kernelscope.subjects import skipped_steps
-from kernelscope.views.skipping_widgets import step_explorer
+from kernelscope.views.story_widgets import step_explorer
 from support import command, empty_headings, kinds
 
 

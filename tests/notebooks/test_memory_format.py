@@ -11,7 +11,7 @@ import torch
 
 import kernelscope as ks
 from kernelscope.subjects import memory_formats
-from kernelscope.views.layout_widgets import view_explorer
+from kernelscope.views.story_widgets import view_explorer
 from support import command, empty_headings, eventually, is_gone, pid_in, write_notebook
 
 IN_A_CELL = """

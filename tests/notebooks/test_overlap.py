@@ -5,7 +5,7 @@ import torch
 
 import kernelscope as ks
 from kernelscope.subjects.recommender import Recommender, Sizes
-from kernelscope.views.overlap_widgets import overlap_explorer
+from kernelscope.views.story_widgets import overlap_explorer
 from support import ROOT, command, empty_headings
 
 
@@ -43,7 +43,7 @@ def test_a_saved_run_of_the_gpu_checks_is_drawn_and_marked_as_saved():
 
 
 def test_the_widget_measures_the_chosen_cap(monkeypatch):
-    monkeypatch.setattr("kernelscope.views.overlap_widgets.SECONDS", 0.1)
+    monkeypatch.setattr("kernelscope.views.story_widgets.OVERLAP_SECONDS", 0.1)
     monkeypatch.setattr("kernelscope.measure.machine.usable_cores", lambda: 2)
     explorer = overlap_explorer(Recommender(torch.device("cpu"), Sizes(4096, 8, 8, 8, 4, 64)))
     explorer.controls["cap"].value = 2

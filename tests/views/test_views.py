@@ -12,7 +12,7 @@ from matplotlib.text import Text
 
 import kernelscope as ks
 from kernelscope.measure.statistics import Ratio
-from kernelscope.views.widgets import grain_explorer
+from kernelscope.views.story_widgets import grain_explorer
 from support import HOSTILE, FakeClock, fake_comparison, hostile_result
 
 

@@ -10,8 +10,7 @@ from matplotlib.figure import FigureBase
 from kernelscope.engine.verdict import percent
 from kernelscope.results.result import Result
 from kernelscope.views import style
-from kernelscope.views.layout_figures import BAD, BLANK, COSTLY, FINE
-from kernelscope.views.style import Cell, Matrix
+from kernelscope.views.style import BAD, BLANK, COSTLY, FINE, Cell, Matrix
 
 MAX_LABEL_WIDTH = 52
 

@@ -9,7 +9,7 @@ from kernelscope.checks.registry import CHECKS
 from kernelscope.investigations.atlas.entries import INVESTIGATION, UNTESTED, checks_in
 from kernelscope.results.result import Result
 from kernelscope.views import style
-from kernelscope.views.layout_figures import BAD, COSTLY, FINE
+from kernelscope.views.style import BAD, COSTLY, FINE
 
 MAX_NAMED = 12
 FAMILIES = ("nn.functional", "linalg", "fft", "special", "masked")

@@ -1,4 +1,4 @@
-"""Controls for any call: its size and threads, the layout of each of its tensors, and the length of a dimension."""
+"""Controls for any call: its size and threads, its tensors' layouts, the length of a dimension, and a cap."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,13 +14,14 @@ from kernelscope.engine.dimensions.resizing import Axis
 from kernelscope.errors import UsageError
 from kernelscope.investigations.one_choice import layouts_for, try_layouts, try_size
 from kernelscope.measure import machine
-from kernelscope.quantities import join_words
+from kernelscope.quantities import join_words, parse_counts
 from kernelscope.results.result import Result
+from kernelscope.speed.overlap import measure_overlap
 from kernelscope.speed.sweep import planned_sizes
 from kernelscope.speed.threads import scan_threads, thread_counts
 from kernelscope.views.widgets import Explorer, slider
 
-SECONDS = 10
+SECONDS, OVERLAP_SECONDS = 10, 1.5
 
 # A model's further tensors share one control.
 MAX_TENSORS = 8
@@ -100,3 +101,14 @@ def empty(fn: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None = 
         dimension=ipywidgets.Dropdown(options=list(dimensions), description="dimension"),
         length=slider({"0": 0, "1": 1, "2": 2, AS_GIVEN: None}, 0, "length"),
     )
+
+
+def overlap(
+    foreground: Callable[[], object], background: Callable[[int], object], caps: Iterable[int], *, device: str = "auto"
+) -> Explorer:
+    """Choose the background's cap, and watch the timeline."""
+
+    def measure(cap: int) -> Result:
+        return measure_overlap(foreground, background, [cap], device=device, max_seconds=OVERLAP_SECONDS)
+
+    return Explorer(measure, cap=ipywidgets.Dropdown(options=parse_counts(caps, "caps"), description="cap"))

@@ -4,8 +4,7 @@ import textwrap
 
 from kernelscope.results.result import Result
 from kernelscope.views import style
-from kernelscope.views.layout_figures import BAD, BLANK, COSTLY, FINE
-from kernelscope.views.style import Cell, Matrix
+from kernelscope.views.style import BAD, BLANK, COSTLY, FINE, Cell, Matrix
 
 COLUMNS = ("forward", "backward")
 MAX_LABEL_WIDTH = 46

@@ -32,10 +32,7 @@ def _speed(row: style.Row) -> str:
 
 def _draw_compare(result: Result, figure: FigureBase) -> None:
     axes, rows = figure.subplots(), result.rows
-    colours = {"faster": style.BLUE, "slower": style.VERMILION}
-    for y, row in enumerate(rows):
-        colour = colours.get(row["verdict"], style.GREY)
-        style.draw_verdict(axes, row, y, colour, hollow=row["verdict"] == "inconclusive")
+    style.draw_verdicts(axes, rows, [row["verdict"] == "faster" for row in rows])
     names = [style.tick_label(row["name"]) for row in rows]
     style.finish_ratio_rows(axes, [row["ratio"] for row in rows], names, f"against {style.label(rows[0]['name'])}")
     verdicts = axes.secondary_yaxis("right")

@@ -14,10 +14,9 @@ from kernelscope.quantities import format_bytes, format_speed
 from kernelscope.results.result import Result
 from kernelscope.speed.layout_costs import SLOW
 from kernelscope.views import style
-from kernelscope.views.style import Cell, Matrix
+from kernelscope.views.style import BAD, BLANK, COSTLY, FINE, Cell, Matrix
 
 CHANNELS = (("R", style.VERMILION), ("G", style.GREEN), ("B", style.BLUE))
-FINE, BAD, COSTLY, BLANK = "#d6e9f5", "#f4b89a", "#fbe3ac", "#f2f4f7"
 
 
 def photograph() -> torch.Tensor:

@@ -1,13 +1,14 @@
 """Figures for a whole model: where its time goes, its ops in other layouts, the changes tried, and two runs' ratios."""
 
-import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import PercentFormatter
 
+from kernelscope.measure.statistics import Ratio
 from kernelscope.results.result import Result
 from kernelscope.views import style
 from kernelscope.views.style import INTERVALS, Drawing, Row
@@ -35,13 +36,9 @@ def _draw_trace(result: Result, figure: FigureBase) -> None:
 
 
 def _draw_gains(axes: Axes, rows: Sequence[Row], names: Sequence[str], good: Sequence[bool]) -> None:
-    for y, (row, is_good) in enumerate(zip(rows, good, strict=True)):
-        gain = {"ratio": 1 / row["ratio"], "low": 1 / row["high"], "high": 1 / row["low"] if row["low"] else math.inf}
-        colour = style.BLUE if is_good else style.VERMILION if row["verdict"] == "slower" else style.GREY
-        style.draw_verdict(axes, gain, y, colour, hollow=row["verdict"] == "inconclusive")
-    style.finish_ratio_rows(
-        axes, [1 / row["ratio"] for row in rows], names, "against the call as given", of_speeds=True
-    )
+    gains = [{**row, **asdict(Ratio.of(row).inverse())} for row in rows]
+    style.draw_verdicts(axes, gains, good)
+    style.finish_ratio_rows(axes, [row["ratio"] for row in gains], names, "against the call as given", of_speeds=True)
 
 
 def _draw_ops(result: Result, figure: FigureBase) -> None:

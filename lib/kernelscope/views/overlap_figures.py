@@ -77,10 +77,10 @@ def draw_hit_rates(result: Result, figure: FigureBase) -> None:
     names = {"hit_rate": "hits", "conflict_rate": "conflict misses, served from the table"}
     for (key, name), (colour, marker) in zip(names.items(), style.SERIES, strict=False):
         axes.plot(sizes, [row[key] for row in result.rows], color=colour, marker=marker, label=name, clip_on=False)
-    axes.set(xscale="log", ylim=(0, 1), xlabel="size of the cache (rows)", ylabel="share of a batch's distinct rows")
+    axes.set(ylim=(0, 1), ylabel="share of a batch's distinct rows")
     axes.set_title(_device(result))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    style.log_ticks(axes.xaxis, style.format_count)
+    style.size_axis(axes, "size of the cache (rows)")
     figure.legend(loc="outside lower center", ncols=2)
 
 

@@ -8,7 +8,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import FigureBase
 from matplotlib.patches import FancyArrowPatch, Rectangle
 
-from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.quantities import format_bytes
 from kernelscope.results.result import Result
 from kernelscope.views import style
 from kernelscope.views.style import Drawing
@@ -66,9 +66,8 @@ def draw_costs(size_name: str, result: Result, figure: FigureBase) -> None:
         axes.plot(sizes, seconds, color=colour, marker=marker, label=style.label(name))
         if undecided := [(row["size"], row["seconds"]) for row in rows if row["verdict"] == "inconclusive"]:
             axes.plot(*zip(*undecided, strict=True), marker, color=colour, markerfacecolor="white")
-    axes.set(xscale="log", yscale="log", xlabel=size_name, ylabel="time per call")
-    style.log_ticks(axes.xaxis, style.format_count)
-    style.log_ticks(axes.yaxis, format_seconds)
+    style.size_axis(axes, size_name)
+    style.time_axis(axes)
     figure.legend(loc="outside upper left", ncols=2)
 
 

@@ -19,12 +19,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from PIL import Image
 
 from kernelscope.measure.statistics import NOISE_FLOOR
-from kernelscope.quantities import format_factor
+from kernelscope.quantities import format_factor, format_seconds
 from kernelscope.results.result import Result
 
 # Okabe and Ito's colours, which stay distinct under colour blindness. Markers differ too.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"
 INK, GREY, PALE = "#1d2330", "#667085", "#e4e7ec"
+FINE, BAD, COSTLY, BLANK = "#d6e9f5", "#f4b89a", "#fbe3ac", "#f2f4f7"
 SERIES = tuple(zip((BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY), "os^Dv<", strict=True))
 
 WIDTH_INCHES = 6.6
@@ -149,6 +150,16 @@ def log_ticks(axis: Axis, format_value: Callable[[float], str]) -> None:
     axis.set_minor_locator(NullLocator())
 
 
+def time_axis(axes: Axes) -> None:
+    axes.set(yscale="log", ylabel="time per call")
+    log_ticks(axes.yaxis, format_seconds)
+
+
+def size_axis(axes: Axes, name: str) -> None:
+    axes.set(xscale="log", xlabel=label(name))
+    log_ticks(axes.xaxis, format_count)
+
+
 def format_ratio(ratio: float) -> str:
     """Of a time, in the words of the sentences beside the figure."""
     if math.isclose(ratio, 1):
@@ -219,9 +230,12 @@ def draw_matrix(matrix: Matrix, title: str, figure: FigureBase) -> None:
     axes.grid(False)
 
 
-def draw_verdict(axes: Axes, row: Row, y: float, colour: str, *, hollow: bool) -> None:
-    face = "white" if hollow else colour
-    axes.errorbar([row["ratio"]], [y], xerr=error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
+def draw_verdicts(axes: Axes, rows: Sequence[Row], good: Sequence[bool]) -> None:
+    """A point on each line, which is blue if it is `good`."""
+    for y, (row, is_good) in enumerate(zip(rows, good, strict=True)):
+        colour = BLUE if is_good else VERMILION if row["verdict"] == "slower" else GREY
+        face = "white" if row["verdict"] == "inconclusive" else colour
+        axes.errorbar([row["ratio"]], [y], xerr=error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
 
 
 def finish_ratio_rows(

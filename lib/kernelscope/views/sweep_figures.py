@@ -5,22 +5,16 @@ from itertools import groupby
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
-from kernelscope.quantities import format_seconds, format_speed
+from kernelscope.quantities import format_speed
 from kernelscope.results.result import Result
 from kernelscope.views import style
 
 
 def _size_axis(axes: Axes, result: Result) -> None:
-    if not result.details["size_name"]:
+    if name := result.details["size_name"]:
+        style.size_axis(axes, name)
+    else:
         axes.set(xticks=[], xlabel="the case's one size")
-        return
-    axes.set(xscale="log", xlabel=style.label(result.details["size_name"]))
-    style.log_ticks(axes.xaxis, style.format_count)
-
-
-def _time_axis(axes: Axes) -> None:
-    axes.set(yscale="log", ylabel="time per call")
-    style.log_ticks(axes.yaxis, format_seconds)
 
 
 def draw_threads(result: Result, figure: FigureBase) -> None:
@@ -47,7 +41,7 @@ def draw_threads(result: Result, figure: FigureBase) -> None:
         ratios.axvspan(crossover["low"], crossover["high"], color=style.ORANGE, alpha=0.2)
         ratios.axvline(crossover["size"], color=style.ORANGE, label=f"threads pay from about {crossover['size']:,}")
     times.set_title(f"{style.label(result.subject)}: one thread against several")
-    _time_axis(times)
+    style.time_axis(times)
     style.finish_ratio_axis(ratios, [row["ratio"] for row in points.values()])
     _size_axis(ratios, result)
     times.legend()
@@ -68,6 +62,6 @@ def draw_sizes(result: Result, figure: FigureBase) -> None:
             name = f"cliff: {slow:,} is {format_speed(finding.data['ratio'])} than {fast:,}"
             axes.plot(sizes, finding.data["seconds"], "s-", color=style.VERMILION, linewidth=2.5, label=name)
     axes.set_title(f"{style.label(result.subject)}: time against size")
-    _time_axis(axes)
+    style.time_axis(axes)
     _size_axis(axes, result)
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)

@@ -9,21 +9,17 @@ from unittest import mock
 import ipywidgets
 
 from kernelscope.errors import KernelscopeError
-from kernelscope.kernels.batched_matmul.grain import Shape
 from kernelscope.measure import machine
 from kernelscope.measure.progress import QUIET_VARIABLE
 from kernelscope.results.result import Result
 from kernelscope.speed.threads import thread_counts
-from kernelscope.subjects.grain_rules import GrainStudy
 from kernelscope.views.html import result_html
-
-MAX_SIDE = 16
 
 MEASURING, INTERRUPTED = "Measuring…", "Interrupted. Move a control to measure again."
 STALE = '<div style="opacity: 0.4">{}</div>'
 
 
-def slider(options: Mapping[str, Any], value: Any, description: str) -> ipywidgets.SelectionSlider:
+def slider(options: Mapping[str, Any] | list[int], value: Any, description: str) -> ipywidgets.SelectionSlider:
     return ipywidgets.SelectionSlider(options=options, value=value, description=description, continuous_update=False)
 
 
@@ -69,22 +65,3 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             raise
         else:
             self.status.value, self.view.value = "", self._shown
-
-
-def grain_explorer(shape: Shape, threads: int) -> Explorer:
-    def measure(m: int, k: int, n: int, grain: int, threads: int) -> Result:
-        return GrainStudy((m, k, n), threads, quick=True).try_grain(grain)
-
-    sides = {
-        name: ipywidgets.IntSlider(
-            side, min=1, max=max(MAX_SIDE, side), description=name.upper(), continuous_update=False
-        )
-        for name, side in zip("mkn", shape, strict=True)
-    }
-    grains = [2**power for power in range(16)]
-    return Explorer(
-        measure,
-        **sides,
-        grain=ipywidgets.SelectionSlider(options=grains, value=64, description="grain", continuous_update=False),
-        threads=threads_control(threads),
-    )
