@@ -190,3 +190,10 @@ def replayed(finding, fn, args, kwargs=None):
     except Reproduced as fault:
         return fault.status
     return "ok"
+
+
+def parse_all(values):
+    """A notebook's parameters, each as a Session reads it."""
+    from kernelscope.reporting.parameters import PARSERS, Parameters, parse
+
+    return Parameters(**{name: parse(name, values[name]) for name in PARSERS if name in values})

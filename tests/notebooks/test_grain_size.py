@@ -8,7 +8,7 @@ import pytest
 
 import kernelscope as ks
 from kernelscope.reporting import notebooks, parameters
-from support import ROOT, command, empty_headings
+from support import ROOT, command, empty_headings, parse_all
 
 NOTEBOOK = ROOT / "notebooks/grain_size.ipynb"
 
@@ -31,7 +31,7 @@ def test_a_committed_notebook_has_no_outputs_short_cells_and_the_librarys_defaul
     values = {}
     exec(code[0].source, values)
     assert set(notebook.declared) <= set(parameters.PARSERS)
-    assert parameters.parse_all(values) == parameters.Parameters()
+    assert parse_all(values) == parameters.Parameters()
 
 
 @pytest.mark.parametrize("notebook", notebooks.find(list(notebooks.packaged())), ids=lambda notebook: notebook.name)

@@ -5,6 +5,7 @@ import pytest
 import kernelscope as ks
 from kernelscope.reporting import parameters
 from kernelscope.reporting.parameters import Parameters
+from support import parse_all
 
 EXPECTED = Parameters(sizes=[10, 1000, 10**6], shape=(2, 3, 4), max_memory=1_500_000_000, quick=True)
 
@@ -18,7 +19,7 @@ JSON = '{\n\t"sizes": [10, "1_000", 1e6], "shape": "2,3,4",\n\t"max_memory": 1.5
 def test_files_are_read_as_people_save_them(name, text, encoding, newline):
     Path(name).write_bytes(text.replace("\n", newline).encode(encoding))
     values = {parameters.spelling(key): value for key, value in parameters.read_file(Path(name)).items()}
-    assert parameters.parse_all(values) == EXPECTED
+    assert parse_all(values) == EXPECTED
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -142,10 +142,6 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
 def parse(name: str, value: object) -> Any:
     unset = value is None or (isinstance(value, str | list) and str(value).strip().lower() in UNSET)
     return getattr(Parameters, name) if unset else PARSERS[name](value, name)
-
-
-def parse_all(values: Mapping[str, object]) -> Parameters:
-    return Parameters(**{name: parse(name, values[name]) for name in PARSERS if name in values})
 
 
 def parse_untyped(value: Any) -> Any:
