@@ -13,6 +13,7 @@ from torch import nn, randn
 
 import kernelscope as ks
 from kernelscope.plans import edits, steps
+from kernelscope.plans.clones import codes_in
 from kernelscope.plans.plan import KINDS, Step
 from planning import BY_TWO, FOLD, MODEL, network, proved, result_with, runs_the_plan
 from support import HOSTILE, pasted, python
@@ -62,6 +63,8 @@ def test_a_plan_with_a_budget_warns_before_it_runs_a_call_whole_and_only_then(x,
     planned = ks.apply(proved(model := network(), (x,), BY_TWO, budget=1000), model)
     assert [runs_the_plan(planned, randn(size, 3, 6, 6)) for size in (1, 3, 500)] == [True] * 3
     assert not recwarn
+    with pytest.warns(UserWarning, match="larger"):
+        assert runs_the_plan(planned, randn(5, 3, 6, 60))
     with torch.enable_grad(), pytest.warns(UserWarning, match="runs whole"):
         assert not runs_the_plan(planned, x)
 
@@ -127,10 +130,40 @@ def test_a_copy_of_a_planned_module_has_its_own_weights_and_still_runs_the_plan(
     assert other.plan_usage.planned == 1
 
 
-def test_a_planned_module_can_be_traced_and_checked(folded, x):
+def test_a_planned_module_has_its_models_own_methods(x):
+    class Own(nn.Sequential):
+        def eval(self):
+            self.was_told = True
+            return super().eval()
+
+    planned = ks.apply(result_with(model := Own(*network()), (x,), BY_TWO), model)
+    assert (planned.eval() is planned, model.was_told, isinstance(planned, Own), len(planned)) == (True, True, True, 2)
+    nn.utils.parametrizations.weight_norm(linear := ks.apply(result_with(own := nn.Linear(6, 2), (x,), BY_TWO), own))
+    assert (list(linear.state_dict()), runs_the_plan(linear, x)) == (list(own.state_dict()), False)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.jit.trace,
+        lambda module, x: torch.jit.script(module),
+        lambda module, x: torch.fx.symbolic_trace(module),
+        lambda module, x: torch.export.export(module, (x,)).module(),
+        lambda module, x: torch.compile(module, backend="eager"),
+    ],
+    ids=["trace", "script", "fx", "export", "compile"],
+)
+def test_a_planned_module_converts_as_its_model_does(folded, x, convert):
     model, planned = folded
     planned(x)
-    torch.testing.assert_close(torch.jit.trace(planned, x)(x[:2]), model(x[:2]))
+    for module in (planned, nn.Sequential(planned)):
+        torch.testing.assert_close(convert(module, x)(x), model(x))
+
+
+def test_a_planned_module_can_be_checked(folded, x):
+    _, planned = folded
     assert ks.check(planned, (x,), only="batch").ok
 
 
@@ -160,20 +193,13 @@ def test_the_users_text_stays_text_in_the_code():
         assert pasted(result_with(echo, (), Step(steps.with_keyword, name="text", value=text)), echo=echo)() == text
 
 
-def test_each_step_is_pasted_with_all_that_it_uses():
+def test_each_step_is_pasted_with_all_that_it_uses_and_takes_none_of_the_users_names():
     for function in KINDS.values():
-        code = result_with(torch.relu, (), Step(function)).code.partition("\nplanned = ")[0]
-        exec(code, names := {})
-        members = [
-            *names.values(),
-            *(each for kind in names.values() if isinstance(kind, type) for each in vars(kind).values()),
-        ]
-        waiting = [value.__code__ for value in members if getattr(value, "__globals__", None) is names]
-        while waiting:
-            inner = waiting.pop()
-            waiting += [each for each in inner.co_consts if hasattr(each, "co_names")]
-            used = {each.argval for each in dis.get_instructions(inner) if each.opname == "LOAD_GLOBAL"}
-            assert used <= {*names, *dir(builtins)}, function
+        exec(result_with(torch.relu, (), Step(function)).code.partition("\nplanned = ")[0], names := {})
+        assert set(names) == {"__builtins__", "torch", "make_plan_steps", "plan_steps"}
+        steps_of = (dis.get_instructions(code) for code in codes_in(names["make_plan_steps"].__code__))
+        used = {each.argval for own in steps_of for each in own if each.opname == "LOAD_GLOBAL"}
+        assert used <= {*names, *dir(builtins)}, function
 
 
 def test_a_result_without_a_plan_is_refused():
@@ -183,6 +209,7 @@ def test_a_result_without_a_plan_is_refused():
         ks.apply(torch.relu, None)
 
 
+@pytest.mark.filterwarnings("ignore:.*without its plan")
 @torch.no_grad()
 def test_pasted_code_keeps_to_the_proved_shapes_and_states_its_other_conditions_first(x):
     model, sizes = network(), []

@@ -1,11 +1,16 @@
 """What the guard must notice, and what must not cost a plan its calls."""
 
+import copy
 import functools
+import gc
+import os
+import threading
 import types
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from torch import nn, randn
 
 import kernelscope as ks
@@ -17,7 +22,7 @@ from planning import BY_TWO, FOLD, MODEL, network, proved, result_with, runs_the
 X = randn(5, 3, 6, 6)
 
 CENTRES = False
-model = step_count = None
+model = step_count = anneal_count = None
 
 
 @pytest.fixture(autouse=True)
@@ -82,19 +87,96 @@ class Settings:
     centres = False
 
 
-def test_a_flag_is_noticed_wherever_the_code_reads_it():
-    options, flag, listed = types.SimpleNamespace(centres=False), torch.tensor(False), [False]
+def test_a_flag_is_noticed_wherever_the_code_reads_it(monkeypatch):
+    options, local, listed = types.SimpleNamespace(use_mean=False), threading.local(), [False]
+    local.centres = False
 
-    def centred(x):
-        return x - x.mean(0) if CENTRES or Settings.centres or options.centres or flag or listed[0] else x.exp()
+    def centred(x, kind="mean"):
+        flags = CENTRES, Settings.centres, getattr(options, f"use_{kind}"), local.centres, listed[0]
+        return x - x.mean(0) if any(flags) or os.environ.get("CENTRES") else x.exp()
 
     planned = ks.apply(proved(centred, (X,), BY_TWO), centred)
-    setters = [functools.partial(setattr, holder, "centres") for holder in (Settings, options)]
+    setters = [
+        functools.partial(setattr, *place)
+        for place in ((Settings, "centres"), (options, "use_mean"), (local, "centres"))
+    ]
     setters += [functools.partial(globals().__setitem__, "CENTRES"), functools.partial(listed.__setitem__, 0)]
-    for put in (*setters, flag.fill_):
+    setters.append(lambda value: monkeypatch.setenv("CENTRES", "1") if value else monkeypatch.delenv("CENTRES"))
+    for put in setters:
         for value in (True, False):
             put(value)
             assert runs_the_plan(planned, X) != value
+
+
+def test_a_flag_in_a_tensor_is_noticed():
+    model, flag = network(), torch.tensor(False)
+    planned = ks.apply(result_with(fn := lambda x: model(x) + bool(flag), (X,), FOLD), fn)
+    assert [runs_the_plan(planned, X), flag.fill_(True) and runs_the_plan(planned, X)] == [True, False]
+
+
+@pytest.mark.parametrize("switch", [lambda strength: strength > 0, lambda strength: strength.item() > 1000])
+@pytest.mark.parametrize(("other", "splits"), [(lambda x: x - x.mean(0), False), (torch.sin, True)])
+def test_a_branch_on_a_buffer_rules_a_split_out_if_its_other_side_mixes_the_samples(switch, other, splits):
+    strength = torch.zeros(())
+    assert bool(proved(lambda x: other(x) if switch(strength) else x.exp(), (X,), BY_TWO).details["plan"]) == splits
+
+
+def test_a_patched_class_of_torchs_is_noticed(monkeypatch):
+    planned = ks.apply(result_with(model := network(), (X,), FOLD), model)
+    planned(X)
+    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda self, input: input)
+    assert not runs_the_plan(planned, X)
+
+
+def test_writes_through_a_view_that_dlpack_has_lent_are_noticed():
+    planned = ks.apply(result_with(model := network(), (X,), FOLD), model)
+    planned(X)
+    view = torch.from_dlpack(model[0].weight.detach())
+    for _ in range(3):
+        planned(X), planned(X)
+        view += 1
+        assert not runs_the_plan(planned, X)
+
+
+def test_a_plan_that_is_dropped_leaves_no_mark_on_the_weights():
+    ks.apply(result_with(model := network(), (X,), FOLD), model)(X)
+    gc.collect()
+    assert not torch._C._is_cow_tensor(model[0].weight)
+
+
+def test_weights_that_a_call_swaps_and_puts_back_are_not_copied():
+    model = network()
+    average = model[0].weight.clone()
+
+    def predict(x):
+        kept = model[0].weight.clone()
+        model[0].weight.data.copy_(average)
+        output = model(x)
+        model[0].weight.data.copy_(kept)
+        return output
+
+    assert proved(predict, (X,), FOLD).details["plan"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda model, ids: model.save_pretrained("saved"),
+        lambda model, ids: model(ids, output_hidden_states=True),
+        lambda model, ids: model(ids, labels=ids),
+        lambda model, ids: model.requires_grad_(False),
+    ],
+)
+def test_ordinary_use_of_a_transformers_model_does_not_stop_its_plan(act):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model, ids = (
+        transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=50, **sizes)).eval(),
+        torch.randint(50, (4, 5)),
+    )
+    planned = ks.apply(proved(model, (ids,), BY_TWO), model)
+    act(model, ids)
+    assert runs_the_plan(planned, ids), planned.plan_usage
 
 
 def test_a_function_that_was_edited_since_its_proof_runs_as_it_is():
@@ -112,30 +194,60 @@ def test_arguments_may_come_by_name_and_a_default_may_be_spelt_out():
     assert [runs_the_plan(planned, X, by=X), runs_the_plan(planned, X, mix=0.5)] == [False, False]
 
 
+class Decay:
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def after_step(self):
+        if self.trainer.steps == 3:
+            self.trainer.optimizer.param_groups[0]["lr"] /= 10
+
+
+class Counting(torch.optim.Adam):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        return super().step()
+
+
 class Trainer:
+    """At some steps only, it logs, lowers its rate, and keeps a copy of its model."""
+
     def __init__(self):
+        torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(6, 6), nn.Sequential(nn.Linear(6, 6), nn.Tanh()))
-        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.optimizer = Counting(self.model.parameters(), 0.1)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
-        self.epoch, self.steps, self.losses = 0, 0, []
+        self.epoch, self.steps, self.losses, self.callbacks, self.kept = 0, 0, [], [Decay(self)], None
 
     def step(self, x):
         self.optimizer.zero_grad()
         (loss := self.model(x).square().mean()).backward()
         self.optimizer.step()
         self.steps += 1
-        self.losses.append(loss.item())
+        self.callbacks[0].after_step()
+        if self.steps % 2 == 0:
+            self.losses.append(loss.item() + self.epoch)
+        if self.steps == 5:
+            self.kept = copy.deepcopy(self.model)
 
 
 @torch.enable_grad()
-def test_a_trainers_counters_logs_and_schedule_do_not_stop_its_plan():
-    trainer = Trainer()
-    result = proved(trainer.step, (X,), Step(edits.checkpoint, model=Named("self.model"), names=["1"]))
-    planned = ks.apply(result, trainer.step)
-    for trainer.epoch in range(3):
-        planned(X)
-        trainer.scheduler.step()
-    assert (planned.plan_usage.planned, trainer.steps, len(trainer.losses)) == (3, 3, 3)
+def test_what_a_trainer_does_at_some_steps_only_happens_as_without_the_plan():
+    bare, trainer = Trainer(), Trainer()
+    plan = (
+        Step(edits.checkpoint, model=Named("self.model"), names=["1"]),
+        Step(edits.with_optimizer, optimizer=Named("self.optimizer"), kind="fused"),
+    )
+    planned, seen = ks.apply(proved(trainer.step, (X,), *plan), trainer.step), []
+    for own, step in ((bare, bare.step), (trainer, planned)):
+        for own.epoch in range(7):
+            step(X)
+            own.scheduler.step()
+        seen.append((own.losses, own.model(X), own.kept(X), own.optimizer.count, own.optimizer.param_groups[0]["lr"]))
+    torch.testing.assert_close(*seen)
+    assert (planned.plan_usage.planned >= 5, type(trainer.kept)) == (True, nn.Sequential)
 
 
 def counting(x):
@@ -145,28 +257,30 @@ def counting(x):
 
 
 def annealed(x):
-    global step_count
-    step_count += 1
-    return model(x) * rate()
+    global anneal_count
+    anneal_count += 1
+    return model(x) * (rate() if anneal_count > 100 else 1)
 
 
 def rate():
-    return 1 if step_count < 100 else 0.5
+    return 100 / anneal_count
 
 
-def test_a_global_that_the_call_assigns_is_kept_up_and_one_that_others_would_miss_rules_clones_out(monkeypatch):
-    monkeypatch.setitem(globals(), "model", network())
-    monkeypatch.setitem(globals(), "step_count", 0)
-    planned = ks.apply(proved(counting, (X,), FOLD), counting)
-    assert ([runs_the_plan(planned, X) for _ in range(2)], step_count) == ([True, True], 4)
-    assert proved(annealed, (X,), FOLD).details["plan"] is None
-    assert proved(counting, (X,), BY_TWO).details["plan"] is None  # it would count each piece
+def test_a_call_that_counts_gets_only_plans_that_suit_any_branch_and_keep_its_count(monkeypatch):
+    for name, value in (("model", network()), ("step_count", 0), ("anneal_count", 0)):
+        monkeypatch.setitem(globals(), name, value)
+    checkpoint = Step(edits.checkpoint, model=MODEL, names=["1"])
+    planned = ks.apply(proved(counting, (X,), checkpoint), counting)
+    assert ([runs_the_plan(planned, X) for _ in range(2)], globals()["step_count"]) == ([True, True], 4)
+    refused = (annealed, checkpoint), (counting, BY_TWO), (counting, FOLD), (counting, Step(steps.without_autograd))
+    assert [proved(fn, (X,), step).details["plan"] for fn, step in refused] == [None] * 4
 
 
-def test_a_hook_that_files_outputs_under_its_module_rules_clones_out():
+def test_a_hook_that_files_outputs_under_its_module_finds_them_there():
     model, seen = network(), {}
     model.register_forward_hook(lambda module, args, output: seen.update({module: output}))
-    assert proved(model, (X,), FOLD).details["plan"] is None
+    planned = ks.apply(result_with(model, (X,), FOLD), model)
+    assert (planned(X) is seen[model], planned.plan_usage.planned) == (True, 1)
 
 
 def test_the_users_own_modules_are_not_touched_even_during_a_call():

@@ -21,7 +21,7 @@ from kernelscope.plans.signature import Signature
 from kernelscope.results.values import Named
 from kernelscope.speed.late_proof import prove
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*may need")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(may need|without its plan)")
 
 
 class Net(nn.Module):

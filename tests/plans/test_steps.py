@@ -4,13 +4,14 @@ import copy
 import random
 import sys
 import threading
+import types
 
 import pytest
 import torch
 from torch import nn, randn
 
 from kernelscope.plans import edits, steps
-from kernelscope.plans.clones import on_clones
+from kernelscope.plans.clones import clone_of, on_clones
 
 
 def in_a_new_thread(look):
@@ -132,3 +133,41 @@ def test_a_fused_step_is_fused_and_a_scheduler_follows_it(recwarn):
     assert "aten::_fused_adamw_" in {event.name for event in profile.events()}
     assert optimizer.param_groups[0]["lr"] == 0.05
     assert not [warning for warning in recwarn if "lr_scheduler" in str(warning.message)]
+
+
+class Logging(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.log, self.options = [], types.SimpleNamespace(scale=2)
+
+    def forward(self, x):
+        self.log.append(len(x))
+        return (super().forward(x) * self.options.scale).tanh()
+
+
+def test_a_checkpoints_second_run_sees_the_module_as_its_first_did():
+    seen, x, weights = [], randn(5, 6), {"weight": randn(6, 6).requires_grad_(), "bias": randn(6)}
+    for wrap in (lambda module: module, lambda module: on_clones(module, edits.checkpoint(module, [""]))):
+        run = wrap(module := Logging())
+        with torch.nn.utils.stateless._reparametrize_module(module, weights):
+            output = run(x)
+        module.options.scale = 3
+        seen.append((torch.autograd.grad(output.sum(), weights["weight"]), module.log))
+    torch.testing.assert_close(*seen)
+
+
+def test_a_checkpoint_sets_no_generator_back_that_the_call_does_not_draw_from():
+    model, draws = nn.Sequential(nn.Linear(6, 6), nn.Tanh()), []
+    model[0].register_forward_hook(lambda *_: draws.append(in_a_new_thread(random.random)))
+    on_clones(model, edits.checkpoint(model, [""], draws=["torch"]))(randn(5, 6)).sum().backward()
+    assert len(set(draws)) == 2
+
+
+def test_a_registry_of_subclasses_does_not_hear_of_a_clone():
+    registry = []
+
+    class Registered(nn.Tanh):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    assert (isinstance(clone_of(Registered()), Registered), registry) == (True, [])

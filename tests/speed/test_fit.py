@@ -12,7 +12,7 @@ from support import only_error, pasted, peak_of, python
 
 KIB = 1024
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*may need")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(may need|without its plan)")
 
 
 @pytest.fixture(autouse=True)

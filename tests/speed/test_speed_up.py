@@ -208,7 +208,7 @@ def test_a_graph_that_nothing_uses_is_not_built_and_one_that_is_returned_stays(c
     model[1].running_mean.normal_()
 
     def scores(x):
-        clock.spend(1e-3 * (1 + torch.is_grad_enabled()) * (1 if "forward" in vars(model[1]) else 2))
+        clock.spend(1e-3 * (1 + torch.is_grad_enabled()) * (1 if hasattr(model[1], "_clone_of") else 2))
         return model(x)
 
     def detached(x):

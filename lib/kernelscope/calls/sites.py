@@ -86,7 +86,7 @@ def _site(op: str, frames: Iterable[tuple[FrameType, int]], module_names: Mappin
         if frame.f_code is from_the_top.__code__:
             break
         if frame.f_code is nn.Module._call_impl.__code__:
-            module = module or module_names.get(id(vars(own := frame.f_locals["self"]).get("_clone_of", own)))
+            module = module or module_names.get(id(vars(type(own := frame.f_locals["self"])).get("_clone_of", own)))
         elif (file.startswith(f"{_TORCH}optim/") or not file.startswith((_TORCH, *_OURS))) and not source:
             if file.startswith(LIBRARIES):
                 library = library or cite(file, line)

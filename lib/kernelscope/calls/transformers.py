@@ -11,8 +11,11 @@ MASK = "attention_mask"
 # Where a model's config keeps its kind of attention. The property without `_internal` would set its sub-configs' too.
 ATTENTION_SETTING = "config._attn_implementation_internal"
 
-# These attributes say where a model came from. The last is another number in every process.
-PROVENANCE = ("name_or_path", "_commit_hash", "transformers_version", "_original_object_hash")
+# These attributes say where a model came from, or what was once done with it. The hash differs in every process.
+PROVENANCE = (
+    *("name_or_path", "_commit_hash", "transformers_version", "_original_object_hash", "architectures"),
+    *("_output_capturing_hooks_installed", "_gradient_checkpointing_func", "config.dtype", "config.problem_type"),
+)
 
 # What a label holds where there is nothing to predict.
 IGNORED_LABEL = -100
@@ -45,6 +48,11 @@ def cache_paths(output: Any) -> list[str]:
 
 def takes_a_batch(module: nn.Module) -> bool:
     return _has_base(module, "PreTrainedModel", "ModelMixin")
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """A model keeps these after it was once asked for hidden states. They act only in a call that asks again."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def side_of(name: str) -> str:

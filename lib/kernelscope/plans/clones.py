@@ -1,13 +1,17 @@
-"""Running a call on shallow clones of the modules that a plan changes, so that the user's own are never patched.
+"""Running a call on clones of the modules that a plan changes, so that the user's own are never patched.
 
-Whatever leads from the function to such a module is cloned too: its parents, an object that holds it, a closure.
-All else is shared, the weights included. The code that a user pastes is cut from this file.
+A clone shares its original's attributes, weights included, and differs only in those that the plan sets. Whatever
+leads from the function to such a module is cloned too: its parents, an object that holds it, a closure.
+The code that a user pastes is cut from this file.
 """
 
 import collections
+import copy
+import dis
 import functools
+import gc
+import operator
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,7 +21,7 @@ from torch import nn
 
 Function = Callable[..., Any]
 
-# An object, one of its attributes, and what makes that attribute's new value from the object's clone.
+# An object, one of its attributes, and what makes that attribute's new value, or a property, from the object's clone.
 Edit = tuple[Any, str, Callable[[Any], Any]]
 
 # A longer container is data, and holds no model.
@@ -43,16 +47,56 @@ def can_be_cloned(value: object) -> bool:
     kind = type(value)
     if isinstance(value, nn.Module | torch.optim.Optimizer | types.SimpleNamespace):
         return True
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not getattr(kind, "__slots__", ())
+    is_plain = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
     return is_plain and hasattr(value, "__dict__") and not is_of_the_system(kind.__module__)
 
 
-def shallow_clone(value: Any) -> Any:
-    clone = types.SimpleNamespace() if type(value) is types.SimpleNamespace else object.__new__(type(value))
-    vars(clone).update(vars(value))
-    if isinstance(value, nn.Module):
-        vars(clone).setdefault("_clone_of", value)
+def original_of(value: Any) -> Any:
+    return vars(type(value)).get("_clone_of", value)
+
+
+def clone_of(original: Any, **own: Any) -> Any:
+    """Of a subclass that has `own` members. To save, copy, compare or change it is to do so to the original."""
+    kind = type(original)
+    members = {
+        "__class__": property(lambda _: original.__class__),
+        "__getattr__": lambda _, name: getattr(original, name),
+        "__setattr__": lambda _, name, value: setattr(original, name, original_of(value)),
+        "__delattr__": lambda _, name: delattr(original, name),
+        "__eq__": lambda _, other: original == original_of(other),
+        "__hash__": lambda _: hash(original),
+        "__copy__": lambda _: copy.copy(original),
+        "__deepcopy__": None,
+        "__reduce_ex__": lambda *_: (operator.getitem, ([original], 0)),
+        "__del__": lambda _: None,
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "_clone_of": original,
+    }
+    # Neither a metaclass nor __init_subclass__ may hear of it, since they may keep a registry.
+    quiet = type("Quiet", (), {"__init_subclass__": lambda _: None, "__slots__": ()})
+    is_a_namespace = kind is types.SimpleNamespace  # its attributes cannot be shared
+    clone: Any = object.__new__(
+        type.__new__(type(kind), kind.__name__, (quiet, *[kind][is_a_namespace:]), members | own)
+    )
+    object.__setattr__(clone, "__dict__", vars(original))
     return clone
+
+
+class Redirected(collections.UserDict[Any, Any]):
+    """A dict as it is now, with each value passed through `change`. A write goes to the dict."""
+
+    def __init__(self, data: dict[Any, Any], change: Callable[[Any, Any], Any]) -> None:
+        self.data, self.change = data, change
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.change(key, self.data[key])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.data[key] = original_of(value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ([self.data], 0)
 
 
 def globals_of(function: types.FunctionType) -> list[str]:
@@ -64,19 +108,20 @@ def globals_of(function: types.FunctionType) -> list[str]:
 def held_by(value: Any) -> list[Any]:
     """What a clone of it could hold in another form."""
     if type(value) in (dict, collections.OrderedDict):
-        return [item for key, item in list(value.items())[:MAX_ITEMS] if not str(key).endswith("_hooks")]
+        return list(value.values())[:MAX_ITEMS]
     if type(value) is tuple or (type(value) is list and all(map(callable, value))):
         return list(value[:MAX_ITEMS])
     if type(value) is functools.partial:
-        return [value.func, value.args, value.keywords]
+        return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, types.CellType):
         return [] if value == types.CellType() else [value.cell_contents]
     if isinstance(value, types.FunctionType):
         used = map(value.__globals__.get, globals_of(value))
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *used]
-    return [vars(value)] if can_be_cloned(value) else []
+        return [value.__closure__, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *used]
+    attributes = list(vars(value).items()) if can_be_cloned(value) else []
+    return [item for name, item in attributes if not name.endswith("_hooks")]
 
 
 def leading_to(targets: list[Any], roots: list[Any]) -> set[int]:
@@ -95,117 +140,110 @@ def leading_to(targets: list[Any], roots: list[Any]) -> set[int]:
     return set(found)
 
 
+def names_of(function: Any, *opnames: str) -> set[str]:
+    instructions = (each for code in codes_in(function.__code__) for each in dis.get_instructions(code))
+    return {each.argval for each in instructions if each.opname in opnames}
+
+
+def functions_with(scope: dict[str, Any]) -> list[types.FunctionType]:
+    """Every function, method and lambda that has these globals."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # or the search would pass over them
+    found = [each for each in gc.get_referrers(scope) if isinstance(each, types.FunctionType)]
+    if was_frozen:
+        gc.freeze()
+    return found
+
+
+class Globals(dict[str, Any]):
+    """A module's variables as they are now, with clones for some. What a function assigns stays here until `flush`."""
+
+    def __init__(self, function: Any, of: Callable[[Any], Any]) -> None:
+        self.original, self.of, self.assigned = function.__globals__, of, names_of(function, "STORE_GLOBAL")
+        self.update({name: item for name, item in self.original.items() if name.startswith("__")})
+        for other in functions_with(self.original) if self.assigned else ():
+            is_another = other.__qualname__ != function.__qualname__
+            if is_another and (shared := self.assigned & names_of(other, "LOAD_GLOBAL", "STORE_GLOBAL")):
+                raise LookupError(f"{other.__name__} would not see what the call assigns to the global {min(shared)}")
+
+    def __missing__(self, name: str) -> Any:
+        return self.of(self.original[name])
+
+    def flush(self) -> None:
+        for name in self.assigned & self.keys():
+            self.original[name] = original_of(self.pop(name))
+
+
 class Clones:
-    """Each clone's attributes and variables are kept equal to its original's, apart from the edits."""
+    """Of the edited objects, and of all that leads to them from the roots."""
 
     def __init__(self, roots: list[Any], edits: list[Edit]) -> None:
-        self.clones: dict[int, Any] = {}
-        self.originals: dict[int, Any] = {}
-        self.tables: list[dict[Any, Any]] = []  # in pairs: each original, and then its clone
-        self.names: dict[int, set[str]] = {}  # the only ones that are followed in a table of globals
-        targets: list[Any] = [vars(holder) for holder, _, _ in edits]
-        for holder, name, _ in edits:  # setattr may write to these
-            if isinstance(holder, nn.Module) and name != "forward":
-                targets += [holder._parameters, holder._buffers, holder._modules]
-        self.leading = leading_to([*(holder for holder, _, _ in edits), *targets], roots)
+        self.clones: dict[int, tuple[Any, Any]] = {}
+        self.globals: list[Globals] = []
+        self.leading = leading_to([holder for holder, _, _ in edits], roots)
         for root in roots:
             self.clone(root)
         for holder, name, make in edits:
-            setattr(self.of(holder), name, make(self.of(holder)))
-        self.versions = self.read_versions()
-        self.seen = list(map(self.entries, self.tables))
+            value = make(self.of(holder))
+            fixed = property(functools.partial(lambda value, _: value, value))
+            type.__setattr__(type(self.of(holder)), name, value if isinstance(value, property) else fixed)
 
     def of(self, value: Any) -> Any:
-        return self.clones.get(id(value), value)
-
-    def keep(self, original: Any, clone: Any) -> Any:
-        self.clones[id(original)], self.originals[id(clone)] = clone, original
-        if isinstance(original, dict):
-            self.tables += [original, clone]
-        return clone
+        return self.clones.get(id(value), (None, value))[1]
 
     def clone(self, value: Any) -> Any:
-        if id(value) in self.clones or id(value) not in self.leading:
-            return self.of(value)
-        if isinstance(value, dict):
-            self.keep(value, type(value)()).update({key: self.clone(item) for key, item in list(value.items())})
-        elif isinstance(value, list):
-            self.keep(value, []).extend(map(self.clone, value))
-        elif isinstance(value, tuple):
-            self.keep(value, tuple(map(self.clone, value)))
-        elif isinstance(value, functools.partial):
-            func, args, keywords = map(self.clone, held_by(value))
-            self.keep(value, functools.partial(func, *args, **keywords))
-        elif isinstance(value, types.MethodType):
-            self.keep(value, types.MethodType(*map(self.clone, held_by(value))))
-        elif isinstance(value, types.CellType):
-            cell = self.keep(value, types.CellType())
-            cell.cell_contents = self.clone(value.cell_contents)
-        elif isinstance(value, types.FunctionType):
-            self.clone_function(value)
-        else:
-            clone = self.keep(value, shallow_clone(value))
-            own = self.keep(vars(value), vars(clone))
-            own.update({name: self.clone(item) for name, item in list(vars(value).items())})
+        if id(value) in self.leading and id(value) not in self.clones:
+            # These are made before what they hold, which may lead back to them.
+            if isinstance(value, dict):
+                self.clones[id(value)] = value, Redirected(value, lambda key, item: self.of(item))
+            elif isinstance(value, types.CellType):
+                self.clones[id(value)] = value, types.CellType()
+            elif can_be_cloned(value):
+                self.clones[id(value)] = value, clone_of(value, **self.redirections(value))
+            else:
+                self.leading.remove(id(value))
+            parts = list(map(self.clone, held_by(value)))
+            if id(value) not in self.clones:
+                self.clones[id(value)] = value, self.rebuilt(value, parts)
+            elif isinstance(value, types.CellType):
+                self.of(value).cell_contents = parts[0]
         return self.of(value)
 
-    def clone_function(self, function: types.FunctionType) -> None:
-        original, names = function.__globals__, globals_of(function)
-        is_redirected = any(id(original.get(name)) in self.leading for name in names)
-        if is_redirected and id(original) not in self.clones:
-            own = self.keep(original, {name: item for name, item in original.items() if name.startswith("__")})
-            self.names[id(original)] = self.names[id(own)] = set()
-        scope = self.of(original) if is_redirected else original
-        parts = self.clone(function.__defaults__), self.clone(function.__closure__)
-        clone = self.keep(function, types.FunctionType(function.__code__, scope, function.__name__, *parts))
-        clone.__kwdefaults__, clone.__dict__ = self.clone(function.__kwdefaults__), function.__dict__
-        if is_redirected:
-            self.names[id(original)].update(names)
-            scope.update({name: self.clone(original[name]) for name in names if name in original})
+    def redirections(self, holder: Any) -> dict[str, property]:
+        held = vars(holder) | (holder._modules if isinstance(holder, nn.Module) else {})
+        names = [name for name, item in held.items() if id(item) in self.leading and not name.endswith("_hooks")]
+        return {
+            name: property(functools.partial(lambda name, _: self.of(getattr(holder, name)), name)) for name in names
+        }
 
-    def read_versions(self) -> list[int]:
-        return list(map(torch._C._dynamo.guards.dict_version, self.tables))
-
-    def entries(self, table: dict[Any, Any]) -> dict[Any, Any]:
-        return (
-            {name: table[name] for name in self.names[id(table)] & table.keys()}
-            if id(table) in self.names
-            else {**table}
-        )
-
-    def carry(self, source: int, target: int, counterparts: dict[int, Any]) -> None:
-        before, now = self.seen[source], self.entries(self.tables[source])
-        for key in before.keys() - now.keys():
-            self.tables[target].pop(key, None)
-            self.seen[target].pop(key, None)
-        for key, item in now.items():
-            if key not in before or item is not before[key]:
-                self.tables[target][key] = self.seen[target][key] = counterparts.get(id(item), item)
-        self.seen[source] = now
-
-    def synchronize(self) -> None:
-        before, self.versions = self.versions, self.read_versions()
-        for index in range(0, len(before), 2) if before != self.versions else ():
-            if before[index : index + 2] != self.versions[index : index + 2]:
-                self.carry(index + 1, index, self.originals)
-                self.carry(index, index + 1, self.clones)
+    def rebuilt(self, value: Any, parts: list[Any]) -> Any:
+        """What cannot be changed is made anew from the clones of its parts."""
+        if isinstance(value, list | tuple):
+            items = [*parts, *value[MAX_ITEMS:]]
+            return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, functools.partial):
+            keywords = {name: self.of(item) for name, item in value.keywords.items()}
+            return functools.partial(self.of(value.func), *map(self.of, value.args), **keywords)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(*parts)
+        scope = value.__globals__
+        if any(id(scope.get(name)) in self.clones for name in globals_of(value)):
+            self.globals.append(scope := Globals(value, self.of))
+        clone = types.FunctionType(value.__code__, scope, value.__name__, parts[1], parts[0])
+        clone.__kwdefaults__ = {name: self.of(item) for name, item in (value.__kwdefaults__ or {}).items()}
+        clone.__dict__ = value.__dict__
+        return clone
 
 
 def on_clones(fn: Function, *changes: Iterable[Edit], arguments: Iterable[Any] = ()) -> Function:
-    """The function with these changes made. `arguments` has the models that it is passed, or what holds them.
-
-    What a call sets on a clone is set on the original when the call ends.
-    """
-    clones, lock = Clones([fn, *arguments], [edit for change in changes for edit in change]), threading.RLock()
-    of = clones.of
+    """The function with these changes made. `arguments` has the models that it is passed, or what holds them."""
+    clones = Clones([fn, *arguments], [edit for change in changes for edit in change])
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with lock:
-            clones.synchronize()
         try:
-            return of(fn)(*map(of, args), **{name: of(value) for name, value in kwargs.items()})
+            return clones.of(fn)(*map(clones.of, args), **{name: clones.of(value) for name, value in kwargs.items()})
         finally:
-            with lock:
-                clones.synchronize()
+            for scope in clones.globals:
+                scope.flush()
 
     return call

@@ -20,7 +20,7 @@ from kernelscope.results.values import Named, Unsaved, encode
 
 WIDTH = 116
 
-RESULT = "planned"
+RESULT, STEPS = "planned", "plan_steps"
 
 
 def _defined(statement: ast.stmt) -> list[str]:
@@ -40,7 +40,7 @@ def _statements() -> list[tuple[ast.stmt, str]]:
 
 
 def _definitions(kinds: Iterable[str]) -> str:
-    needed, imports, chosen = {"torch", *kinds}, set[str](), list[str]()
+    needed, imports, chosen = {"types", *kinds}, set[str](), list[str]()
     for statement, text in reversed(_statements()):  # each needs only what stands above it
         if needed.intersection(_defined(statement)):
             needed |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
@@ -48,7 +48,11 @@ def _definitions(kinds: Iterable[str]) -> str:
                 imports.add(text)
             else:
                 chosen.insert(0, text)
-    return "\n\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])
+    body = "\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])
+    body = (
+        f'"""Inside a function, these take none of your names."""\n{body}\n\nreturn types.SimpleNamespace(**locals())'
+    )
+    return f"import torch\n\n\ndef make_{STEPS}():\n{textwrap.indent(body, '    ')}\n\n\n{STEPS} = make_{STEPS}()"
 
 
 def _literal(value: Any, function: str) -> str:
@@ -79,10 +83,10 @@ def _argument(name: str, value: Any, function: str) -> str:
 
 def _expression(step: Step, inner: list[str], function: str) -> str:
     arguments = [*inner, *(f"{name}={_literal(value, function)}" for name, value in step.settings.items())]
-    if len(line := f"{step.kind}({', '.join(arguments)})") + len(f"{RESULT} = ") <= WIDTH and "\n" not in line:
+    if len(line := f"{STEPS}.{step.kind}({', '.join(arguments)})") + len(f"{RESULT} = ") <= WIDTH and "\n" not in line:
         return line
     rows = [*(f"    {name}," for name in inner), *(_argument(*item, function) for item in step.settings.items())]
-    return "\n".join([f"{step.kind}(", *rows, ")"])
+    return "\n".join([f"{STEPS}.{step.kind}(", *rows, ")"])
 
 
 def _statement(layer: list[Step], inner: str, function: str, passed: list[str]) -> str:
@@ -90,7 +94,7 @@ def _statement(layer: list[Step], inner: str, function: str, passed: list[str]) 
         return f"{RESULT} = {_expression(layer[0], [inner], function)}"
     rows = [f"{row}," for row in (inner, *(_expression(step, [], function) for step in layer))]
     rows += [f"arguments=[{', '.join(passed)}],"] if passed else []
-    return "\n".join([f"{RESULT} = on_clones(", *(textwrap.indent(row, "    ") for row in rows), ")"])
+    return "\n".join([f"{RESULT} = {STEPS}.on_clones(", *(textwrap.indent(row, "    ") for row in rows), ")"])
 
 
 def function_name(call: Call) -> str:
@@ -116,4 +120,4 @@ def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str]) -> str:
     first = [f"# {row}" for comment in comments for row in textwrap.wrap(comment, WIDTH)]
     kinds = [*(step.kind for step in plan), *("on_clones" for step in plan if step.is_edit)]
     last = [_statement(layer, RESULT if index else function, function, passed) for index, layer in enumerate(layers)]
-    return "\n".join([*first, _definitions(kinds), "", "", *last, ""])
+    return "\n".join([*first, _definitions(kinds), *last, ""])

@@ -4,6 +4,8 @@ The code that a user pastes is cut from this file.
 """
 
 import collections
+import contextlib
+import copy
 import functools
 import random
 import threading
@@ -16,7 +18,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from kernelscope.plans.clones import Edit, Function, shallow_clone
+from kernelscope.plans.clones import Edit, Function, Redirected, can_be_cloned, clone_of
 from kernelscope.plans.pieces import split
 from kernelscope.plans.steps import compiled, laid_out
 
@@ -44,22 +46,19 @@ def with_attribute(model: nn.Module, paths: list[str], value: Any) -> Iterator[E
 
 def with_weights(model: nn.Module, names: list[str], layout: str) -> Iterator[Edit]:
     """It keeps a copy of those weights, which serves while gradients are off."""
-    copies = {weight: laid_out(weight.detach(), layout) for weight in map(model.get_parameter, names)}
+    copies: dict[Any, Tensor] = {
+        weight: laid_out(weight.detach(), layout) for weight in map(model.get_parameter, names)
+    }
 
-    class Weights(collections.UserDict[str, Any]):
-        """A module's table of weights. Whoever lists it, as an optimizer or `state_dict` does, gets the real ones."""
-
-        def __init__(self, clone: nn.Module) -> None:
-            self.data = clone._parameters
-            vars(self).update(items=self.data.items, values=self.data.values)
-
-        def __getitem__(self, name: str) -> Any:
-            weight = self.data[name]
-            return weight if torch.is_grad_enabled() else copies.get(weight, weight)
+    def served(module: nn.Module, name: str, clone: nn.Module) -> Any:
+        weight: Any = module._parameters[name]
+        return weight if torch.is_grad_enabled() else copies.get(weight, weight)
 
     for module in model.modules():
-        if any(weight in copies for weight in module.parameters(recurse=False)):
-            yield module, "_parameters", Weights
+        for name, weight in module._parameters.items():
+            if weight in copies:
+                getter = property(functools.partial(served, module, name))
+                yield module, name, functools.partial(lambda getter, clone: getter, getter)
 
 
 def folding_norms(model: nn.Module, pairs: dict[str, str], layout: str | None = None) -> Iterator[Edit]:
@@ -104,82 +103,101 @@ def with_optimizer(optimizer: Any, kind: str) -> Iterator[Edit]:
             momenta.add(state.get("momentum_buffer") is None)
         return len(momenta) == 1
 
+    flags = {"fused": kind == "fused", "foreach": kind == "foreach"}
+    own = clone_of(
+        optimizer, param_groups=property(lambda _: [Redirected(each, flags.get) for each in optimizer.param_groups])
+    )
+
     def step(*args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or (kind == "fused" and not can_be_fused()):  # a closure would make the gradients anew
+        """A closure would make the gradients anew, and a wrapper that is no scheduler's may do anything."""
+        scope = getattr(optimizer.step, "__globals__", None)
+        is_wrapped = "step" in vars(optimizer) and scope is not vars(torch.optim.lr_scheduler)
+        if args or kwargs or is_wrapped or (kind == "fused" and not can_be_fused()):
             return optimizer.step(*args, **kwargs)
         optimizer._opt_called = True  # as a scheduler notes
-        own, flags = shallow_clone(optimizer), {"fused": kind == "fused", "foreach": kind == "foreach"}
-        own.param_groups = [group | flags for group in optimizer.param_groups]
         return type(optimizer).step(own)
 
     yield optimizer, "step", lambda clone: step
 
 
 def snapshot(module: Any) -> Any:
-    """The module as it is now, with its own attributes and buffers, and the same weights."""
+    """The module as it is now, with its own buffers, containers and settings, and the same weights."""
     if module is None:
         return None
-    clone, buffers = shallow_clone(module), module._buffers.items()
-    own = {
-        name: each.clone() if each is not None and each.numel() <= MAX_COPIED_BUFFER else each for name, each in buffers
-    }
-    vars(clone).update(_buffers=own, _modules={name: snapshot(child) for name, child in module._modules.items()})
+    clone, own = object.__new__(module.__class__), {name: getattr(module, name) for name in vars(module)}
+    for name, value in own.items():
+        is_a_setting = can_be_cloned(value) and not (
+            callable(value) or hasattr(value, "__del__") or hasattr(value, "step")
+        )
+        if is_a_setting or (isinstance(value, dict | list | set | collections.deque) and not name.endswith("_hooks")):
+            own[name] = copy.copy(value)
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.numel() <= MAX_COPIED_BUFFER:
+            own["_buffers"][name] = buffer.clone()
+    vars(clone).update(own, _modules={name: snapshot(child) for name, child in module._modules.items()})
     return clone
 
 
-def swap_generators(devices: list[torch.device], states: Any = None) -> Any:
-    """Returns the states of Python's, NumPy's and torch's, and then sets those that are given."""
-    of_gpus = [getattr(torch, device.type).get_rng_state(device) for device in devices]
-    before = random.getstate(), numpy.random.get_state(), torch.get_rng_state(), of_gpus
-    if states:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-        for device, state in zip(devices, states[3], strict=True):
-            getattr(torch, device.type).set_rng_state(state, device)
-    return before
+def generators(kinds: Iterable[str], tensors: Iterable[Any]) -> list[tuple[Function, Function]]:
+    """How to read and how to set the state of each: torch's on the tensors' devices, and the `others`."""
+    found: list[tuple[Function, Function]] = []
+    if "others" in kinds:
+        found += [(random.getstate, random.setstate), (numpy.random.get_state, numpy.random.set_state)]
+    if "torch" in kinds:
+        found.append((torch.get_rng_state, torch.set_rng_state))
+        for device in {
+            each.device for each in tensors if isinstance(each, Tensor) and not (each.is_cpu or each.is_meta)
+        }:
+            own = getattr(torch, device.type)
+            found.append(
+                (functools.partial(own.get_rng_state, device), functools.partial(own.set_rng_state, device=device))
+            )
+    return found
 
 
-def recomputed(module: nn.Module) -> Function:
+def recomputed(module: nn.Module, draws: Iterable[str]) -> Function:
     """The second run gets the first one's random numbers, and a snapshot, so that statistics and counters move once."""
-    forward = module.forward
+    forward: Any = module.forward
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        tensors = [each for each in (*args, *kwargs.values(), *module.parameters()) if isinstance(each, Tensor)]
-        devices = list({each.device for each in tensors if each.device.type not in ("cpu", "meta")})
-        before, states = snapshot(module), list[Any]()
+        used = generators(draws, (*args, *kwargs.values(), *module.parameters()))
+        before, first = snapshot(module), list[list[Any]]()
 
         def run(*args: Any) -> Any:
-            with GENERATORS_LOCK:
-                if not states:
-                    states.append(swap_generators(devices))
+            with GENERATORS_LOCK if used else contextlib.nullcontext(), contextlib.ExitStack() as undo:
+                states = [read() for read, _ in used]
+                if not first:
+                    first.append(states)
                     return forward(*args, **kwargs)
-                is_own = isinstance(forward, types.MethodType) and forward.__self__ is module
-                again = types.MethodType(forward.__func__, snapshot(before)) if is_own else forward  # type: ignore[attr-defined]
-                later = swap_generators(devices, states[0])
-                try:
-                    return again(*args, **kwargs)
-                finally:
-                    swap_generators(devices, later)
+                for (_, put), now, then in zip(used, states, first[0], strict=True):
+                    undo.callback(put, now)
+                    put(then)
+                is_own = getattr(forward, "__self__", None) is module
+                return (types.MethodType(forward.__func__, snapshot(before)) if is_own else forward)(*args, **kwargs)
 
         return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
     return call
 
 
-def checkpoint(model: nn.Module, names: list[str]) -> Iterator[Edit]:
-    """These modules keep only their inputs, and run again in the backward pass."""
-    return new_forwards(model, names, recomputed)
+def checkpoint(model: nn.Module, names: list[str], draws: Iterable[str] = ("torch", "others")) -> Iterator[Edit]:
+    """These modules keep only their inputs, and run again in the backward pass.
+
+    Only the generators that the call `draws` from are set back for that, since other threads use them too.
+    """
+    return new_forwards(model, names, lambda clone: recomputed(clone, draws))
 
 
-def checkpoint_runs(model: nn.Module, name: str, runs: list[tuple[int, int]]) -> Iterator[Edit]:
+def checkpoint_runs(
+    model: nn.Module, name: str, runs: list[tuple[int, int]], draws: Iterable[str] = ("torch", "others")
+) -> Iterator[Edit]:
     """The same for runs of layers of an nn.Sequential, each from its start to before its stop."""
 
     def in_runs(sequence: nn.Sequential) -> Function:
         def forward(input: Any) -> Any:
             layers: list[Function] = list(sequence)
             for start, stop in sorted(runs, reverse=True):
-                layers[start:stop] = [recomputed(nn.Sequential(*list(sequence)[start:stop]))]
+                layers[start:stop] = [recomputed(nn.Sequential(*list(sequence)[start:stop]), draws)]
             return functools.reduce(lambda x, layer: layer(x), layers, input)
 
         return forward

@@ -71,6 +71,11 @@ class Step:
     def copies_weights(self) -> bool:
         return self.kind in ("folding_norms", "with_weights") or bool(self.settings.get("freezing"))
 
+    @property
+    def suits_any_branch(self) -> bool:
+        """Whether it stays right if a later call takes another way through the code, and trains or writes there."""
+        return not (self.copies_weights or self.kind in (*SPLITTING, "without_autograd", "with_inputs"))
+
     def copied(self, named: Mapping[str, Any], every: Iterable[Tensor]) -> Iterator[Tensor]:
         """The tensors of which it holds a copy. Frozen code may hold `every` one that the call reaches."""
         if self.kind == "with_weights":
@@ -123,3 +128,9 @@ def build(plan: Iterable[Step], fn: Function, named: Mapping[str, Any], argument
             on_clones(planned, *map(made, layer), arguments=arguments) if layer[0].is_edit else made(layer[0], planned)
         )
     return planned
+
+
+def elements_at_once(plan: Iterable[Step], tensors: Iterable[Tensor]) -> int:
+    """What a call's memory grows with: the elements of its arguments, or of one sample if the batch is split."""
+    first = int(any(step.kind == "split" for step in plan))
+    return sum(tensor.shape[first:].numel() for tensor in tensors if not tensor.is_nested)

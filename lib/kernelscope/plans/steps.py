@@ -8,6 +8,7 @@ import hashlib
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,7 @@ def only_at_shapes(
             return fn(*args, **kwargs)
         if otherwise is None:
             raise ValueError(f"This setting holds for tensors of shapes {shapes}, not {given}. Tune again for those.")
+        warnings.warn("This call runs without its plan, which was not proved for these shapes.", stacklevel=2)
         return otherwise(*args, **kwargs)
 
     return call

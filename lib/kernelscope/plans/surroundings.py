@@ -5,9 +5,13 @@ It is read once, as tables. Python numbers each change to a dict, so seeing that
 
 import gc
 import hashlib
+import operator
+import os
 import re
+import threading
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -21,7 +25,7 @@ from torch.optim import Optimizer
 
 from kernelscope.calls.call import name_of
 from kernelscope.calls.tensors import attributes, is_dense
-from kernelscope.calls.transformers import PROVENANCE
+from kernelscope.calls.transformers import PROVENANCE, is_idle_hook
 from kernelscope.calls.walk import globals_used, is_installed, is_opaque, is_the_users
 from kernelscope.plans.clones import MAX_ITEMS, codes_in, is_of_the_system
 
@@ -40,7 +44,10 @@ PLAIN = (
 )
 
 # A module's tables that no call reads, and notes of where a model came from.
-NEVER_READ = re.compile("|".join(("state_dict", "hooks_with_kwargs", "hooks_always_called", "_clone_of", *PROVENANCE)))
+NEVER_READ = re.compile(rf"({'|'.join(('state_dict_', 'hooks_with_kwargs', 'hooks_always_called', *PROVENANCE))})\w*$")
+
+# They are among a call's names only if it has a backward pass.
+BACKWARD_HOOKS = frozenset({"_backward_hooks", "_backward_pre_hooks"})
 
 # A longer list is data, and only its length counts. Its items would have to be looked at in every call.
 MAX_LISTED = 64
@@ -55,21 +62,21 @@ def is_flag(value: Any) -> bool:
     return is_dense(value) and value.dtype in (torch.bool, torch.uint8) and value.numel() == 1 and value.is_cpu
 
 
-def describe(value: Any) -> str:
+def describe(value: Any, *, has_gradients: bool = True) -> str:
     """What must stay the same of a value, apart from what it holds. Text may be a secret, so it is not spelt out."""
     if isinstance(value, PLAIN):
         return repr(value)
     if isinstance(value, str | bytes):
         return f"the text with the digest {digest(value)}"
     if is_dense(value):
-        form = value.dtype, value.device, tuple(value.shape), value.stride(), value.requires_grad
+        form = value.dtype, value.device, tuple(value.shape), value.stride(), value.requires_grad and has_gradients
         return f"{type(value).__name__} {form} {value.item() if is_flag(value) else ''}"
     if isinstance(value, numpy.ndarray):
         return f"a {value.dtype} array of shape {value.shape}"
     if isinstance(value, set | frozenset):
         return f"a set of {len(value)}" if len(value) > MAX_LISTED else str(sorted(map(describe, value)))
     if isinstance(value, nn.Module):
-        return f"{'a clone of ' * ('_clone_of' in vars(value))}a {type(value).__name__}"
+        return f"a {'planned ' * hasattr(type(value), 'plan_usage')}{type(value).__name__}"
     if isinstance(value, type | ModuleType) or (callable(value) and is_of_the_system(type(value).__module__)):
         return name_of(value)
     return f"a {type(value).__name__}"
@@ -97,7 +104,7 @@ class Table:
             is_data = len(source) > (MAX_ITEMS if source and callable(source[0]) else MAX_LISTED)
             return [("length", len(source))] if is_data else list(enumerate(source))
         if self.name.endswith("_hooks"):  # its keys count the hooks of the whole process
-            return list(enumerate(source.values()))
+            return list(enumerate(hook for hook in list(source.values()) if not is_idle_hook(hook)))
         if self.keys is not None:
             return [(key, item) for key, item in list(dict.items(source)) if key in self.keys]
         return [("length", len(source))] if len(source) > MAX_ITEMS else list(dict.items(source))
@@ -108,7 +115,7 @@ class Table:
             is_word = isinstance(key, str) and key.isidentifier()
             text = key if is_word or (isinstance(key, str) and key.isdigit()) else describe(key)
             name = f"{self.name}[{text}]" if self.prefix is None else self.prefix + text
-            if not (name in changing or (is_word and NEVER_READ.search(key))):
+            if not (name in changing or (self.prefix is not None and NEVER_READ.search(name))):
                 entries[f"{name} {len(entries)}" if name in entries else name] = item
         return entries
 
@@ -116,6 +123,14 @@ class Table:
 def _written(code: CodeType) -> Any:
     constants = [repr(each) if isinstance(each, tuple) else describe(each) for each in code.co_consts]
     return code.co_code, code.co_names, constants
+
+
+def _of_this_thread(value: Any) -> dict[str, Any]:
+    return {"get": value.get(None)} if isinstance(value, ContextVar) else vars(value)
+
+
+def _environment(names: list[str]) -> dict[str, Any]:
+    return {name: os.environ.get(name) for name in names}
 
 
 def _flags_of(optimizer: Optimizer) -> dict[Any, Any]:
@@ -131,7 +146,8 @@ class Surroundings:
 
     def __init__(self, roots: Mapping[str, Any], names: Collection[str] | None, changing: Collection[str]) -> None:
         self.roots, self._names, self.changing = roots, names, changing
-        self.facts: dict[str, str] = {}
+        self._has_gradients = names is None or not BACKWARD_HOOKS.isdisjoint(names)
+        self.facts = {"the callable": digest(list(map(describe, roots.values())))}
         self.tables: list[Table] = []
         self._taken, self._met, self._waiting = Counter[str](), dict[int, Any](), deque(roots.items())
         while self._waiting:
@@ -145,7 +161,7 @@ class Surroundings:
         self._others = [table for table in self.tables if not isinstance(table.source, dict | tuple)]
         self._sources, self._empty = ([table.source for table in tables] for tables in (self._dicts, self._unused))
         self._versions: list[int] = [0] * len(self._dicts)  # so that a change made meanwhile is not lost
-        self._items: list[list[int]] = [[] for _ in self._others]
+        self._items: list[list[Any] | None] = [None] * len(self._others)
         self._note_tensors()
 
     def _unique(self, name: str) -> str:
@@ -160,7 +176,10 @@ class Surroundings:
             self._waiting += table.entries.items()
 
     def _note(self, table: Table, entries: dict[str, Any]) -> None:
-        table.entries, described = entries, [(name, describe(item)) for name, item in entries.items()]
+        table.entries, described = (
+            entries,
+            [(name, describe(item, has_gradients=self._has_gradients)) for name, item in entries.items()],
+        )
         self.facts.pop(table.name, None)
         if described:
             self.facts[table.name] = digest(
@@ -187,6 +206,10 @@ class Surroundings:
                 name, vars(value), keys=["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"], prefix=f"{name}."
             )
             self._add(f"{name}.param_groups", partial(_flags_of, value))
+        elif isinstance(value, threading.local | ContextVar):
+            self._add(name, partial(_of_this_thread, value), keys=self._names, prefix=f"{name}.")
+        elif isinstance(value, type) and issubclass(value, nn.Module) and not is_the_users(value):
+            self._add(value.__name__, gc.get_referents(vars(value))[0], keys=["forward"], prefix=f"{value.__name__}.")
         elif isinstance(value, type | ModuleType):
             if is_the_users(value) and not is_of_the_system(getattr(value, "__module__", value.__name__)):
                 own = vars(value) if isinstance(value, ModuleType) else gc.get_referents(vars(value))[0]
@@ -196,7 +219,7 @@ class Surroundings:
             self._add(
                 name, partial(attributes, value) if has_slots else vars(value), keys=self._names, prefix=f"{name}."
             )
-            self._waiting += [(kind.__name__, kind) for kind in type(value).__mro__]
+            self._waiting += [(kind.__name__, kind) for kind in value.__class__.__mro__]
         if type(value).__module__.startswith("kernelscope") and hasattr(value, "__wrapped__"):  # another plan
             self._waiting.append((name, value.__wrapped__))
 
@@ -214,6 +237,9 @@ class Surroundings:
             self.facts[self._unique(f"the code of {name}")] = digest(list(map(_written, codes_in(code))))
             self._add(f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__))
             self._add(f"a global variable of {name}", function.__globals__, keys=globals_used(code), prefix="")
+            if {"environ", "getenv"} & {*code.co_names}:
+                words = [word for word in code.co_consts if isinstance(word, str) and word.isidentifier()]
+                self._add("os.environ", partial(_environment, words))
 
     def _note_tensors(self) -> None:
         self._holding = [table for table in self.tables if any(map(is_dense, table.entries.values()))]
@@ -232,7 +258,8 @@ class Surroundings:
         if any(self._empty):
             yield from (table for table in self._unused if table.source)
         for index, table in enumerate(self._others):
-            if (items := [id(item) for _, item in table.items()]) != self._items[index]:
+            items, last = [item for _, item in table.items()], self._items[index]
+            if last is None or len(items) != len(last) or not all(map(operator.is_, items, last)):
                 self._items[index] = items
                 yield table
 

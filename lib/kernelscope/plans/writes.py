@@ -2,6 +2,7 @@
 
 import os
 import re
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -35,10 +36,13 @@ class _Marks:
 
     def __init__(self) -> None:
         self.count, self.numbers = 0, dict[int, int]()
+        self.lent = weakref.WeakKeyDictionary[Any, int]()  # storages whose address others hold, with their usual users
 
     def put(self, tensor: Tensor) -> bool:
         """Whether it has the mark. NumPy or another process would write without clearing it."""
-        if not tensor.untyped_storage().resizable() or (tensor.is_cpu and tensor.is_shared()):
+        storage = tensor.untyped_storage()
+        is_lent = storage in self.lent and _users_of(tensor) > self.lent[storage]
+        if is_lent or not storage.resizable() or (tensor.is_cpu and tensor.is_shared()):
             return False
         if not _TORCH._is_cow_tensor(tensor):
             self.count += 1
@@ -49,6 +53,16 @@ class _Marks:
 
 
 _marks = _Marks()
+
+
+def _clear_marks(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.data_ptr()
+
+
+def _users_of(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return int(_TORCH._storage_Use_Count(storage._cdata))
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -88,6 +102,8 @@ class Writes:
                 (self._unmarked if is_small or not _marks.put(tensor) else self._marked).append(tensor)
         self._views = [memory_at(*bounds(tensor)) for tensor in self._unmarked if tensor.is_cpu]
         self._unmarked = [tensor for tensor in self._unmarked if not tensor.is_cpu]
+        self._users = list(map(_users_of, self._marked))
+        weakref.finalize(self, _clear_marks, self._marked).atexit = False
         self._count, self._checksums = _marks.count, list(map(_checksum, self._marked))
         self._faults, self._written = (0, 0), list[tuple[int, int]]()
         self._files = list(dict.fromkeys(path for _, _, path in self._stretches))
@@ -116,8 +132,12 @@ class Writes:
     def _has_lost_a_value(self) -> bool:
         """Some ops clear a mark although they only read, so the checksum decides."""
         count, self._count = self._count, _marks.count
-        for tensor, before in zip(self._marked, self._checksums, strict=True):
+        for tensor, before, users in zip(self._marked, self._checksums, self._users, strict=True):
             if not _TORCH._is_cow_tensor(tensor) or _marks.numbers.get(address_of(tensor), 0) > count:
+                if (
+                    _users_of(tensor) > users
+                ):  # its address may have gone out through DLPack, whose writes clear no mark
+                    _marks.lent[tensor.untyped_storage()] = users
                 if not _marks.put(tensor) or _checksum(tensor) != before:
                     return True
                 self._count = _marks.count

@@ -3,10 +3,12 @@
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial, wraps
 from importlib import import_module
-from typing import Any, Self
+from types import MethodType
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,11 +17,11 @@ from kernelscope.calls.call import Call, as_call, name_of, signature
 from kernelscope.calls.keywords import defaults_of, position_in
 from kernelscope.calls.walk import walk
 from kernelscope.errors import KernelscopeError, UsageError, shorten
-from kernelscope.plans.clones import Function
+from kernelscope.plans.clones import Function, clone_of
 from kernelscope.plans.guard import JUST_WRITTEN, Guard
 from kernelscope.plans.migration import migrated
 from kernelscope.plans.models import architecture_of, named_in
-from kernelscope.plans.plan import Step, build
+from kernelscope.plans.plan import Step, build, elements_at_once
 from kernelscope.plans.signature import Signature
 from kernelscope.plans.steps import FALLBACK
 from kernelscope.plans.surroundings import PLAIN
@@ -38,7 +40,7 @@ MAX_REASONS, OTHER_REASONS = 50, "other reasons"
 MAX_LATE_PROOFS = 3
 
 # A planned module has these tables of its own. All else is its model's.
-OWN_HOOKS = ("_forward_", "_backward_", "_is_full_backward_hook", "_compiled_call_impl")
+OWN_HOOKS = ("_forward_", "_backward_", "_is_full_backward_hook")
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,11 @@ class Planned:
             ] += 1
 
     def _warn_of_memory(self, call: Call, reason: str) -> None:
-        """Only a split of the batch makes up for a larger input."""
         start = f"{self.__name__} may need more than its budget of {format_bytes(self._saved['budget_bytes'])}"
-        most = None if any(step.kind == "split" for step in self._steps) else self._saved["elements"]
+        most = self._saved["elements"]
         if reason:
             warnings.warn(f"{start}. It runs whole, without its plan, since {reason}.", stacklevel=3)
-        elif most and sum(tensor.numel() for tensor in call.tensors()) > most:
+        elif most and elements_at_once(self._steps, call.tensors()) > most:
             warnings.warn(f"{start}. Its input is larger than the one that the plan was measured on.", stacklevel=3)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,69 +163,44 @@ class Planned:
             self._count(FALLBACK.reason)
 
 
-class PlannedModule(nn.Module):
-    """What `apply` gives for a module. Its layers, weights, mode and attributes are the model's own."""
+def planned_module(planned: Planned, own: dict[str, Any] | None = None) -> Any:
+    """What `apply` gives for a module: a clone of it, whose `forward` is the plan, and which has hooks of its `own`."""
+    model: Any = planned.__wrapped__
+    own = own or {name: table for name, table in vars(nn.Module()).items() if name.startswith(OWN_HOOKS)}
 
-    forward: Planned
+    @wraps(getattr(model.forward, "__func__", nn.Module.forward))
+    def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values()))
+        return (model.forward if is_traced else planned)(*args, **kwargs)
 
-    def __init__(self, planned: Planned) -> None:
-        tables = {name: table for name, table in vars(nn.Module()).items() if name.startswith(OWN_HOOKS)}
-        vars(self).update(tables, forward=planned, __wrapped__=planned.__wrapped__)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-    @property
-    def plan_usage(self) -> Usage:
-        return self.forward.plan_usage
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith(OWN_HOOKS) or name == "forward":
-            vars(self)[name] = value
+    def set_attribute(module: Any, name: str, value: Any) -> None:
+        if name in own or name == "forward":
+            own[name] = value
+            type.__setattr__(type(module), name, property(lambda _: own[name]))
         else:
-            setattr(self.__wrapped__, name, value)
+            setattr(model, name, value)
 
-    def __delattr__(self, name: str) -> None:
-        delattr(self.__wrapped__, name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__wrapped__[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.__wrapped__[key] = value
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.__wrapped__
-
-    def __repr__(self) -> str:
-        return f"{self.forward!r} for {self.__wrapped__!r}"
-
-    def train(self, mode: bool = True) -> Self:
-        self.__wrapped__.train(mode)
-        return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.__wrapped__._apply(*args, **kwargs)
-        return self
-
-
-def _passed_on(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)
-
-
-# A model may have its own form of these.
-for _name in ("state_dict", "load_state_dict", "_load_from_state_dict", "register_buffer", "register_parameter"):
-    setattr(PlannedModule, _name, _passed_on(_name))
+    return clone_of(
+        model,
+        # A forward that was set on the model would hide a plain method.
+        **{"forward": property(partial(MethodType, forward)) if "forward" in vars(model) else forward}
+        | {name: property(partial(lambda name, _: own[name], name)) for name in own},
+        compile=lambda _, *args, **kwargs: model.compile(*args, **kwargs),
+        plan_usage=property(lambda _: planned.plan_usage),
+        __wrapped__=property(lambda _: model),
+        __call__=nn.Module._call_impl,
+        __setattr__=set_attribute,
+        __eq__=object.__eq__,
+        __hash__=object.__hash__,
+        __copy__=lambda _: planned_module(planned, dict(own)),
+        __reduce_ex__=lambda *_: (planned_module, (planned, own)),
+        __prepare_scriptable__=lambda _: model,
+    )
 
 
 def _refuse_another_model(saved: Mapping[str, Any], fn: Function) -> None:
-    while isinstance(fn, Planned | PlannedModule):
-        fn = fn.__wrapped__
+    while hasattr(type(fn), "plan_usage"):
+        fn = fn.__wrapped__  # type: ignore[attr-defined]
     if (name := name_of(fn)) != (wanted := saved["function"]):
         raise UsageError(f"This plan is for {wanted}, not for {name}. Pass {wanted}, or make a plan for {name}.")
     named, again = named_in(walk(Call(fn, (), {}))), "Make a plan for this one."
@@ -260,4 +236,4 @@ def apply(result: Result, fn: Callable[..., Any]) -> Callable[..., Any]:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"The plan in this result is damaged: {shorten(repr(error))}.") from None
-    return PlannedModule(planned) if isinstance(fn, nn.Module) else planned
+    return planned_module(planned) if isinstance(fn, nn.Module) else planned

@@ -45,7 +45,10 @@ READING = {
 CONVERTING = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 # A number that Python has read changes nothing if the answer is the same with each of these in its place.
-EXTREMES = (0, 2**30, -(2**30))
+EXTREMES = (0, 10**5, -(10**5))
+
+# So many values that Python reads of other tensors are changed in turn, to see the branches that they choose.
+MAX_SWITCHES = 8
 
 # It makes the call on the first so many items, and tells the function which tensors hold them.
 Run = Callable[[int, Callable[[list[Tensor]], None]], list[Any]]
@@ -81,6 +84,7 @@ class _Follower:
         self.smaller, self.lies = smaller, lies
         self.shapes: dict[_Place, Any] = {}
         self.readings: dict[_Place, tuple[Site, Any]] = {}  # of what depends on several items
+        self.switches: dict[_Place, Any] = {}  # what Python has read of other tensors, such as a flag in a buffer
         self.sums: dict[int, Site | None] = {}  # for the memory of all that depends on the items, the op that summed
         self._turns = Counter[_Place]()
 
@@ -105,11 +109,15 @@ class _Follower:
         if not inputs:
             for tensor in made:  # its memory may have held items before
                 self.sums.pop(_storage(tensor), None)
-        if not (inputs and (made or is_reading)):
+        if not (is_reading or (inputs and made)):
             return output
         line = _Place(name, *_caller())
         place = line._replace(turn=self._turns[line])
         self._turns[line] += 1
+        if not inputs:
+            if isinstance(output, int | float) and not place.module.startswith(KNOWN_TO_BE_SAFE):
+                self.switches[place] = output
+            return self.lies.get(place, output)
         self.shapes[place] = [tensor.shape for tensor in inputs], [tensor.shape for tensor in made]
         site = next(filter(None, (self.sums[_storage(tensor)] for tensor in inputs)), None)
         site = site or (site_of(op, {}) if self._sums_up(op, place) else None)
@@ -117,6 +125,10 @@ class _Follower:
         if is_reading and site:
             self.readings[place] = site, output
         return self.lies.get(place, output)
+
+
+def _other_values(value: float) -> list[Any]:
+    return [not value] if isinstance(value, bool) else list(map(type(value), EXTREMES))
 
 
 def summing_op(run: Run, few: int, many: int, agrees: Callable[[list[Any]], bool]) -> Site | None:
@@ -128,16 +140,22 @@ def summing_op(run: Run, few: int, many: int, agrees: Callable[[list[Any]], bool
 
     def is_harmless(place: _Place, value: Any) -> bool:
         """A branch that only logs is harmless, and so is an assertion."""
-        if isinstance(value, bool):
-            with suppress(Exception):
-                return agrees(followed(many, {}, {place: not value})[1])
-            return True
-        with suppress(Exception):
-            others = map(type(value), EXTREMES) if isinstance(value, int | float) else None
-            return bool(others) and all(agrees(followed(many, {}, {place: other})[1]) for other in others or ())
-        return False
+        try:
+            return isinstance(value, int | float) and all(
+                agrees(followed(many, {}, {place: other})[1]) for other in _other_values(value)
+            )
+        except Exception:
+            return isinstance(value, bool)
 
-    follower, outputs = followed(many, followed(few, {}, {})[0].shapes, {})
-    in_outputs = (follower.sums.get(_storage(tensor)) for tensor in memory_of(outputs))
-    read = (site for place, (site, value) in follower.readings.items() if not is_harmless(place, value))
-    return next(filter(None, in_outputs), None) or next(read, None)
+    def found(lies: Mapping[_Place, Any]) -> tuple[_Follower, Site | None]:
+        follower, outputs = followed(many, followed(few, {}, lies)[0].shapes, lies)
+        in_outputs = (follower.sums.get(_storage(tensor)) for tensor in memory_of(outputs))
+        read = (site for place, (site, value) in follower.readings.items() if lies or not is_harmless(place, value))
+        return follower, next(filter(None, in_outputs), None) or next(read, None)
+
+    follower, site = found({})
+    for place, value in list(follower.switches.items())[:MAX_SWITCHES]:
+        for other in _other_values(value):
+            with suppress(Exception):
+                site = site or found({place: other})[1]
+    return site

@@ -14,7 +14,6 @@ from kernelscope.engine.judge import Judge
 from kernelscope.engine.references import RUNS, Reference
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, of_lost_probe
-from kernelscope.plans.plan import SPLITTING
 from kernelscope.plans.signature import Reads
 from kernelscope.process.runner import OutOfTime
 from kernelscope.results.finding import Untested
@@ -128,7 +127,7 @@ class Proofs:
                 return replace(verdict, detail=SECOND_INPUT) if is_second else verdict
         if not changed.sets_only_keywords:
             self._learn_what_it_reads()
-        if any(step.is_edit or step.copies_weights or step.kind in SPLITTING for step in changed.plan):
+        if any(step.is_edit or not step.suits_any_branch for step in changed.plan):
             outcome = self.runner.run(partial(other_effects, self.subject, self._variant(changed)), runs=RUNS)
             if outcome.value != "":
                 return Verdict("refuses", outcome.value) if outcome.value else of_lost_probe(outcome)

@@ -12,7 +12,7 @@ from kernelscope.engine.findings import sentence
 from kernelscope.engine.verdict import Verdict
 from kernelscope.plans.code import code_of
 from kernelscope.plans.models import architecture_of, models_in, named_in
-from kernelscope.plans.plan import KINDS, Step
+from kernelscope.plans.plan import KINDS, Step, elements_at_once
 from kernelscope.plans.signature import Arguments, Range, Reads, Signature
 from kernelscope.plans.steps import only_at_shapes
 from kernelscope.results.finding import Finding, Untested
@@ -94,7 +94,7 @@ class Proof:
             "signature": signature and asdict(signature) | {"sizes": {k: [*v] for k, v in signature.sizes.items()}},
             "defaults": {name: encode(value) for name, value in defaults.items()},
             "budget_bytes": budget,
-            "elements": sum(tensor.numel() for tensor in call.tensors()),
+            "elements": elements_at_once(plan, call.tensors()),
         }
         if not signature:
             return {"plan": saved, "code": "", "conditions": ""}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernelscope.calls.subject import Subject
+from kernelscope.calls.subject import Habits, Subject
 from kernelscope.calls.tensors import memory_of
 from kernelscope.plans import edits
 from kernelscope.plans.models import Part, models_in, named_in, parts_of
@@ -39,15 +39,19 @@ class Block:
         return f"{self.model.name}.{self.path}".rstrip(".") + (f"[{self.run[0]}:{self.run[1]}]" if self.run else "")
 
 
-def checkpoint_change(blocks: Sequence[Block]) -> Change:
+def checkpoint_change(blocks: Sequence[Block], habits: Habits) -> Change:
     modules, runs = dict[Named, list[str]](), dict[tuple[Named, str], list[tuple[int, int]]]()
     for block in blocks:
         if block.run:
             runs.setdefault((block.model, block.path), []).append(block.run)
         else:
             modules.setdefault(block.model, []).append(block.path)
-    plan = [Step(edits.checkpoint, model=model, names=paths) for model, paths in modules.items()]
-    plan += [Step(edits.checkpoint_runs, model=model, name=path, runs=own) for (model, path), own in runs.items()]
+    draws = ["torch"] * habits.draws + ["others"] * habits.draws_outside_torch
+    plan = [Step(edits.checkpoint, model=model, names=paths, draws=draws) for model, paths in modules.items()]
+    plan += [
+        Step(edits.checkpoint_runs, model=model, name=path, runs=own, draws=draws)
+        for (model, path), own in runs.items()
+    ]
     names = some([block.name for block in blocks], "module")
     return Change(f"{plural(len(blocks), 'checkpoint')} ({names})", "checkpoints", tuple(plan))
 

@@ -202,7 +202,9 @@ class Fitter:
             if self._is_usable(self._attempt(change, reason="no cache"))
         )
         for level in outcome.value or ():
-            every = self._attempt(*base, checkpoint_change(level), reason="every block of one depth")
+            every = self._attempt(
+                *base, checkpoint_change(level, self.small.subject.habits), reason="every block of one depth"
+            )
             if self.trials.fits(every) and self.trials.is_right(every):
                 fewest = self._fewest(base, level)
                 self.trials.promote([fewest if self.trials.is_right(fewest) else every])
@@ -212,7 +214,9 @@ class Fitter:
 
     def _fewest(self, base: tuple[Change, ...], level: list[Block]) -> Trial:
         def with_first(count: int) -> Trial:
-            return self._attempt(*base, checkpoint_change(level[:count]), reason="fewer checkpoints")
+            return self._attempt(
+                *base, checkpoint_change(level[:count], self.small.subject.habits), reason="fewer checkpoints"
+            )
 
         too_few, enough = 0, len(level)
         if base and self.trials.fits(without := self._attempt(*base, reason="no cache")):

@@ -68,7 +68,11 @@ class Catalogue:
         self.structure = (examination.runner.run(probe).value if self.named else None) or Structure()
         self.keeps_graph = habits.returns_graph or self.structure.stores_a_graph
         self.uses_gradients = bool(self.keeps_graph or habits.accumulates or recording.shares.get("grad"))
-        self.wastes_a_graph = not self.uses_gradients and any(op.makes_graph for op in recording.ops)
+        # The code may train in some calls only, as an agent that learns at every fourth step does.
+        self.may_train = not subject.reached.mentioned.isdisjoint({"backward", "grad"})
+        self.wastes_a_graph = not (self.uses_gradients or self.may_train) and any(
+            op.makes_graph for op in recording.ops
+        )
         writes = any(operand.path in habits.written for operand in subject.with_role("parameter", "buffer"))
         self.may_copy_weights = not (self.uses_gradients or writes)
         self.inference = (Step(steps.without_autograd),) if self.wastes_a_graph else ()
@@ -116,6 +120,8 @@ class Catalogue:
             self._add("autograd", 2, [Change("no autograd", "autograd", self.inference, "with torch.no_grad(): ...")])
         elif self.keeps_graph:
             self.not_tried["no autograd"] = "the call returns or stores a graph, which you may need."
+        elif not self.uses_gradients and any(op.makes_graph for op in self.recording.ops):
+            self.not_tried["no autograd"] = "your code has a backward pass. If this call never gets there, use no_grad."
 
     def _denormals(self, has_denormals: bool) -> None:
         if not has_denormals:
