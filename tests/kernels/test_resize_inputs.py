@@ -144,9 +144,9 @@ def test_misplaced_channels_get_a_warning_at_the_callers_line(image, words):
 
 
 @pytest.mark.parametrize("shape", [(8, 28, 28), (100, 28, 28), (100, 32, 24)])
-def test_a_grey_batch_gets_a_warning_whose_remedy_gives_pillows_values(shape):
+def test_a_grey_batch_is_refused_with_a_remedy_that_gives_pillows_values(shape):
     batch = pixels(*shape)
-    with pytest.warns(UserWarning, match=r"image\[\.\.\., None\]"):
+    with pytest.raises(KernelError, match=r"image\[\.\.\., None\]"):
         resize(batch, (14, 14))
     expected = numpy.stack([Image.fromarray(grey).resize((14, 14), Image.Resampling.NEAREST) for grey in batch])
     assert resize(batch[..., None], (14, 14), filter="nearest")[:, 0].tolist() == expected.tolist()

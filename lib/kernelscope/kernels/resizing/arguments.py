@@ -49,7 +49,10 @@ def warn_of_misplaced_channels(given: Any, tensor: Tensor, name: str, stacklevel
         looks, taken, remedy = "channel-height-width", "an array as (H, W, C)", "torch.from_numpy(image)"
     elif isinstance(given, numpy.ndarray) and given.ndim == 3 and 2 * shape[-3] > min(shape[-2:]):
         # So many channels are about as long as a side, and are more likely to be the width.
-        looks, taken, remedy = "a batch of grey images", "an array as (H, W, C)", "image[..., None]"
+        raise KernelError(
+            f"The shape of {name}, {given.shape}, may be a batch of grey images, or one image of {shape[-3]} channels. "
+            "For the first pass image[..., None], and for the second image[None]."
+        )
     else:
         return
     warnings.warn(
