@@ -14,7 +14,7 @@ import torch
 import kernelscope as ks
 from kernelscope.measure.memory import peak_memory
 from kernelscope.tuner import ChunkSizeTuner
-from support import ROOT, eventually
+from support import ROOT, eventually, peak_of
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -278,3 +278,72 @@ def test_the_recipe_for_openfold3_replaces_each_tuner_that_is_in_use():
     recipe("use_kernelscopes_tuner")(stacks)
     call = {"representative_fn": layer, "args": (torch.ones(3),), "min_chunk_size": 4, "max_chunk_size": 512}
     assert (stacks[0].chunk_size_tuner.tune_chunk_size(**call), stacks[1].chunk_size_tuner) == (64, None)
+
+
+class Gated(torch.nn.Module):
+    """Its rows mix once its gate has left 0. Its memory grows with `scale`, `filled` and `level`."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.layer = torch.nn.Parameter(torch.zeros(1)), torch.nn.Identity()
+        self.scale, self.filled = 1.0, 256
+        self.register_buffer("level", torch.tensor(1))
+
+    def fill(self, count):
+        self.filled += count
+
+    def forward(self, x, chunk_size):
+        width = int(self.scale * self.filled * self.level)
+        parts = (self.layer(part.repeat(1, width)).sin().sum(1) for part in x.split(chunk_size))
+        return torch.cat([part + self.gate * part.mean() for part in parts])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda model: setattr(model, "scale", 8.0),
+        lambda model: model.fill(7 * 256),
+        lambda model: model.level.fill_(8),
+        lambda model: model.layer.register_forward_hook(lambda module, args, output: output.repeat(1, 8)),
+    ],
+    ids=["a float", "a count", "a buffer", "a hook"],
+)
+def test_a_pick_is_dropped_when_the_call_has_grown(grow):
+    model, x, tuner = Gated(), torch.randn(300, 1), ks.tuner.ChunkSizeTuner(budget="300KiB")
+    before = tuner.tune_chunk_size(model, (x,))
+    grow(model)
+    assert peak_of(model, x, tuner.tune_chunk_size(model, (x,))) <= 300 * 1024 < peak_of(model, x, before)
+
+
+@torch.no_grad()
+def test_what_a_gate_of_zero_or_a_mask_of_ones_hides_is_not_passed_on_to_later_calls():
+    model, x, tuner = Gated(), torch.randn(300, 1), ks.tuner.ChunkSizeTuner(budget="300KiB", max_chunk_size=64)
+    tuner.run(model, (x,))
+    model.gate.fill_(1)
+    with pytest.raises(ks.KernelscopeError, match="depends on its chunk size"):
+        tuner.run(model, (x,))
+
+    def masked(x, mask, chunk_size):
+        return torch.cat([part * mask[: len(part)] for part in x.split(chunk_size)])
+
+    with pytest.raises(ks.KernelscopeError, match="depends on its chunk size"):
+        tuner.run(masked, (x[:, 0], torch.ones(300)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda run, x: torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False),
+        lambda run, x: torch.compile(run, backend="eager")(x),
+    ],
+    ids=["a checkpoint", "torch.compile"],
+)
+def test_a_search_can_start_inside(around):
+    def sines(x, chunk_size):
+        return torch.cat([part.sin() for part in x.split(chunk_size)])
+
+    x, tuner = torch.randn(100, requires_grad=True), ks.tuner.ChunkSizeTuner(max_chunk_size=16)
+    around(lambda x: tuner.run(sines, (x,)), x).sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())

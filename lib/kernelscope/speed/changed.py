@@ -35,6 +35,9 @@ MAX_BUILT = 6
 # It keeps a value positive, or below 1.
 OTHER_SCALE = 0.7
 
+# The share of a mask without a pattern that a second input flips.
+FLIPPED = 0.25
+
 _built: dict[object, tuple[Function, Function]] = {}
 
 
@@ -81,6 +84,7 @@ class OtherInput:
     is_moved: bool = True
     cut: Cut = WHOLE
     smaller: tuple[Cut, ...] = ()  # they come before the cut
+    masks: tuple[str, ...] = ()  # they hold one value throughout, and get the other here and there
 
     def of(self, ref: Ref, values: Tensor) -> Tensor:
         if ref.kind == "tensor" and ref.path in self.paths and 0 not in values.stride():
@@ -88,6 +92,10 @@ class OtherInput:
             if is_inexact(values) and not bool((values.real == values.real.round()).all()):
                 other = other * OTHER_SCALE
             values = twin(values).copy_(other)
+        if ref.kind == "tensor" and ref.path in self.masks:
+            is_flipped = torch.rand(values.shape, generator=torch.Generator().manual_seed(0), device="cpu") < FLIPPED
+            is_flipped[..., 0] = False  # so that no row is masked whole
+            values = twin(values).copy_(values.logical_xor(is_flipped.to(values.device)))
         resized = reduce(lambda each, cut: cut.of(ref, each), (*self.smaller, self.cut), values)
         if resized is values or values.is_contiguous():
             return resized

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
+from torch import Tensor
+
 from kernelscope.engine.checking import NO_VALUES, UNREPEATABLE, VACUOUS
 from kernelscope.engine.dimensions.finder import Dimensions, inputs
 from kernelscope.engine.dimensions.resizing import Cut, Resized
@@ -41,6 +43,11 @@ class _Lossy(Changed):
 
     def reference(self) -> Changed:  # type: ignore[override]
         return Changed(self.baseline, self.baseline, self.other, self.padded)
+
+
+def _masks_nothing(mask: Tensor) -> bool:
+    """As in a warm-up, where it hides every fault in how it is sliced."""
+    return mask.shape[-1:] >= (4,) and 0 not in mask.stride() and bool(mask.all() or not mask.any())
 
 
 class Proofs:
@@ -92,7 +99,11 @@ class Proofs:
         paths = tuple(
             each.path for each in inputs(self.subject) if each.role != "out" and "mask" not in each.name.lower()
         )
-        for other in (OtherInput(paths), OtherInput(paths, is_moved=False)) if paths else ():
+        masks = tuple(
+            each.path for each in inputs(self.subject) if "mask" in each.name.lower() and _masks_nothing(each.values)
+        )
+        others = OtherInput(paths, masks=masks), OtherInput(paths), OtherInput(paths, is_moved=False)
+        for other in dict.fromkeys(others) if paths else ():
             reference = judge.reference(replace(given, other=other))
             if isinstance(reference, Reference) and not reference.expected.is_vacuous:
                 return other

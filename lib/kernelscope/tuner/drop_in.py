@@ -4,10 +4,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kernelscope.calls.call import Call, name_of
 from kernelscope.calls.tensors import dense_tensors
@@ -24,6 +26,7 @@ from kernelscope.tuner.deciding import decide
 from kernelscope.tuner.holdings import Holdings
 from kernelscope.tuner.measuring import release_memory
 from kernelscope.tuner.tune import checked_call, parse_objective, survey_of, tune
+from kernelscope.versions import is_compiling
 
 
 class ChunkSizeTuner:
@@ -139,12 +142,20 @@ class ChunkSizeTuner:
         *,
         grad: bool,
     ) -> tuple[Hashable, Pick]:
+        if is_compiling():
+            return torch.compiler.disable(self._pick)(fn, args, kwargs, minimum, maximum, grad=grad)  # type: ignore[no-any-return]
         sizes = maximum if minimum == 1 else (minimum, maximum)  # saved picks are filed under the maximum alone
         kind = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, sizes, self._objective)
         given = (fn, *args, *kwargs.values()) if kwargs else (fn, *args)
-        key = kind, tuple([self._holdings.of(each) for each in given if type(each) is not torch.Tensor])
+        key = (
+            kind,
+            tuple([self._holdings.of(each) for each in given if type(each) is not torch.Tensor]),
+            _attention_kernels(),
+        )
         if not (pick := self._picks.get(key, maximum)):
-            with torch.set_grad_enabled(grad):
+            if torch._C._are_functorch_transforms_active():
+                raise UsageError("The tuner cannot search under vmap or torch.func. Tune outside, and pass the size.")
+            with torch.set_grad_enabled(grad), _outside_checkpoints():
                 call, choices = checked_call(fn, args, kwargs), Choices(maximum, minimum)
                 pick = self._confirmed(self._picks.get(kind, maximum), call, choices) or self._search(call, choices)
             if not (pick.doubt and _is_all_zero(call)):  # real values may show what those of a warm-up could not
@@ -172,6 +183,17 @@ class ChunkSizeTuner:
         self.trace, details = result.trace, result.details
         size = _unless_wrong(call, result.chunk_size, result.findings)
         return Pick(size, details["writes_arguments"], details["why_not_judged"])
+
+
+def _outside_checkpoints() -> AbstractContextManager[Any]:
+    """A checkpoint around the call must not hear of the search's tensors. An older torch does not tell of one."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach) if hooks else nullcontext()
+
+
+def _attention_kernels() -> tuple[bool, bool]:
+    """The plain one takes far more memory than these."""
+    return torch._C._get_flash_sdp_enabled(), torch._C._get_mem_efficient_sdp_enabled()
 
 
 def _unless_wrong(call: Call, size: int | None, findings: list[Finding]) -> int:

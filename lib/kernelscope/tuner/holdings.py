@@ -4,6 +4,7 @@ A pick is filed under this, and it is read at every call. So a model is walked o
 """
 
 import dis
+import math
 import operator
 import weakref
 from collections.abc import Hashable, Iterator
@@ -14,9 +15,11 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor, nn
 
 from kernelscope.calls.call import Call
+from kernelscope.calls.tensors import is_dense
 from kernelscope.calls.walk import (
     FEW_ITEMS,
     globals_used,
@@ -32,7 +35,7 @@ from kernelscope.tuner.keys import PLAIN, digest
 # Functions may call each other in a circle.
 MAX_DEPTH = 6
 
-# A whole number counts by this many of its leading bits, so a step count does not cause a search at every step.
+# A number counts by this many of its leading bits, so a step count does not cause a search at every step.
 LEADING_BITS = 3
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
@@ -46,18 +49,22 @@ def _counters(code: CodeType) -> frozenset[str]:
     return frozenset(str(store.argval) for add, store in pairwise(steps) if add.argrepr == "+=")
 
 
-def _rounded(number: int) -> int:
-    dropped = max(0, number.bit_length() - LEADING_BITS)
-    return number >> dropped << dropped
+def _rounded(number: float) -> float:
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(int(fraction * 2**LEADING_BITS), exponent - LEADING_BITS) if math.isfinite(number) else math.inf
 
 
 def _outline(value: Any) -> Hashable:
-    """A list of plain values is taken for a log, and a float matters only by being 0 or not."""
+    """A list of plain values is taken for a log. A tensor of one whole number may be a fill level."""
     if isinstance(value, Tensor):
+        if nn.parameter.is_lazy(value):
+            return None
+        if value.dtype in (torch.int32, torch.int64) and value.numel() == 1 and value.is_cpu:
+            return _rounded(value.item())
         return value.numel() if value.is_nested else value.shape, value.dtype
     kind = type(value)
     if kind in _SCALARS:
-        return _rounded(value) if kind is int else bool(value) if kind is float else value
+        return _rounded(value) if kind in (int, float) else value
     if isinstance(value, numpy.ndarray):
         return tuple(value.shape)
     if isinstance(value, tuple) or (isinstance(value, list) and value and type(value[0]) not in _SCALARS):
@@ -65,16 +72,28 @@ def _outline(value: Any) -> Hashable:
     return kind.__qualname__
 
 
+def _version(weight: Tensor) -> int:
+    return 0 if weight.is_inference() else weight._version
+
+
 class _Places:
     """Those within one object. The `fixed` ones are only seen to hold what they held, and the others are read anew."""
 
     def __init__(self, root: object) -> None:
         reached = walk(Call(lambda: root, (), {}))
-        counters = {name for node in reached.of_type(FunctionType) for name in _counters(node.value.__code__)}
+        called = {"forward", "__call__", "<lambda>", *reached.mentioned}
+        codes = [node.value.__code__ for node in reached.of_type(FunctionType) if node.value.__name__ in called]
+        counters = {name for code in codes for name in _counters(code)} | {"num_batches_tracked"}
         opened = [node.value for key, node in reached.nodes.items() if key in reached.opened]
         self.tables = [each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in opened]
-        self.lengths = list(map(len, self.tables))
         places = [(table, name) for table in self.tables for name in table if name not in _OF_EVERY_MODULE]
+        modules = [node.value for node in reached.of_type(nn.Module)]
+        hooks = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+        self.tables += hooks
+        self.lengths = list(map(len, self.tables))
+        # A weight that starts at 0, as a gate does, hides what it multiplies from the judge.
+        weights = (node.value for node in reached.of_type(nn.Parameter) if is_dense(node.value))
+        self.zeros = [(weight, _version(weight)) for weight in weights if not weight.count_nonzero()]
         variables = reached.variables.values()
         places += [(each.scope, each.name) for each in variables if isinstance(each.scope, dict)]
         self.cells = [
@@ -88,18 +107,24 @@ class _Places:
         ]
         fixed = []
         for table, name in places:
+            if name in counters and isinstance(value := dict.get(table, name), Tensor) and value.numel() == 1:
+                continue
             if isinstance(value := dict.get(table, name), Tensor | numpy.ndarray | list):
                 self.open.append((table, name))
             elif isinstance(name, str) and not (name in counters and type(value) in (int, float)):
                 fixed.append((table, name))
         self.fixed_tables, self.fixed_names = [table for table, _ in fixed], [name for _, name in fixed]
         self.values = list(self._fixed_values())
-        self.description = digest(list(map(_outline, self.values)))
+        self.description = digest([*map(_outline, self.values), *map(len, hooks), len(self.zeros)])
 
     def _fixed_values(self) -> Iterator[Any]:
         return map(dict.get, self.fixed_tables, self.fixed_names)
 
     def are_current(self) -> bool:
+        # A fused optimizer leaves the version as it is, but it needs a gradient.
+        written = (weight for weight, version in self.zeros if _version(weight) != version or weight.grad is not None)
+        if any(map(Tensor.count_nonzero, written)):
+            return False
         return list(map(len, self.tables)) == self.lengths and all(map(operator.is_, self._fixed_values(), self.values))
 
     def read(self) -> Hashable:

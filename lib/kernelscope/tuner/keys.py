@@ -34,6 +34,8 @@ def describe(value: Any, depth: int = MAX_DEPTH) -> Hashable:
     if kind in PLAIN:
         return value  # type: ignore[no-any-return]
     if isinstance(value, torch.Tensor):
+        if torch.nn.parameter.is_lazy(value):
+            return None
         if value.is_nested:
             return tuple(describe(part) for part in value.unbind())
         strides = value.stride() if value.layout == torch.strided else str(value.layout)
