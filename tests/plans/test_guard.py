@@ -247,7 +247,7 @@ def test_what_a_trainer_does_at_some_steps_only_happens_as_without_the_plan():
             own.scheduler.step()
         seen.append((own.losses, own.model(X), own.kept(X), own.optimizer.count, own.optimizer.param_groups[0]["lr"]))
     torch.testing.assert_close(*seen)
-    assert (planned.plan_usage.planned >= 5, type(trainer.kept)) == (True, nn.Sequential)
+    assert (planned.plan_usage.planned, type(trainer.kept)) == (7, nn.Sequential)
 
 
 def counting(x):

@@ -45,7 +45,9 @@ def _definitions(kinds: Iterable[str]) -> str:
         if needed.intersection(_defined(statement)):
             needed |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                imports.add(text)
+                start = text.rpartition("import ")[0]
+                pairs = zip(statement.names, _defined(statement), strict=True)
+                imports |= {f"{start}import {ast.unparse(alias)}" for alias, name in pairs if name in needed}
             else:
                 chosen.insert(0, text)
     body = "\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])

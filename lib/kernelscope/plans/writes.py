@@ -57,7 +57,8 @@ _marks = _Marks()
 
 def _clear_marks(tensors: list[Tensor]) -> None:
     for tensor in tensors:
-        tensor.data_ptr()
+        with suppress(RuntimeError):  # its storage was resized
+            tensor.data_ptr()
 
 
 def _users_of(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, NoneType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -94,12 +94,12 @@ def _changes(surroundings: Surroundings) -> tuple[set[str], dict[str, str]]:
 
 
 def _tallies(surroundings: Surroundings) -> Iterator[str]:
-    """The numbers and logs around a model, which a call that counts may change now and then."""
+    """The numbers, logs and empty places around a model, which a call that counts may change now and then."""
     for table in surroundings.tables:
         if isinstance(table.source, list) and not table.entries:
             yield table.name
         elif table.prefix is not None and not (isinstance(table.source, dict) and "_modules" in table.source):
-            yield from (name for name, value in table.entries.items() if type(value) in (int, float))
+            yield from (name for name, value in table.entries.items() if type(value) in (int, float, NoneType))
 
 
 def _of_the_baseline(subject: Subject, baseline: Changed) -> _Baseline:
