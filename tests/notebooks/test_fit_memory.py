@@ -14,4 +14,4 @@ def test_the_built_in_model_is_traced_and_fitted():
     assert traced.rows[0]["bytes"] == 2 * 2048 * 512 * 4
     assert fitted.details["peak_bytes"] <= traced.details["peak_bytes"] / 3
     page = Path("reports/latest/fit_memory.html").read_text()
-    assert (empty_headings(page), "planned = split" in page) == ([], True)
+    assert (empty_headings(page), "planned = plan_steps.split" in page) == ([], True)

@@ -71,7 +71,7 @@ def test_code_on_a_page_says_in_its_first_line_what_it_needs():
     with pytest.raises(AssertionError, match="view size"):
         exec(html.unescape(script), {})
     assert code.startswith("# Needs fn, args and kwargs")
-    with pytest.raises(RuntimeError, match="view size"):
+    with pytest.raises(AssertionError, match="view size"):
         exec(html.unescape(code), {"fn": lambda x: x.view(-1), "args": (torch.randn(3, 4),), "kwargs": {}})
 
 
