@@ -108,7 +108,7 @@ def workload(name: str, runs: int, wheel: Path | None) -> list[float]:
     their_pick = theirs(call, wheel)
     their_seconds = time.perf_counter() - start
     with peak_memory() as usage:
-        their_call = seconds(partial(call, chunk_size=their_pick))
+        call(chunk_size=their_pick)
     drop_in = seconds(partial(ks.tuner.ChunkSizeTuner(budget=budget).tune_chunk_size, fn, args))
     print(
         f"{name}: picks {', '.join(f'{pick} ({ratios[pick]:.2f})' for pick in picks)}, "
@@ -117,8 +117,7 @@ def workload(name: str, runs: int, wheel: Path | None) -> list[float]:
         f"{format_bytes(budget)}. Tuning {format_seconds(median(each.details['tuning_seconds'] for each in results))}, "
         f"with {results[0].details['full_calls']} full probes. The drop-in, for the largest size in that budget: "
         f"{format_seconds(drop_in)}. OpenFold's search{'' if wheel else ', re-created'}: "
-        f"{format_seconds(their_seconds)} to pick {their_pick}, at {format_bytes(usage.peak)} and "
-        f"{their_call / seconds(partial(call, chunk_size=picks[0])):.1f} times our pick's time in one call.",
+        f"{format_seconds(their_seconds)} to pick {their_pick}, at {format_bytes(usage.peak)}.",
         flush=True,
     )
     return [ratios[pick] for pick in picks]

@@ -24,12 +24,16 @@ from kernelscope.tuner.choices import DEFAULT_ARGUMENT, SMALL_SIZE
 from kernelscope.tuner.survey import Survey
 
 # A probe's time is that of a cold call under the profiler, so a heat takes the sizes within this factor of the best.
-HEAT_FACTOR, HEAT_SIZES = 1.6, 5
-FINAL_FACTOR, FINAL_SIZES = 1.15, 3
-
-# Each of the two races takes about this long, within these numbers of rounds.
-RACE_SECONDS = 0.4
+# Each race takes about so many seconds, within these numbers of rounds.
+HEAT_FACTOR, HEAT_SIZES, HEAT_SECONDS = 1.6, 5, 0.4
+FINAL_FACTOR, FINAL_SIZES, FINAL_SECONDS = 1.25, 4, 2.5
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 15
+
+# Of sizes this close to the fastest, the smallest wins. Outside the race's own heap it pays the fewest page faults.
+TIE_FACTOR = 1.02
+
+# A warm call in a race is no slower than before, unless the machine was disturbed. Such a race is run again.
+DISTURBED_FACTOR, ATTEMPTS = 1.2, 3
 
 # Racing and judging take far fewer calls than this, even where a difference needs a closer look.
 CALLS_ALLOWED = 200
@@ -82,17 +86,23 @@ def _race(trials: Trials, survey: Survey, decision: Decision) -> None:
     """A heat and a final. A heat among a few slow calls is the final too."""
     times = decision.times
     racing = sorted(times)
-    for factor, most in ((HEAT_FACTOR, HEAT_SIZES), (FINAL_FACTOR, FINAL_SIZES)):
+    for factor, most, seconds in ((HEAT_FACTOR, HEAT_SIZES, HEAT_SECONDS), (FINAL_FACTOR, FINAL_SIZES, FINAL_SECONDS)):
         best = min(times[size] for size in racing)
         racing = [size for size in sorted(racing, key=times.__getitem__)[:most] if times[size] <= factor * best]
-        runners = [Trial(Changed(_setting(survey, size)), seconds=times[size]) for size in racing]
-        rounds = int(RACE_SECONDS / sum(times[size] for size in racing))
-        trials.given = runners[0]  # so that every time is on the scale of this race
-        trials.rank(runners, max(FEWEST_ROUNDS, min(rounds, MOST_ROUNDS)))
-        times |= {size: runner.seconds for size, runner in zip(racing, runners, strict=True)}
-        if not rounds and len(racing) <= FINAL_SIZES:
+        rounds = max(FEWEST_ROUNDS, min(int(seconds / sum(times[size] for size in racing)), MOST_ROUNDS))
+        attempts = []
+        for _ in range(ATTEMPTS):
+            runners = [Trial(Changed(_setting(survey, size)), seconds=times[size]) for size in racing]
+            trials.given = runners[0]  # so that every time is on the scale of this race
+            trials.rank(runners, rounds)
+            attempts.append({size: runner.seconds for size, runner in zip(racing, runners, strict=True)})
+            if runners[0].seconds <= DISTURBED_FACTOR * best:
+                break
+        times |= min(attempts, key=lambda attempt: sum(attempt.values()))
+        if FEWEST_ROUNDS * sum(times[size] for size in racing) > FINAL_SECONDS and len(racing) <= FINAL_SIZES:
             break
-    decision.pick = min(racing, key=times.__getitem__)
+    best = min(times[size] for size in racing)
+    decision.pick = min(size for size in racing if times[size] <= TIE_FACTOR * best)
 
 
 class _Judging:
