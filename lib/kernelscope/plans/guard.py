@@ -37,6 +37,7 @@ class Guard:
         self._names = None if signature.names is None else frozenset(signature.names)
         self._admitted: set[Hashable] = set()
         self._surroundings: Surroundings | None = None
+        self._fn: Function | None = None
         self._objection = ""  # to the surroundings as they were last seen
         self._named: dict[str, Any] = {}
         self._writes: Writes | None = None
@@ -47,6 +48,7 @@ class Guard:
         return [tensor for step in self.plan for tensor in step.copied(self._named, self._surroundings.tensors)]
 
     def _look(self, call: Call, held: Mapping[str, Any]) -> None:
+        self._fn = call.fn
         roots, known = roots_of(call, held), self._surroundings
         has_changed = known.refresh() if known and _are_same([*roots.values()], [*known.roots.values()]) else None
         if has_changed is None:
@@ -62,7 +64,8 @@ class Guard:
 
     def why_not_here(self, call: Call, held: Mapping[str, Any]) -> str:
         """As far as the surroundings and the weights go."""
-        self._look(call, held)
+        if held or call.fn is not self._fn or not (self._surroundings and self._surroundings.is_untouched()):
+            self._look(call, held)
         if self._objection:
             return self._objection
         was_written = bool(self._writes and self._writes.tensors and self._writes.have_happened())

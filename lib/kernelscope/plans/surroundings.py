@@ -225,14 +225,17 @@ class Surroundings:
 
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
+        is_root = any(function is root for root in self.roots.values())
+        is_own = (is_root or not is_installed(code.co_filename)) and not is_of_the_system(
+            function.__globals__.get("__name__")
+        )
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if id(cell) not in self._met:
+            if not is_own:  # a library's decorator only leads to what it wraps
+                self._waiting += Table(name, cell).items()
+            elif id(cell) not in self._met:
                 self._met[id(cell)] = cell
                 self._add(name, cell, prefix="")
-        is_root = any(function is root for root in self.roots.values())
-        if (is_root or not is_installed(code.co_filename)) and not is_of_the_system(
-            function.__globals__.get("__name__")
-        ):
+        if is_own:
             name = function.__name__
             self.facts[self._unique(f"the code of {name}")] = digest(list(map(_written, codes_in(code))))
             self._add(f"the defaults of {name}", (function.__defaults__, function.__kwdefaults__))
@@ -244,8 +247,9 @@ class Surroundings:
     def _note_tensors(self) -> None:
         self._holding = [table for table in self.tables if any(map(is_dense, table.entries.values()))]
         self.tensors = [item for table in self.tables for item in table.entries.values() if isinstance(item, Tensor)]
-        self._dense = list(filter(is_dense, self.tensors))
-        self._flags = [(tensor, tensor.item()) for tensor in filter(is_flag, self._dense)]
+        self._flags = [(tensor, tensor.item()) for tensor in filter(is_flag, self.tensors)]
+        # A vector has no layout, and is cast and moved with the others. Each costs half a microsecond in every call.
+        self._dense = [each for each in filter(is_dense, self.tensors) if self._has_gradients or each.ndim > 1]
         self._forms = torch._C._dynamo.guards.TensorGuards(
             *self._dense, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
@@ -258,10 +262,13 @@ class Surroundings:
         if any(self._empty):
             yield from (table for table in self._unused if table.source)
         for index, table in enumerate(self._others):
-            items, last = [item for _, item in table.items()], self._items[index]
-            if last is None or len(items) != len(last) or not all(map(operator.is_, items, last)):
-                self._items[index] = items
+            if self._has_other_items(index):
+                self._items[index] = [item for _, item in table.items()]
                 yield table
+
+    def _has_other_items(self, index: int) -> bool:
+        items, last = [item for _, item in self._others[index].items()], self._items[index]
+        return last is None or len(items) != len(last) or not all(map(operator.is_, items, last))
 
     def changes(self) -> Iterator[tuple[Table, dict[str, Any], set[str]]]:
         """Each table that has changed since the last look, with its entries and the names of those that differ."""
@@ -272,6 +279,16 @@ class Surroundings:
             }
             if names:
                 yield table, now, names
+
+    def is_untouched(self) -> bool:
+        """The usual case in as few steps as will do, since a call of the model leaves this code out of the caches."""
+        return bool(
+            list(map(torch._C._dynamo.guards.dict_version, self._sources)) == self._versions
+            and not any(self._empty)
+            and self._forms.check(*self._dense)
+            and not (self._others and any(map(self._has_other_items, range(len(self._others)))))
+            and not (self._flags and any(flag.item() != was for flag, was in self._flags))
+        )
 
     def refresh(self) -> bool | None:
         """Whether anything has changed. None if that is more than numbers and tensors, so all must be read anew."""

@@ -3,7 +3,7 @@
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,9 @@ _PRIVATE_FILE = re.compile(rb"^(\w+)-(\w+) rw-p \w+ \S+ [1-9]\d* +(.*)$", re.MUL
 
 
 _TORCH: Any = torch._C
+
+# The first is the quicker, where torch has it.
+_read_address = getattr(Tensor, "const_data_ptr", address_of)
 
 
 class _Marks:
@@ -106,9 +109,10 @@ class Writes:
         self._users = list(map(_users_of, self._marked))
         weakref.finalize(self, _clear_marks, self._marked).atexit = False
         self._count, self._checksums = _marks.count, list(map(_checksum, self._marked))
-        self._faults, self._written = (0, 0), list[tuple[int, int]]()
+        self._faults, self._written = (0, 0), dict[tuple[int, int], Any]()
         self._files = list(dict.fromkeys(path for _, _, path in self._stretches))
-        self._places, self._stamps = self._read_places(), list(self._read_stamps())
+        self._parts = [tensor for tensor in self.tensors if tensor.nbytes != tensor.untyped_storage().nbytes()]
+        self._places, self._stamps = self._read_places(), self._read_stamps()
 
     def _add_stretch(self, start: int, end: int, path: bytes) -> None:
         if self._stretches and self._stretches[-1][2] == path and start - self._stretches[-1][1] <= MAX_GAP_BYTES:
@@ -117,18 +121,21 @@ class Writes:
         self._stretches.append((start, end, path))
 
     def _read_places(self) -> list[int]:
-        return [*map(_TORCH._data_address, self.tensors), *map(Tensor.storage_offset, self.tensors)]  # type: ignore[list-item]
+        return [*map(_read_address, self.tensors), *map(Tensor.storage_offset, self._parts)]  # type: ignore[list-item]
 
-    def _read_stamps(self) -> Iterator[object]:
-        yield [*map(xxhash.xxh3_64_intdigest, self._views), *map(_checksum, self._unmarked)]
+    def _read_stamps(self) -> list[Any]:
+        stamps: list[Any] = [*map(xxhash.xxh3_64_intdigest, self._views), *map(_checksum, self._unmarked)]
+        if not self._stretches:
+            return stamps
         # The first write to a page of a file is a page fault. Without a new one, the written pages are the same.
-        if self._stretches and self._faults != (faults := _page_faults()):
-            found = [each for start, end, _ in self._stretches for each in written_stretches(start, end, PRESENT)]
-            self._faults, self._written = faults, found
-        yield from ((start, end, checksum(start, end)) for start, end in self._written)
+        if self._faults != (faults := _page_faults()):
+            places = [each for start, end, _ in self._stretches for each in written_stretches(start, end, PRESENT)]
+            self._faults, self._written = faults, {place: memory_at(*place) for place in places}
+        stamps += [*self._written, *map(xxhash.xxh3_64_intdigest, self._written.values())]
         for path in self._files:  # a write to the file shows in the mapping
             with suppress(OSError):
-                yield os.stat(path).st_mtime_ns
+                stamps.append(os.stat(path).st_mtime_ns)
+        return stamps
 
     def _has_lost_a_value(self) -> bool:
         """Some ops clear a mark although they only read, so the checksum decides."""
@@ -145,7 +152,7 @@ class Writes:
         return False
 
     def have_happened(self) -> bool:
-        if self._read_places() != self._places or list(self._read_stamps()) != self._stamps:
+        if self._read_places() != self._places or self._read_stamps() != self._stamps:
             return True
         is_quiet = self._count == _marks.count and all(map(_TORCH._is_cow_tensor, self._marked))
         return not is_quiet and self._has_lost_a_value()
