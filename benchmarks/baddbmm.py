@@ -7,10 +7,10 @@ from statistics import geometric_mean
 import torch
 
 import kernelscope as ks
+from kernelscope.examples.grain_size.baddbmm import operands
 from kernelscope.kernels.batched_matmul.grain import SERIAL
 from kernelscope.kernels.batched_matmul.products import grain_for
 from kernelscope.measure.machine import usable_cores
-from kernelscope.subjects.baddbmm_check import operands
 
 BATCHES = (4096, 65_536)
 GRAIN_SHAPES = ((2, 2, 2), (3, 3, 3), (4, 4, 4), (2, 7, 3), (6, 2, 5), (7, 7, 7))

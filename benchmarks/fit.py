@@ -13,7 +13,7 @@ import real_models
 import torch
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
+from kernelscope.call.call import Call
 from kernelscope.measure.memory import is_out_of_memory, peak_memory
 from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes

@@ -12,15 +12,15 @@ import transformers
 from torch import nn
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Subject
+from kernelscope.optimize.late_proof import prove
+from kernelscope.optimize.speed_up.structure import find_structure
 from kernelscope.plans import edits, pieces, steps
 from kernelscope.plans.guard import Guard
 from kernelscope.plans.plan import Step
 from kernelscope.plans.signature import Signature
 from kernelscope.results.values import Named
-from kernelscope.speed.late_proof import prove
-from kernelscope.speed.speedup.structure import find_structure
 
 CALLS = 300
 

@@ -17,7 +17,7 @@ import transformers
 from torch import nn, randn
 
 import kernelscope as ks
-from kernelscope.process.processes import isolate
+from kernelscope.worker.processes import isolate
 
 Built = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from kernelscope.calls.call import Call
+from kernelscope.call.call import Call
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 import kernelscope as ks
+from kernelscope.examples.benchmarks.resizes import LAYOUTS, RESIZES
 from kernelscope.quantities import format_seconds
-from kernelscope.subjects.benchmarks.resizes import LAYOUTS, RESIZES
 
 SECONDS_PER_COMPARISON = 1
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kernelscope as ks
-from kernelscope.runtime import Executor
+from kernelscope.examples.empty_tensors.executor import Executor
 
 sys.modules["openvino_telemetry"] = None  # it would report this run to its makers
 

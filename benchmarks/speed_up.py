@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._inductor import config
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
+from kernelscope.call.call import Call
 from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes
 

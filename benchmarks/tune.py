@@ -20,18 +20,18 @@ from torch import Tensor
 from torch.nn import functional
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
-from kernelscope.calls.walk import walk
+from kernelscope.call.call import Call
+from kernelscope.call.walk import walk
 from kernelscope.kernels.batched_matmul import products
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.race import race
 from kernelscope.measure.state import thread_count
 from kernelscope.measure.statistics import rounds_needed
 from kernelscope.measure.timing import Alternative, Effort, sample
+from kernelscope.optimize.tune.knobs import read_knobs
 from kernelscope.plans.models import named_in
 from kernelscope.plans.plan import build
-from kernelscope.speed.changed import Changed
-from kernelscope.speed.tuning.knobs import read_knobs
+from kernelscope.profile.changed_call import Changed
 
 FINAL_SECONDS = 6
 

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from tuner_openfold import load_openfold
 
 import kernelscope as ks
+from kernelscope.examples.benchmarks.tuning import HOPELESS, MAXIMUM, seconds
+from kernelscope.examples.tuner_trace import workloads
+from kernelscope.examples.tuner_trace.searches import fixed_search
+from kernelscope.examples.tuner_trace.workloads import Workload
 from kernelscope.measure.memory import peak_memory
 from kernelscope.measure.statistics import paired_ratio
 from kernelscope.measure.timing import Alternative, Effort, run_rounds
 from kernelscope.quantities import format_bytes, format_seconds, parse_bytes
-from kernelscope.subjects import chunked_workloads
-from kernelscope.subjects.benchmarks.tuning import HOPELESS, MAXIMUM, seconds
-from kernelscope.subjects.chunk_searches import fixed_search
-from kernelscope.subjects.chunked_workloads import Workload
 from kernelscope.tuner import chunk_layer
 
 TOLERANCE = 1.1
@@ -64,11 +64,11 @@ def embedding_bags() -> Workload:
 
 # Each with its budget. The search was developed on the first five.
 WORKLOADS: dict[str, tuple[Callable[[], Workload], str]] = {
-    "triangle_attention": (chunked_workloads.triangle_attention, "300MiB"),
-    "transition": (chunked_workloads.transition, "100MiB"),
-    "neighbours": (chunked_workloads.neighbours, "64MiB"),
-    "vocabulary_loss": (chunked_workloads.vocabulary_loss, "100MiB"),
-    "convolutions": (chunked_workloads.convolutions, "64MiB"),
+    "triangle_attention": (workloads.triangle_attention, "300MiB"),
+    "transition": (workloads.transition, "100MiB"),
+    "neighbours": (workloads.neighbours, "64MiB"),
+    "vocabulary_loss": (workloads.vocabulary_loss, "100MiB"),
+    "convolutions": (workloads.convolutions, "64MiB"),
     "attention": (attention, "100MiB"),
     "gaussian_kernel": (gaussian_kernel, "200MiB"),
     "feed_forward": (feed_forward, "64MiB"),
@@ -124,7 +124,7 @@ def workload(name: str, runs: int, wheel: Path | None) -> list[float]:
 
 
 def cache_hits() -> None:
-    layer, (pairs, mask) = chunked_workloads.triangle_attention(16)
+    layer, (pairs, mask) = workloads.triangle_attention(16)
     tuner = ks.tuner.ChunkSizeTuner()
     hits = {
         "a module": lambda: tuner.tune_chunk_size(layer, (pairs, mask), MAXIMUM),

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import kernelscope as ks
-from kernelscope.process import processes
-from kernelscope.process.worker import Worker
+from kernelscope.worker import processes
+from kernelscope.worker.worker import Worker
 
 FAULTS: dict[str, Callable[[Tensor], object]] = {
     "healthy": lambda x: None,

@@ -8,8 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from kernelscope.engine.scripts import shrinking
-from kernelscope.process import processes
-from kernelscope.process.worker import Worker
+from kernelscope.worker import processes
+from kernelscope.worker.worker import Worker
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

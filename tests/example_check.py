@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from kernelscope.calls.sites import Site, at_site
+from kernelscope.call.sites import Site, at_site
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.variant import Plain, Variant
 

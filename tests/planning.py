@@ -4,15 +4,15 @@ import torch
 from torch import nn
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Subject
+from kernelscope.optimize.late_proof import prove
+from kernelscope.optimize.proved_plan import Proof
 from kernelscope.plans import edits, pieces
 from kernelscope.plans.plan import Step
 from kernelscope.plans.signature import Reads
+from kernelscope.profile.changed_call import Change, Changed
 from kernelscope.results.values import Named
-from kernelscope.speed.changed import Change, Changed
-from kernelscope.speed.late_proof import prove
-from kernelscope.speed.proved_plan import Proof
 
 MODEL = Named("model")
 BY_TWO = Step(pieces.split, size=2, inputs={"args[0]": 0}, outputs=[0])

@@ -18,8 +18,8 @@ import torch
 from click.testing import CliRunner
 
 import kernelscope as ks
-from kernelscope.cli import main
 from kernelscope.engine.replay import Reproduced
+from kernelscope.frontends.cli import main
 from kernelscope.measure import race, timing
 from kernelscope.results.finding import Untested
 
@@ -194,6 +194,6 @@ def replayed(finding, fn, args, kwargs=None):
 
 def parse_all(values):
     """A notebook's parameters, each as a Session reads it."""
-    from kernelscope.reporting.parameters import PARSERS, Parameters, parse
+    from kernelscope.report.parameters import PARSERS, Parameters, parse
 
     return Parameters(**{name: parse(name, values[name]) for name in PARSERS if name in values})

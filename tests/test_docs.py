@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import kernelscope as ks
-from kernelscope.cli import main
-from kernelscope.reporting import notebooks, parameters
+from kernelscope.frontends.cli import main
+from kernelscope.report import notebooks, parameters
 from support import ROOT, kernelscope, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,11 +11,18 @@ from typing import Any
 import lazy_loader
 
 from kernelscope.checks.registry import function_names
+from kernelscope.results import display
 from kernelscope.systems import require_posix
 
 # Names load on first use. The command line then answers a wrong call without waiting seconds for torch,
 # and a machine without matplotlib can still measure.
 _load, _, _in_the_stub = lazy_loader.attach_stub(__name__, __file__)
+
+display.register(
+    plot="kernelscope.report.figures.drawing:plot",
+    html="kernelscope.report.html:result_html",
+    other_drawings="kernelscope.examples.figures:DRAWINGS",
+)
 
 # These need Jupyter, so `import *` leaves them out.
 _FOR_NOTEBOOKS = {"Session", "examples", "widgets"}
@@ -48,10 +55,10 @@ def __getattr__(name: str) -> Any:
         require_posix(f"ks.{name}")
     if name in _in_the_stub:
         return _load(name)
-    return import_module(f"{__name__}.investigations.check").function_of(function_names()[name])
+    return import_module(f"{__name__}.api.check").function_of(function_names()[name])
 
 
 def load_ipython_extension(shell: Any) -> None:
     """What `%load_ext kernelscope` calls."""
     require_posix("%ks")
-    shell.register_magics(import_module(f"{__name__}.magic").KernelscopeMagics)
+    shell.register_magics(import_module(f"{__name__}.frontends.magic").KernelscopeMagics)

@@ -71,7 +71,7 @@ import sys
 from kernelscope.checks import registry
 registry.HOMES.update([{ONE_LINE}])
 assert "torch" not in sys.modules
-from kernelscope import cli
+from kernelscope.frontends import cli
 assert "onednn" in next(option.help for option in cli.check.params if option.name == "only")
 
 import torch, kernelscope as ks

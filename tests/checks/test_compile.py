@@ -9,7 +9,7 @@ from torch import nn, randn
 
 import kernelscope as ks
 from kernelscope.checks.compile.history import History
-from kernelscope.checks.compile.variants import Change, Compiled, Inputs
+from kernelscope.checks.compile.variants import ArgumentChange, Compiled, Inputs
 from support import alarms, errors, kinds, only_error, python, run_script
 
 pytestmark = pytest.mark.slow
@@ -170,10 +170,13 @@ def test_a_small_difference_does_not_hide_a_large_one_at_another_size():
 
 @pytest.mark.parametrize(
     ("change", "expected"),
-    [(Change("scale", 2, 4), [((9, 5), 2), ((9, 5), 3)]), (Change("x", 2, 9, 0), [((2, 5), 4), ((3, 5), 4)])],
+    [
+        (ArgumentChange("scale", 2, 4), [((9, 5), 2), ((9, 5), 3)]),
+        (ArgumentChange("x", 2, 9, 0), [((2, 5), 4), ((3, 5), 4)]),
+    ],
 )
 def test_a_script_makes_the_earlier_calls_with_the_other_values(change, expected):
-    before = Inputs(), Inputs(change=change._replace(new=3)), Inputs(change=Change("other", 1, 7))
+    before = Inputs(), Inputs(change=change._replace(new=3)), Inputs(change=ArgumentChange("other", 1, 7))
     made = []
     names = {"torch": torch, "f": None, "run": lambda _, args: made.append((args[0].shape, args[1]))}
     names["inputs"] = lambda: [randn(9, 5), 4 if change.dim is None else torch.tensor(4)]

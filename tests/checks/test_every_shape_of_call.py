@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
-from kernelscope.process.worker import can_fork
+from kernelscope.worker.worker import can_fork
 from support import BASIC, alarms, errors, only_error, replayed, scrambles
 
 pytestmark = pytest.mark.slow

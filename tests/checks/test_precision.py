@@ -39,7 +39,7 @@ def angles(positions):
         (angles, torch.arange(2048), "bfloat16", "whole numbers rounded", "matmul"),
     ],
 )
-def test_each_mishap_is_named_at_its_first_op_with_a_script(fn, x, dtype, why, op):
+def test_each_numeric_fault_is_named_at_its_first_op_with_a_script(fn, x, dtype, why, op):
     finding = only_error(ks.check_precision(fn, (x,), dtypes=dtype))
     assert (finding.data["why"], finding.data["op"]) == (why, op)
     assert finding.script, finding.data

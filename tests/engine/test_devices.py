@@ -9,7 +9,7 @@ import torch
 from torch import randn
 
 import kernelscope as ks
-from kernelscope.subjects.device_checks import CHECKS
+from kernelscope.frontends.gpu.engine_checks import CHECKS
 from kernelscope.versions import has_torch
 from support import ROOT, kinds, python
 
@@ -18,7 +18,7 @@ FOLDER = ROOT / "tests/imitated_gpu"
 PRELUDE = """
 import psutil, torch, kernelscope as ks
 from torch import nn
-from kernelscope.subjects.device_checks import CHECKS
+from kernelscope.frontends.gpu.engine_checks import CHECKS
 device = torch.device("imitation:0")
 x = torch.rand(3, 4, device=device)
 """
@@ -144,8 +144,8 @@ def test_a_worker_gets_the_gpus_cached_blocks_and_time_to_compile_and_warm_up(pr
     (tmp_path / "slow_kernel.py").write_text("import time; time.sleep(1)")
     code = """
 import os, time
-from kernelscope.process.processes import Isolated
-from kernelscope.process.watching import Limits
+from kernelscope.worker.processes import Isolated
+from kernelscope.worker.watching import Limits
 class Compiles(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x + 1)
     backward = staticmethod(lambda ctx, gradient: __import__("slow_kernel") and gradient)

@@ -12,10 +12,10 @@ import kernelscope as ks
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.search import Search
 from kernelscope.engine.verdict import Verdict
-from kernelscope.process.runner import OutOfTime, Runner
-from kernelscope.process.watching import Outcome
 from kernelscope.results.finding import Untested
 from kernelscope.results.ledger import Entry, Ledger, When, severity, verdict
+from kernelscope.worker.runner import OutOfTime, Runner
+from kernelscope.worker.watching import Outcome
 from support import alarms
 
 TRIGGERS = {
@@ -46,27 +46,27 @@ RETURNS = {
 }
 
 faults = st.lists(st.tuples(st.sampled_from(list(TRIGGERS)), st.sampled_from(list(EFFECTS))), max_size=2)
-mishaps = st.dictionaries(
+failures = st.dictionaries(
     st.integers(1, 120), st.sampled_from(["out of time", "raised", "memory", "stalled"]), max_size=4
 )
 
 
 class Watcher:
-    """It injects the mishaps into numbered probes, and notes what was planned and seen, without asking the ledger."""
+    """It injects the failures into numbered probes, and notes what was planned and seen, without asking the ledger."""
 
-    def __init__(self, patch, mishaps):
+    def __init__(self, patch, failures):
         self.planned, self.saw_a_difference, self.probes, self.is_late = {}, False, 0, False
         once, run, screen = Runner._once, Search.run, Judge.screen
         searches = []  # kept, so that no two have the same id
 
         def _once(runner, probe, patience):
             self.probes += 1
-            self.is_late |= mishaps.get(self.probes) == "out of time"
+            self.is_late |= failures.get(self.probes) == "out of time"
             if self.is_late:
                 raise OutOfTime
             return (
-                Outcome(mishaps[self.probes], 0, message="injected")
-                if self.probes in mishaps
+                Outcome(failures[self.probes], 0, message="injected")
+                if self.probes in failures
                 else once(runner, probe, patience)
             )
 
@@ -93,8 +93,8 @@ class Watcher:
 
 @pytest.mark.slow
 @settings(max_examples=40)
-@given(faults, mishaps, st.sampled_from(list(RETURNS)))
-def test_nothing_that_was_planned_or_seen_is_lost(faults, mishaps, returns):
+@given(faults, failures, st.sampled_from(list(RETURNS)))
+def test_nothing_that_was_planned_or_seen_is_lost(faults, failures, returns):
     wrap, leaves = RETURNS[returns]
 
     def call(x):
@@ -105,7 +105,7 @@ def test_nothing_that_was_planned_or_seen_is_lost(faults, mishaps, returns):
 
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
-        watcher = Watcher(patch, mishaps)
+        watcher = Watcher(patch, failures)
         try:
             result = ks.check(call, (torch.randn(4, 6),))
         except ks.KernelscopeError:

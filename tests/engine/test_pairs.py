@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from kernelscope.calls.call import Call
+from kernelscope.call.call import Call
 from kernelscope.engine.cause import causes_of
 from kernelscope.engine.examination import allowance_of, examine
 from kernelscope.engine.judge import Judge

@@ -11,11 +11,11 @@ import torch
 from torch import nn, randn
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Subject
 from kernelscope.engine.observe import observe
 from kernelscope.engine.variant import Variant
-from kernelscope.process.processes import isolate
+from kernelscope.worker.processes import isolate
 from support import alarms, errors, kinds, scrambles
 
 
@@ -175,7 +175,7 @@ def test_a_backward_pass_that_fails_where_the_user_needs_it_is_no_pass():
 
 @pytest.mark.slow
 def test_a_slow_import_is_no_hang(tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelscope.process.runner.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("kernelscope.worker.runner.PATIENCE_SECONDS", 0.1)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "slow_to_import.py").write_text("import time; time.sleep(3)")
 

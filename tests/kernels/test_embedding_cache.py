@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import kernelscope as ks
+from kernelscope.examples.overlap import cache_model
+from kernelscope.examples.overlap.cache_search import CacheSearch
 from kernelscope.kernels.embedding_cache import stages
 from kernelscope.kernels.embedding_cache.cache import EmbeddingCache
-from kernelscope.subjects import cache_model
-from kernelscope.subjects.cache_search import CacheSearch
 from support import python
 
 
@@ -117,7 +117,7 @@ def test_the_triton_kernel_matches_the_model_in_the_interpreter_and_its_results_
 import sys
 for name in ("IPython", "matplotlib", "papermill"):
     sys.modules[name] = None
-from kernelscope.subjects import gpu_checks
+from kernelscope.frontends.gpu import self_test
 gpu_checks.run(quick=True, device="cpu").save("gpu.json")
 """
     done = python(code, env={**os.environ, "TRITON_INTERPRET": "1"})
@@ -146,5 +146,5 @@ assert ".target sm_90" in built.asm["ptx"] and built.asm["cubin"].startswith(b"\
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_the_checks_pass_on_a_gpu():
-    done = python("from kernelscope.cli import main; main(['gpu', '--quick'])")
+    done = python("from kernelscope.frontends.cli import main; main(['gpu', '--quick'])")
     assert done.returncode == 0, done.stdout + done.stderr

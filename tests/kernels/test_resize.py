@@ -11,7 +11,7 @@ from PIL import Image
 import kernelscope as ks
 from kernelscope.errors import KernelError
 from kernelscope.kernels.resizing import images as resize
-from kernelscope.process.processes import isolate
+from kernelscope.worker.processes import isolate
 from resize_support import SIDES, both_builds, images, in_float64, interleave, noise
 
 

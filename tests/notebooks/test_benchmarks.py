@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 
 import kernelscope as ks
-from kernelscope.subjects.benchmarks import libxsmm_peer, products, resizes
-from kernelscope.subjects.benchmarks.races import Races, Rival
+from kernelscope.examples.benchmarks import libxsmm_peer, products, resizes
+from kernelscope.examples.benchmarks.races import Races, Rival
 from support import command, fake_machine, python
 
 
@@ -34,20 +34,20 @@ def test_a_loss_is_stated_and_a_floor_is_none(monkeypatch):
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(products, "baddbmm", lambda c, a, b: a @ b)
     with pytest.raises(AssertionError, match="not close"):
-        products.other_products(quick=True)
+        products.benchmark_other_products(quick=True)
 
 
 def test_a_wrong_gradient_is_never_timed(monkeypatch):
     monkeypatch.setattr(products, "matmul", lambda a, b: a @ b.detach() + 0 * b.sum())
     with pytest.raises(AssertionError, match="not close"):
-        products.backward_products(quick=True)
+        products.benchmark_backward_products(quick=True)
 
 
 @pytest.mark.slow
 def test_libxsmm_is_raced_where_it_is_installed():
     if subprocess.run(["c++", "-E", "-xc++", "-"], input=b"#include <libxsmm.h>", capture_output=True).returncode:
         pytest.skip("LIBXSMM is not installed.")
-    rows = products.large_products(quick=True).rows
+    rows = products.benchmark_large_products(quick=True).rows
     assert {(row["ours"], row["rival"]) for row in rows} >= {("baddbmm", "LIBXSMM"), ("matmul", "LIBXSMM")}
     assert python("import os; print(os.environ.get('OMP_PROC_BIND'))").stdout == f"{os.environ.get('OMP_PROC_BIND')}\n"
 
@@ -56,11 +56,11 @@ def test_libxsmm_is_untested_where_it_is_absent(monkeypatch, tmp_path):
     (tmp_path / "peer.cpp").write_text("#include <no_libxsmm.h>")
     monkeypatch.setattr(libxsmm_peer, "SOURCE", str(tmp_path / "peer.cpp"))
     monkeypatch.setattr(libxsmm_peer, "_op_or_reason", cache(libxsmm_peer._op_or_reason.__wrapped__))
-    result = products.large_products(quick=True)
+    result = products.benchmark_large_products(quick=True)
     assert set(result.table["rival"]) == {"torch"}
     assert "libxsmm-dev" in {item.what: item.reason for item in result.untested}["LIBXSMM"]
 
 
 def test_a_missing_peer_is_untested(monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    assert "OpenCV" in [item.what for item in resizes.resizes(antialias=False, quick=True).untested]
+    assert "OpenCV" in [item.what for item in resizes.benchmark_resizes(antialias=False, quick=True).untested]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.runtime import step
-from kernelscope.subjects import skipped_steps
-from kernelscope.views.story_widgets import step_explorer
+from kernelscope.examples.empty_tensors import decoder
+from kernelscope.examples.empty_tensors.executor import step
+from kernelscope.examples.widgets import decoder_steps
 from support import command, empty_headings, kinds
 
 
@@ -43,7 +43,7 @@ def test_a_target_is_all_that_is_studied_and_needs_no_compiler(monkeypatch):
 
 @pytest.mark.slow
 def test_the_widget_follows_shapes_index_and_order():
-    explorer = step_explorer()
+    explorer = decoder_steps()
     assert actions(explorer.result, "index_select") == ["skip gather"] * 3
     explorer.controls["index"].value = "rotated"
     assert actions(explorer.result, "index_select") == ["skip gather", "run", "skip gather"]
@@ -54,14 +54,14 @@ def test_the_widget_follows_shapes_index_and_order():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", skipped_steps.INDICES)
+@pytest.mark.parametrize("index", decoder.INDICES)
 def test_whatever_the_widget_can_ask_agrees_with_eager(index):
     for beams, past, new in torch.cartesian_prod(*[torch.tensor([0, 1, 3])] * 3).tolist():
         script = [("identity", 1), (index, new), ("identity", 1)]
-        assert kinds(skipped_steps.decisions("fixed", script, beams=beams, past=past)) == []
-        assert "wrong" not in kinds(skipped_steps.decisions("old", script, beams=beams, past=past))
+        assert kinds(decoder.decoder_steps("fixed", script, beams=beams, past=past)) == []
+        assert "wrong" not in kinds(decoder.decoder_steps("old", script, beams=beams, past=past))
 
 
 def test_a_faulty_skip_would_be_reported(monkeypatch):
     monkeypatch.setattr(step, "is_identity", lambda index, length: True)
-    assert kinds(skipped_steps.decisions("fixed")) == ["wrong"]
+    assert kinds(decoder.decoder_steps("fixed")) == ["wrong"]

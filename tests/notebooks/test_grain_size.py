@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 import kernelscope as ks
-from kernelscope.reporting import notebooks, parameters
+from kernelscope.report import notebooks, parameters
 from support import ROOT, command, empty_headings, parse_all
 
 NOTEBOOK = ROOT / "notebooks/grain_size.ipynb"

@@ -34,7 +34,7 @@ def test_check_needs_no_jupyter_and_diff_tells_new_from_gone():
     for method, status in (("view", 1), ("reshape", 0)):
         Path(f"{method}.py").write_text(FLAT.format(method))
         arguments = ["check", f"{method}.py:flat", "--only", "layouts", "--json", f"{method}.json"]
-        done = python(f"{blocked}\nfrom kernelscope.cli import main; main({arguments})")
+        done = python(f"{blocked}\nfrom kernelscope.frontends.cli import main; main({arguments})")
         assert (done.returncode, "error [raises]" in done.stdout) == (status, bool(status)), done.stderr
     mended = command("kernelscope", "diff", "view.json", "reshape.json")
     assert "gone: error [raises]" in mended.stdout

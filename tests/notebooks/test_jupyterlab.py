@@ -13,7 +13,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kernelscope.reporting import notebooks
+from kernelscope.report import notebooks
 from support import eventually
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

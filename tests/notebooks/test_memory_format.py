@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.subjects import memory_formats
-from kernelscope.views.story_widgets import view_explorer
+from kernelscope.examples.memory_format import study
+from kernelscope.examples.widgets import views
 from support import command, empty_headings, eventually, is_gone, pid_in, write_notebook
 
 IN_A_CELL = """
@@ -76,7 +76,7 @@ def test_ctrl_c_leaves_no_process(workers_may_write):
 
 
 def test_the_widget_follows_the_chain_of_views():
-    explorer = view_explorer()
+    explorer = views()
     assert explorer.result.rows[0]["ambiguous"]
     explorer.controls["step_3"].value = ".contiguous(channels_last)"
     assert explorer.result.rows[0]["ambiguous"]
@@ -87,6 +87,6 @@ def test_the_widget_follows_the_chain_of_views():
 
 
 def test_memory_is_drawn_in_address_order():
-    planar, interleaved, *_ = memory_formats.views().rows
+    planar, interleaved, *_ = study.views_of_an_image().rows
     assert planar["memory"] == [0] * 8 + [1] * 8 + [2] * 8
     assert interleaved["memory"] == [0, 1, 2] * 8

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.investigations.atlas.survey import survey
+from kernelscope.examples.op_atlas.survey import atlas
 from support import ROOT, command, python
 
 
@@ -27,16 +27,16 @@ def test_a_slice_agrees_with_plain_torch_and_its_repros_fail():
 
 @pytest.mark.slow
 def test_a_stopped_run_keeps_what_it_found_and_the_next_goes_on():
-    first = survey(["sin", "cos"], "progress.json", max_seconds=1e-3)
+    first = atlas(["sin", "cos"], "progress.json", max_seconds=1e-3)
     assert (len(first.rows), first.untested[0].what) == (1, "1 operator from sin on")
-    second = survey(["sin", "cos"], "progress.json")
+    second = atlas(["sin", "cos"], "progress.json")
     assert (second.rows[0], len(second.rows)) == (first.rows[0], 2)
 
 
 def test_an_unknown_operator_gets_the_nearest_name_and_a_foreign_file_is_kept():
     with pytest.raises(ks.KernelscopeError, match="Did you mean 'kron'"):
-        survey(["krone"])
+        atlas(["krone"])
     Path("notes.json").write_text("[1]")
     with pytest.raises(ks.KernelscopeError, match="not a saved result"):
-        survey(["kron"], "notes.json")
+        atlas(["kron"], "notes.json")
     assert Path("notes.json").read_text() == "[1]"

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.subjects.recommender import Recommender, Sizes
-from kernelscope.views.story_widgets import overlap_explorer
+from kernelscope.examples.overlap.model import Recommender, Sizes
+from kernelscope.examples.widgets import prefetch
 from support import ROOT, command, empty_headings
 
 
@@ -43,9 +43,9 @@ def test_a_saved_run_of_the_gpu_checks_is_drawn_and_marked_as_saved():
 
 
 def test_the_widget_measures_the_chosen_cap(monkeypatch):
-    monkeypatch.setattr("kernelscope.views.story_widgets.OVERLAP_SECONDS", 0.1)
+    monkeypatch.setattr("kernelscope.examples.widgets.OVERLAP_SECONDS", 0.1)
     monkeypatch.setattr("kernelscope.measure.machine.usable_cores", lambda: 2)
-    explorer = overlap_explorer(Recommender(torch.device("cpu"), Sizes(4096, 8, 8, 8, 4, 64)))
+    explorer = prefetch(Recommender(torch.device("cpu"), Sizes(4096, 8, 8, 8, 4, 64)))
     explorer.controls["cap"].value = 2
     assert set(explorer.result.table["cap"]) == {2}
     assert "<img" in explorer.view.value

@@ -7,8 +7,8 @@ import nbformat
 import pytest
 
 import kernelscope as ks
-from kernelscope.subjects import chunk_study
-from kernelscope.views.tuner_widgets import budget_explorer
+from kernelscope.examples.tuner_trace import study
+from kernelscope.widgets.searches import budget_explorer
 from support import empty_headings
 
 TARGET = """
@@ -91,9 +91,9 @@ def test_moving_the_budget_moves_the_picks(built_in):
     explorer = budget_explorer(built_in[0].parts[-1])
     slider = explorer.controls["budget"]
     slider.index = 0
-    assert explorer.result.details["picks"][chunk_study.LARGEST] is None
+    assert explorer.result.details["picks"][study.LARGEST] is None
     slider.index = len(slider.options) - 1
-    assert explorer.result.details["picks"][chunk_study.LARGEST] == chunk_study.QUICK_RESIDUES
+    assert explorer.result.details["picks"][study.LARGEST] == study.QUICK_RESIDUES
 
 
 @pytest.mark.slow
@@ -101,4 +101,4 @@ def test_a_size_that_was_not_told_from_the_fastest_is_not_called_tied(built_in):
     sweep = built_in[0].parts[-1]
     undecided = {"ratio": 2.5, "low": 0, "high": float("inf"), "verdict": "inconclusive"}
     rows = [sweep.rows[0] | {"verdict": "baseline"}, *(row | undecided for row in sweep.rows[1:])]
-    assert "perhaps 2.5× slower than size 1" in chunk_study.with_budget(replace(sweep, rows=rows), 2**40).summary
+    assert "perhaps 2.5× slower than size 1" in study.with_budget(replace(sweep, rows=rows), 2**40).summary

@@ -14,12 +14,12 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 import kernelscope as ks
-from kernelscope.calls.call import Call
+from kernelscope.call.call import Call
+from kernelscope.optimize.late_proof import prove
 from kernelscope.plans import edits, guard, pieces, steps, writes
 from kernelscope.plans.plan import KINDS, Step
 from kernelscope.plans.signature import Signature
 from kernelscope.results.values import Named
-from kernelscope.speed.late_proof import prove
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(may need|without its plan)")
 

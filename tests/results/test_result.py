@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import kernelscope as ks
+from kernelscope.report.figures.drawing import DRAWINGS
 from kernelscope.results import storage
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import combine
-from kernelscope.views.figures import DRAWINGS
 from support import fake_comparison
 
 SAVED = Path(__file__).parent / "saved"

@@ -1,6 +1,6 @@
 import pytest
 
-from kernelscope.process.watching import IN_PROCESS_VARIABLE
+from kernelscope.worker.watching import IN_PROCESS_VARIABLE
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import kernelscope as ks
+from kernelscope.examples.tuner_trace.searches import old_search
 from kernelscope.results.probe import Probe
-from kernelscope.subjects.chunk_searches import old_search
 from kernelscope.tuner import Recorder
 from support import HOSTILE, kinds
 

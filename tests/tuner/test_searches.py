@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.subjects import chunk_searches
+from kernelscope.examples.tuner_trace import searches
 from kernelscope.tuner import ChunkSizeTuner, NothingFitsError, chunk_layer
 from kernelscope.tuner.bisection import candidates
 from kernelscope.tuner.choices import Choices
@@ -90,7 +90,7 @@ def test_both_entry_points_search_that_way(search, maximum):
     ],
 )
 def test_the_recreated_searches_give_the_logs_seen_upstream(method, limit, sizes, found):
-    search = chunk_searches.run_search(method, limit, 1024)
+    search = searches.run_search(method, limit, 1024)
     assert [probe.size for probe in search.probes] == sizes
     assert kinds(ks.audit_search(search.probes, pick=search.pick)) == found
 

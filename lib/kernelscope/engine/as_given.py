@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.engine.failures import NanWatch
 from kernelscope.engine.observation import has_nan
 from kernelscope.engine.observe import FORWARD, Options, forms, observe

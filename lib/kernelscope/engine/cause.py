@@ -12,17 +12,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact, same
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact, same
 from kernelscope.engine.compare import share_off
-from kernelscope.engine.judge import FLOAT64_TOLERANCE, leeway
+from kernelscope.engine.judge import FLOAT64_TOLERANCE, tolerance_of
 from kernelscope.engine.observe import FILLS
 from kernelscope.engine.recording import Recording, Value, one_pass
 from kernelscope.engine.trail import WATCHED_RUNS, Event, Place
 from kernelscope.engine.variant import Pair, Ref, Variant
 from kernelscope.engine.verdict import Verdict
-from kernelscope.process import child
-from kernelscope.process.runner import Runner
+from kernelscope.worker import child
+from kernelscope.worker.runner import Runner
 
 # An op has gone wrong once its results differ by this many times what jittering the call's inputs does to them.
 BEYOND_JITTER = 5
@@ -95,7 +95,7 @@ class _Walk:
 
     def _what_jitter_does(self) -> dict[int, float]:
         """To each tensor of their run, by its id."""
-        eps = 0 if self.in_float64 else self.subject.habits.eps
+        eps = 0 if self.in_float64 else self.subject.behavior.eps
         jittered = Recording(self.subject).run(self.pair.theirs, replace(self.options, jitter=0, jitter_eps=eps))
         noise = {}
         for key, event in self.theirs.events.items():
@@ -111,7 +111,7 @@ class _Walk:
         if self.is_exact:
             return float(not same(own, other))
         eps = torch.finfo(other.dtype).eps if is_inexact(other) else 0
-        rounding = max(FLOAT64_TOLERANCE / 10, leeway(eps).rounding * eps) if eps else 0
+        rounding = max(FLOAT64_TOLERANCE / 10, tolerance_of(eps).rounding * eps) if eps else 0
         share = share_off(*self.pair.aligned(own, other))
         return share if share > max(rounding, BEYOND_JITTER * self.noise.get(id(other), 0)) else 0
 

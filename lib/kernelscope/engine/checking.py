@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Subject
 from kernelscope.engine import as_given, failures, findings, repro
 from kernelscope.engine.cause import MAX_CAUSES, Cause, causes_of
 from kernelscope.engine.dimensions.finder import Dimensions
@@ -25,12 +25,12 @@ from kernelscope.engine.search import MAX_HANGS, Group, Search, Tried, is_like
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.variant import Ref, V, Variant
 from kernelscope.engine.verdict import FAULTS, NOT_JUDGED, OF_VALUES, Verdict
-from kernelscope.process.runner import Allowance, OutOfTime, Runner
 from kernelscope.quantities import format_seconds
 from kernelscope.results import ledger
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.ledger import Entry, Fault, Ledger, Reason, When
 from kernelscope.results.result import Result
+from kernelscope.worker.runner import Allowance, OutOfTime, Runner
 
 UNREPEATABLE = "two runs on the same input differ. ks.check_repeat looks for the cause."
 CLOCK = "it changes from run to run, and the call reads a clock."
@@ -85,7 +85,7 @@ class Checking(Generic[V]):
     @staticmethod
     def why_not(subject: Subject) -> str:
         """Why it does not apply to a call, or nothing if it does."""
-        return "" if subject.operands or subject.habits.ops else "it uses no tensors."
+        return "" if subject.operands or subject.behavior.ops else "it uses no tensors."
 
     @staticmethod
     def is_in_use(subject: Subject) -> bool | None:
@@ -245,16 +245,16 @@ class Checking(Generic[V]):
     def learn_gradients(self, variant: Variant) -> None:
         known, failure = self.examination.known, ""
         of_weights = not (self.is_large_inference and is_heavy(self.subject))
-        if self.subject.habits.returns_graph and not of_weights:
+        if self.subject.behavior.returns_graph and not of_weights:
             self.ledger.not_judged("the gradients of the weights", Reason.NOT_ASKED_FOR, IN_EVAL)
         if known.differentiated:
             self.judge.subject = self.subject.knowing(differentiated=known.differentiated)
         else:
             self.judge.subject, failure = with_gradients(self.subject, self.runner, variant, of_weights=of_weights)
-            known.differentiated = self.subject.habits.differentiated
+            known.differentiated = self.subject.behavior.differentiated
         self.dimensions.subject = self.subject
         if failure:
-            essential = self.subject.habits.returns_graph
+            essential = self.subject.behavior.returns_graph
             detail = f"{findings.briefly(failure)}.{FOR_INFERENCE if essential else ''}"
             self.ledger.not_judged("gradients", Reason.REFERENCE_FAILS, detail, essential=essential)
 
@@ -277,7 +277,7 @@ class Checking(Generic[V]):
         known, subject = self.examination.known, self.subject
         if not known.was_looked_at:
             weights = tuple(path for path, each in subject.operands.items() if each.requires_grad)
-            with_gradients = subject.habits.returns_graph and not (subject.is_large or subject.habits.accumulates)
+            with_gradients = subject.behavior.returns_graph and not (subject.is_large or subject.behavior.accumulates)
             probe = partial(as_given.not_a_number, subject.knowing(differentiated=weights), with_gradients)
             outcome = self.runner.run(probe, runs=WATCHED_RUNS)
             known.was_looked_at = True
@@ -344,7 +344,7 @@ class Checking(Generic[V]):
                 )
             if failure := self.judge.without_gradients.get(tried.variant.reference()):
                 detail = f"the backward pass of the run that it is compared with raises {failure}"
-                is_needed = self.subject.habits.returns_graph and is_common
+                is_needed = self.subject.behavior.returns_graph and is_common
                 self.leave_out(f"gradients, {what}", Reason.REFERENCE_FAILS, detail, is_common=is_needed)
         seconds = self.search.seconds
         each = sum(seconds) / len(seconds) if seconds else self.seconds_for_everything() / 20

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.call.tensors import is_inexact
 from kernelscope.engine.observation import Observation, has_nan, workable
 from kernelscope.engine.variant import Ref
 

@@ -11,28 +11,28 @@ from typing import Any
 
 import torch
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import FailsAsGiven, Outline, Subject, WroteToBorrowed
-from kernelscope.engine.likeness import missing_op
+from kernelscope.call.call import Call
+from kernelscope.call.subject import FailsAsGiven, Outline, Subject, WroteToBorrowed
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import Options, forms
+from kernelscope.engine.sent_call import missing_op
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure import machine
 from kernelscope.measure.devices import why_unsupported
 from kernelscope.measure.heap import give_back_freed_memory
 from kernelscope.measure.progress import progress_bar
-from kernelscope.process import child
-from kernelscope.process.containment.entering import what_is_unguarded
-from kernelscope.process.processes import REFUSED_IN_A_FORK, processes_for
-from kernelscope.process.runner import Allowance, Runner
-from kernelscope.process.watching import IN_PROCESS_VARIABLE, WAITS, CannotBeSent, Limits, Outcome
 from kernelscope.quantities import parse_seconds, some
 from kernelscope.results import ledger
 from kernelscope.results.finding import Untested
 from kernelscope.results.ledger import NOT_CHECKED, Reason
 from kernelscope.results.result import Result
 from kernelscope.versions import COMPILED_CALLS_SINCE, require_torch
+from kernelscope.worker import child
+from kernelscope.worker.containment.entering import what_is_unguarded
+from kernelscope.worker.processes import REFUSED_IN_A_FORK, processes_for
+from kernelscope.worker.runner import Allowance, Runner
+from kernelscope.worker.watching import IN_PROCESS_VARIABLE, WAITS, CannotBeSent, Limits, Outcome
 
 DEFAULT_MAX_SECONDS = 120
 
@@ -120,7 +120,7 @@ def _first_call(
         if REFUSED_IN_A_FORK.search(str(failure)):  # it then gets a fresh process
             raise
         return failure
-    seconds = subject.habits.seconds
+    seconds = subject.behavior.seconds
     if subject.is_compiled or (seconds < RETIME_BELOW_SECONDS and not subject.is_large):
         for _ in range(2 if subject.is_compiled else 1):
             child.heartbeat(0)
@@ -136,7 +136,7 @@ def _first_call(
 def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) -> Examination | Outcome[Any]:
     """Make the call once. If its process is lost, twice for a crash, the outcome says how."""
     processes, allowance = runner.processes, runner.allowance
-    never_borrowed = walked.habits.never_borrowed
+    never_borrowed = walked.behavior.never_borrowed
     probe = partial(_first_call, walked.call, walked.paths, processes.has_worker, never_borrowed)
     limits, start = Limits(max(MIN_FIRST_CALL_SECONDS, allowance.seconds), runner.max_memory), time.perf_counter()
     child.heartbeat(2 * limits.timeout)
@@ -216,7 +216,7 @@ def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:
         gaps.not_judged(what, Reason.RUN_FAILED, f"the call {processes.refusal}.", essential=True)
     if reason := what_is_unguarded(processes.guards):
         gaps.not_judged("writes from compiled code and other programs", Reason.UNSUPPORTED, reason)
-    if arrays := examination.subject.habits.too_large_to_save:
+    if arrays := examination.subject.behavior.too_large_to_save:
         what = f"what the call writes to {some(arrays, 'array')}"
         gaps.not_judged(what, Reason.UNSUPPORTED, "it is too large to copy in each run.")
     return [first._with_untested(gaps.untested()) for first in results[:1]] + results[1:]

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.engine.observation import has_nan, is_finite
 from kernelscope.engine.observe import Options
 from kernelscope.engine.placement import Guarded
@@ -14,8 +14,8 @@ from kernelscope.engine.trail import WATCHED_RUNS, Event, Place, Trail
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.engine.verdict import Verdict
 from kernelscope.measure.devices import synchronize
-from kernelscope.process import child
-from kernelscope.process.runner import Runner
+from kernelscope.worker import child
+from kernelscope.worker.runner import Runner
 
 
 class _UnderWay(Trail[None]):

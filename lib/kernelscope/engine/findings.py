@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.engine.as_given import NotANumber
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.scripts.shrinking import Script

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact
 from kernelscope.engine.observe import BACKWARD, forms, is_heavy
 from kernelscope.engine.variant import Variant
-from kernelscope.process.runner import Runner
+from kernelscope.worker.runner import Runner
 
 
 def _learn(subject: Subject, variant: Variant, arguments: list[str], weights: list[str]) -> tuple[list[str], str]:
@@ -31,18 +31,18 @@ def with_gradients(
 
     A training step has its own backward pass, and gets none. Nor do the weights of a heavy model that builds no graph.
     """
-    habits = subject.habits
-    if subject.with_role("out") or (habits.accumulates and not habits.returns_graph):
+    behavior = subject.behavior
+    if subject.with_role("out") or (behavior.accumulates and not behavior.returns_graph):
         return subject, ""
     arguments = [operand.path for operand in subject.with_role("argument") if is_inexact(operand.values)]
-    left_out = {*arguments, *habits.unread}
+    left_out = {*arguments, *behavior.unread}
     weights = [path for path, operand in subject.operands.items() if operand.requires_grad and path not in left_out]
-    weights = weights if of_weights and (habits.returns_graph or not is_heavy(subject)) else []
+    weights = weights if of_weights and (behavior.returns_graph or not is_heavy(subject)) else []
     if not (arguments or weights):
         return subject, ""
     outcome = runner.run(partial(_learn, subject, variant, arguments, weights), runs=3 * (len(arguments) + 3))
     # If the backward pass crashes here, it will crash for the check too, which reports that.
     paths, error = outcome.value or (arguments + weights, "")
-    if not error or habits.accumulates:
+    if not error or behavior.accumulates:
         return subject.knowing(differentiated=tuple(paths)), ""
     return subject, f"with gradients asked for, it raised {error}"

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from kernelscope.calls.dispatch import FLOAT64_EPS, TF32_EPS
+from kernelscope.call.dispatch import FLOAT64_EPS, TF32_EPS
 from kernelscope.engine.compare import Errors
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import FILLS, Options
@@ -43,7 +43,7 @@ UNSTABLE = "the values have ties, or are just as sensitive to rounding."
 
 
 @dataclass(frozen=True)
-class Leeway:
+class Tolerance:
     """What a precision excuses, in units in the last place and in multiples of what jitter does."""
 
     at_once: float
@@ -52,16 +52,16 @@ class Leeway:
 
 
 # 16-bit floats have so few digits that the factors of wider ones would excuse an error of half the value.
-WIDE, NARROW = Leeway(8, 100, 30), Leeway(0.5, 4, 4)
+WIDE, NARROW = Tolerance(8, 100, 30), Tolerance(0.5, 4, 4)
 
 
-def leeway(eps: float) -> Leeway:
+def tolerance_of(eps: float) -> Tolerance:
     return WIDE if eps <= FLOAT32_EPS else NARROW
 
 
 def slight(eps: float) -> float:
     """The share of a value by which two ways of computing it may differ, in this precision, without a second look."""
-    return max(SLIGHT, leeway(eps).rounding * eps)
+    return max(SLIGHT, tolerance_of(eps).rounding * eps)
 
 
 @dataclass
@@ -113,8 +113,8 @@ class Judge(References[V]):
 
     def _eps(self, ref: Ref, reference: Reference[V]) -> float:
         """Of the narrowest float that went into this value. It takes a watched run to know, in a call that has two."""
-        habits, own = self.subject.habits, reference.expected.scale(ref).eps
-        narrowest = max(habits.eps if habits.eps < 0.1 else 0, TF32_EPS * habits.uses_tf32)
+        behavior, own = self.subject.behavior, reference.expected.scale(ref).eps
+        narrowest = max(behavior.eps if behavior.eps < 0.1 else 0, TF32_EPS * behavior.uses_tf32)
         if narrowest <= max(own, FLOAT32_EPS):
             return max(own, narrowest)
         watched = self.reference(reference.variant, Options(eager=True))
@@ -148,7 +148,7 @@ class Judge(References[V]):
         for ref, error in compared.errors.items():
             scale = reference.expected.scale(ref)
             tolerated = variant.tolerance * scale.unit if scale.eps else 0
-            if error > max(tolerated, scale.limit(leeway(scale.eps).at_once)):
+            if error > max(tolerated, scale.limit(tolerance_of(scale.eps).at_once)):
                 errors[ref] = error
         return errors or self._by_sharing(variant, reference)
 
@@ -180,7 +180,7 @@ class Judge(References[V]):
         return self._by_sharing(variant, reference)
 
     def _closer_look(self, variant: V, errors: Errors, reference: Reference[V]) -> Verdict:
-        habits = self.subject.habits
+        behavior = self.subject.behavior
         if variant.is_strict:
             return Verdict("wrong", differences=differences_of(errors, reference))
         if variant.repeats:
@@ -188,7 +188,7 @@ class Judge(References[V]):
             if beyond := tuple(each for each in beyond if not is_noise(each, reference)):
                 return Verdict("wrong", differences=beyond)
             return Verdict("imprecise", differences=differences_of(errors, reference), is_rounding=True)
-        if habits.draws and not habits.replays:
+        if behavior.draws and not behavior.replays:
             return not_judged(Reason.RANDOM, RANDOM)
         if own_verdict := variant.closer_look(self, errors):
             return own_verdict
@@ -218,7 +218,7 @@ class Judge(References[V]):
             scale, eps = reference.expected.scale(ref), self._eps(ref, reference)
             # Where a value is exactly 0 it has no scale of its own, and only what is tiny beside 1 passes.
             scale = scale if scale.size else replace(scale, unit=1)
-            if error > scale.limit(leeway(eps).rounding, eps):
+            if error > scale.limit(tolerance_of(eps).rounding, eps):
                 beyond[ref] = error
         return beyond
 
@@ -229,7 +229,7 @@ class Judge(References[V]):
         is_wide = reference.options.in_float64
         is_brief = is_brief or like_jitter or (is_wide and not self.subject.is_small)
         runs = FEW_JITTER_RUNS if is_brief else JITTER_RUNS
-        jitter_eps = reference.seen.eps if is_wide else TF32_EPS * self.subject.habits.uses_tf32
+        jitter_eps = reference.seen.eps if is_wide else TF32_EPS * self.subject.behavior.uses_tf32
 
         def is_explained(ref: Ref, error: float) -> bool:
             scale, moved = reference.expected.scale(ref), reference.moved.get(ref, 0)
@@ -240,7 +240,7 @@ class Judge(References[V]):
             if not moved:
                 return False
             eps = min(reference.seen.eps, reference.seen.rounding.get(ref, 1)) if is_wide else self._eps(ref, reference)
-            return error <= moved * (leeway(eps) if scale.eps or not is_wide else NARROW).sensitivity
+            return error <= moved * (tolerance_of(eps) if scale.eps or not is_wide else NARROW).sensitivity
 
         while (errors := {r: e for r, e in errors.items() if not is_explained(r, e)}) and reference.jitter_runs < runs:
             options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=jitter_eps)
@@ -265,7 +265,7 @@ class Judge(References[V]):
             share = FLOAT64_TOLERANCE if eps == FLOAT64_EPS else slight(eps)
             if wide.errors[ref] > (share * (scale.unit or 1) if scale.eps else 0):
                 remaining[ref] = wide.errors[ref]
-                is_pure[ref] = not scale.eps or (exact.seen.eps == FLOAT64_EPS < self.subject.habits.eps)
+                is_pure[ref] = not scale.eps or (exact.seen.eps == FLOAT64_EPS < self.subject.behavior.eps)
         if wrong := self.beyond_jitter(remaining, exact):
             self._convicted |= wrong.keys()
             differences = differences_of({ref: errors[ref] for ref in wrong}, reference)
@@ -287,7 +287,7 @@ class Judge(References[V]):
             return not_judged(Reason.ROUNDING, SENSITIVE) if is_wide_open else Verdict("ok")
 
         def is_gross(difference: Difference) -> bool:
-            is_narrow = leeway(self._eps(difference.ref, reference)) is NARROW
+            is_narrow = tolerance_of(self._eps(difference.ref, reference)) is NARROW
             limit = GROSS if agrees_in_float64 or is_narrow else GROSS_WITHOUT_FLOAT64
             return difference.is_whole or difference.share > limit
 
@@ -306,7 +306,7 @@ class Judge(References[V]):
         lopsided = []
         for difference in differences:
             own, other = of_reference.errors.get(difference.ref, 0), of_variant.errors.get(difference.ref, 0)
-            if difference.error > leeway(self._eps(difference.ref, reference)).rounding * min(own, other):
+            if difference.error > tolerance_of(self._eps(difference.ref, reference)).rounding * min(own, other):
                 lopsided.append(replace(difference, reference_error=own, variant_error=other))
             elif difference.share > GROSS:  # the arbiter is far from both, so it has nothing to say
                 lopsided.append(difference)

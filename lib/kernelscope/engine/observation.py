@@ -9,10 +9,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site
-from kernelscope.calls.subject import Fresh, Subject
-from kernelscope.calls.tensors import held_tensors, is_dense, is_inexact, same, share_memory
+from kernelscope.call.call import Call
+from kernelscope.call.sites import Site
+from kernelscope.call.subject import Fresh, Subject
+from kernelscope.call.tensors import held_tensors, is_dense, is_inexact, same, share_memory
 from kernelscope.engine.outputs import Kind, leaves_of
 from kernelscope.engine.variant import Ref
 
@@ -123,7 +123,7 @@ def _is_spoiled(before: Tensor, after: Tensor, role: str) -> bool:
 
 
 @dataclass
-class Recorder:
+class Observer:
     """Fills an observation. `keep` makes what is kept of a value, which must outlive the run's memory."""
 
     subject: Subject
@@ -158,7 +158,7 @@ class Recorder:
         for path, start in before.items():
             ref, after = Ref("tensor", path), fresh.tensors[path].detach()
             step = largest_change(start.to(after.device), after)
-            if step or path in self.subject.habits.written:
+            if step or path in self.subject.behavior.written:
                 self.add(ref, after)
                 self.seen.steps[ref] = step
             if (role := self.subject.operands[path].role) == "buffer":

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import attention
 
-from kernelscope.calls.dispatch import MarkedMemory, SameDraws, Watch, eagerly
-from kernelscope.calls.operands import Operand
-from kernelscope.calls.sites import from_the_top, site_of_exception
-from kernelscope.calls.subject import Fresh, Subject
-from kernelscope.calls.tensors import held_tensors, is_inexact, leaves, twin, widened
-from kernelscope.calls.transformers import is_cache
+from kernelscope.call.dispatch import MarkedMemory, OpWatcher, SameDraws, eagerly
+from kernelscope.call.operands import Operand
+from kernelscope.call.sites import from_the_top, site_of_exception
+from kernelscope.call.subject import Fresh, Subject
+from kernelscope.call.tensors import held_tensors, is_inexact, leaves, twin, widened
+from kernelscope.call.transformers import is_cache
 from kernelscope.engine.compare import magnitude
-from kernelscope.engine.observation import Observation, Recorder, shared_memory
+from kernelscope.engine.observation import Observation, Observer, shared_memory
 from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.errors import describe_exception
@@ -123,12 +123,12 @@ def _seed() -> None:
 class _Run:
     def __init__(self, subject: Subject, variant: Variant, options: Options, marks_memory: bool) -> None:
         self.subject, self.variant, self.options = subject, variant, options
-        self.recorder = Recorder(subject, self._keep)
+        self.recorder = Observer(subject, self._keep)
         self.seen = self.recorder.seen
         self.guards: list[tuple[Ref, Guarded]] = []
         self.before: dict[str, Tensor] = {}
         self.jitter_of: dict[Ref, Tensor] = {}
-        self.watch = Watch() if options.eager else None
+        self.watch = OpWatcher() if options.eager else None
         self.is_heavy = is_heavy(subject)
         is_eager = not (subject.is_compiled or variant.is_compiled)
         self.marks_memory = marks_memory and is_eager
@@ -161,8 +161,8 @@ class _Run:
 
     def _memory(self, operand: Operand) -> Tensor | None:
         """None if its own memory will do."""
-        ref, habits, options = Ref("tensor", operand.path), self.subject.habits, self.options
-        if operand.path in habits.unread:
+        ref, behavior, options = Ref("tensor", operand.path), self.subject.behavior, self.options
+        if operand.path in behavior.unread:
             return None
         values = self.variant.values(ref, operand.values)
         is_step_count = operand.role == "state" and not values.ndim
@@ -170,13 +170,13 @@ class _Run:
             values = widened(values)
         if options.jitter is not None:
             exact, values = values, jittered(values, options.jitter, options.jitter_eps)
-            if operand.path in habits.written and values is not exact and values.element_size() > 1:
+            if operand.path in behavior.written and values is not exact and values.element_size() > 1:
                 self.jitter_of[ref] = (values - exact).cpu()
         # A kernel may write where no op is seen. Looking for that in all of a large model's weights takes too long.
-        is_watched = self.subject.is_small or operand.is_argument or operand.path in habits.written
+        is_watched = self.subject.is_small or operand.is_argument or operand.path in behavior.written
         if is_watched and operand.role != "gradient":
             self.before[operand.path] = values
-        geometry = None if operand.path in habits.resized else self.variant.place(ref, values.shape)
+        geometry = None if operand.path in behavior.resized else self.variant.place(ref, values.shape)
         if not is_watched and geometry in (None, Geometry(values.stride())):
             if values is operand.values:
                 return None
@@ -206,14 +206,14 @@ class _Run:
     @contextmanager
     def _users_code(self) -> Iterator[None]:
         with ExitStack() as modes:
-            habits, watch = self.subject.habits, self.watch
+            behavior, watch = self.subject.behavior, self.watch
             if watch:
                 modes.enter_context(eagerly())
                 modes.enter_context(watch)
                 modes.callback(lambda: setattr(self.seen, "eps", watch.narrowed_eps))
-            if habits.replays:
+            if behavior.replays:
                 modes.enter_context(SameDraws())
-                if habits.draws_in_attention:  # each fused kernel draws in its own way, and the plain one by dropout
+                if behavior.draws_in_attention:  # each fused kernel draws in its own way, and the plain one by dropout
                     modes.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
             if self.marks_memory:
                 modes.enter_context(MarkedMemory(self.options.fill))
@@ -245,15 +245,15 @@ class _Run:
 
     def forward(self) -> None:
         with self._fresh() as fresh, ExitStack() as hooks:
-            for path in self.subject.habits.accumulates:
+            for path in self.subject.behavior.accumulates:
                 hook = partial(self._on_gradient, Ref("accumulated", path))
                 hooks.enter_context(fresh.leaves[path].register_post_accumulate_grad_hook(hook))
             self._record(fresh, self._call(fresh))
-            if self.subject.habits.accumulates:
+            if self.subject.behavior.accumulates:
                 self.recorder.add_gradients(fresh)
 
     def backward(self, *, records_forward: bool) -> None:
-        differentiated = self.subject.habits.differentiated
+        differentiated = self.subject.behavior.differentiated
         with self._fresh(differentiated) as fresh, torch.enable_grad():
             self.seen.backward = not records_forward
             output = self._call(fresh)
@@ -269,7 +269,7 @@ class _Run:
                     if tensor.grad_fn is None or any(tensor is operand for operand in fresh.tensors.values()):
                         self.seen.passed_through.add(Ref("incoming", path))
             with ExitStack() as hooks:
-                for path in differentiated if self.is_heavy and not self.subject.habits.accumulates else ():
+                for path in differentiated if self.is_heavy and not self.subject.behavior.accumulates else ():
                     take = partial(self._take_gradient, path)
                     hooks.enter_context(fresh.leaves[path].register_post_accumulate_grad_hook(take))
                 if sources:
@@ -296,10 +296,10 @@ class _Run:
         return self._lay_out(ref, values, self.variant.place(ref, output.shape))
 
     def run(self) -> Observation:
-        habits, options = self.subject.habits, self.options
-        backward = options.backward and bool(habits.differentiated) and self.variant.differentiates
+        behavior, options = self.subject.behavior, self.options
+        backward = options.backward and bool(behavior.differentiated) and self.variant.differentiates
         # A model that builds a graph as it is runs the same kernels in both passes, so one will do.
-        forward = options.forward and not (backward and habits.returns_graph and not self.subject.is_small)
+        forward = options.forward and not (backward and behavior.returns_graph and not self.subject.is_small)
         try:
             if forward:
                 self.forward()
@@ -325,8 +325,8 @@ def _run_backward(outputs: list[Tensor], incoming: list[Tensor]) -> None:
 
 def observe(subject: Subject, variant: Variant, options: Options = Options()) -> Observation:
     # Memory that the call leaves unwritten would otherwise often hold the right answer, from the run before.
-    is_deep = subject.is_large and subject.habits.ops > MANY_OPS
-    marks_memory = "empty" in "".join(subject.habits.op_names) and not can_mark_new_memory(subject.device)
+    is_deep = subject.is_large and subject.behavior.ops > MANY_OPS
+    marks_memory = "empty" in "".join(subject.behavior.op_names) and not can_mark_new_memory(subject.device)
     variant.prepare(subject)
     fill_new_memory(None if is_deep and options.fill == FILLS[0] else options.fill)
     try:

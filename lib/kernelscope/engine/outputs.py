@@ -19,8 +19,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from kernelscope.calls.tensors import Parts, attributes, leaves, parts_of
-from kernelscope.calls.transformers import cache_paths, is_cache
+from kernelscope.call.tensors import Parts, attributes, leaves, parts_of
+from kernelscope.call.transformers import cache_paths, is_cache
 
 NUMBERS = (bool, int, float, complex)
 

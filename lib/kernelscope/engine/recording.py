@@ -12,10 +12,10 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_dense, memory_of, same, twin
+from kernelscope.call.call import Call
+from kernelscope.call.sites import Site
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_dense, memory_of, same, twin
 from kernelscope.engine.observe import BACKWARD, FORWARD, Options
 from kernelscope.engine.trail import Event, Place, Trail
 from kernelscope.engine.variant import Ref, Variant
@@ -56,7 +56,7 @@ def _without_tensors(tree: Any) -> Any:
 
 def one_pass(subject: Subject, *, gradients: bool) -> Options:
     """The call is made once: as the user makes it, or with a backward pass of ours."""
-    return BACKWARD if gradients and subject.habits.differentiated else FORWARD
+    return BACKWARD if gradients and subject.behavior.differentiated else FORWARD
 
 
 class _Stop(Exception):
@@ -84,7 +84,7 @@ class Recording(Trail[Value]):
         return {id(operand.holder): operand.name for operand in self.subject.operands.values()}
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, torch.nn.Parameter) and tensor.is_contiguous() and not self.subject.habits.keeps_state:
+        if isinstance(tensor, torch.nn.Parameter) and tensor.is_contiguous() and not self.subject.behavior.keeps_state:
             return tensor.data
         self._room -= tensor.numel() * tensor.element_size()
         if self._room < 0:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.engine.compare import Errors, Expected
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import Options, observe
 from kernelscope.engine.variant import Ref, V
 from kernelscope.engine.verdict import Verdict, of_failed_run, of_lost_probe
-from kernelscope.process.runner import Runner
+from kernelscope.worker.runner import Runner
 
 # Each holds as much memory as the call's outputs and gradients. Two sizes in two precisions are in use at a time.
 MAX_KEPT = 4
@@ -37,7 +37,7 @@ class _Recipe(Generic[V]):
         return Expected.of(self.run())
 
     def kept(self) -> Expected:
-        key = self.subject.habits, self.variant, self.options
+        key = self.subject.behavior, self.variant, self.options
         expected = _kept.pop(key, None)
         while len(_kept) >= MAX_KEPT:
             del _kept[next(iter(_kept))]

@@ -1,7 +1,7 @@
 """What a repro calls: one variant of one check, judged again in a worker."""
 
-from kernelscope.calls.call import Call, as_call, name_of
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call, as_call, name_of
+from kernelscope.call.subject import Subject
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.findings import what_happens
@@ -9,8 +9,8 @@ from kernelscope.engine.repro import shapes_of
 from kernelscope.engine.variant import V
 from kernelscope.engine.verdict import NOT_JUDGED, Verdict
 from kernelscope.errors import KernelscopeError, UsageError
-from kernelscope.process.runner import OutOfTime
 from kernelscope.results.result import Result
+from kernelscope.worker.runner import OutOfTime
 
 # A repro has one variant to judge, which must not fail for want of time.
 REPLAY_SECONDS = 1800

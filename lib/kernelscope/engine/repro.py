@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.engine.scripts.ops import NotPlain, literal
 from kernelscope.engine.variant import Variant
 
@@ -49,7 +49,7 @@ def shapes_of(subject: Subject) -> dict[str, tuple[int, ...]]:
 
 def of_variant(check: type, subject: Subject, variant: Variant) -> str | None:
     """None if it holds something that cannot be written out, such as a compile backend that is a function."""
-    writer, call, gradients = _Writer(), subject.call, bool(subject.habits.differentiated)
+    writer, call, gradients = _Writer(), subject.call, bool(subject.behavior.differentiated)
     try:
         fields = "".join(f"    {keyword},\n" for keyword in writer.keywords(variant))
         arguments = ", ".join(["fn, args, kwargs", *writer.keywords(call, leaving_out=("fn", "args", "kwargs"))])

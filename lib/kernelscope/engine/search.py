@@ -12,7 +12,7 @@ from kernelscope.engine.judge import Judge
 from kernelscope.engine.trail import Place
 from kernelscope.engine.variant import V
 from kernelscope.engine.verdict import FAULTS, OF_VALUES, Difference, Verdict, wording
-from kernelscope.process.runner import OutOfTime
+from kernelscope.worker.runner import OutOfTime
 
 MAX_HANGS = 3
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import intercepted, op_name
-from kernelscope.calls.tensors import is_inexact, memory_of
+from kernelscope.call.call import Call
+from kernelscope.call.sites import intercepted, op_name
+from kernelscope.call.tensors import is_inexact, memory_of
 from kernelscope.engine.observe import Options
 
 _PICKS = re.compile(r"sort|topk|max|min|median|mode|kthvalue|unique")

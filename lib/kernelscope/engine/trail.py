@@ -9,11 +9,11 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, intercepted, site_of
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import memory_of
-from kernelscope.calls.walk import LIBRARIES
+from kernelscope.call.call import Call
+from kernelscope.call.sites import Site, intercepted, site_of
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import memory_of
+from kernelscope.call.walk import LIBRARIES
 from kernelscope.cells import cite
 from kernelscope.engine.observe import Options, observe
 from kernelscope.engine.variant import Variant

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, Type
 
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Subject
 from kernelscope.engine.placement import Geometry
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from kernelscope.calls.sites import Site
+from kernelscope.call.sites import Site
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.variant import Ref
-from kernelscope.process.watching import Outcome
 from kernelscope.results.ledger import Reason
+from kernelscope.worker.watching import Outcome
 
 Status = Literal[
     "ok",

@@ -1,1 +1,1 @@
-"""Cases, paired timing and its statistics, isolation, and facts about the machine."""
+"""Paired timing and its statistics, peak memory, strides, and facts about the machine."""

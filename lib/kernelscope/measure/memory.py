@@ -59,7 +59,7 @@ class Allocation:
 
 
 @dataclass
-class Usage:
+class MemoryUsage:
     """Filled in when the measured block ends. Only the CPU lists its allocations.
 
     To measure only a part of the block, call `mark()` before it and after it. `kept` is what is still held of that
@@ -121,7 +121,7 @@ def memory_events(events: Iterable[Any], device: torch.device, around: tuple[Any
             yield MemoryEvent(event.start_time_ns, fields.ptr, fields.alloc_size, around)
 
 
-def _fill_in(usage: Usage, roots: list[Any]) -> None:
+def _fill_in(usage: MemoryUsage, roots: list[Any]) -> None:
     held: dict[int, int] = {}  # by address, so that freeing a block from before the call earns no credit
     marks = sorted(root.start_time_ns for root in roots if root.name == MARK)
     start, end = marks[0] if marks else 0, marks[1] if marks[1:] else math.inf
@@ -141,14 +141,14 @@ def _mark() -> None:
 
 
 @contextmanager
-def _on_a_gpu(device: torch.device) -> Iterator[Usage]:
+def _on_a_gpu(device: torch.device) -> Iterator[MemoryUsage]:
     readings: list[tuple[int, int]] = []  # what is held, and the peak since the reading before
 
     def read() -> None:
         readings.append((gpu().memory_allocated(device), gpu().max_memory_allocated(device)))
         gpu().reset_peak_memory_stats(device)
 
-    usage = Usage(read)
+    usage = MemoryUsage(read)
     read()
     try:
         yield usage
@@ -159,8 +159,8 @@ def _on_a_gpu(device: torch.device) -> Iterator[Usage]:
 
 
 @contextmanager
-def _on_the_cpu() -> Iterator[Usage]:
-    usage, roots = Usage(_mark), list[Any]()
+def _on_the_cpu() -> Iterator[MemoryUsage]:
+    usage, roots = MemoryUsage(_mark), list[Any]()
     try:
         with recorded_events(ops=False) as roots:
             yield usage
@@ -168,7 +168,7 @@ def _on_the_cpu() -> Iterator[Usage]:
         _fill_in(usage, roots)
 
 
-def peak_memory(device: torch.device = CPU) -> AbstractContextManager[Usage]:
+def peak_memory(device: torch.device = CPU) -> AbstractContextManager[MemoryUsage]:
     """Measure the most that the block holds at once on a device, beyond what was held before it.
 
     On CUDA this resets torch's peak statistics for the device.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelscope.calls.call import Call, name_of
+from kernelscope.call.call import Call, name_of
 from kernelscope.plans import clones, edits, pieces, steps
 from kernelscope.plans.plan import Step, in_layers
 from kernelscope.quantities import join_words

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.walk import walk
+from kernelscope.call.call import Call
+from kernelscope.call.walk import walk
 from kernelscope.errors import describe_exception
 from kernelscope.plans.clones import Function
 from kernelscope.plans.models import named_in

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kernelscope.calls.keywords import defaults_of
-from kernelscope.calls.transformers import ATTENTION_SETTING
+from kernelscope.call.keywords import defaults_of
+from kernelscope.call.transformers import ATTENTION_SETTING
 from kernelscope.plans.clones import Function
 
 

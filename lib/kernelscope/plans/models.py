@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from kernelscope.calls.walk import Reached
+from kernelscope.call.walk import Reached
 from kernelscope.quantities import plural
 from kernelscope.results.values import Named
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.tensors import Parts, is_dense, leaves, parts_of, stride_order
+from kernelscope.call.call import Call
+from kernelscope.call.tensors import Parts, is_dense, leaves, parts_of, stride_order
 from kernelscope.measure.strides import FORMATS
 from kernelscope.plans.steps import has_shape
 from kernelscope.plans.surroundings import Surroundings, describe, is_flag

@@ -23,10 +23,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kernelscope.calls.call import name_of
-from kernelscope.calls.tensors import attributes, is_dense
-from kernelscope.calls.transformers import PROVENANCE, is_idle_hook
-from kernelscope.calls.walk import globals_used, is_installed, is_opaque, is_the_users
+from kernelscope.call.call import name_of
+from kernelscope.call.tensors import attributes, is_dense
+from kernelscope.call.transformers import PROVENANCE, is_idle_hook
+from kernelscope.call.walk import globals_used, is_installed, is_opaque, is_the_users
 from kernelscope.plans.clones import MAX_ITEMS, codes_in, is_of_the_system
 
 PLAIN = (

@@ -12,8 +12,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from kernelscope.calls.fingerprints import PRESENT, address_of, bounds, checksum, memory_at, written_stretches
-from kernelscope.calls.tensors import is_dense, span
+from kernelscope.call.fingerprints import PRESENT, address_of, bounds, checksum, memory_at, written_stretches
+from kernelscope.call.tensors import is_dense, span
 
 # Weights that lie this close in a mapped file are looked at together. To look at such a gap takes about 5 µs.
 MAX_GAP_BYTES = 2**20

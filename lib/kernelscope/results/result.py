@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelscope.files import PathLike
 from kernelscope.quantities import join_words, plural
-from kernelscope.results import ledger, listing, opening, storage
+from kernelscope.results import display, ledger, listing, opening, storage
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 from kernelscope.results.ledger import Entry, Reason
 from kernelscope.results.probe import Attempt, Probe
@@ -176,9 +176,8 @@ class Result:
 
     def plot(self) -> Figure:
         """Draw the measurements on a new Figure, which is not registered with pyplot."""
-        from kernelscope.views.figures import plot
-
-        return plot(self)
+        figure: Figure = display.get("plot")(self)
+        return figure
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write JSON atomically. It replaces an earlier result, and any other file only with `overwrite`."""
@@ -196,9 +195,7 @@ class Result:
         return "\n".join([headline, *self._opening(), *listing.lines(self)])
 
     def _repr_html_(self) -> str:
-        from kernelscope.views.html import result_html
-
-        return result_html(self)
+        return str(display.get("html")(self))
 
 
 def load(path: PathLike) -> Result:

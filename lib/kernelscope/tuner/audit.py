@@ -13,7 +13,7 @@ from kernelscope.quantities import parse_count, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.probe import Probe
 from kernelscope.results.result import Result
-from kernelscope.tuner.logs import MAX_LOG_BYTES, Search, probe_of, read_log
+from kernelscope.tuner.logs import MAX_LOG_BYTES, LoggedSearch, probe_of, read_log
 from kernelscope.tuner.recorder import Recorder
 
 MAX_PROBES = 100_000
@@ -48,15 +48,15 @@ def audit_search(
     return audit(searches, searches[0].name if len(searches) == 1 else f"{len(searches):,} searches")
 
 
-def _searches(given: Any) -> list[Search]:
+def _searches(given: Any) -> list[LoggedSearch]:
     if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(os.path.expanduser(given))):
         return read_log(read_limited(given, MAX_LOG_BYTES).decode("utf-8-sig", errors="replace"))
     if isinstance(given, str):
         return read_log(given)
     if isinstance(given, Recorder):
-        return [Search(given.__name__, list(given.trace))]
+        return [LoggedSearch(given.__name__, list(given.trace))]
     if isinstance(given, Result) and given.investigation == "tune_chunks":
-        return [Search(given.subject, given.trace, given.chunk_size)]
+        return [LoggedSearch(given.subject, given.trace, given.chunk_size)]
     if not isinstance(given, Iterable):
         raise UsageError(
             f"audit_search takes a list of (size, fitted), a Recorder or a log, not {shorten(repr(given))}."
@@ -65,7 +65,7 @@ def _searches(given: Any) -> list[Search]:
     if items and all(isinstance(item, str) for item in items):
         _limit(len(items))
         return read_log("\n".join(item.rstrip("\r\n") for item in items))
-    return [Search("the search", [_probe(item, index) for index, item in enumerate(items, 1)])]
+    return [LoggedSearch("the search", [_probe(item, index) for index, item in enumerate(items, 1)])]
 
 
 def _probe(item: Any, index: int) -> Probe:
@@ -81,7 +81,7 @@ def _limit(count: int) -> None:
         raise UsageError(f"There are more than the limit of {MAX_PROBES:,} probes or lines. Audit them in parts.")
 
 
-def _judged(search: Search) -> list[tuple[Probe, str, str]]:
+def _judged(search: LoggedSearch) -> list[tuple[Probe, str, str]]:
     """Each probe with its bounds, its fault if it has one, and why."""
     low: int | None = None
     high: int | None = None
@@ -104,7 +104,7 @@ def _judged(search: Search) -> list[tuple[Probe, str, str]]:
     return judged
 
 
-def _pick_fault(search: Search) -> str:
+def _pick_fault(search: LoggedSearch) -> str:
     if search.pick is None or not search.whole:
         return ""
     own = [probe.fitted for probe in search.probes if probe.size == search.pick and probe.full]
@@ -115,7 +115,7 @@ def _pick_fault(search: Search) -> str:
     return f"size {search.pick:,} was picked, but neither it nor a larger size was seen to fit"
 
 
-def _doubts(search: Search, last: Probe | None) -> list[Untested]:
+def _doubts(search: LoggedSearch, last: Probe | None) -> list[Untested]:
     doubts = []
     if last is None:
         doubts.append(("the probes", "there were none."))
@@ -143,7 +143,7 @@ def _finding(kind: str, name: str, cases: list[tuple[int | None, str]]) -> Findi
     )
 
 
-def audit(searches: Sequence[Search], subject: str) -> Result:
+def audit(searches: Sequence[LoggedSearch], subject: str) -> Result:
     """One result for several searches. Its own trace and pick are those of the last."""
     _limit(sum(max(1, len(search.probes)) for search in searches))
     faults: dict[tuple[str, str], list[tuple[int | None, str]]] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from kernelscope.calls.keywords import parse_keyword
+from kernelscope.call.keywords import parse_keyword
 from kernelscope.errors import UsageError
 from kernelscope.quantities import parse_count, parse_counts
 from kernelscope.tuner.bisection import candidates

@@ -33,7 +33,7 @@ Stretch = dict[Place, list[Block]]  # what was allocated at each visit to each p
 
 
 @dataclass(frozen=True)
-class Run:
+class CallMemory:
     """The allocations of one call, in order. If it is not `full`, its loops ran only some of their chunks."""
 
     blocks: Sequence[Block]
@@ -60,7 +60,7 @@ class Curve:
         return level + slope * (reach - last)
 
 
-def _shared(runs: Mapping[int, Run]) -> set[Block]:
+def _shared(runs: Mapping[int, CallMemory]) -> set[Block]:
     """The blocks from outside the loops: every run has them equally often, at the same level."""
     first, *others = (Counter(run.blocks) for run in runs.values())
     shared = {block for block, count in first.items() if all(other[block] == count for other in others)}
@@ -69,7 +69,7 @@ def _shared(runs: Mapping[int, Run]) -> set[Block]:
     return {block for block in shared if block.bytes not in in_loops}
 
 
-def _stretches(run: Run, shared: set[Block]) -> dict[int, Stretch]:
+def _stretches(run: CallMemory, shared: set[Block]) -> dict[int, Stretch]:
     """The other blocks, by how many shared ones came before them."""
     stretches: dict[int, Stretch] = {}
     passed = 0
@@ -148,7 +148,7 @@ def _highest(stretch: Stretch) -> Place:
     return max(stretch, key=lambda place: _top(stretch[place]))
 
 
-def loop_curves(runs: Mapping[int, Run]) -> list[Curve]:
+def loop_curves(runs: Mapping[int, CallMemory]) -> list[Curve]:
     """From runs at two or three chunk sizes, the curves of what differs between them."""
     shared = _shared(runs)
     stretches = {size: _stretches(run, shared) for size, run in runs.items()}

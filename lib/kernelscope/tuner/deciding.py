@@ -5,23 +5,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from kernelscope.calls.call import name_of
+from kernelscope.call.call import name_of
 from kernelscope.engine.examination import DEFAULT_MAX_SECONDS, Examination, examine
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.references import Reference
 from kernelscope.engine.verdict import OF_VALUES, Verdict
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure.memory import probe_memory_limit
+from kernelscope.optimize.proofs import Proofs
+from kernelscope.optimize.trials import Trial, Trials
 from kernelscope.plans import steps
 from kernelscope.plans.plan import Step
-from kernelscope.process.runner import Allowance
+from kernelscope.profile.changed_call import Change, Changed
 from kernelscope.results.finding import Finding
 from kernelscope.results.result import Result
-from kernelscope.speed.changed import Change, Changed
-from kernelscope.speed.proofs import Proofs
-from kernelscope.speed.trials import Trial, Trials
 from kernelscope.tuner.choices import DEFAULT_ARGUMENT, SMALL_SIZE
 from kernelscope.tuner.survey import Survey
+from kernelscope.worker.runner import Allowance
 
 # A probe's time is that of a cold call under the profiler, so a heat takes the sizes within this factor of the best.
 # Each race takes about so many seconds, within these numbers of rounds.
@@ -44,7 +44,7 @@ ALONE = "no second size could be run."
 
 
 @dataclass
-class Decision:
+class ChunkDecision:
     """There is no `pick` if sizes disagree and none is known to be right. `doubt` says why it could not be judged."""
 
     pick: int | None
@@ -53,10 +53,10 @@ class Decision:
     doubt: str = ""
 
 
-def decide(survey: Survey, pick: int, *, races: bool = False) -> Decision:
+def decide(survey: Survey, pick: int, *, races: bool = False) -> ChunkDecision:
     """`pick` is the cost model's. If it `races`, any size that has fitted in a full call may take its place."""
     call = survey.subject.call.with_keywords(**{survey.choices.argument: pick})
-    decision = Decision(pick, dict(survey.times))
+    decision = ChunkDecision(pick, dict(survey.times))
 
     def work(examination: Examination) -> list[Result]:
         trials = Trials(examination, Proofs(examination))
@@ -82,7 +82,7 @@ def _setting(survey: Survey, size: int) -> tuple[Change]:
     return (Change(f"{name}={size}", name, (Step(steps.with_keyword, name=name, value=size),)),)
 
 
-def _race(trials: Trials, survey: Survey, decision: Decision) -> None:
+def _race(trials: Trials, survey: Survey, decision: ChunkDecision) -> None:
     """A heat and a final. A heat among a few slow calls is the final too."""
     times = decision.times
     racing = sorted(times)
@@ -108,7 +108,7 @@ def _race(trials: Trials, survey: Survey, decision: Decision) -> None:
 class _Judging:
     """The pick is held against other sizes, its witnesses."""
 
-    def __init__(self, examination: Examination, survey: Survey, decision: Decision) -> None:
+    def __init__(self, examination: Examination, survey: Survey, decision: ChunkDecision) -> None:
         assert decision.pick
         self.examination, self.survey, self.decision, self.pick = examination, survey, decision, decision.pick
         self.subject, self.judge = examination.subject, Judge[Changed](examination.subject, examination.runner)
@@ -132,7 +132,7 @@ class _Judging:
 
     def _agrees_at_once(self, size: int, reference: int) -> bool:
         """One run of each, which is all that a large call gets unless something is amiss."""
-        if not self.subject.is_large or self.subject.habits.returns_graph:
+        if not self.subject.is_large or self.subject.behavior.returns_graph:
             return False
         variant = Changed(_setting(self.survey, size), _setting(self.survey, reference))
         made = self.judge.reference(variant.reference())
@@ -146,7 +146,7 @@ class _Judging:
         verdict = proofs.verdict(Changed(_setting(self.survey, size)))
         if verdict.status not in OF_VALUES:
             return verdict
-        if self.subject.habits.draws or self.subject.habits.draws_outside_torch:
+        if self.subject.behavior.draws or self.subject.behavior.draws_outside_torch:
             return Verdict("untested", RANDOM)
         far_smaller = [each for each in self.survey.sizes if 2 * each <= min(size, reference)][-1:]
         own, *others = map(self._count_outputs, (size, reference, *far_smaller))

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call, name_of
-from kernelscope.calls.tensors import dense_tensors
+from kernelscope.call.call import Call, name_of
+from kernelscope.call.tensors import dense_tensors
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.quantities import parse_bytes, parse_count

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from kernelscope.tuner.curves import Curve, Run, loop_curves
+from kernelscope.tuner.curves import CallMemory, Curve, loop_curves
 
 # The largest sizes measured say the most about those beyond them, and a parabola needs three.
 RUNS_FOLLOWED = 3
@@ -14,10 +14,10 @@ class Forecast:
     """Beyond the measured sizes it follows each loop, since the peak stays flat until one of them overtakes it."""
 
     peaks: dict[int, int] = field(default_factory=dict)
-    _runs: dict[int, Run] = field(default_factory=dict)
+    _runs: dict[int, CallMemory] = field(default_factory=dict)
     _loops: list[Curve] = field(default_factory=list)
 
-    def add(self, size: int, peak: int, run: Run) -> None:
+    def add(self, size: int, peak: int, run: CallMemory) -> None:
         self.peaks[size], self._runs[size] = peak, run
         self._follow_the_loops()
 

@@ -18,17 +18,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.tensors import is_dense
-from kernelscope.calls.walk import (
-    FEW_ITEMS,
-    globals_used,
-    is_installed,
-    is_the_users,
-    names_used,
-    walk,
-    with_inner_code,
-)
+from kernelscope.call.call import Call
+from kernelscope.call.tensors import is_dense
+from kernelscope.call.walk import FEW_ITEMS, globals_used, is_installed, is_the_users, names_used, walk, with_inner_code
 from kernelscope.plans.clones import is_of_the_system
 from kernelscope.tuner.keys import PLAIN, digest
 

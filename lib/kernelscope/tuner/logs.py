@@ -25,7 +25,7 @@ FORMS = (
 
 
 @dataclass
-class Search:
+class LoggedSearch:
     name: str
     probes: list[Probe] = field(default_factory=list)
     pick: int | None = None
@@ -38,8 +38,8 @@ def probe_of(size: int, fitted: bool) -> Probe:
 
 class _Reader:
     def __init__(self) -> None:
-        self.searches: list[Search] = []
-        self._open: dict[tuple[str, str], Search] = {}  # by rank and name
+        self.searches: list[LoggedSearch] = []
+        self._open: dict[tuple[str, str], LoggedSearch] = {}  # by rank and name
         self._restarted: set[tuple[str, str]] = set()
 
     def read(self, line: str, number: int) -> None:
@@ -81,11 +81,11 @@ class _Reader:
         return rank, text
 
     def _begin(self, rank: str, name: str, *, whole: bool) -> None:
-        self.searches.append(Search(f"{name} (rank {rank})" if rank else name, whole=whole))
+        self.searches.append(LoggedSearch(f"{name} (rank {rank})" if rank else name, whole=whole))
         self._open[rank, name.lower()] = self.searches[-1]
 
 
-def read_log(text: str) -> list[Search]:
+def read_log(text: str) -> list[LoggedSearch]:
     if len(text) > MAX_LOG_BYTES:
         raise UsageError(f"The log is over the limit of {format_bytes(MAX_LOG_BYTES)}. Keep its lines on chunk sizes.")
     reader, text = _Reader(), text.encode(errors="replace").decode()  # no figure can draw a lone surrogate

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Fresh, Subject
-from kernelscope.calls.tensors import dense_tensors, same
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Fresh, Subject
+from kernelscope.call.tensors import dense_tensors, same
 from kernelscope.errors import KernelscopeError, describe_exception
 from kernelscope.measure.devices import gpu, gpu_in_use, is_device_fault, synchronize
 from kernelscope.measure.heap import settled_heap
@@ -20,7 +20,7 @@ from kernelscope.measure.memory import is_out_of_memory, peak_memory
 from kernelscope.measure.timing import Clock
 from kernelscope.results.probe import Outcome
 from kernelscope.tuner.curves import Block
-from kernelscope.tuner.rehearsal import CutShort, Scout, Watcher, rows_of_scope
+from kernelscope.tuner.rehearsal import CutShort, EarlyStop, Watcher, rows_of_scope
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Clocked(Call):
 
 
 @dataclass
-class Reading:
+class ChunkReading:
     """`kept_bytes` stay allocated after the call, as a library's workspace does."""
 
     watcher: Watcher
@@ -74,14 +74,14 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
-def _call(reading: Reading, subject: Subject, fresh: Fresh, argument: str, *, scouts: bool) -> None:
+def _call(reading: ChunkReading, subject: Subject, fresh: Fresh, argument: str, *, scouts: bool) -> None:
     watcher, output = reading.watcher, None
     assert isinstance(subject.call, Clocked)
     with watcher.watching(subject.call.now):
         start = subject.call.now()
         try:
             # torch.compile would compile the scout along with the function.
-            with Scout(watcher) if scouts and not subject.is_compiled else nullcontext():
+            with EarlyStop(watcher) if scouts and not subject.is_compiled else nullcontext():
                 output = fresh.call.with_keywords(**{argument: watcher.size})()
         except CutShort:
             reading.was_cut = True
@@ -94,9 +94,11 @@ def _call(reading: Reading, subject: Subject, fresh: Fresh, argument: str, *, sc
     reading.output_bytes = sum(tensor.nbytes for tensor in dense_tensors(output))
 
 
-def read(subject: Subject, argument: str, size: int, race: Sequence[int], *, scouts: bool, weighs: bool) -> Reading:
+def read(
+    subject: Subject, argument: str, size: int, race: Sequence[int], *, scouts: bool, weighs: bool
+) -> ChunkReading:
     """With `race` it runs a few chunks of each of those sizes. If it `scouts`, it stops after the first chunks."""
-    reading = Reading(Watcher(size, race))
+    reading = ChunkReading(Watcher(size, race))
     # Memory is followed until all is put back, so that what the call still holds then can be seen.
     with settled_heap(), peak_memory(subject.device) if weighs else nullcontext() as usage:
         with subject.fresh() as fresh:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import update_wrapper
 from typing import Any
 
-from kernelscope.calls.call import name_of
+from kernelscope.call.call import name_of
 from kernelscope.errors import UsageError
 from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.quantities import parse_count

@@ -101,7 +101,7 @@ class CutShort(BaseException):
     """Ends a scouting call. It is no Exception, so that the caller's handlers let it through."""
 
 
-class Scout(TorchFunctionMode):
+class EarlyStop(TorchFunctionMode):
     """Stops a function that has its own loop after its first chunks, which show what a row costs.
 
     It stops at a torch operation, where running out of memory could have stopped it too.

@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from kernelscope.calls.call import name_of
+from kernelscope.call.call import name_of
 from kernelscope.engine.checking import VACUOUS
 from kernelscope.measure import machine
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 from kernelscope.tuner.choices import DEFAULT_ARGUMENT, SMALL_SIZE, Choices, spoken
-from kernelscope.tuner.deciding import Decision
+from kernelscope.tuner.deciding import ChunkDecision
 from kernelscope.tuner.strategies import TIE
 from kernelscope.tuner.survey import Survey
 
 NO_EFFECT = "every size made the same allocations."
 
 
-def result_of(survey: Survey, decision: Decision, objective: str, seconds: float) -> Result:
+def result_of(survey: Survey, decision: ChunkDecision, objective: str, seconds: float) -> Result:
     details, name = _details(survey, decision, objective, seconds), spoken(survey.choices.argument)
     has_fitted = bool(decision.pick or decision.findings)
     untested = [Untested(f"whether the output depends on {name}", decision.doubt)] if decision.doubt else []
@@ -38,7 +38,7 @@ def result_of(survey: Survey, decision: Decision, objective: str, seconds: float
     )
 
 
-def _details(survey: Survey, decision: Decision, objective: str, seconds: float) -> dict[str, Any]:
+def _details(survey: Survey, decision: ChunkDecision, objective: str, seconds: float) -> dict[str, Any]:
     pick = decision.pick
     return {
         "chunk_size": pick,
@@ -108,7 +108,7 @@ def _cap(choices: Choices, objective: str) -> str:
     return f"It is at the cap, and a larger size may {hope}: raise max_chunk_size"
 
 
-def _summary(choices: Choices, details: dict[str, Any], decision: Decision) -> str:
+def _summary(choices: Choices, details: dict[str, Any], decision: ChunkDecision) -> str:
     depends = f"answer depends on {spoken(choices.argument)}"
     if decision.pick is None:
         return f"No size is picked: the {depends}, and none that fits is known to give the right one."

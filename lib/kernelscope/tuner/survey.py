@@ -5,21 +5,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from kernelscope.calls.call import name_of
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import name_of
+from kernelscope.call.subject import Subject
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure.memory import probe_memory_limit
 from kernelscope.measure.progress import Progress, no_progress, progress_bar
-from kernelscope.process.processes import Processes, processes_for
-from kernelscope.process.watching import IN_PROCESS_VARIABLE, Limits
 from kernelscope.quantities import format_bytes
 from kernelscope.results.probe import Probe, Purpose
 from kernelscope.tuner.bisection import Bounds
 from kernelscope.tuner.choices import Choices
-from kernelscope.tuner.curves import Run
+from kernelscope.tuner.curves import CallMemory
 from kernelscope.tuner.forecast import Forecast
-from kernelscope.tuner.measuring import Reading, read
+from kernelscope.tuner.measuring import ChunkReading, read
 from kernelscope.tuner.rehearsal import Watcher
+from kernelscope.worker.processes import Processes, processes_for
+from kernelscope.worker.watching import IN_PROCESS_VARIABLE, Limits
 
 # A search is limited by its number of calls, and not by time.
 NO_TIME_LIMIT = 24 * 3600
@@ -42,7 +42,7 @@ class Survey:
         self.bounds, self.forecast = Bounds(), Forecast()
         self.rows: int | None = None
         self.regular = True  # every use of chunk_layer so far could be rehearsed
-        self.full: dict[int, Reading] = {}  # the first call at each size that ran to its end
+        self.full: dict[int, ChunkReading] = {}  # the first call at each size that ran to its end
         self.times: dict[int, float] = {}  # of the full calls that fitted
         self.estimates: dict[int, float] = {}  # from single chunks
         self.writes_arguments = False
@@ -77,17 +77,17 @@ class Survey:
     def safe(self, size: int) -> bool:
         return self.budget is None or self.forecast.at_worst(size) <= self.budget
 
-    def _read(self, size: int, race: Sequence[int], scouts: bool) -> Reading:
+    def _read(self, size: int, race: Sequence[int], scouts: bool) -> ChunkReading:
         weighs = self.budget is not None
         probe = partial(read, self.subject, self.choices.argument, size, race, scouts=scouts, weighs=weighs)
         outcome = self._processes.run(probe, Limits(NO_TIME_LIMIT, probe_memory_limit(), may_be_stuck=True))
         if outcome.value:
             return outcome.value
         if outcome.status == "memory":
-            return Reading(Watcher(size, race), "out_of_memory")
+            return ChunkReading(Watcher(size, race), "out_of_memory")
         text = outcome.message if outcome.status == "raised" else f"{name_of(self.subject.call.fn)} {outcome.message}"
         remedy = f" To tune it in your own process, set {IN_PROCESS_VARIABLE}=1." if outcome.status == "stalled" else ""
-        return Reading(Watcher(size, race), "error", error=KernelscopeError(f"{text.rstrip('.')}.{remedy}"))
+        return ChunkReading(Watcher(size, race), "error", error=KernelscopeError(f"{text.rstrip('.')}.{remedy}"))
 
     def probe(self, size: int, purpose: Purpose, why: str, *, race: Sequence[int] = (), scouts: bool = False) -> Probe:
         """With `race` or `scouts` the call may be partial. A full call at an open size tests fit."""
@@ -113,11 +113,11 @@ class Survey:
         self.trace.append(replace(probe, low=self.bounds.low, high=self.bounds.high))
         self._progress(len(self.trace) / USUAL_PROBES)
 
-    def _was_a_warm_up(self, reading: Reading) -> bool:
+    def _was_a_warm_up(self, reading: ChunkReading) -> bool:
         has_kept = reading.kept_bytes >= max(MIN_KEPT_BYTES, KEPT_SHARE * (reading.peak_bytes or 0))
         return has_kept and reading.outcome == "fits" and self._warm_ups < MAX_WARM_UPS
 
-    def _learn(self, reading: Reading) -> None:
+    def _learn(self, reading: ChunkReading) -> None:
         watcher, has_fitted = reading.watcher, reading.outcome == "fits"
         has_finished = has_fitted or reading.outcome == "over_budget"
         self.regular &= watcher.regular
@@ -131,7 +131,7 @@ class Survey:
         if reading.outcome != "error" and (reading.is_full or not has_fitted):
             self.bounds.add(size, has_fitted)
         if reading.peak_bytes is not None and has_finished and not reading.was_cut and len(watcher.race) < 2:
-            self.forecast.add(size, reading.peak_bytes, Run(reading.blocks, reading.is_full))
+            self.forecast.add(size, reading.peak_bytes, CallMemory(reading.blocks, reading.is_full))
         if has_finished and reading.is_full:
             self.full.setdefault(size, reading)
         if has_fitted and watcher.skipped:

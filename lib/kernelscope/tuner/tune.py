@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from kernelscope.calls.call import Call, as_call, name_of, signature
-from kernelscope.calls.keywords import keywords_of, not_taken, position_in, takes
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call, as_call, name_of, signature
+from kernelscope.call.keywords import keywords_of, not_taken, position_in, takes
+from kernelscope.call.subject import Subject
 from kernelscope.errors import KernelscopeError, UsageError, shorten, unknown_name
 from kernelscope.measure.devices import CPU, why_unsupported
 from kernelscope.measure.memory import free_bytes
@@ -21,7 +21,7 @@ from kernelscope.quantities import parse_bytes
 from kernelscope.results.result import Result
 from kernelscope.tuner import strategies
 from kernelscope.tuner.choices import DEFAULT_ARGUMENT, Choices, parse_choices
-from kernelscope.tuner.deciding import Decision, decide
+from kernelscope.tuner.deciding import ChunkDecision, decide
 from kernelscope.tuner.measuring import Clocked
 from kernelscope.tuner.report import NO_EFFECT, result_of
 from kernelscope.tuner.survey import Survey
@@ -144,7 +144,7 @@ def tune(
             pick = strategies.bisect(survey) if is_bisecting else strategies.search(survey, objective)
         # A size that holds every row makes the call without chunks, and the drop-in asks for no more than that.
         if pick is None or (not measure and survey.rows is not None and pick >= survey.rows):
-            decision = Decision(pick, survey.times)
+            decision = ChunkDecision(pick, survey.times)
         else:
             decision = decide(survey, pick, races=objective == "fastest" and clock is time.perf_counter)
     except BaseException as error:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn, randn
 
 import kernelscope as ks
-from kernelscope.process import runner
+from kernelscope.worker import runner
 from support import kinds, replayed
 
 

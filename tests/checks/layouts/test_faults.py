@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.nn import functional
 
 import kernelscope as ks
-from kernelscope.process import runner
+from kernelscope.worker import runner
 from support import kinds, replayed, scrambles
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.dispatch import random_state
-from kernelscope.calls.operands import as_code
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.call.call import Call
+from kernelscope.call.dispatch import random_state
+from kernelscope.call.operands import as_code
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.batch import padding
-from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, Report
+from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, BatchReport
 from kernelscope.checks.batch.script import squeezed_dims
 from kernelscope.checks.batch.variants import Rebatched, Reseeded
 from kernelscope.engine.cause import Cause, causes_of
@@ -123,7 +123,7 @@ class BatchCheck(Checking[Rebatched]):
 
     @staticmethod
     def why_not(subject: Subject) -> str:
-        if subject.habits.accumulates:
+        if subject.behavior.accumulates:
             return "a training step has no answer for one sample. Give the model's own call instead."
         has_items = any(operand.values.ndim for operand in inputs(subject)) or batches.lists_in(subject)
         return "" if has_items else "no argument is a tensor or a list that can hold a batch."
@@ -308,7 +308,7 @@ class BatchCheck(Checking[Rebatched]):
 
     def _in_training_mode(self, base: Rebatched) -> None:
         """As the user has it, but for the dropout."""
-        modules, draws = training_modules(self.subject), self.subject.habits.draws
+        modules, draws = training_modules(self.subject), self.subject.behavior.draws
         evaluated = tuple(name for name, module in modules.items() if draws and not hasattr(module, "running_mean"))
         if evaluated and not self.still_draws:
             name = self.training[0]
@@ -322,9 +322,9 @@ class BatchCheck(Checking[Rebatched]):
 
     def _has_a_random_answer(self) -> bool:
         """In eval mode. Random numbers that do not reach the answer, as for a log's name, excuse nothing."""
-        habits, usual = self.subject.habits, Reseeded(Batch((), 0), (), self.training)
+        behavior, usual = self.subject.behavior, Reseeded(Batch((), 0), (), self.training)
         probe = partial(_uses_a_generator, self.subject, usual)
-        if not (habits.draws or habits.draws_outside_torch) or self.runner.run(probe).value is False:
+        if not (behavior.draws or behavior.draws_outside_torch) or self.runner.run(probe).value is False:
             return False
         return any(self.judge.verdict(replace(usual, seed=1 + turn)).status != "ok" for turn in range(DRAWS))
 
@@ -359,7 +359,7 @@ class BatchCheck(Checking[Rebatched]):
         tried = self.search.tried
         has_signs = batches.has_signs_of_a_batch(self.subject) or any(each.is_certain for each in self.paddings)
         has_indices = any(self._has_indices(each.variant.batch) for each in tried[:1])
-        found = Report(self, self.examination.by_name or has_signs, has_indices).faults()
+        found = BatchReport(self, self.examination.by_name or has_signs, has_indices).faults()
         passed = (each.variant for each in tried if each.verdict.status == "ok")
         rounded = {variant.name: self.judge.output_errors.get(variant, 0) for variant in passed}
         is_told = any(fault.data["why"] == TRAINING for fault in found)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kernelscope.calls.operands import as_code
+from kernelscope.call.operands import as_code
 from kernelscope.checks.batch.script import script, squeezed_dims
 from kernelscope.checks.batch.variants import Rebatched
 from kernelscope.engine.checking import Checking
@@ -25,7 +25,7 @@ TRAINING, MASK, SQUEEZED, MIXED, SIZE = (
 
 
 @dataclass
-class Report:
+class BatchReport:
     """`is_a_batch` is whether anything shows that the samples are meant to be separate."""
 
     check: Checking[Rebatched]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kernelscope.calls import transformers
-from kernelscope.calls.subject import Subject
+from kernelscope.call import transformers
+from kernelscope.call.subject import Subject
 from kernelscope.checks.batch.variants import Padded, Rebatched
 from kernelscope.engine.dimensions.finder import Dimensions, fewest_first
 from kernelscope.engine.dimensions.padding import Padding, padded_items
@@ -71,7 +71,7 @@ class _Planner:
         variant = self._against(usual, other, "with other values under the padding")
         shapes = tuple((path, tuple(max(1, n * real // padding.length) for n in shape)) for path, shape in variant.real)
         items = padded_items(self.subject, self.base.batch, padding.partners[0], padding.spans)
-        is_read = padding.path not in self.subject.habits.never_read
+        is_read = padding.path not in self.subject.behavior.never_read
         may_rely_on_it = is_read and (not len(items) or bool((items == items[0]).all()))
         doubt = "the padding may hold any value" if may_rely_on_it else ""
         yield replace(variant, real=shapes, doubt=variant.doubt or doubt)

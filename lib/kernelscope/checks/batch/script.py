@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.checks.batch.variants import Corners
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.observe import FORWARD
 from kernelscope.engine.recording import Recording
-from kernelscope.engine.scripts.program import Program, Step, Variable, program_of
+from kernelscope.engine.scripts.program import Program, ScriptTensor, Statement, program_of
 from kernelscope.engine.scripts.shrinking import NOT_TRACED, Script, script_for
 from kernelscope.engine.scripts.text import OTHER_ARGUMENTS, Harness
-from kernelscope.process.runner import Runner
+from kernelscope.worker.runner import Runner
 
 
 def squeezed_dims(cause: Cause | None) -> tuple[int, ...] | None:
@@ -24,7 +24,7 @@ def squeezed_dims(cause: Cause | None) -> tuple[int, ...] | None:
     return tuple(dim for dim, size in enumerate(cause.inputs[0][1]) if size == 1)
 
 
-def _in_both_sizes(large: Step, small: Step, from_the_end: bool) -> Step | None:
+def _in_both_sizes(large: Statement, small: Statement, from_the_end: bool) -> Statement | None:
     """The larger run's op, with what turns its arguments into the smaller run's."""
     inputs = []
     for own, other in zip(large.inputs, small.inputs, strict=False):
@@ -39,7 +39,7 @@ def _in_both_sizes(large: Step, small: Step, from_the_end: bool) -> Step | None:
     for at, (size, other_size) in enumerate(zip(pieces, others, strict=True)):
         if size != other_size:
             pieces[at] = f"{{{len(inputs)}}}"
-            inputs.append(Variable(-1000 - at, torch.zeros(()), name="n", source=size, in_other_run=other_size))
+            inputs.append(ScriptTensor(-1000 - at, torch.zeros(()), name="n", source=size, in_other_run=other_size))
     return replace(large, text="".join(pieces), inputs=tuple(inputs))
 
 

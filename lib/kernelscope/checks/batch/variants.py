@@ -10,9 +10,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, at_site
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.sites import Site, at_site
+from kernelscope.call.subject import Subject
 from kernelscope.engine.dimensions.batch import Samples
 from kernelscope.engine.dimensions.padding import MASK_PARAMETERS
 from kernelscope.engine.dimensions.resizing import Axis, resized

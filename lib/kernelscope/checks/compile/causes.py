@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.variants import Compiled
 from kernelscope.engine.observe import Options, observe

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.subject import Subject
-from kernelscope.checks.compile import findings, plan, toolchain
-from kernelscope.checks.compile.log import Entry
+from kernelscope.call.call import Call
+from kernelscope.call.subject import Subject
+from kernelscope.checks.compile import findings, series, toolchain
+from kernelscope.checks.compile.log import LogRecord
 from kernelscope.checks.compile.variants import CallToCompile, Compiled, Inputs, options_of
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
@@ -22,11 +22,11 @@ from kernelscope.engine.variant import Variant
 from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict, not_judged
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.measure.devices import is_gpu
-from kernelscope.process import child
-from kernelscope.process.runner import OutOfTime
-from kernelscope.process.watching import IN_PROCESS_VARIABLE, Limits
 from kernelscope.results.ledger import Fault, Reason, When
 from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
+from kernelscope.worker import child
+from kernelscope.worker.runner import OutOfTime
+from kernelscope.worker.watching import IN_PROCESS_VARIABLE, Limits
 
 # What compiling takes on one core, roughly: to get ready the first time and later, for any graph, and for each op.
 FIRST_START_SECONDS, START_SECONDS, GRAPH_SECONDS, OP_SECONDS = 25, 7, 1.5, 0.02
@@ -67,7 +67,7 @@ class CompileCheck(Checking[Compiled]):
     weight = 8
 
     def __init__(self, examination: Examination) -> None:
-        self.draws = examination.subject.habits.draws
+        self.draws = examination.subject.behavior.draws
         # A dispatch mode that replays random numbers would make torch give up compiling.
         super().__init__(replace(examination, subject=examination.subject.knowing(replays=False, draws=False)))
 
@@ -117,7 +117,7 @@ class CompileCheck(Checking[Compiled]):
 
     def _seconds_for(self, variants: int) -> float:
         start = START_SECONDS if toolchain.is_warm() else FIRST_START_SECONDS
-        return start + variants * GRAPHS * (GRAPH_SECONDS + OP_SECONDS * self.subject.habits.ops)
+        return start + variants * GRAPHS * (GRAPH_SECONDS + OP_SECONDS * self.subject.behavior.ops)
 
     def seconds_for_everything(self) -> float:
         return self._seconds_for(USUAL_VARIANTS)
@@ -143,7 +143,7 @@ class CompileCheck(Checking[Compiled]):
         self.learn_gradients(Variant())
         if not self.main_reference(Compiled().reference()):
             return None
-        for variant in plan.variants(self.subject, self._runs):
+        for variant in series.variants(self.subject, self._runs):
             statuses = [tried.verdict.status for tried in self.search.tried]
             if statuses[:1] == ["untested"]:
                 self.ledger.not_judged(self.label(variant), Reason.NOT_AN_INPUT, "the call as given was not judged.")
@@ -161,7 +161,7 @@ class CompileCheck(Checking[Compiled]):
         verdict = self.verdict(variant)
         return verdict.status in FAULTS and (verdict.status in OF_VALUES) == (tried.verdict.status in OF_VALUES)
 
-    def _log(self, inputs: Inputs) -> list[Entry]:
+    def _log(self, inputs: Inputs) -> list[LogRecord]:
         seen = (self.judge.seen.get(each.variant) for each in self.search.tried if each.variant.inputs == inputs)
         return [entry for each in seen if each for entry in each.facts.log]
 
@@ -180,7 +180,7 @@ class CompileCheck(Checking[Compiled]):
         groups = sorted(self.search.groups, key=lambda group: group.smallest.verdict.status == "imprecise")
         for group in groups if self.finds_every_cause else groups[:1]:
             tried = group.smallest
-            fault = findings.Report(self, tried, partial(self._shows, tried)).fault()
+            fault = findings.CompileReport(self, tried, partial(self._shows, tried)).fault()
             if self._may_be_chance(tried, fault):
                 chance = not_judged(Reason.RANDOM, RANDOM)
                 self.search.tried[:] = [
@@ -189,7 +189,7 @@ class CompileCheck(Checking[Compiled]):
                 ]
             elif fault.cause not in [other.cause for other in found]:
                 found.append(fault)
-        return found + findings.costs(self.examination, self._log(Inputs()), self._log(plan.IN_A_ROW))
+        return found + findings.costs(self.examination, self._log(Inputs()), self._log(series.IN_A_ROW))
 
     def rows(self) -> list[dict[str, Any]]:
         events = [

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from kernelscope.calls.operands import as_code
-from kernelscope.calls.sites import Site
+from kernelscope.call.operands import as_code
+from kernelscope.call.sites import Site
 from kernelscope.checks.compile import causes
 from kernelscope.checks.compile.history import History
-from kernelscope.checks.compile.log import Entry
-from kernelscope.checks.compile.plan import CALLS_IN_A_ROW
+from kernelscope.checks.compile.log import LogRecord
+from kernelscope.checks.compile.series import CALLS_IN_A_ROW
 from kernelscope.checks.compile.variants import Compiled, Inputs
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
@@ -24,9 +24,9 @@ from kernelscope.engine.scripts.shrinking import NO_EXCEPTION, Script, script_fo
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.verdict import OF_VALUES
-from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import format_seconds, plural, some
 from kernelscope.results.ledger import Fault, When
+from kernelscope.worker.runner import OutOfTime
 
 # torch's backends that stop early, by the part of the compiler that each is the first to use.
 STAGES = {"eager": "dynamo's tracing", "aot_eager": "AOTAutograd"}
@@ -35,7 +35,7 @@ MAX_BREAKS_NAMED = 5
 
 
 @dataclass
-class Report:
+class CompileReport:
     """`shows` is whether a variant has this fault."""
 
     check: Checking[Compiled]
@@ -154,7 +154,7 @@ class Report:
         )
 
 
-def _recompiles(examination: Examination, in_a_row: Sequence[Entry]) -> list[Fault]:
+def _recompiles(examination: Examination, in_a_row: Sequence[LogRecord]) -> list[Fault]:
     last = [entry for entry in in_a_row if entry.event == "recompilation" and entry.call == CALLS_IN_A_ROW]
     if not last:
         return []
@@ -173,7 +173,7 @@ def _recompiles(examination: Examination, in_a_row: Sequence[Entry]) -> list[Fau
     return [fault]
 
 
-def costs(examination: Examination, as_given: Sequence[Entry], in_a_row: Sequence[Entry]) -> list[Fault]:
+def costs(examination: Examination, as_given: Sequence[LogRecord], in_a_row: Sequence[LogRecord]) -> list[Fault]:
     """The table has them all. Recompiling for a new size or scalar is usual, and so no finding."""
     breaks = {entry.source: entry for entry in reversed(as_given) if entry.event == "graph break"}
     dearest = sorted(breaks.values(), key=lambda entry: -entry.seconds)

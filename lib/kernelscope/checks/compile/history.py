@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelscope.checks.compile.variants import Change, Compiled
+from kernelscope.checks.compile.variants import ArgumentChange, Compiled
 from kernelscope.engine.scripts.ops import literal, with_number
-from kernelscope.engine.scripts.program import Program, Step, Variable
+from kernelscope.engine.scripts.program import Program, ScriptTensor, Statement
 
 SCALAR = -(10**6)  # the number of its variable, which no recorded tensor has
 
@@ -18,7 +18,7 @@ OTHER_SIZE = "[t[tuple(slice(earlier if n == {} else n) for n in t.shape)].conti
 class History:
     """The last change, and the `earlier` values of that scalar or size."""
 
-    change: Change
+    change: ArgumentChange
     earlier: tuple[float, ...]
 
     @staticmethod
@@ -41,9 +41,9 @@ class History:
         if self.change.dim is not None:
             return program
         value = self.change.new
-        scalar = Variable(SCALAR, torch.tensor(value), name=self.change.name, source=literal(value))
+        scalar = ScriptTensor(SCALAR, torch.tensor(value), name=self.change.name, source=literal(value))
 
-        def with_argument(step: Step) -> Step:
+        def with_argument(step: Statement) -> Statement:
             text = with_number(step.text, value, f"{{{len(step.inputs)}}}")
             return step if text == step.text else replace(step, text=text, inputs=(*step.inputs, scalar))
 

@@ -12,7 +12,7 @@ from kernelscope.errors import shorten
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogRecord:
     """`seconds` is what compiling took: the whole function again, or the code after a break."""
 
     event: Literal["graph break", "recompilation"]
@@ -33,7 +33,7 @@ def _break_reason(text: str) -> str:
     return shorten(explanation[1]) if explanation else _first_line(text)
 
 
-def _recompilation(metrics: Any, call: int) -> Entry:
+def _recompilation(metrics: Any, call: int) -> LogRecord:
     """torch lists a failed guard for each earlier version. Those for our own backward pass are passed over."""
     text = getattr(metrics, "recompile_reason", None) or ""
     guards = [re.sub(r"^\W*\d+/\d+: ", "", line) for line in text.splitlines() if re.match(r"\W*\d+/\d+: ", line)]
@@ -41,27 +41,29 @@ def _recompilation(metrics: Any, call: int) -> Entry:
     lines = re.findall(r'File "(.*)", line (\d+)', text)
     file, line = lines[-1] if lines else (metrics.co_filename, metrics.co_firstlineno)
     reason = _first_line(guard.partition("  #")[0])
-    return Entry("recompilation", cite(file, int(line)), reason, metrics.entire_frame_compile_time_s or 0, call)
+    return LogRecord("recompilation", cite(file, int(line)), reason, metrics.entire_frame_compile_time_s or 0, call)
 
 
-def _entries(breaks: list[Any], compiled: list[Any], call: int) -> Iterator[Entry]:
+def _entries(breaks: list[Any], compiled: list[Any], call: int) -> Iterator[LogRecord]:
     for each in breaks:
         if each.graph_break and each.user_stack:
             resumes = tuple(f"_at_{frame.lineno}" for frame in each.user_stack)
             seconds = sum(m.entire_frame_compile_time_s or 0 for m in compiled if m.co_name.endswith(resumes))
             frame = each.user_stack[-1]
-            yield Entry("graph break", cite(frame.filename, frame.lineno), _break_reason(each.reason), seconds, call)
+            yield LogRecord(
+                "graph break", cite(frame.filename, frame.lineno), _break_reason(each.reason), seconds, call
+            )
     for metrics in compiled:
         if metrics.cache_size:
             yield _recompilation(metrics, call)
         elif metrics.fail_reason and metrics.fail_user_frame_filename:  # torch gave up on the whole function
             source = cite(metrics.fail_user_frame_filename, metrics.fail_user_frame_lineno)
             reason = f"{_break_reason(metrics.fail_reason)} All of {metrics.co_name} runs eagerly."
-            yield Entry("graph break", source, reason, metrics.entire_frame_compile_time_s or 0, call)
+            yield LogRecord("graph break", source, reason, metrics.entire_frame_compile_time_s or 0, call)
 
 
 @contextmanager
-def logging_into(log: list[Entry], call: int) -> Iterator[None]:
+def logging_into(log: list[LogRecord], call: int) -> Iterator[None]:
     records = sys.modules["torch._dynamo.utils"]
     records.clear_compilation_metrics()
     records.graph_break_reasons.clear()

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.dispatch import eagerly, recompiling_freely
-from kernelscope.calls.subject import Subject
-from kernelscope.checks.compile.log import Entry, graphs_compiled, logging_into
+from kernelscope.call.call import Call
+from kernelscope.call.dispatch import eagerly, recompiling_freely
+from kernelscope.call.subject import Subject
+from kernelscope.checks.compile.log import LogRecord, graphs_compiled, logging_into
 from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.observe import observe
 from kernelscope.engine.placement import Geometry
@@ -28,7 +28,7 @@ class CallToCompile(Call):
     options: dict[str, Any] = field(default_factory=dict)
 
 
-class Change(NamedTuple):
+class ArgumentChange(NamedTuple):
     """Of a scalar, or with a `dim` of a tensor's size."""
 
     name: str
@@ -47,10 +47,10 @@ class Inputs:
     geometries: tuple[tuple[str, Geometry], ...] = ()
     scalars: tuple[tuple[int | str, float], ...] = ()
     times: int = 1
-    change: Change | None = None
+    change: ArgumentChange | None = None
 
     @staticmethod
-    def after(change: Change, **fields: Any) -> "Inputs":
+    def after(change: ArgumentChange, **fields: Any) -> "Inputs":
         return Inputs(f"after a change to {change.words}", change=change, **fields)
 
     def with_scalars(self, call: Call) -> Call:
@@ -60,7 +60,7 @@ class Inputs:
 
 
 class Facts(NamedTuple):
-    log: list[Entry]
+    log: list[LogRecord]
     graphs: int
 
 
@@ -71,7 +71,7 @@ class _ThisProcess:
     calls: list["Compiled"] = field(default_factory=list)
     graphs_before: int = 0
     is_first_pass: bool = True
-    log: list[Entry] = field(default_factory=list)
+    log: list[LogRecord] = field(default_factory=list)
 
 
 _here = _ThisProcess()

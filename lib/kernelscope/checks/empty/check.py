@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.checks.empty import findings
 from kernelscope.checks.empty.exceptions import judge_exception
 from kernelscope.checks.empty.script import first_wrong_shape
@@ -162,7 +162,7 @@ class EmptyCheck(Checking[Emptied]):
         )
         if running := [variant for variant in right if self.seen[variant].forms and not self.seen[variant].error]:
             self.learn_gradients(usual)
-            self.search.run(replace(each, backward=True) for each in running if self.subject.habits.differentiated)
+            self.search.run(replace(each, backward=True) for each in running if self.subject.behavior.differentiated)
 
     def faults(self) -> list[Fault]:
         return findings.faults(self)

@@ -32,7 +32,7 @@ def judge_exception(sizes: Sizes, empty: Emptied, error: str) -> Verdict:
         return Verdict("wrong", error, why="shape")
     if INTERNAL.search(error):
         return Verdict("raises", error)
-    has_fakes = sizes.subject.habits.has_custom_ops and not dimension.is_of_an_image(sizes.subject)
+    has_fakes = sizes.subject.behavior.has_custom_ops and not dimension.is_of_an_image(sizes.subject)
     if has_fakes and sizes.runner.run(partial(fakes.contradicts_its_fake, sizes.subject, empty), confirm=False).value:
         return Verdict("raises", error)
     return Verdict("refuses", error, why="" if on_one else WORKS_ON_ONE)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.dispatch import Mode
-from kernelscope.calls.sites import intercepted, op_name
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.dispatch import Mode
+from kernelscope.call.sites import intercepted, op_name
+from kernelscope.call.subject import Subject
 from kernelscope.checks.empty.variants import Emptied
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import FORWARD, forms

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.checks.empty.script import script
 from kernelscope.checks.empty.variants import WORKS_ON_ONE, Emptied
 from kernelscope.engine.checking import Checking

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.checks.empty.variants import Emptied
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.observe import FILLS
@@ -15,7 +15,7 @@ from kernelscope.engine.trail import Event, Place
 from kernelscope.engine.variant import Plain
 from kernelscope.engine.verdict import Verdict
 from kernelscope.measure.heap import M_PERTURB
-from kernelscope.process.runner import Runner
+from kernelscope.worker.runner import Runner
 
 RUN = "run(f, inputs())"
 

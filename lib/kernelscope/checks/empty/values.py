@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact, same, widened
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact, same, widened
 from kernelscope.checks.empty.variants import WORKS_ON_ONE, Emptied, wrong
 from kernelscope.engine.compare import distance, magnitude
 from kernelscope.engine.dimensions.finder import Dimension, inputs, results

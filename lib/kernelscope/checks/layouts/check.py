@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy
 
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.layouts import findings, variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS
 from kernelscope.checks.layouts.variants import Laid
@@ -71,7 +71,7 @@ class LayoutsCheck(Checking[Laid]):
         return super().is_reported(tried) and tried.verdict.status != "refuses"
 
     def verdict(self, variant: Laid) -> Verdict:
-        writes_to_overlap = any(ref.path in self.subject.habits.written for ref, _ in variant.repeated)
+        writes_to_overlap = any(ref.path in self.subject.behavior.written for ref, _ in variant.repeated)
         if writes_to_overlap and variant.layout != AS_GIVEN:
             screened = self.judge.screen(variant)
             has_failed = isinstance(screened, Verdict) and screened.status != "ok"
@@ -108,8 +108,8 @@ class LayoutsCheck(Checking[Laid]):
     def _main_reference(self, usual: Laid) -> Reference[Laid] | None:
         self.learn_gradients(usual)
         held = self.subject.with_role("parameter", "buffer", "captured")
-        unread = [operand.name for operand in held if operand.path in self.subject.habits.unread]
-        if unread := [*unread, *self.subject.habits.merely_held]:
+        unread = [operand.name for operand in held if operand.path in self.subject.behavior.unread]
+        if unread := [*unread, *self.subject.behavior.merely_held]:
             what = f"layouts of {some(unread, 'tensor')}"
             self.ledger.not_judged(what, Reason.UNSUPPORTED, "no torch op reads them.")
         if arrays := [node.name for node in self.subject.reached.of_type(numpy.ndarray) if node.role == "argument"]:

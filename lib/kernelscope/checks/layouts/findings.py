@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from kernelscope.calls.operands import as_code
-from kernelscope.calls.subject import Subject
+from kernelscope.call.operands import as_code
+from kernelscope.call.subject import Subject
 from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS
 from kernelscope.checks.layouts.variants import Laid
@@ -35,7 +35,7 @@ def row(subject: Subject, tried: Tried[Laid]) -> dict[str, Any]:
         "tensors": (join_words(labels) if len(labels) <= MAX_NAMED else plural(len(labels), "tensor")) or "all",
         "batch_one": variant.cut.is_batch_one,
         "cut_to": variant.cut.size or None,
-        "differentiated": bool(subject.habits.differentiated or subject.habits.accumulates),
+        "differentiated": bool(subject.behavior.differentiated or subject.behavior.accumulates),
         "status": verdict.status,
         "where": first and first.ref.label(subject),
         "error": first.error if first and verdict.status in OF_VALUES else None,
@@ -135,7 +135,7 @@ class _Report:
         if len(operands) < len(refs):
             return f"Make {names} contiguous. For a gradient: output.register_hook(lambda g: g.{CLONE})."
         if all(operand.is_argument for operand in operands):
-            is_written = any(operand.path in self.subject.habits.written for operand in operands)
+            is_written = any(operand.path in self.subject.behavior.written for operand in operands)
             return f"Make {names} contiguous with .{CLONE}{', and copy_ the result back' if is_written else ''}."
         if self.variant.layout != AS_GIVEN:
             return f"Keep {names} in the present layout, and not {self.variant.layout}."

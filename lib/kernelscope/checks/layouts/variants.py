@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, at_site, op_name
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact
+from kernelscope.call.call import Call
+from kernelscope.call.sites import Site, at_site, op_name
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, COMMON, CONTIGUOUS, LAYOUTS, Layout
 from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.placement import Geometry, contiguous
@@ -105,7 +105,7 @@ class Laid(Variant):
 
 def _laid_out(subject: Subject) -> dict[Ref, Tensor]:
     """The operands whose layout is the caller's to choose."""
-    fixed = subject.habits.resized | subject.habits.unread
+    fixed = subject.behavior.resized | subject.behavior.unread
     operands = (each for each in subject.operands.values() if each.path not in fixed and each.values.numel())
     return {Ref("tensor", operand.path): operand.values for operand in operands}
 
@@ -135,7 +135,7 @@ class _Planner:
         self.following = of_role("gradient", "state")  # each lies as its weight does
         self.inputs = self.arguments + self.parameters + self.others
         # Autograd gives a weight with gaps a gradient without them, which no optimizer is made for.
-        stepped = {ref for ref in self.parameters if ref.path in subject.habits.written}
+        stepped = {ref for ref in self.parameters if ref.path in subject.behavior.written}
         self.dense = stepped if weights_with_gaps else set(of_role("parameter", "buffer"))
 
     def _groups(self, layout: Layout) -> list[list[Ref]]:
@@ -164,7 +164,7 @@ class _Planner:
 
     def _may_lie_so(self, ref: Ref, layout: Layout, group: list[Ref]) -> bool:
         # A write to overlapping memory has no right answer, and would end the run for all that are varied with it.
-        if layout.name.startswith("expanded") and ref.path in self.subject.habits.written:
+        if layout.name.startswith("expanded") and ref.path in self.subject.behavior.written:
             return len(group) == 1 and ref in self.arguments
         return layout.dense or ref not in self.dense
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.operands import Operand
-from kernelscope.calls.subject import Subject
-from kernelscope.checks.precision import mishaps
-from kernelscope.checks.precision.mishaps import Mishap, dtype_name
+from kernelscope.call.call import Call
+from kernelscope.call.operands import Operand
+from kernelscope.call.subject import Subject
+from kernelscope.checks.precision import numeric_faults
+from kernelscope.checks.precision.numeric_faults import NumericFault, dtype_name
 from kernelscope.checks.precision.ranges import ranges
 from kernelscope.checks.precision.variants import HALVES, Precision
 from kernelscope.engine.cause import Cause
@@ -31,9 +31,9 @@ from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.variant import Plain, Variant
 from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged, percent
 from kernelscope.errors import unknown_name
-from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import some
 from kernelscope.results.ledger import Fault, Reason, When
+from kernelscope.worker.runner import OutOfTime
 
 # Rounding that moves the output by this share of its largest value can change a prediction.
 LARGE_ROUNDING = 0.1
@@ -68,7 +68,7 @@ def _halves(dtypes: Dtypes) -> list[torch.dtype]:
 
 
 def _given_dtype(subject: Subject) -> torch.dtype | None:
-    return next((dtype for dtype in HALVES if torch.finfo(dtype).eps == subject.habits.eps), None)
+    return next((dtype for dtype in HALVES if torch.finfo(dtype).eps == subject.behavior.eps), None)
 
 
 def _is_a_mask(operand: Operand) -> bool:
@@ -78,12 +78,12 @@ def _is_a_mask(operand: Operand) -> bool:
 
 
 def _places(verdict: Verdict) -> list[Place]:
-    return [each.place if isinstance(each, Mishap) else each for each in verdict.evidence or ()]
+    return [each.place if isinstance(each, NumericFault) else each for each in verdict.evidence or ()]
 
 
-def _mishap(group: Group[Precision]) -> Mishap | None:
-    known = (each for tried in group.showing for each in tried.verdict.evidence or () if isinstance(each, Mishap))
-    return next((mishap for mishap in known if mishap.place == group.place), None)
+def _numeric_fault(group: Group[Precision]) -> NumericFault | None:
+    known = (each for tried in group.showing for each in tried.verdict.evidence or () if isinstance(each, NumericFault))
+    return next((fault for fault in known if fault.place == group.place), None)
 
 
 class PrecisionCheck(Checking[Precision]):
@@ -111,7 +111,7 @@ class PrecisionCheck(Checking[Precision]):
         super().__init__(examination)
         self.dtypes, self.given = dtypes or HALVES, _given_dtype(examination.subject)
         # People train under autocast. An optimizer on float16 weights is known to fail, so that needs `dtypes`.
-        self.casts = not self.subject.habits.accumulates or bool(dtypes and not self.given)
+        self.casts = not self.subject.behavior.accumulates or bool(dtypes and not self.given)
         self.ranges: list[dict[str, Any]] = []
 
     @staticmethod
@@ -121,7 +121,7 @@ class PrecisionCheck(Checking[Precision]):
     @staticmethod
     def why_not(subject: Subject) -> str:
         is_float = any(operand.values.is_floating_point() for operand in subject.operands.values())
-        computes_in_floats = subject.habits.eps > torch.finfo(torch.float64).eps
+        computes_in_floats = subject.behavior.eps > torch.finfo(torch.float64).eps
         return "" if is_float or computes_in_floats else "it computes with no floats."
 
     def is_common(self, variant: Precision) -> bool:
@@ -182,7 +182,7 @@ class PrecisionCheck(Checking[Precision]):
 
     def learn_gradients(self, variant: Variant) -> None:
         super().learn_gradients(variant)
-        wanted = (path for path in self.subject.habits.differentiated if not _is_a_mask(self.subject.operands[path]))
+        wanted = (path for path in self.subject.behavior.differentiated if not _is_a_mask(self.subject.operands[path]))
         self.judge.subject = self.subject.knowing(differentiated=tuple(wanted))
 
     def replayed(self, variant: Precision, gradients: bool) -> Verdict:
@@ -233,7 +233,7 @@ class PrecisionCheck(Checking[Precision]):
         return ()
 
     def _remedy(self, variant: Precision, place: Place | None, why: str) -> tuple[str, dict[str, Any]]:
-        can_scale = place and place.backward and why in LOSS_SCALES and not self.subject.habits.accumulates
+        can_scale = place and place.backward and why in LOSS_SCALES and not self.subject.behavior.accumulates
         if can_scale and self.passes(replace(variant, loss_scale=LOSS_SCALES[why])):
             scale = LOSS_SCALES[why]
             return f"Multiply the loss by {scale:g} before backward, as GradScaler would.", {"loss_scale": scale}
@@ -257,7 +257,7 @@ class PrecisionCheck(Checking[Precision]):
             return f"Run it {best.name} instead, which gave the right answer.", {"instead": best.name}
         return "Keep this call in float32, with autocast off.", {"instead": "float32"}
 
-    def _script(self, tried: Tried[Precision], place: Place | None, cause: Mishap | None) -> Script:
+    def _script(self, tried: Tried[Precision], place: Place | None, cause: NumericFault | None) -> Script:
         variant, verdict = tried.variant, tried.verdict
         if not place or not place.site.op or (verdict.status in OF_VALUES and not cause):
             return Script(why_not="the fault could not be traced to a single op")
@@ -275,10 +275,10 @@ class PrecisionCheck(Checking[Precision]):
         else:
             share = float(f"{min(0.5, max(Precision.tolerance, verdict.differences[0].share / 2)):.1g}")
             harness = replace(harness, share=share, keeps_scale=True)
-        return script_for(partial(mishaps.program, self.subject, variant, cause), harness, self.runner)
+        return script_for(partial(numeric_faults.program, self.subject, variant, cause), harness, self.runner)
 
     def _fault(self, group: Group[Precision]) -> Fault:
-        tried, place, cause = group.smallest, group.place, _mishap(group)
+        tried, place, cause = group.smallest, group.place, _numeric_fault(group)
         variant, verdict = tried.variant, tried.verdict
         why = cause.why if cause else "overflow" if verdict.status == "raises" else ""
         condition = f"when {variant.name}" if variant.way == "cast" else variant.name

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelscope.calls.subject import Subject
+from kernelscope.call.subject import Subject
 from kernelscope.checks.precision.variants import Precision
 from kernelscope.engine.recording import one_pass
 from kernelscope.engine.trail import Event, Trail

@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from kernelscope.calls.subject import Subject
-from kernelscope.checks.precision.mishaps import GRADIENT_OFF, Mishap, diagnose
+from kernelscope.call.subject import Subject
+from kernelscope.checks.precision.numeric_faults import GRADIENT_OFF, NumericFault, diagnose
 from kernelscope.engine.compare import Errors
 from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, NARROW, WIDE, Judge, differences_of
 from kernelscope.engine.observe import Options
@@ -36,7 +36,7 @@ def _is_noise(difference: Difference, reference: Reference[V]) -> bool:
 
 def _is_of_gradients(subject: Subject, ref: Ref) -> bool:
     """An optimizer's state and its update are as rough as the gradients that they are made of."""
-    if ref.kind in ("tensor", "stored") and subject.habits.accumulates:
+    if ref.kind in ("tensor", "stored") and subject.behavior.accumulates:
         return ref.kind == "stored" or subject.operands[ref.path].role in ("parameter", "state")
     return ref.is_gradient
 
@@ -74,7 +74,7 @@ def _to_diagnose(suspects: list[Difference]) -> list[tuple[Ref, float]]:
 
 
 def verdict(judge: Judge[V], variant: V, dtype: torch.dtype, errors: Errors) -> Verdict:
-    """Its `evidence` lists the mishaps. If there is none, it has the places where rounding begins to tell."""
+    """Its `evidence` lists the faults. If there is none, it has the places where rounding begins to tell."""
     reference = judge.reference(variant.reference())
     assert isinstance(reference, Reference)
     nan_anyway = {ref for ref in reference.expected.with_nan if not math.isfinite(errors.get(ref, 0))}
@@ -92,13 +92,13 @@ def verdict(judge: Judge[V], variant: V, dtype: torch.dtype, errors: Errors) -> 
         partial(diagnose, judge.subject, variant, dtype, _to_diagnose(suspects)), runs=4 * WATCHED_RUNS
     )
     found = outcome.value or {}
-    mishaps = {ref: each for ref, each in found.items() if isinstance(each, Mishap)}
-    if reshaped and not any(each.why in ("overflow", "NaN") for each in mishaps.values()):
+    faults = {ref: each for ref, each in found.items() if isinstance(each, NumericFault)}
+    if reshaped and not any(each.why in ("overflow", "NaN") for each in faults.values()):
         return not_judged(Reason.ROUNDING, RESHAPED)
-    if first := next((each for each in suspects if each.ref in mishaps), None):
+    if first := next((each for each in suspects if each.ref in faults), None):
         alike = [each for each in suspects if each is not first and each.ref.is_gradient == first.ref.is_gradient]
         # What spoils the forward pass spoils the gradients too.
-        evidence = [each for ref, each in mishaps.items() if ref.is_gradient == first.ref.is_gradient]
+        evidence = [each for ref, each in faults.items() if ref.is_gradient == first.ref.is_gradient]
         return Verdict("wrong", differences=(first, *alike), evidence=evidence)
     if not_finite := [each for each in suspects if each.how == NOT_FINITE]:
         return agreed if nan_anyway else Verdict("wrong", differences=tuple(not_finite[:1]))

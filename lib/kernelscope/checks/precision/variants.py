@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.dispatch import Mode, eagerly
-from kernelscope.calls.sites import Site, at_site
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.dispatch import Mode, eagerly
+from kernelscope.call.sites import Site, at_site
+from kernelscope.call.subject import Subject
 from kernelscope.checks.precision import rounding
-from kernelscope.checks.precision.mishaps import OFF, dtype_name
+from kernelscope.checks.precision.numeric_faults import OFF, dtype_name
 from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.variant import Ref, Variant

@@ -29,9 +29,9 @@ from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.engine.verdict import FAULTS, OF_VALUES
 from kernelscope.measure import machine
 from kernelscope.measure.devices import is_gpu
-from kernelscope.process.runner import OutOfTime
 from kernelscope.quantities import plural
 from kernelscope.results.ledger import Fault, Reason, When
+from kernelscope.worker.runner import OutOfTime
 
 # A race needs two threads at one address in the same moment, so a quick call is repeated more often.
 REPEATS_OF_SMALL, REPEATS, LEAST_REPEATS = 20, 6, 2
@@ -83,7 +83,7 @@ class RepeatCheck(Checking[Threads]):
 
     def _look_for_dropout(self) -> None:
         modules = (node.value for node in self.subject.reached.of_type(nn.Module))
-        if not self.subject.habits.draws or all(module.training for module in modules):
+        if not self.subject.behavior.draws or all(module.training for module in modules):
             return
         places = self.runner.run(partial(dropout_in_eval_mode, self.subject), runs=WATCHED_RUNS).value or []
         sites = (place.site if self.finds_every_cause else replace(place.site, module=None) for place in places[::-1])
@@ -104,7 +104,7 @@ class RepeatCheck(Checking[Threads]):
         self._look_for_dropout()
         if not self.is_large_inference:
             self.learn_gradients(Threads(torch.get_num_threads()))
-        elif self.subject.habits.returns_graph:
+        elif self.subject.behavior.returns_graph:
             self.ledger.not_judged("repeats of the backward pass", Reason.NOT_ASKED_FOR, IN_EVAL)
         if not (main := self.main_reference(Threads())):
             return

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.dispatch import random_state
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.dispatch import random_state
+from kernelscope.call.subject import Subject
 from kernelscope.engine.observe import FORWARD
 from kernelscope.engine.trail import Event, Place, Trail
 from kernelscope.engine.variant import Variant

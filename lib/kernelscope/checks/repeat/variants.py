@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import torch
 
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import Site, at_site
-from kernelscope.calls.subject import Subject
+from kernelscope.call.call import Call
+from kernelscope.call.sites import Site, at_site
+from kernelscope.call.subject import Subject
 from kernelscope.engine.variant import Plain, Variant
 from kernelscope.measure.state import thread_count
 from kernelscope.quantities import plural

@@ -12,11 +12,11 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from kernelscope.calls import transformers
-from kernelscope.calls.call import Call
-from kernelscope.calls.sites import intercepted, op_name
-from kernelscope.calls.subject import Subject
-from kernelscope.calls.tensors import is_inexact, leaves
+from kernelscope.call import transformers
+from kernelscope.call.call import Call
+from kernelscope.call.sites import intercepted, op_name
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact, leaves
 from kernelscope.engine.dimensions.finder import Dimensions, guesses, inputs
 from kernelscope.engine.dimensions.resizing import Axes, Axis, Resized
 from kernelscope.engine.variant import Ref, Variant
@@ -133,7 +133,7 @@ class Samples(Variant):
         given = (("args", call.args), ("kwargs", call.kwargs))
         call = Call(call.fn, *(self.batch.with_lists(value, path, self.samples) for path, value in given))
         modules = [module for name, module in training_modules(subject).items() if name in self.evaluated]
-        drops = subject.habits.draws and not subject.is_compiled
+        drops = subject.behavior.draws and not subject.is_compiled
         return partial(_in_eval_mode, modules, intercepted(_without_dropout)(call) if drops else call)
 
 
@@ -157,7 +157,7 @@ def has_signs_of_a_batch(subject: Subject) -> bool:
     """Without one, the rows may be a graph's nodes or a sequence, which rightly affect each other."""
     modules = (node.value for node in subject.reached.of_type(nn.Module))
     has_module = any(isinstance(each, BATCHED_MODULES) or transformers.takes_a_batch(each) for each in modules)
-    return has_module or "convolution" in subject.habits.op_names
+    return has_module or "convolution" in subject.behavior.op_names
 
 
 def sequence_first_modules(subject: Subject) -> list[str]:

@@ -9,15 +9,15 @@ from typing import Generic, TypeVar
 
 import torch
 
-from kernelscope.calls.dispatch import eagerly
-from kernelscope.calls.operands import Operand
-from kernelscope.calls.subject import SMALL_WORK, Subject
+from kernelscope.call.dispatch import eagerly
+from kernelscope.call.operands import Operand
+from kernelscope.call.subject import SMALL_WORK, Subject
 from kernelscope.engine.dimensions.resizing import WHOLE, Axes, Axis, Cut, Resized
 from kernelscope.engine.observation import Form, Observation
 from kernelscope.engine.observe import BACKWARD, FORWARD, forms
 from kernelscope.engine.variant import Ref, Variant
-from kernelscope.process.runner import Runner
 from kernelscope.quantities import MAX_NAMED, join_words, plural
+from kernelscope.worker.runner import Runner
 
 # Every combination of this many axes of one size is tried. Beyond it, tensors of one shape move as one.
 MAX_AXES = 6
@@ -44,7 +44,7 @@ R = TypeVar("R", bound=Resized)
 
 def inputs(subject: Subject) -> list[Operand]:
     """The arguments. A function that has none, as `lambda: model(x)`, takes its inputs from around it."""
-    captured = [each for each in subject.with_role("captured") if each.path not in subject.habits.unread]
+    captured = [each for each in subject.with_role("captured") if each.path not in subject.behavior.unread]
     return subject.arguments or captured
 
 
@@ -156,7 +156,7 @@ class Dimensions(Generic[R]):
         if not self.subject.is_large or not candidates:
             return WHOLE
         largest = max(candidates, key=lambda operand: operand.values.numel())
-        shape, share = largest.values.shape, SMALL_WORK / self.subject.habits.work
+        shape, share = largest.values.shape, SMALL_WORK / self.subject.behavior.work
         least = {0: MIN_BATCH} if shape[0] > MIN_BATCH else {}
         if largest.values.numel() >= LARGE_ARGUMENT and max(shape) > MIN_SIDE:
             least.setdefault(shape.index(max(shape)), MIN_SIDE)

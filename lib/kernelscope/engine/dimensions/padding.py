@@ -9,10 +9,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from kernelscope.calls import transformers
-from kernelscope.calls.call import signature
-from kernelscope.calls.operands import Operand
-from kernelscope.calls.subject import Subject
+from kernelscope.call import transformers
+from kernelscope.call.call import signature
+from kernelscope.call.operands import Operand
+from kernelscope.call.subject import Subject
 from kernelscope.engine.dimensions.batch import Batch, lists_in
 from kernelscope.engine.dimensions.finder import inputs
 from kernelscope.engine.dimensions.resizing import Axes, Axis
@@ -96,7 +96,7 @@ def _marker(operand: Operand) -> Marker:
 def markers(subject: Subject, wanted: str | None = None) -> list[Marker]:
     """Those that their names point to, or if there are none, all that have the form of one."""
     operands = dict.fromkeys([*inputs(subject), *subject.with_role("captured")])
-    given = [_marker(each) for each in operands if each.path not in subject.habits.unread]
+    given = [_marker(each) for each in operands if each.path not in subject.behavior.unread]
     numbers = ((path, name, _as_numbers(value)) for path, (name, value) in lists_in(subject).items())
     given += [Marker(path, name, values) for path, name, values in numbers if values is not None]
     if wanted is not None:

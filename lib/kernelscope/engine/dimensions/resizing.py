@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from kernelscope.calls.operands import Operand
+from kernelscope.call.operands import Operand
 from kernelscope.engine.variant import Ref, Variant
 
 

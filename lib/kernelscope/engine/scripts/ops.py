@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelscope.calls.call import Call, name_of, signature
+from kernelscope.call.call import Call, name_of, signature
 from kernelscope.engine.recording import Slot
 
 NAMESPACES: dict[str, ModuleType] = {

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from kernelscope.calls.sites import Site
-from kernelscope.calls.subject import Subject
+from kernelscope.call.sites import Site
+from kernelscope.call.subject import Subject
 from kernelscope.engine.placement import Geometry
 from kernelscope.engine.recording import Recording, Slot, Value, ancestors, one_pass
 from kernelscope.engine.scripts.ops import NotPlain, source
@@ -24,7 +24,7 @@ MAX_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class ScriptTensor:
     """A tensor as an op finds it. With a `source` it is written so, and otherwise its values are still needed."""
 
     number: int
@@ -46,17 +46,17 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Statement:
     """One op. Its `text` has a field for each of its inputs, and it is made `times` times over its own result."""
 
     position: int
     site: Site
     text: str
-    inputs: tuple[Variable, ...]
+    inputs: tuple[ScriptTensor, ...]
     outputs: tuple[int | None, ...]  # the numbers of what it returns
     returns_several: bool = False
     writes: bool = False
-    incoming: Variable | None = None  # the gradient that its backward pass was given
+    incoming: ScriptTensor | None = None  # the gradient that its backward pass was given
     times: int = 1
 
 
@@ -64,21 +64,21 @@ class Step:
 class Program:
     """`windows` are the sets of steps that may show the fault, the likeliest first. With none, `why_not` says why."""
 
-    windows: list[tuple[Step, ...]] = field(default_factory=list)
+    windows: list[tuple[Statement, ...]] = field(default_factory=list)
     readers: dict[int, set[int]] = field(default_factory=dict)  # the positions of the ops that read each variable
     why_not: str = ""
 
 
-def variable_of(value: Value) -> Variable:
+def variable_of(value: Value) -> ScriptTensor:
     tensor = value.tensor
     geometry = Geometry(tensor.stride(), value.offset % 16)  # an offset matters only for the alignment
     is_usual = geometry == Geometry(contiguous_strides(tensor.shape)) or not tensor.numel()
     values = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True).resolve_conj()
     facts = value.name, str(tensor.device), value.requires_grad
-    return Variable(value.variable, values, None if is_usual else geometry, *facts)
+    return ScriptTensor(value.variable, values, None if is_usual else geometry, *facts)
 
 
-def _step(recording: Recording, event: Event[Value], position: int) -> Step:
+def _step(recording: Recording, event: Event[Value], position: int) -> Statement:
     result = recording.results.get(event, Slot(0))
     returned = list(result) if isinstance(result, tuple | list) else [result]
     numbers = [value.variable for value in event.outputs] or [-1 - position]  # an op that failed has made nothing
@@ -87,7 +87,7 @@ def _step(recording: Recording, event: Event[Value], position: int) -> Step:
     has_tensors = any(isinstance(leaf, Slot) for leaf in pytree.tree_leaves(result))
     outputs = tuple(numbers[item.position] if isinstance(item, Slot) else None for item in returned)
     read = {value.variable for value in event.inputs}
-    return Step(
+    return Statement(
         position,
         event.place.site,
         source(recording.calls[event]),
@@ -105,7 +105,7 @@ def program_of(recording: Recording, windows: Sequence[Sequence[Event[Value]]]) 
     for event, position in positions.items():
         for value in () if event.place.backward else event.inputs:
             readers.setdefault(value.variable, set()).add(position)
-    steps: dict[Event[Value], Step] = {}
+    steps: dict[Event[Value], Statement] = {}
     usable, why_not = [], "" if windows else "the fault could not be traced to a torch op"
     for window in windows:
         events = sorted((event for event in set(window) if event in recording.calls), key=positions.__getitem__)

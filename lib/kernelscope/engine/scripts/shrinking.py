@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from kernelscope.calls.sites import Site
+from kernelscope.call.sites import Site
 from kernelscope.engine.scripts import text, trying
 from kernelscope.engine.scripts.ops import with_number
-from kernelscope.engine.scripts.program import Program, Step
+from kernelscope.engine.scripts.program import Program, Statement
 from kernelscope.engine.scripts.text import Draft, Harness
 from kernelscope.engine.trail import WATCHED_RUNS
-from kernelscope.process.runner import OutOfTime, Runner
+from kernelscope.worker.runner import OutOfTime, Runner
 
 MAX_LINES = 40
 
@@ -41,7 +41,7 @@ class Script:
         return {"no_script": self.why_not} if self.why_not else {}
 
 
-def _with_number(steps: tuple[Step, ...], old: int, new: int) -> tuple[Step, ...]:
+def _with_number(steps: tuple[Statement, ...], old: int, new: int) -> tuple[Statement, ...]:
     """A size may also stand in an op's arguments, as in a view."""
     return tuple(replace(step, text=with_number(step.text, old, str(new))) for step in steps)
 

@@ -12,7 +12,7 @@ import torch
 
 from kernelscope.engine.placement import GUARD_VALUE, Geometry
 from kernelscope.engine.scripts.ops import literal
-from kernelscope.engine.scripts.program import Step, Variable
+from kernelscope.engine.scripts.program import ScriptTensor, Statement
 from kernelscope.engine.variant import Plain
 from kernelscope.engine.verdict import OF_VALUES, Verdict, wording
 
@@ -89,14 +89,14 @@ class Harness:
 class Draft:
     """`incoming` is the gradient to feed in, where a random one does not do."""
 
-    steps: tuple[Step, ...]
-    inputs: tuple[Variable, ...]
+    steps: tuple[Statement, ...]
+    inputs: tuple[ScriptTensor, ...]
     returns: tuple[int, ...]
-    incoming: Variable | None = None
+    incoming: ScriptTensor | None = None
 
     @staticmethod
-    def of(steps: tuple[Step, ...], readers: Mapping[int, set[int]], *, with_incoming: bool = False) -> "Draft":
-        inputs: dict[int, Variable] = {}
+    def of(steps: tuple[Statement, ...], readers: Mapping[int, set[int]], *, with_incoming: bool = False) -> "Draft":
+        inputs: dict[int, ScriptTensor] = {}
         made: dict[int, None] = {}
         for step in steps:
             inputs |= {each.number: each for each in step.inputs if each.number not in {*made, *inputs}}
@@ -108,10 +108,10 @@ class Draft:
         return Draft(steps, tuple(inputs.values()), returns)
 
     @property
-    def variables(self) -> tuple[Variable, ...]:
+    def variables(self) -> tuple[ScriptTensor, ...]:
         return (*self.inputs, *filter(None, [self.incoming]))
 
-    def with_variables(self, variables: list[Variable]) -> Self:
+    def with_variables(self, variables: list[ScriptTensor]) -> Self:
         incoming = variables[-1] if self.incoming else None
         return replace(self, inputs=tuple(variables[: len(self.inputs)]), incoming=incoming)
 
@@ -129,7 +129,7 @@ def _written_out(values: torch.Tensor) -> Iterator[str]:
     yield f"torch.tensor({literal(values.tolist())}"
 
 
-def _likenesses(values: torch.Tensor) -> Iterator[str]:
+def _generators(values: torch.Tensor) -> Iterator[str]:
     shape, flat = tuple(values.shape), values.flatten().real.double() if values.is_complex() else values.flatten()
     if not values.numel():
         yield f"torch.zeros({shape}"
@@ -151,7 +151,7 @@ def sources(values: torch.Tensor) -> list[str]:
     """Expressions for such values, from the plainest to the most faithful."""
     is_default = values.dtype == torch.float32 or (values.dtype == torch.int64 and values.numel())
     end = ")" if is_default else f", dtype={values.dtype})"
-    found = [start + end for start in _likenesses(values)]
+    found = [start + end for start in _generators(values)]
     if values.numel() > 1 and not values.is_complex() and values.dtype != torch.bool:
         shape, flat = tuple(values.shape), values.flatten().double()
         low, high = flat.min().item(), flat.max().item()
@@ -193,7 +193,7 @@ def _names(draft: Draft) -> dict[int, str]:
     return names
 
 
-def _lines(step: Step, names: dict[int, str]) -> list[str]:
+def _lines(step: Statement, names: dict[int, str]) -> list[str]:
     operands = [names[each.number] for each in step.inputs]
     op, targets = step.text.format(*operands), ["_" if number is None else names[number] for number in step.outputs]
     if not targets or (step.writes and targets == operands[:1]):
@@ -210,7 +210,7 @@ def _function(header: str, body: list[str]) -> str:
     return f"def {header}:\n" + textwrap.indent("\n".join(body), "    ")
 
 
-def _input(variable: Variable, position: int) -> str:
+def _input(variable: ScriptTensor, position: int) -> str:
     value = variable.source or f"{VALUES}[{position}].clone()"
     if variable.device != "cpu":
         value = f"({value}).to('{variable.device}')"

@@ -17,7 +17,7 @@ from kernelscope.engine.scripts.text import VALUES, Harness
 from kernelscope.engine.verdict import wording
 from kernelscope.errors import describe_exception
 from kernelscope.measure.state import preserved_state
-from kernelscope.process import child
+from kernelscope.worker import child
 
 # The note of a probe that has got past the control, so that a crash is the fault's.
 PAST_THE_CONTROL = "past the control"

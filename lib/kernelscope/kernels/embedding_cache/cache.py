@@ -36,7 +36,7 @@ class Counters(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Batch:
+class Prefetched:
     """What `prefetch` returns, to be handed to the cache's other methods."""
 
     step: int
@@ -72,14 +72,14 @@ class EmbeddingCache:
         with torch.inference_mode(False):
             self._stages = self._make_stages(table.detach(), sets, place)
         self._lane = Lane(place)
-        self._in_flight: dict[Batch, Future[Placed]] = {}
+        self._in_flight: dict[Prefetched, Future[Placed]] = {}
         self._counters = Counters()
         self._step = self._step_at_last_update = NO_STEP
 
     def _make_stages(self, table: Tensor, sets: int, device: torch.device) -> TorchStages:
         return (CppStages if device.type == "cpu" else TritonStages)(table, sets, device)
 
-    def prefetch(self, indices: Tensor, offsets: Tensor | None = None, *, cap: int | None = None) -> Batch:
+    def prefetch(self, indices: Tensor, offsets: Tensor | None = None, *, cap: int | None = None) -> Prefetched:
         """Start to bring a batch's rows in, and lock them there until its `update` or `release`.
 
         The bags are given as to `nn.EmbeddingBag`. `cap` limits the threads or blocks that search for uncached rows.
@@ -89,11 +89,11 @@ class EmbeddingCache:
         if self._step == MAX_STEPS:
             raise KernelError("This cache has had its limit of 2**31 - 1 batches. Flush it and make a new one.")
         self._step += 1
-        batch = Batch(self._step, len(bounds) - 1)
+        batch = Prefetched(self._step, len(bounds) - 1)
         self._in_flight[batch] = self._lane.submit(partial(self._place, own, bounds, batch.step, workers))
         return batch
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Prefetched) -> Tensor:
         """The sum of each bag's rows. It waits for this batch's prefetch, and not for the next one's."""
         placed = self._placed(batch)
         if batch.step < self._step_at_last_update:  # a later batch may have cached a row that was then updated there
@@ -102,7 +102,7 @@ class EmbeddingCache:
             return self._stages.rows.new_zeros(batch.bags, self._stages.rows.shape[1])
         return self._stages.pool(placed)
 
-    def update(self, batch: Batch, grad: Tensor, lr: float) -> None:
+    def update(self, batch: Prefetched, grad: Tensor, lr: float) -> None:
         """One SGD step on the batch's rows, given the gradient of what `forward` returned. It ends the batch."""
         placed = self._placed(batch)
         self._check_step(batch, grad, lr)
@@ -114,7 +114,7 @@ class EmbeddingCache:
             with torch.inference_mode():
                 self._stages.descend(placed, grad.detach().to(self._stages.rows), float(lr))
 
-    def release(self, batch: Batch) -> None:
+    def release(self, batch: Prefetched) -> None:
         """End a batch without an update, as in inference."""
         placed = self._placed(batch)
         self._settle()
@@ -154,8 +154,8 @@ class EmbeddingCache:
         self._settle()
         return replace(placed, lines=self._stages.look_up(placed.unique))
 
-    def _placed(self, batch: Batch) -> Placed:
-        if not isinstance(batch, Batch):
+    def _placed(self, batch: Prefetched) -> Placed:
+        if not isinstance(batch, Prefetched):
             raise KernelError(f"The batch must be what cache.prefetch(indices) returned, not a {type(batch).__name__}.")
         if batch not in self._in_flight:
             raise KernelError("This batch was ended by update or release, or is another cache's. Prefetch it again.")
@@ -183,7 +183,7 @@ class EmbeddingCache:
             )
         return flat.to(self._stages.device)
 
-    def _check_step(self, batch: Batch, grad: object, lr: object) -> None:
+    def _check_step(self, batch: Prefetched, grad: object, lr: object) -> None:
         shape = (batch.bags, self._stages.rows.shape[1])
         if not isinstance(grad, Tensor):
             raise KernelError(

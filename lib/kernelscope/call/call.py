@@ -1,0 +1,76 @@
+"""A callable with its arguments, and the names that the user's code gives them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from kernelscope.call.tensors import dense_tensors
+from kernelscope.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Call:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.fn(*self.args, **self.kwargs)
+
+    def tensors(self) -> list[Tensor]:
+        """Those in the arguments and in their plain containers."""
+        return [leaf for leaf in pytree.tree_flatten((self.args, self.kwargs))[0] if isinstance(leaf, Tensor)]
+
+    def map_tensors(self, change: Callable[[Tensor], Any]) -> "Call":
+        """The same call with each dense tensor among `tensors()` changed, once however often it is passed."""
+        changed = {id(tensor): change(tensor) for tensor in dense_tensors((self.args, self.kwargs))}
+        return Call(self.fn, *pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), (self.args, self.kwargs)))
+
+    def with_keywords(self, **keywords: Any) -> "Call":
+        return Call(self.fn, self.args, self.kwargs | keywords)
+
+    def argument_names(self) -> list[str]:
+        """The function's own name for each positional argument."""
+        known = signature(self.fn)
+        parameters = known.parameters.values() if known else ()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+        unnamed = len(self.args) - len(names)
+        if rest != "args":
+            return [*names, *(f"{rest}[{index}]" for index in range(unnamed))][: len(self.args)]
+        return [*names, *(f"input{len(names) + index or ''}" for index in range(unnamed))][: len(self.args)]
+
+
+def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+    if not callable(fn):
+        raise UsageError(f"fn must be a function or a module, not a {type(fn).__name__}.")
+    if not isinstance(args, tuple | list):
+        raise UsageError(f"args must be a tuple, not a {type(args).__name__}. One argument needs a comma: `(x,)`.")
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
+    return Call(fn, tuple(args), dict(kwargs or {}))
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    fn = fn.func if isinstance(fn, partial) else fn
+    # A custom op has only its qualified name.
+    return str(getattr(fn, "__name__", None) or getattr(fn, "_qualname", type(fn).__name__))
+
+
+def signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+    """Of a module's `forward`, of a custom op's body, or of what torch lists for one of its built-in functions."""
+    fn = getattr(fn, "_orig_mod", None) or getattr(fn, "_init_fn", fn)
+    if isinstance(fn, torch.nn.Module):
+        fn = fn.forward
+    if inspect.isbuiltin(fn):
+        fn = torch.overrides.get_testing_overrides().get(fn, fn)
+    with suppress(TypeError, ValueError):
+        return inspect.signature(fn)
+    return None

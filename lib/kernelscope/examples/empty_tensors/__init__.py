@@ -1,0 +1,1 @@
+"""The story of the notebook `empty_tensors`: work that an empty input or an identity lets us skip."""

@@ -1,0 +1,203 @@
+"""Grains tried on the real kernel: a cost model, upstream's two rules re-created, and a map of grain against batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelscope.call.cases import Case
+from kernelscope.errors import UsageError
+from kernelscope.examples.grain_size.baddbmm import label, operands
+from kernelscope.kernels.batched_matmul import products
+from kernelscope.kernels.batched_matmul.grain import (
+    SAMPLE_SECONDS,
+    SERIAL,
+    TORCH_GRAIN,
+    Shape,
+    fixed_rule,
+    measure_costs,
+)
+from kernelscope.measure import machine
+from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.race import BUSY
+from kernelscope.measure.state import thread_count
+from kernelscope.measure.statistics import Ratio
+from kernelscope.measure.timing import Alternative
+from kernelscope.optimize.grains.grain_race import (
+    ATTEMPTS,
+    BASELINE,
+    NO_THREADS,
+    ONE_THREAD_ONLY,
+    Row,
+    is_decided,
+    powers_of_four,
+    race_grains,
+    tally,
+)
+from kernelscope.profile.scans.thread_readings import MATERIAL
+from kernelscope.profile.scans.threads import scan_threads
+from kernelscope.quantities import format_bytes, format_seconds, format_sizes
+from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.result import Result
+
+# These measurements run in the notebook's own process, so their operands are kept small.
+MAX_OPERAND_BYTES = 256 * 2**20
+MAX_WORK = 2**28
+
+
+def old_rule(shape: Shape) -> int:
+    """What torch's kernel used before pytorch/pytorch#98297, where `min` stood for `max`."""
+    return max(min(TORCH_GRAIN // math.prod(shape), 1), 1)
+
+
+def _fits(batch: int, shape: Shape) -> bool:
+    m, k, n = shape
+    return 4 * batch * (m * k + k * n + 2 * m * n) <= MAX_OPERAND_BYTES and batch * m * k * n <= MAX_WORK
+
+
+@dataclass(frozen=True)
+class GrainStudy:
+    """One shape of product at one thread count. `batches` left empty are powers of two."""
+
+    shape: Shape
+    threads: int
+    batches: Sequence[int] = ()
+    quick: bool = False
+
+    def __post_init__(self) -> None:
+        if not _fits(max(self.batches, default=1), self.shape):
+            raise UsageError(
+                f"A batch of {max(self.batches):,} products of {label(self.shape)} is over the limit of "
+                f"{format_bytes(MAX_OPERAND_BYTES)} and {MAX_WORK:,} multiply-adds. Give smaller sizes."
+            )
+
+    @property
+    def _batches(self) -> list[int]:
+        powers = (2**power for power in range(1, 16, 3 if self.quick else 1))
+        return sorted(set(self.batches)) or [batch for batch in powers if _fits(batch, self.shape)]
+
+    def _case(self) -> Case:
+        def build(batch: int = 2) -> tuple[Any, ...]:
+            return products.operators()[False], (*operands(batch, self.shape), 1.0, 1.0, 1)
+
+        return Case("baddbmm with grain 1", build, "batch", 2)
+
+    def predict(self, **allowance: Any) -> Result:
+        """Predict the crossover from the fork cost and the cost per item, then measure it."""
+        op = products.operators()[False]
+        if self.threads == 1:
+            return self._result("grain_model", NO_THREADS, [], [], [])
+        with thread_count(self.threads):
+            costs, timed = measure_costs(op, self.shape, torch.float32, ATTEMPTS)
+        scan = scan_threads(self._case(), self._batches, threads=[self.threads], **allowance)
+        # Splitting every batch hurts on purpose here. The comparison of the rules reports that once.
+        scan = replace(scan, findings=[finding for finding in scan.findings if finding.severity == "error"])
+        if not timed.cores_were_free:
+            return replace(scan, untested=[*scan.untested, Untested("the cost model", BUSY)])
+        return replace(
+            scan,
+            investigation="grain_model",
+            summary=f"Waking the threads costs {format_seconds(costs.fork)} and one product "
+            f"{format_seconds(costs.item)}, which predicts a crossover at batch={costs.crossover:,.0f}. {scan.summary}",
+            details={**scan.details, "model": {**asdict(costs), "crossover": costs.crossover}},
+            samples=scan.samples + timed.saved(purpose="model"),
+        )
+
+    def compare_rules(self) -> Result:
+        """The old rule, the fixed rule and the calibrated grain, each against staying on one thread."""
+        with thread_count(self.threads):
+            calibrated = products.grain_for(self.shape)
+        grains = {"old rule": old_rule(self.shape), "fixed rule": fixed_rule(self.shape), "calibrated": calibrated}
+        rows, samples, untested = self._time(grains, confirm=True)
+        words = f"The old rule gives a grain of {grains['old rule']:,}"
+        summary = f"{words}, the fixed rule {grains['fixed rule']:,} and calibration {calibrated:,}."
+        result = self._result("grain_rules", summary, rows, samples, untested)
+        return replace(result, findings=[finding for name in grains for finding in self._hurts(name, rows)])
+
+    def map_grains(self) -> Result:
+        return self._survey("grain_map", {f"{grain:,}": grain for grain in powers_of_four(self.quick)})
+
+    def try_grain(self, grain: int) -> Result:
+        around = [batch for batch in (2 * grain, *self._batches) if _fits(batch, self.shape)]
+        return replace(self, batches=around)._survey("grain_rules", {f"grain {grain:,}": grain})
+
+    def _survey(self, investigation: str, grains: Mapping[str, int]) -> Result:
+        rows, samples, untested = self._time(grains, confirm=False)
+        return self._result(investigation, tally(rows, self.threads, "batch"), rows, samples, untested)
+
+    def _result(
+        self, investigation: str, summary: str, rows: list[Row], samples: list[Row], untested: list[Untested]
+    ) -> Result:
+        if self.threads == 1:
+            summary = NO_THREADS
+            untested = [ONE_THREAD_ONLY]
+        return Result(
+            investigation=investigation,
+            subject=f"baddbmm, {label(self.shape)}",
+            summary=summary,
+            decided=any(map(is_decided, rows)),
+            machine=machine.facts(),
+            untested=untested,
+            details={"shape": list(self.shape), "threads": self.threads},
+            rows=rows,
+            samples=samples,
+        )
+
+    def _time(self, grains: Mapping[str, int], *, confirm: bool) -> tuple[list[Row], list[Row], list[Untested]]:
+        """Every grain at every batch. With `confirm`, a batch where one hurts is measured again."""
+        rows: list[Row] = []
+        samples: list[Row] = []
+        busy = []
+        batches = self._batches if self.threads > 1 else []
+        with thread_count(self.threads), progress_bar("grains") as progress:
+            for done, batch in enumerate(batches):
+                progress(done / len(batches))
+                suspects: set[str] | None = None
+                for attempt in range(1, ATTEMPTS + 1):
+                    measured, series, valid = self._time_batch(batch, grains)
+                    samples += [{"batch": batch, "attempt": attempt, **one} for one in series]
+                    hurting = {
+                        row["name"] for row in measured if row["verdict"] == "slower" and row["ratio"] >= MATERIAL
+                    }
+                    for row in measured:
+                        row["hurts"] = row["name"] in hurting & (suspects or set())
+                    if valid and (suspects or not (confirm and hurting)):
+                        break
+                    suspects = suspects or hurting
+                rows += measured
+                busy += [] if valid else [batch]
+        return rows, samples, [Untested(f"batch {format_sizes(busy, batches)}", BUSY)] if busy else []
+
+    def _time_batch(self, batch: int, grains: Mapping[str, int]) -> tuple[list[Row], list[Row], bool]:
+        call = partial(products.operators()[False], *operands(batch, self.shape), 1.0, 1.0)
+        grains = {BASELINE: SERIAL, **grains}
+        baseline, *others = (
+            Alternative(name, partial(call, grain), rewarm=True, sample_seconds=SAMPLE_SECONDS)
+            for name, grain in grains.items()
+        )
+        raced = race_grains(baseline, others, grains, self.threads, quick=self.quick)
+        return [{"batch": batch, **row} for row in raced.rows], raced.samples, raced.cores_were_free
+
+    def _hurts(self, name: str, rows: Sequence[Row]) -> list[Finding]:
+        hurting = [row for row in rows if row["name"] == name and row["hurts"]]
+        if not hurting:
+            return []
+        worst, batches = max(hurting, key=lambda row: row["ratio"]), [row["batch"] for row in hurting]
+        origin = "The calibrated grain" if name == "calibrated" else f"Upstream's {name}, re-created on our kernel,"
+        stale = "The machine has changed since calibration: delete the grains folder in kernelscope's cache."
+        return [
+            Finding(
+                kind="threads_hurt",
+                severity="warning",
+                key=f"threads_hurt:baddbmm {name}",
+                summary=f"{origin} wakes threads for too little work at batch {format_sizes(batches, self._batches)}: "
+                f"a batch of {worst['batch']:,} is {Ratio.of(worst).against('on one thread')}.",
+                advice=stale
+                if name == "calibrated"
+                else "Take the grain from the measured crossover, as grain=None does.",
+                data={"sizes": batches, **worst, "lesson": name != "calibrated"},
+            )
+        ]

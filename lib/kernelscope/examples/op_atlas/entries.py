@@ -1,0 +1,79 @@
+"""What the atlas holds of each operator, and the way between those entries and a `Result`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelscope.checks.registry import CHECKS
+from kernelscope.quantities import join_words, plural
+from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.result import Result
+
+INVESTIGATION = "atlas"
+UNTESTED = "untested"
+
+
+@dataclass(frozen=True)
+class AtlasEntry:
+    """One row of the table. Each untested item's `what` begins with the operator's name and a comma."""
+
+    row: dict[str, Any]
+    findings: list[Finding] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
+
+
+def entries_of(result: Result) -> dict[str, AtlasEntry]:
+    entries = {row["operator"]: AtlasEntry(row) for row in result.rows}
+    for finding in result.findings:
+        entries[finding.data["operator"]].findings.append(finding)
+    for item in result.untested:
+        if entry := entries.get(item.what.partition(",")[0]):
+            entry.untested.append(item)
+    return entries
+
+
+def checks_in(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each check that was run has a column."""
+    return [check for check in CHECKS if rows and all(check in row for row in rows)]
+
+
+def is_decided(row: Mapping[str, Any]) -> bool:
+    return any(row[check] != UNTESTED for check in checks_in([row]))
+
+
+def _summary(rows: Sequence[Mapping[str, Any]], left: int, earlier: int) -> str:
+    checks = checks_in(rows)
+    faulty = sum("error" in (row[check] for check in checks) for row in rows)
+    decided = f"{sum(map(is_decided, rows))} decided"
+    if len(checks) != 1:
+        by_all = sum(all(row[check] != UNTESTED for check in checks) for row in rows)
+        decided += f" ({by_all} by {'all' if len(checks) > 2 else 'both'} checks)"
+    counts = [f"{faulty or 'none'} with an error", decided]
+    if left:
+        counts.append(f"{left} not reached")
+    taken = f" {earlier} taken from an earlier run." if earlier else ""
+    return f"Of {plural(len(rows) + left, 'operator')}: {join_words(counts)}.{taken}"
+
+
+def result_of(
+    entries: Mapping[str, AtlasEntry],
+    names: Sequence[str],
+    machine: dict[str, Any],
+    *,
+    earlier: int = 0,
+    stop: str = "",
+) -> Result:
+    """The result for these operators. `stop` says why those without an entry were not reached."""
+    done = [entries[name] for name in names if name in entries]
+    left, rows = [name for name in names if name not in entries], [entry.row for entry in done]
+    rest = [Untested(f"{plural(len(left), 'operator')} from {left[0]} on", stop)] if left else []
+    return Result(
+        investigation=INVESTIGATION,
+        subject="torch's operators",
+        summary=_summary(rows, len(left), earlier),
+        decided=any(map(is_decided, rows)),
+        machine=machine,
+        findings=[finding for entry in done for finding in entry.findings],
+        untested=rest + [item for entry in done for item in entry.untested],
+        rows=rows,
+    )

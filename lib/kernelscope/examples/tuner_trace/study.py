@@ -1,0 +1,125 @@
+"""What the tuner's notebook measures: a search on a case, and every size beside the picks."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelscope.call.call import Call
+from kernelscope.call.cases import as_case
+from kernelscope.call.targets import user_path
+from kernelscope.examples.tuner_trace.searches import fixed_search
+from kernelscope.examples.tuner_trace.workloads import triangle_attention
+from kernelscope.measure import machine
+from kernelscope.measure.memory import peak_memory
+from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.race import beside_busy_cores, between_controls
+from kernelscope.measure.state import preserved_state
+from kernelscope.measure.statistics import Ratio, paired_ratio, rounds_needed
+from kernelscope.measure.timing import Alternative, Effort, run_rounds
+from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.results.result import Result
+from kernelscope.tuner.audit import audit_search
+from kernelscope.tuner.bisection import candidates
+from kernelscope.tuner.tune import NothingFitsError, tune_chunks
+
+RESIDUES, QUICK_RESIDUES = 160, 64
+SWEEP_SECONDS, QUICK_SWEEP_SECONDS = 30, 1.5  # at most: it ends once there are rounds enough for an interval
+
+# The built-in budget, in multiples of the input. It leaves room for some chunk sizes and not for others.
+BUDGET_IN_INPUTS = 4
+
+OPENFOLD, LARGEST, FASTEST = "OpenFold's search", "the pick for size", "the pick for speed"
+
+
+def _tuned(call: Call, name: str, **options: Any) -> Result:
+    """A search that finds nothing is still shown, with its trace."""
+    kwargs = {key: value for key, value in call.kwargs.items() if key != "chunk_size"}
+    try:
+        return replace(tune_chunks(call.fn, call.args, kwargs, grad="auto", **options), subject=name)
+    except NothingFitsError as error:
+        return replace(error.result, subject=name)
+
+
+def audit_log(path: str) -> Result:
+    return audit_search(user_path(path))
+
+
+class AttentionStudy:
+    """Triangle attention, tuned and then measured at every size."""
+
+    def __init__(self, budget: int | None, maximum: int, quick: bool) -> None:
+        residues = QUICK_RESIDUES if quick else RESIDUES
+        with preserved_state():
+            torch.manual_seed(0)
+            self.call = as_case(triangle_attention).build(residues)
+        self.name = f"triangle attention, {residues} residues"
+        self.budget = budget or BUDGET_IN_INPUTS * self.call.args[0].nbytes
+        self.maximum, self.sizes = maximum, candidates(maximum, residues)
+        self._seconds = QUICK_SWEEP_SECONDS if quick else SWEEP_SECONDS
+        self._searches: dict[str, Result] = {}
+
+    def tune(self, objective: str) -> Result:
+        if objective not in self._searches:
+            options = {"budget": self.budget, "objective": objective, "max_chunk_size": self.maximum}
+            self._searches[objective] = _tuned(self.call, self.name, **options)
+        return self._searches[objective]
+
+    def sweep(self) -> Result:
+        """Every size runs, those over the budget too."""
+        picks = {LARGEST: self.tune("largest").chunk_size, FASTEST: self.tune("fastest").chunk_size}
+        calls = {size: partial(self.call.fn, *self.call.args, chunk_size=size) for size in self.sizes}
+        peaks = {}
+        for size, call in calls.items():
+            with peak_memory() as usage:
+                call()
+            peaks[size] = usage.peak
+        # It has no budget, and every size has just run without failing.
+        picks = {OPENFOLD: min(fixed_search(lambda size: True, self.maximum), self.sizes[-1]), **picks}
+        comparisons = max(1, len(calls) - 1)
+        effort = Effort(self._seconds, 0, rounds_needed(comparisons))
+        with progress_bar("chunk sizes") as progress:
+            alternatives = [Alternative(str(size), call) for size, call in calls.items()]
+            timed, were_free = between_controls(partial(run_rounds, alternatives, effort, progress=progress))
+        samples = list(timed.values())
+        best = min(samples, key=lambda series: series.typical_seconds)
+        ratios = [paired_ratio(series.seconds, best.seconds, comparisons) for series in samples]
+        rows = [
+            {"size": size, "seconds": series.typical_seconds, "peak_bytes": peaks[size], **asdict(ratio)}
+            | {"verdict": "baseline" if series is best else ratio.verdict}
+            for size, series, ratio in zip(self.sizes, samples, ratios, strict=True)
+        ]
+        result = Result(
+            investigation="chunk_sizes",
+            subject=self.name,
+            summary=_describe_picks(rows, picks),
+            decided=True,
+            machine=machine.facts(),
+            details={"budget_bytes": self.budget, "picks": picks},
+            rows=rows,
+            samples=[asdict(series) for series in samples],
+        )
+        return result if were_free else beside_busy_cores(result)
+
+
+def _describe_picks(rows: list[dict[str, Any]], picks: dict[str, int | None]) -> str:
+    fastest = next(row for row in rows if row["verdict"] == "baseline")
+
+    def cost(row: dict[str, Any]) -> str:
+        speed = "the fastest" if row is fastest else Ratio.of(row).against(f"size {fastest['size']:,}")
+        return f"size {row['size']:,} peaks at {format_bytes(row['peak_bytes'])}, and is {speed}"
+
+    costs = {row["size"]: cost(row) for row in rows}
+    said = (f"{name[0].upper()}{name[1:]}: {costs.get(size, 'nothing fits')}." for name, size in picks.items())
+    return f"{' '.join(said)} Size {fastest['size']:,} has the least time, {format_seconds(fastest['seconds'])}."
+
+
+def with_budget(sweep: Result, budget: int) -> Result:
+    """The picks that a finished sweep gives for another budget. Nothing is measured again."""
+    seconds = {row["size"]: row["seconds"] for row in sweep.rows if row["peak_bytes"] <= budget}
+    picks = sweep.details["picks"] | {
+        LARGEST: max(seconds, default=None),
+        FASTEST: min(seconds, key=seconds.__getitem__, default=None),
+    }
+    return replace(sweep, summary=_describe_picks(sweep.rows, picks), details={"budget_bytes": budget, "picks": picks})

@@ -1,0 +1,1 @@
+"""The ways in from outside Python code: the command, the gate, the pytest plugin and the magic."""

@@ -1,0 +1,1 @@
+"""`kernelscope gpu`: the self-test of everything that needs a GPU."""

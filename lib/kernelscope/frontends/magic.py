@@ -1,0 +1,131 @@
+"""`%ks model(x)`: investigate a call as it is written, in any IPython."""
+
+import ast
+import linecache
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
+from torch import nn
+
+import kernelscope as ks
+from kernelscope.call.call import Call
+from kernelscope.call.cases import case_of_call
+from kernelscope.call.tensors import held_tensors
+from kernelscope.call.walk import LIBRARIES
+from kernelscope.checks.registry import function_names
+from kernelscope.errors import UsageError, unknown_name
+from kernelscope.results.result import Result
+
+# Besides each check's own function.
+INVESTIGATIONS = ("check", "investigate", "scan_threads", "speed_up", "trace_memory", "trace_model", "tune_chunks")
+
+USAGE = "Write %ks model(x), or name an investigation first: %ks check_layouts model(x)."
+
+# An investigation's name is a word that a space parts from the start of an expression.
+LINE = re.compile(
+    r"\s*(?:--max[-_]seconds[ =]\s*(?P<before>\S+)\s+)?"
+    r"(?:(?:ks\.)?(?P<name>(?!lambda\b|not\b)\w+(?:-\w+)?)\s+(?=--|(?!if\b|and\b|or\b)[^\W\d]))?"
+    r"(?:--max[-_]seconds[ =]\s*(?P<after>\S+)\s+)?(?P<code>.*)",
+    re.DOTALL,
+)
+
+FILE = "<%ks>"
+
+
+def _evaluated(node: ast.expr, names: dict[str, Any]) -> Any:
+    return eval(compile(ast.fix_missing_locations(ast.Expression(node)), "<an argument of %ks>", "eval"), names)
+
+
+def _is_the_users(called: ast.expr, names: dict[str, Any]) -> bool:
+    """Whether it names a module, or a function that they wrote."""
+    if not re.fullmatch(r"[\w.\[\]]+", ast.unparse(called)):
+        return False
+    with suppress(NameError):  # a comprehension's variable
+        value = _evaluated(called, names)
+        function = value.__func__ if isinstance(value, MethodType) else value
+        is_own = isinstance(function, FunctionType) and not function.__code__.co_filename.startswith(LIBRARIES)
+        return is_own or isinstance(value, nn.Module)
+    return False
+
+
+def _is_one_call(node: ast.expr, names: dict[str, Any]) -> bool:
+    """`model(x.T)` is one, with arguments to make first. In `loss(model(x), y)` and `model(x).sum()` all is meant."""
+    if not isinstance(node, ast.Call):
+        return False
+    inner = [each for each in ast.walk(node) if isinstance(each, ast.Call) and each is not node]
+    if any(_is_the_users(each.func, names) and _tensor_names(each, names) for each in inner):
+        return False
+    return not _tensor_names(node.func, names)
+
+
+def _tensor_names(node: ast.expr, names: dict[str, Any]) -> list[str]:
+    used = (each.id for each in ast.walk(node) if isinstance(each, ast.Name) and each.id in names)
+    return sorted({name for name in used if held_tensors(names[name])})
+
+
+def _arguments(*args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return args, kwargs
+
+
+def call_of(code: str, names: dict[str, Any]) -> tuple[Call, str]:
+    """The call that an expression stands for, and a name for it."""
+    try:
+        node = ast.parse(code.strip(), mode="eval").body
+    except SyntaxError:
+        raise UsageError(f"%ks takes one expression, and {code.strip()!r} cannot be read as one. {USAGE}") from None
+    if isinstance(node, ast.Call) and _is_one_call(node, names):
+        gather = ast.Call(ast.Name("_ks_arguments", ast.Load()), node.args, node.keywords)
+        args, kwargs = _evaluated(gather, names | {"_ks_arguments": _arguments})
+        return Call(_evaluated(node.func, names), args, kwargs), ast.unparse(node.func)
+    if isinstance(node, ast.Name | ast.Attribute) or not (tensors := _tensor_names(node, names)):
+        raise UsageError(f"%ks needs a call on tensors, and was given {ast.unparse(node)}. {USAGE}")
+    source = f"lambda {', '.join(tensors)}: {ast.unparse(node)}"
+    linecache.cache[FILE] = len(source), None, [source], FILE
+    return Call(eval(compile(source, FILE, "eval"), names), tuple(names[each] for each in tensors), {}), ast.unparse(
+        node
+    )
+
+
+def _investigation(which: str, call: Call, name: str, seconds: str | None) -> Callable[[], Result]:
+    if which == "tune_chunks":
+        kwargs = {key: value for key, value in call.kwargs.items() if key != "chunk_size"}
+        return partial(ks.tune_chunks, call.fn, call.args, kwargs)
+    options: dict[str, Any] = {"max_seconds": seconds} if seconds else {}
+    if which == "scan_threads":
+        return partial(ks.scan_threads, case_of_call(call, name), **options)
+    return partial(getattr(ks, which), call.fn, call.args, call.kwargs, name=name, **options)
+
+
+@magics_class
+class KernelscopeMagics(Magics):
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def ks(self, line: str, local_ns: dict[str, Any] | None = None) -> Result:
+        """Investigate a call, and return the result.
+
+        %ks model(x, mask=m)
+        %ks check_layouts model(x)
+        result = %ks check --max-seconds 30 loss(model(x), y)
+        """
+        parts = LINE.fullmatch(line.rstrip("; "))
+        assert parts
+        shell: Any = self.shell
+        known = sorted([*INVESTIGATIONS, *function_names()])
+        if (which := (parts["name"] or "investigate").replace("-", "_")) not in known:
+            raise unknown_name("investigation", which, known)
+        if parts["code"].startswith("--"):
+            raise unknown_name("option", parts["code"].split()[0], ["--max-seconds"])
+        names: dict[str, Any] = shell.user_ns
+        if local_ns and local_ns is not names:
+            names = names | local_ns
+        try:
+            call, name = call_of(parts["code"], names)
+        except NameError as error:
+            raise UsageError(f"In {parts['code'].strip()}, {error}.") from None
+        return _investigation(which, call, name, parts["before"] or parts["after"])()

@@ -1,1 +1,0 @@
-"""Investigations that are made of others: `check`, `investigate`, the atlas and `diff`."""

@@ -1,0 +1,1 @@
+"""`fit`: a plan that keeps a call within a memory budget."""

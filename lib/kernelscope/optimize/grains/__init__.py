@@ -1,0 +1,1 @@
+"""`map_grains`: the grain to use for the user's own kernel."""

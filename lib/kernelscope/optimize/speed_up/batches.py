@@ -1,0 +1,111 @@
+"""Changes to the batch: smaller ones that stay in the cache, and ones of like length that need little padding."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from kernelscope.call.operands import Operand
+from kernelscope.call.subject import Subject
+from kernelscope.call.transformers import MASK
+from kernelscope.engine.dimensions.padding import markers
+from kernelscope.engine.examination import Examination
+from kernelscope.optimize.splits import BATCH, CannotSplit, Split, find_batch, output_dims
+from kernelscope.plans import pieces
+from kernelscope.plans.plan import Step
+from kernelscope.profile.changed_call import Change, PaddedOutputs
+from kernelscope.results.result import Result
+
+# The batch is tried at up to this many sizes, each half of the last.
+MAX_SIZES = 4
+
+MIN_PADDING_SHARE = 0.1
+
+PADDING_NOTE = "Where the mask is 0, the outputs hold zeros or other values than before."
+
+
+def _fewest_first(paths: list[str]) -> Iterator[tuple[str, ...]]:
+    """Each choice among them that has the first, which is taken to be what the mask is for."""
+    for count in range(len(paths) or 1):
+        yield from ((*paths[:1], *others) for others in combinations(paths[1:], count))
+
+
+def _padded_dims(
+    subject: Subject, split: Split, mask: str
+) -> tuple[dict[str, int | None], tuple[int | None, ...], bool]:
+    """Of the inputs that hold the batch, and of the outputs. Also, whether the outputs hold only zeros there."""
+    with subject.fresh(exactly=True) as fresh, torch.no_grad():
+        given, rebuild = pieces.by_path(fresh.call.args, fresh.call.kwargs)
+        length = given[mask].shape[1]
+        shapes = {path: given[path].shape[1:] for path, dim in split.inputs if dim is not None}
+        alike = {path: 1 + shape.index(length) for path, shape in shapes.items() if length in shape}
+
+        def run(inputs: dict[str, int | None], size: int) -> list[Any]:
+            cut = {path: (given[path].narrow(dim, 0, size) if dim else given[path])[:2] for path, dim in inputs.items()}
+            args, kwargs = rebuild(cut)
+            return list(pytree.tree_leaves(fresh.call.fn(*args, **kwargs)))
+
+        # A decoder's tokens may have the mask's length by chance, so as few inputs are trimmed as the call needs.
+        for trimmed in _fewest_first([path for path in alike if path != mask]):
+            inputs = {path: alike[path] if path in (mask, *trimmed) else None for path in shapes}
+            with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                run(inputs, length - 1)
+                break
+        outputs = [run(inputs, size) for size in (length, length - 1)]
+    dims = output_dims(outputs[0], outputs[1], length, length - 1)
+    if any(dim and output.shape[dim] != length for dim, output in zip(dims, outputs[0], strict=True)):
+        raise CannotSplit("an output has another length than the mask.")
+    with subject.fresh(exactly=True) as fresh, torch.no_grad():
+        whole = pytree.tree_leaves(fresh.call())
+        blanked = PaddedOutputs(mask, dims).blanked(lambda: whole, fresh.call)
+    return inputs, dims, all(one is other or torch.equal(one, other) for one, other in zip(whole, blanked, strict=True))
+
+
+def _why_not_safe(check: Result) -> str:
+    if alarms := [finding for finding in check.findings if finding.severity != "note"]:
+        return f"check_batch found this: {alarms[0].summary}"
+    passed = [row for row in check.rows if row["varies"] == "padding" and row["status"] == "ok"]
+    return "" if passed and check.decided else "check_batch could not show that the padding changes nothing."
+
+
+def _sorted_changes(
+    examination: Examination, split: Split, mask: Operand, check: Callable[[], Result]
+) -> list[Change] | str:
+    is_real = mask.values != 0
+    share = float((is_real.flip(1).cumsum(1) == 0).float().mean())
+    if share < MIN_PADDING_SHARE:
+        return f"only {share:.0%} of the batch is padding at the end of a sample."
+    if dict(split.inputs).get(mask.path) != 0 or any(split.outputs):
+        return "the mask or an output does not have the batch as its first dimension."
+    if reason := _why_not_safe(check()):
+        return reason
+    outcome = examination.runner.run(partial(_padded_dims, examination.subject, split, mask.path), confirm=False)
+    if not outcome.value:
+        return f"with less padding: {outcome.message}"
+    inputs, outputs, are_zeros = outcome.value
+    padded = None if are_zeros else PaddedOutputs(mask.path, outputs)
+    step = partial(Step, pieces.sorted_by_length, mask=mask.path, inputs=inputs, outputs=list(outputs))
+    return [
+        Change(f"batches of {size:,} sorted by length", BATCH, (step(size=size),), padded=padded)
+        for size in split.sizes[:MAX_SIZES]
+    ]
+
+
+def batch_changes(examination: Examination, check: Callable[[], Result]) -> tuple[list[Change], dict[str, str]]:
+    """Also, why those that are left out are. `check` gives the result of `check_batch`."""
+    smaller, by_length = "a smaller batch", "sorting by length and trimming the padding"
+    subject = examination.subject
+    outcome = examination.runner.run(partial(find_batch, subject), runs=5, confirm=False)
+    if not isinstance(split := outcome.value or outcome.message, Split):
+        return [], {f"{smaller}, or {by_length}": split}
+    masks = (each.path for each in markers(subject) if each.is_called(MASK) and each.values.ndim == 2)
+    mask = next(map(subject.operands.get, masks), None)
+    found = _sorted_changes(examination, split, mask, check) if mask else f"no argument is called {MASK}."
+    plain = list(map(split.change, split.sizes[:MAX_SIZES]))
+    if isinstance(found, str):
+        return plain, {by_length: found}
+    return found + (plain if found[0].padded else []), {}

@@ -1,0 +1,261 @@
+"""The result of `speed_up`: one plan, the changes that lost, those not tried, and where the time goes."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from torch import nn
+
+from kernelscope.engine.examination import Examination
+from kernelscope.engine.verdict import percent
+from kernelscope.measure import machine
+from kernelscope.measure.race import BUSY, beside_busy_cores
+from kernelscope.measure.statistics import NOISE_FLOOR, Ratio
+from kernelscope.optimize.speed_up.batches import PADDING_NOTE
+from kernelscope.optimize.speed_up.catalogue import THREADS
+from kernelscope.optimize.speed_up.layouts import INPUT, STORAGE, WEIGHTS
+from kernelscope.optimize.trials import Trial, Trials
+from kernelscope.profile.changed_call import AS_GIVEN
+from kernelscope.profile.layouts.trace import Trace
+from kernelscope.profile.scans.thread_readings import MATERIAL
+from kernelscope.quantities import format_bytes, format_seconds, plural, some
+from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.result import Result
+
+NO_GAIN = {"same": "no gain", "slower": "slower", "inconclusive": "no gain was shown"}
+
+MAX_SHARES = 6
+
+
+class Ranking:
+    def __init__(self, examination: Examination, trials: Trials, recording: Trace, allows_loss: bool) -> None:
+        self.examination, self.trials, self.recording = examination, trials, recording
+        self.findings: list[Finding] = []
+        self.not_tried: dict[str, str] = {}
+        self.allows_loss = allows_loss
+
+    def _is_recommended(self, trial: Trial) -> bool:
+        is_allowed = self.allows_loss or not trial.changed.is_lossy
+        return self._is_a_gain(trial) and is_allowed and not self._faster_part(trial)
+
+    def _faster_part(self, trial: Trial) -> Trial | None:
+        """A confirmed gain that is at least as large with only some of its changes."""
+        parts = (each for each in self.trials.tried.values() if set(each.changed.changes) < set(trial.changed.changes))
+        gains = (each for each in parts if self._is_a_gain(each) and each.ratio and trial.ratio)
+        return next((each for each in gains if each.ratio.ratio <= trial.ratio.ratio), None)  # type: ignore[union-attr]
+
+    def _is_a_gain(self, trial: Trial) -> bool:
+        is_faster = trial.ratio is not None and trial.ratio.verdict == "faster"
+        is_distorted = self.trials.was_busy and THREADS in trial.changed.groups
+        return is_faster and trial.verdict is not None and not trial.objection and not is_distorted
+
+    def _ranked(self) -> list[Trial]:
+        """The search's winner stays first, unless its interval lies wholly above another's."""
+        leader = self.trials.leader
+        least = leader.ratio.low if leader and leader.ratio else math.inf
+
+        def standing(trial: Trial) -> tuple[bool, bool, float]:
+            leads = trial is leader or (trial.ratio is not None and trial.ratio.high < least)
+            return not self._is_recommended(trial), not leads, (self._ratio(trial) or Ratio(math.inf, 0, 0)).ratio
+
+        return sorted(self.trials.tried.values(), key=standing)
+
+    def best(self, *, may_be_lossy: bool = True) -> Trial | None:
+        allowed = (trial for trial in self._ranked() if may_be_lossy or not trial.changed.is_lossy)
+        return next(filter(self._is_recommended, allowed), None)
+
+    def _ratio(self, trial: Trial) -> Ratio | None:
+        """Outside the last race it is a rough figure, which has no interval."""
+        return trial.ratio or (Ratio(trial.seconds / self.trials.given.seconds, 0, math.inf) if trial.cost else None)
+
+    def _outcome(self, trial: Trial) -> str:
+        if self._is_recommended(trial):
+            return "recommended"
+        if not (ratio := self._ratio(trial)):
+            return trial.objection
+        if self._is_a_gain(trial):
+            part = self._faster_part(trial)
+            return f"faster, but no faster than {part.name} alone" if part else "faster, but it needs lossy=True"
+        if ratio.verdict == "faster" or (not ratio.low and ratio.ratio < 1 / (1 + NOISE_FLOOR)):
+            other = "the cores were busy" if trial.ratio and self.trials.was_busy else "it was not confirmed"
+            return f"faster, but {trial.objection or other}"
+        timing = NO_GAIN[ratio.verdict] if trial.ratio else "no gain in a rough timing"
+        return f"{timing}, and {trial.objection}" if trial.objection else timing
+
+    def _line(self, trial: Trial) -> str:
+        """Nothing unless each of its changes can be made in a line."""
+        lines = [change.line for change in trial.changed.changes]
+        return "\n".join(lines) if all(lines) else ""
+
+    def _row(self, trial: Trial) -> dict[str, Any]:
+        given, cost, ratio = self.trials.given.cost, trial.cost, self._ratio(trial)
+        assert given
+        return {
+            "change": trial.name,
+            "line": self._line(trial),
+            "recommended": self._is_recommended(trial),
+            "outcome": self._outcome(trial),
+            "gain": 1 / ratio.ratio if ratio else None,
+            **(asdict(ratio) if ratio else dict.fromkeys(("ratio", "low", "high"))),
+            "verdict": ratio.verdict if ratio else None,
+            "seconds": trial.seconds if cost else None,
+            "difference": self.trials.proofs.differences.get(trial.changed),
+            "weight_bytes": cost.held_bytes if cost else None,
+            "memory_bytes": cost.peak_bytes - given.peak_bytes + cost.held_bytes if cost else None,
+            "setup_seconds": cost.setup_seconds if cost else None,
+            "lossy": trial.changed.is_lossy,
+        }
+
+    def _gain(self, trial: Trial) -> str:
+        assert trial.ratio
+        return f"{trial.ratio.against()} with {trial.name}"
+
+    def _costly_behavior(self) -> list[Finding]:
+        name, ranked = self.examination.name, [] if self.trials.was_busy else self._ranked()
+        large = [t for t in ranked if self._is_recommended(t) and t.ratio and t.ratio.ratio <= 1 / MATERIAL]
+        layouts = [
+            t for t in large if t.changed.groups <= {INPUT, WEIGHTS, STORAGE} and all(c.line for c in t.changed.changes)
+        ]
+        fewer = [
+            t for t in large if t.changed.groups == {THREADS} and (t.changed.threads or 0) < machine.facts()["threads"]
+        ]
+        causes = (("slow_layout", ":end_to_end", layouts), ("threads_hurt", "", fewer))
+        return [
+            Finding(
+                kind=kind,
+                severity="warning",
+                key=f"{kind}:{name}{suffix}",
+                summary=f"End to end, {name} is {self._gain(trials[0])}.",
+                advice="Make this change: " + "; ".join(change.line for change in trials[0].changed.changes),
+                data=self._row(trials[0]),
+            )
+            for kind, suffix, trials in causes
+            if trials
+        ]
+
+    def _graph_note(self) -> list[Finding]:
+        subject, name = self.examination.subject, self.examination.name
+        modules = subject.reached.of_type(nn.Module)
+        is_wanted = any(node.value.training for node in modules) or any(
+            each.requires_grad for each in subject.arguments
+        )
+        if is_wanted or not (modules and subject.behavior.returns_graph):
+            return []
+        note = Finding(
+            kind="keeps_graph",
+            severity="note",
+            key=f"keeps_graph:{name}",
+            summary=f"{name} is in eval mode and still builds a graph, so every change had to keep the gradients.",
+            advice="If you never call backward, run this again under torch.no_grad(), which allows more changes.",
+        )
+        return [note]
+
+    def _plan(self, best: Trial | None) -> dict[str, Any]:
+        """Without a gain it is a plan with no step, so that `ks.apply` still gives a function that works."""
+        call, proof = self.examination.subject.call, self.trials.proofs.known_proof(best.changed if best else AS_GIVEN)
+        if not best:
+            return proof.details(call)
+        assert best.cost and best.ratio  # noqa: PT018
+        saved, notes = self.trials.given.seconds * (1 - best.ratio.ratio), self._notes(best)
+        row = self._row(best)
+        return {
+            **proof.details(call, notes),
+            **{name: row[name] for name in ("change", "gain", "memory_bytes", "setup_seconds", "difference", "lossy")},
+            "gain_interval": [1 / best.ratio.high, 1 / best.ratio.low],
+            "calls_to_repay": math.ceil(best.cost.setup_seconds / saved),
+        }
+
+    def _notes(self, best: Trial) -> list[str]:
+        notes = [PADDING_NOTE] if any(change.padded for change in best.changed.changes) else []
+        if any(change.is_lossy for change in best.changed.changes):
+            moved = percent(self.trials.proofs.differences.get(best.changed, 0))
+            notes.append(f"This plan loses precision: the outputs move by up to {moved} of their largest value.")
+        return notes
+
+    def _forbidden(self) -> Trial | None:
+        """What `lossy=True` would have allowed, if that is faster than the plan."""
+        lossy = (t for t in self._ranked() if t.changed.is_lossy and self._is_a_gain(t) and not self.allows_loss)
+        trial, best = next(lossy, None), self.best()
+        return (
+            None if trial and trial.ratio and best and best.ratio and best.ratio.ratio <= trial.ratio.ratio else trial
+        )
+
+    def _summary(self, best: Trial | None, plan: dict[str, Any]) -> str:
+        trials = self.trials
+        if not trials.given.cost or not trials.tried:
+            return "No change was timed."
+        where = "" if machine.facts()["gpu"] else f" on {plural(machine.facts()['threads'], 'thread')}"
+        start = f"A call takes {format_seconds(trials.given.seconds)}{where}."
+        if not best:
+            left = [*(item.what for item in trials.untested if item.what.startswith("torch.")), *self.not_tried]
+            likely = [
+                t for t in self._ranked() if t.cost and not t.objection and t.seconds * MATERIAL < trials.given.seconds
+            ]
+            hope = "A faster one may still exist."
+            if likely:
+                hope = f"One looked faster but was not confirmed, so try again with more time: {likely[0].name}."
+            return (
+                f"{start} Of {plural(len(trials.tried), 'change')} tried, none was shown to be faster and keep the "
+                f"answer. {hope} Not tried: {'; '.join(dict.fromkeys(left))}."
+            )
+        change = plan["memory_bytes"]
+        memory = f"{format_bytes(abs(change))} {'more' if change > 0 else 'less'}" if change else "no more"
+        setup = "no time to set up"
+        if calls := plan["calls_to_repay"]:
+            setup = f"{format_seconds(plan['setup_seconds'])} once, which {plural(calls, 'call')} will repay"
+        sentences = [
+            f"{start} It is {self._gain(best)}.",
+            f"That takes {memory} memory, and {setup}.",
+            *self._notes(best),
+            plan["conditions"],
+        ]
+        if best.changed.is_lossy:
+            exact = self.best(may_be_lossy=False)
+            sentences.append(
+                f"Without lossy=True it is {self._gain(exact)}." if exact else "No gain was found without lossy=True."
+            )
+        return " ".join(sentences)
+
+    def result(self) -> Result:
+        trials, ranked, best = self.trials, self._ranked(), self.best()
+        untested = trials.gaps("some of the changes")
+        promising = (t for t in ranked if t.ratio and t.ratio.ratio < 1 / (1 + NOISE_FLOOR) and not t.objection)
+        if unclear := [t.name for t in promising if t.ratio and t.ratio.verdict == "inconclusive" and not best]:
+            untested.append(
+                Untested(f"the gain of {some(unclear, 'change')}", "it looks faster, but not beyond doubt.")
+            )
+        if trials.was_busy and any(THREADS in trial.changed.groups for trial in ranked):
+            untested.append(Untested("other thread counts", BUSY))
+        if trials.proofs.known_obstacle:
+            untested.append(Untested("whether the changes alter the result", trials.proofs.known_obstacle))
+        plan, proof = self._plan(best), trials.proofs.known_proof(best.changed if best else AS_GIVEN)
+        summary = self._summary(best, plan)
+        if (lossy := self._forbidden()) and lossy.ratio:
+            plan["lossy_gain"] = 1 / lossy.ratio.ratio
+            summary += f" With lossy=True it would be {self._gain(lossy)}. {PADDING_NOTE}"
+        result = self.examination.result(
+            "try_changes",
+            summary,
+            decided=bool(best)
+            or (
+                bool(ranked)
+                and not (unclear or trials.was_cut_short or trials.was_interrupted or trials.proofs.known_obstacle)
+            ),
+            findings=[
+                *self._costly_behavior(),
+                *self.findings,
+                *self._graph_note(),
+                *proof.findings(self.examination.name),
+            ],
+            untested=[*untested, *proof.untested],
+            details={
+                "seconds": trials.given.seconds if trials.given.cost else None,
+                "threads": machine.facts()["threads"],
+                **plan,
+                "not_tried": self.not_tried,
+                "shares": dict(list(self.recording.shares.items())[:MAX_SHARES]),
+            },
+            rows=[self._row(trial) for trial in ranked],
+            samples=trials.samples,
+        )
+        return beside_busy_cores(result) if trials.was_busy else result

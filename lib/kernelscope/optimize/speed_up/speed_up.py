@@ -1,0 +1,225 @@
+"""`speed_up`: the plan that makes a call fastest and keeps its answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from kernelscope.call.call import as_call, name_of
+from kernelscope.call.subject import FailsAsGiven
+from kernelscope.checks.batch.check import BatchCheck
+from kernelscope.checks.compile import toolchain
+from kernelscope.checks.compile.check import FIRST_START_SECONDS, START_SECONDS
+from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.verdict import FAULTS
+from kernelscope.measure.race import own_cores_are_free
+from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
+from kernelscope.optimize.proofs import Proofs
+from kernelscope.optimize.search import SettingSearch
+from kernelscope.optimize.speed_up.catalogue import COMPILER, LEFT_TO_THE_COMPILER, THREADS, Catalogue
+from kernelscope.optimize.speed_up.layouts import INPUT, WEIGHTS
+from kernelscope.optimize.speed_up.ranking import Ranking
+from kernelscope.optimize.speed_up.slowdowns import slowdowns
+from kernelscope.optimize.trials import USUAL_PATIENCE, Trial, Trials, round_seconds
+from kernelscope.plans.plan import HANDLING_OPS
+from kernelscope.profile.changed_call import Change, Changed
+from kernelscope.profile.layouts.trace import Trace, traced
+from kernelscope.quantities import join_words
+from kernelscope.results.finding import Untested
+from kernelscope.results.result import Result
+
+DEFAULT_MAX_SECONDS = 280
+
+# Compiling one op takes about this long, and this many times more with gradients or with sizes that vary.
+OP_SECONDS = 0.04
+HARDER = 2
+
+# The changes that lost get a race with intervals, as far as that fits in this time.
+LOSERS_SECONDS = 8
+
+# To show a gain of a tenth on a noisy machine takes this many times the fewest rounds.
+WINNERS_PATIENCE = 12
+
+BATCH_CHECK_SHARE = 0.2
+
+
+def speed_up(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    lossy: bool = False,
+    max_seconds: float | None = None,
+    name: str | None = None,
+) -> Result:
+    """Try the well-known changes, alone and combined, and return the fastest plan that keeps the answer.
+
+    `ks.apply(result, fn)` follows the plan, and `result.code` is the same in plain torch. With `lossy`, bfloat16 is
+    tried too, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
+    `torch.no_grad()`.
+    """
+    call, name = as_call(fn, args, kwargs), name or name_of(fn)
+
+    def work(examination: Examination) -> list[Result]:
+        if error := examination.subject.behavior.error:
+            raise FailsAsGiven(error)
+        result = try_changes(examination, traced(examination)[1], lossy=lossy)
+        return [replace(result, investigation="speed_up")]
+
+    return examine(call, name, allowance_of(max_seconds, DEFAULT_MAX_SECONDS), work, investigation="speed_up")[0]
+
+
+def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
+    """What the correctness checks have against a change, beyond what the judge sees of it."""
+    faults = [finding for check in checks.values() for finding in check.findings if finding.severity != "note"]
+    if any(
+        fault.data.get("as_given") and fault.severity == "error" for fault in faults
+    ):  # so agreeing proves nothing, and differing may be the cure
+        return "the call is wrong as given, and that must be fixed first"
+    unsafe = {layout for fault in faults if fault.kind in FAULTS for layout in fault.data.get("layouts", [])}
+    if faulty := sorted({change.layout for change in changed.changes} & unsafe):
+        return f"a fault was found with {join_words(faulty)} tensors"
+    compiled = checks["check_compile"].findings if "check_compile" in checks and changed.is_compiled else []
+    return (
+        "check_compile found a fault" if any(fault.kind in ("wrong", "crash", "raises") for fault in compiled) else ""
+    )
+
+
+class _SpeedUp:
+    def __init__(self, examination: Examination, recording: Trace, checks: Mapping[str, Result], lossy: bool) -> None:
+        self.examination, self.recording, self.checks, self.lossy = examination, recording, checks, lossy
+        self.trials = Trials(examination, Proofs(examination), margin=NOISE_FLOOR, veto=partial(_veto, checks))
+        self.ranking = Ranking(examination, self.trials, recording, lossy)
+
+    @property
+    def leader(self) -> Trial:
+        return self.trials.leader or self.trials.given
+
+    def _check_batch(self) -> Result:
+        known = self.checks.get("check_batch")
+        return known or BatchCheck(replace(self.examination.share(BATCH_CHECK_SHARE), by_name=True)).run()
+
+    def run(self, chunk_size: int | None) -> None:
+        trials, ranking, lossy = self.trials, self.ranking, self.lossy
+        if not (cost := trials.measure(trials.given).cost):
+            trials.untested.append(Untested("every change", f"as given, {trials.given.objection}"))
+            return
+        trials.leader = trials.given
+        ranking.findings, untested = slowdowns(self.examination, cost.seconds)
+        trials.untested += untested
+        catalogue = Catalogue(self.examination, self.recording, cost, lossy)
+        ranking.not_tried = catalogue.not_tried
+        catalogue.gather(self._check_batch, chunk_size, any(each.kind == "denormals" for each in ranking.findings))
+        if catalogue.compilers(has_many_sizes=False) and trials.has_time(needed := self._compile_seconds(catalogue)):
+            trials.set_aside = needed
+        self._search(catalogue)
+        trials.set_aside = 0
+        self._compile(catalogue)
+        exact, further = self.leader, [self._with(change, self.leader) for change in catalogue.lossy()]
+        if lossy:
+            trials.advance(further, "it was asked for")
+        self._confirm(exact)
+        if not lossy:
+            self._time_what_is_not_allowed(further)
+
+    def _time_what_is_not_allowed(self, proposals: list[Changed]) -> None:
+        trials, reason = self.trials, "to see what lossy=True would gain"
+        tried = [trials.attempt(changed, reason) for changed in proposals if trials.has_time(4 * self.leader.seconds)]
+        best = min(tried, key=lambda trial: trial.seconds, default=None)
+        if best and best.seconds < self.leader.seconds and trials.is_right(best):
+            trials.confirm(best)
+
+    def _search(self, catalogue: Catalogue) -> None:
+        axes = catalogue.axes
+        search = SettingSearch(self.trials, axes, (0,) * len(axes))
+        search.sweep(is_first=True)
+        numbers = {axis.name: number for number, axis in enumerate(axes)}
+        if INPUT in numbers and WEIGHTS in numbers:  # one layout for both may pay where each alone does not
+            inputs, weights = (list(enumerate(axes[numbers[name]].choices)) for name in (INPUT, WEIGHTS))
+            alike = [
+                (i, j) for i, one in inputs for j, other in weights if one and other and one.layout == other.layout
+            ]
+            search.advance(
+                [search.moved({numbers[INPUT]: i, numbers[WEIGHTS]: j}) for i, j in alike], "one layout for both"
+            )
+
+    def _compile_seconds(self, catalogue: Catalogue) -> float:
+        subject, (_, calls) = self.examination.subject, catalogue.repeated_model or (None, 1)
+        is_harder = catalogue.uses_gradients or calls > 1 or self._has_many_sizes
+        start = START_SECONDS if toolchain.is_warm() else FIRST_START_SECONDS
+        return start + OP_SECONDS * subject.behavior.ops / calls * (HARDER if is_harder else 1)
+
+    @property
+    def _has_many_sizes(self) -> bool:
+        return any(step.kind == "sorted_by_length" for step in self.leader.changed.plan)
+
+    def _with(self, change: Change, trial: Trial) -> Changed:
+        dropped = {change.group, *(LEFT_TO_THE_COMPILER if change.group == COMPILER else ())}
+        kept = [each for each in trial.changed.changes if each.group not in dropped]
+        if change.group == COMPILER:
+            kept = [each for each in kept if HANDLING_OPS.isdisjoint(step.kind for step in each.steps)]
+        return Changed((*(each for each in kept if not (change.padded and each.group == COMPILER)), change))
+
+    def _compile(self, catalogue: Catalogue) -> None:
+        """On top of the best so far. Each takes long, so the second is tried only if the first does not win."""
+        trials, base, needed = self.trials, self.leader, self._compile_seconds(catalogue)
+        for change in catalogue.compilers(has_many_sizes=self._has_many_sizes):
+            if self.leader is not base:
+                catalogue.not_tried[f"{change.name} without freezing"] = "it is seldom the faster of the two."
+                continue
+            was_cut_short, trials.was_cut_short = trials.was_cut_short, False
+            had_time = trials.has_time(needed)
+            if had_time:
+                trials.advance([self._with(change, base)], "on top of the best so far")
+            if trials.was_cut_short or not had_time:
+                more = HARDER * needed if had_time else needed + trials.reserve
+                trials.untested.append(Untested(change.name, trials.runner.allowance.shortfall(more)))
+            trials.was_cut_short = was_cut_short
+
+    def _fall_back_if_busy(self) -> None:
+        """On busy cores no thread count is recommended, so the best plan without one should get the last race."""
+        trials = self.trials
+        rest = Changed(tuple(change for change in self.leader.changed.changes if change.group != THREADS))
+        right = (trial for trial in trials.tried.values() if trial.verdict and not trial.objection)
+        others = [trial for trial in right if THREADS not in trial.changed.groups]
+        if (others or rest.changes) and self.examination.runner.run(own_cores_are_free).value is False:
+            trials.leader = min([trials.given, *others], key=lambda trial: trial.seconds)
+            trials.advance([rest], "the cores are busy")
+
+    def _confirm(self, exact: Trial) -> None:
+        """The winner races alone, so that it gets all the rounds. Then as many of the losers as take little time."""
+        trials = self.trials
+        if THREADS in self.leader.changed.groups:
+            self._fall_back_if_busy()
+        winner = self.leader
+        if winner is not trials.given:
+            trials.proofs.proof(winner.changed)
+            trials.confirm(winner, [] if exact is winner else [exact], patience=WINNERS_PATIENCE)
+        others = sorted((t for t in trials.tried.values() if t.cost and not t.ratio), key=lambda trial: trial.seconds)
+        seconds, racing = min(LOSERS_SECONDS, trials.spare_seconds), list[Trial]()
+        for trial in others:
+            runners = [trials.given, *racing, trial]
+            if rounds_needed(len(runners)) * round_seconds(runners) < seconds:
+                racing.append(trial)
+        if racing:
+            trials.confirm(racing[0], racing[1:], patience=USUAL_PATIENCE)
+        for trial in racing:
+            if trial.ratio and trial.ratio.verdict == "faster":
+                trials.is_right(trial)
+        if best := self.ranking.best():
+            trials.proofs.proof(best.changed)
+
+
+def try_changes(
+    examination: Examination,
+    recording: Trace,
+    *,
+    chunk_size: int | None = None,
+    checks: Mapping[str, Result] = {},
+    lossy: bool = False,
+) -> Result:
+    """`checks` has the correctness checks' results, by investigation."""
+    work = _SpeedUp(examination, recording, checks, lossy)
+    with work.trials.running(work.ranking.result):
+        work.run(chunk_size)
+    return work.ranking.result()

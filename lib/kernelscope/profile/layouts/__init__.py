@@ -1,0 +1,1 @@
+"""What memory layouts cost: for a call, for each of its ops, and along a model."""

@@ -1,0 +1,1 @@
+"""Where the memory of a call goes."""

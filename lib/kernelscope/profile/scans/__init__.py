@@ -1,0 +1,1 @@
+"""Scans over sizes: where threads pay, and where the time jumps."""

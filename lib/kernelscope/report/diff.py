@@ -1,0 +1,272 @@
+"""Findings that are new, gone or changed between two saved runs, and what differs between their machines."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kernelscope.checks.registry import CHECKS
+from kernelscope.measure import machine
+from kernelscope.measure.statistics import Ratio
+from kernelscope.profile.layouts.layout_costs import SLOW
+from kernelscope.profile.scans.thread_readings import MATERIAL
+from kernelscope.quantities import format_bytes, join_words
+from kernelscope.results.finding import SEVERITIES, Finding, Untested
+from kernelscope.results.result import Result
+
+UNPAIRED = "Times from separate runs are not paired, so only the ratios measured within each run are compared."
+NEW, GONE, CHANGED, SAME, UNKNOWN = "new", "gone", "changed", "unchanged", "not retested"
+ORDER = (NEW, CHANGED, GONE, UNKNOWN, SAME)
+
+Row = dict[str, Any]
+
+
+def _thread_row(row: Row) -> str:
+    return f"{row.get('threads')} threads" + (f" at size {row['size']:,}" if row.get("size") else "")
+
+
+# For the tables whose ratios mean the same in every run: how to name a row, and so to find it in the other run.
+ROW_NAMES: dict[str, Callable[[Row, Row], str | None]] = {
+    "compare": lambda row, first: None if row is first else f"{row.get('name')} against {first.get('name')}",
+    "scan_threads": lambda row, first: _thread_row(row) if row.get("confirmed") else None,
+    "try_changes": lambda row, first: row.get("change"),
+    "speed_up": lambda row, first: row.get("change"),
+    "measure_overlap": lambda row, first: f"{row.get('part')} at cap {row.get('cap')}",
+}
+
+
+def _covers_the_sizes(part: Result, finding: Finding) -> bool:
+    """A case without a size has None for it."""
+    sizes = [size for size in finding.data.get("sizes", ()) if size]
+    measured = [row["size"] for row in part.rows if row.get("size")]
+    is_covered = not sizes or (min(measured, default=math.inf) <= sizes[0] and sizes[-1] <= max(measured, default=0))
+    return is_covered and part.decided and not part.untested
+
+
+def _retests_threads(part: Result, finding: Finding) -> bool:
+    if "threads" not in finding.data:
+        return _covers_the_sizes(part, finding)
+    return any(row.get("confirmed") and _thread_row(row) == _thread_row(finding.data) for row in part.rows)
+
+
+def _retests_change(part: Result, finding: Finding) -> bool:
+    """A run in which the change was faster too has not shown the gain to be absent."""
+    verdicts = [row.get("verdict") for row in part.rows if row.get("change") == finding.data.get("change")]
+    return verdicts[0] in ("same", "slower") if verdicts else part.decided and not part.untested
+
+
+def _retests_trace(part: Result, finding: Finding) -> bool:
+    """A run that saw the same event, below the share that makes it a finding, has not shown it to be absent."""
+    events = ((row.get("event"), row.get("op")) for row in part.rows if row.get("avoidable") is not False)
+    return part.decided and (finding.kind, finding.data.get("op")) not in events
+
+
+def _retests_cost(part: Result, finding: Finding) -> bool:
+    timed = [row for row in part.rows if row.get("check") == "timing"]
+    least = min((row.get("copied_bytes") or 0 for row in timed), default=0)
+    shows: dict[str, Callable[[Row], bool]] = {
+        "slow_layout": lambda row: (row.get("high") or math.inf) > SLOW,
+        "hidden_copy": lambda row: (row.get("copied_bytes") or 0) > least,
+        "format_lost": lambda row: bool(row.get("format_lost")),
+    }
+    alike = [row for row in timed if row.get("layout") == finding.data.get("layout")]
+    if finding.severity == "warning":  # it is about the layout that was passed, whichever that is in this run
+        alike = [row for row in timed if row.get("given")]
+    return bool(alike) and not any(map(shows[finding.kind], alike))
+
+
+def _retests(part: Result, finding: Finding) -> bool:
+    """Whether this result would have shown the finding, had its cause been there."""
+    for check in CHECKS.values():
+        if part.investigation == f"check_{check.name}":
+            is_cost = finding.kind in ("slow_layout", "hidden_copy", "format_lost")
+            return _retests_cost(part, finding) if is_cost else check.retests(part, finding)
+    rules = {"scan_threads": _retests_threads, "trace_model": _retests_trace}
+    rules |= dict.fromkeys(("try_changes", "speed_up"), _retests_change)
+    return rules.get(part.investigation, _covers_the_sizes)(part, finding)
+
+
+def _leaves(results: Sequence[Result]) -> Iterator[Result]:
+    for result in results:
+        inherited = {finding.key for part in result.parts for finding in part.findings}
+        own = [finding for finding in result.findings if finding.key not in inherited]
+        if own or result.rows or not result.parts:
+            yield replace(result, findings=own)
+        yield from _leaves(result.parts)
+
+
+def _ratio(figures: Row) -> Ratio | None:
+    values = [value for name in ("ratio", "low", "high") if isinstance(value := figures.get(name), int | float)]
+    return Ratio(*values) if len(values) == 3 else None
+
+
+def _moved(before: Ratio, after: Ratio) -> bool:
+    """An interval covers the noise within one run. Between runs there is more, so the two must lie well apart."""
+    return after.low > MATERIAL * before.high or before.low > MATERIAL * after.high
+
+
+@dataclass(frozen=True)
+class _Found:
+    finding: Finding
+    home: Result
+
+    @property
+    def names_its_op(self) -> bool:
+        """A finding of the first release has no cause, and one may have run out of time before its op was found."""
+        op = self.finding.data.get("op")
+        return bool(op) and self.finding.cause != self.finding.key and f":{op}" in self.finding.cause
+
+    def matches(self, other: "_Found") -> bool:
+        own, others = ({found.finding.key, *found.finding.data.get("keys", ())} for found in (self, other))
+        if not (self.names_its_op and other.names_its_op):
+            return not own.isdisjoint(others)
+        # One op can raise for several reasons, and the key has the exception's words.
+        is_same_symptom = self.finding.kind not in ("raises", "refuses") or not own.isdisjoint(others)
+        return is_same_symptom and (self.home.subject, self.finding.cause) == (other.home.subject, other.finding.cause)
+
+    def is_graded_like(self, other: "_Found") -> bool:
+        """The first release gave some findings another severity for the same behaviour."""
+        both = (self.finding, other.finding)
+        if self.finding.kind in ("hidden_copy", "format_lost"):
+            return False  # their severity follows a timing, which the next run may not repeat
+        return self.names_its_op == other.names_its_op and len({each.cause == each.key for each in both}) == 1
+
+    def is_worse_than(self, other: "_Found") -> bool:
+        rank, others_rank = (SEVERITIES.index(found.finding.severity) for found in (self, other))
+        return self.is_graded_like(other) and rank < others_rank
+
+
+def _how_changed(earlier: _Found, later: _Found) -> str:
+    before, after, how = earlier.finding, later.finding, []
+    if before.severity != after.severity and later.is_graded_like(earlier):
+        how.append(f"{before.severity} became {after.severity}")
+    old, new = _ratio(before.data), _ratio(after.data)
+    comparable = all(before.data.get(name) == after.data.get(name) for name in ("size", "layout", "change", "cap"))
+    if old and new and comparable and _moved(old, new):
+        how.append(f"{old} became {new}")
+    if before.data.get("bytes") != after.data.get("bytes"):
+        how.append(" became ".join(format_bytes(finding.data.get("bytes") or 0) for finding in (before, after)))
+    return join_words(how)
+
+
+class _Run:
+    def __init__(self, results: Sequence[Result]) -> None:
+        self.parts = list(_leaves(results))
+        found = (_Found(finding, part) for part in self.parts for finding in part.findings)
+        self.found = list({(each.home.subject, each.finding.key, each.finding.cause): each for each in found}.values())
+        self.ratios = {
+            (part.investigation, part.subject, name): ratio
+            for part in self.parts
+            if part.investigation in ROW_NAMES
+            for row in part.rows
+            if (ratio := _ratio(row)) and (name := ROW_NAMES[part.investigation](row, part.rows[0]))
+        }
+
+    def like(self, other: Result) -> list[Result]:
+        return [
+            part for part in self.parts if (part.investigation, part.subject) == (other.investigation, other.subject)
+        ]
+
+    def match(self, other: _Found) -> _Found | None:
+        return next((found for found in self.found if found.matches(other)), None)
+
+    def retests(self, found: _Found) -> bool:
+        return any(_retests(part, found.finding) for part in self.like(found.home))
+
+    def fact(self, name: str) -> str:
+        values = dict.fromkeys(str(part.machine[name] or "none") for part in self.parts if name in part.machine)
+        return ", ".join(format_bytes(int(v)) if name.endswith("bytes") else v for v in values) or "unknown"
+
+
+class _Diff:
+    def __init__(self, a: _Run, b: _Run) -> None:
+        self.a, self.b = a, b
+        self.rows: list[Row] = []
+        self.findings: list[Finding] = []
+        self.untested: list[Untested] = []
+
+    def _add_row(self, found: _Found, status: str, how: str = "") -> None:
+        finding = found.finding
+        described = {"kind": finding.kind, "severity": finding.severity, "summary": finding.summary}
+        self.rows.append(
+            {"what": "finding", "name": finding.key, "cause": finding.cause, "status": status, **described, "how": how}
+        )
+
+    def of_run_b(self, found: _Found) -> None:
+        finding = replace(found.finding, summary=f"New in B: {found.finding.summary}")
+        if earlier := self.a.match(found):
+            how = _how_changed(earlier, found)
+            self._add_row(found, CHANGED if how else SAME, how)
+            if found.is_worse_than(earlier):
+                self.findings.append(finding)
+        elif self.a.retests(found):
+            self._add_row(found, NEW)
+            self.findings.append(finding)
+        else:
+            self._add_row(found, NEW, "run A did not test it")
+            # Advice that A never tested may well have held for it too. An error is an error all the same.
+            self.findings.append(finding if finding.severity == "error" else replace(finding, severity="note"))
+
+    def only_in_run_a(self, found: _Found) -> None:
+        is_gone = self.b.retests(found)
+        self._add_row(found, GONE if is_gone else UNKNOWN)
+        if not is_gone:
+            essential = found.finding.severity == "error" and bool(self.b.like(found.home))
+            reason = "run A found it, and run B did not repeat that test."
+            self.untested.append(Untested(found.finding.key, reason, essential))
+
+    def ratio_rows(self) -> Iterator[Row]:
+        for key, before in self.a.ratios.items():
+            if after := self.b.ratios.get(key):
+                figures = {f"{name}_a": value for name, value in vars(before).items()}
+                figures |= {f"{name}_b": value for name, value in vars(after).items()}
+                status, how = (CHANGED, f"{before} became {after}") if _moved(before, after) else (SAME, "")
+                yield {"what": "ratio", "name": f"{key[1]}: {key[2]}", "status": status, **figures, "how": how}
+
+    def note_undecided(self) -> None:
+        a, b = self.a, self.b
+        if not any(part.decided and any(other.decided for other in a.like(part)) for part in b.parts):
+            reason = "no investigation reached a verdict on the same function or model in both runs."
+            self.untested.insert(0, Untested("every comparison", reason, essential=True))
+        for part in b.parts:
+            if any(item.essential for item in part.untested) and not part.decided and a.like(part):
+                reason = "run B reached no verdict on it, so a new fault may have gone unseen."
+                self.untested.append(Untested(f"{part.investigation} of {part.subject}", reason, essential=True))
+
+
+def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
+    """Its findings are those of B that A lacks, or that have grown more severe. The rest is in the table."""
+    a, b = _Run(run_a), _Run(run_b)
+    compared = _Diff(a, b)
+    for found in b.found:
+        compared.of_run_b(found)
+    for found in a.found:
+        if not b.match(found):
+            compared.only_in_run_a(found)
+    compared.note_undecided()
+    findings, ratios = (
+        sorted(rows, key=lambda r: ORDER.index(r["status"])) for rows in (compared.rows, compared.ratio_rows())
+    )
+    counts = Counter(row["status"] for row in findings)
+    tally = join_words([f"{counts[status]} {status}" for status in ORDER if counts[status] or status in (NEW, GONE)])
+    summary = f"Findings: {tally}."
+    if ratios:
+        moved = sum(row["status"] == CHANGED for row in ratios)
+        summary += f" Of {len(ratios):,} ratios that both measured, {moved or 'none'} clearly changed."
+    are_related = any(map(a.like, b.parts))
+    names = dict.fromkeys(name for part in (*a.parts, *b.parts) for name in part.machine if name != "date")
+    differing = {
+        name.removesuffix("_bytes"): [a.fact(name), b.fact(name)] for name in names if a.fact(name) != b.fact(name)
+    }
+    return Result(
+        investigation="diff",
+        subject="run B against run A",
+        summary=summary if are_related else "NOT COMPARED: the two runs have no function or model in common.",
+        decided=are_related,
+        machine=machine.facts(),
+        findings=compared.findings if are_related else [],
+        untested=compared.untested,
+        details={"machines": differing, "caution": UNPAIRED},
+        rows=findings + ratios,
+    )

@@ -1,0 +1,104 @@
+"""Results as HTML. Templates escape everything, so the user's names and exception texts stay text."""
+
+import base64
+from dataclasses import replace
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from kernelscope.measure.statistics import Ratio
+from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.results.finding import Finding
+from kernelscope.results.listing import time_shares
+from kernelscope.results.opening import topic
+from kernelscope.results.result import Result, tally
+
+# The rest of a table is in the saved JSON.
+MAX_ROWS_SHOWN = 150
+
+# As many as fit on a first screen.
+MAX_FINDINGS_FIRST = 6
+MAX_GAPS_FIRST = 3
+
+NEEDS_THE_CALL = "# Needs fn, args and kwargs: your function, and the arguments that it was checked with."
+NEEDS_THE_NAMES = "# Needs your own model and tensors, under the names below."
+
+
+def _cell(value: object, name: str = "") -> str:
+    if value is None or value in ("", {}):
+        return "–"
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    if name.endswith("seconds"):
+        return format_seconds(value)
+    if name.endswith(("bytes", "memory")):
+        return format_bytes(value)
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _figure(result: Result) -> dict[str, Any] | None:
+    # Imported here: a report's page is put together from figures that its notebook has drawn already.
+    from kernelscope.report.figures.drawing import drawing_of, plot
+
+    if not (drawing := drawing_of(result)):
+        return None
+    matrix = drawing.matrix(result) if drawing.matrix else None
+    png = plot(replace(result, parts=[]))._repr_png_()
+    return {"png": base64.b64encode(png).decode(), "caption": drawing.caption, "matrix": matrix}
+
+
+def _gain(row: dict[str, Any]) -> str:
+    return Ratio.of(row).against()
+
+
+def _subject_of(result: Result, finding: Finding) -> str:
+    """Where a result has several subjects, the one that the finding is about."""
+    leaves = result._leaves()
+    if len({leaf.subject for leaf in leaves}) == 1:
+        return ""
+    subject = next((leaf.subject for leaf in leaves if finding in leaf.findings), "")
+    return "" if subject in finding.summary else subject
+
+
+def _pasteable_repro(finding: Finding) -> str:
+    """The atlas's repros build their own sample."""
+    return str(finding.repro) if "operator" in finding.data else f"{NEEDS_THE_CALL}\n{finding.repro}"
+
+
+def _pasteable_change(row: dict[str, Any]) -> str:
+    imports = "import torch" + ("\nimport kernelscope as ks" if "ks." in row["line"] else "")
+    return f"{NEEDS_THE_NAMES}\n{imports}\n{row['line']}"
+
+
+def _tone(result: Result) -> str:
+    return result.findings[0].label if result.findings else "clear" if result.decided else "undecided"
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone, "topic": topic}
+_TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
+_TEMPLATES.filters |= {"time_shares": time_shares}
+_TEMPLATES.globals |= {
+    "tally": tally,
+    "max_rows": MAX_ROWS_SHOWN,
+    "max_findings": MAX_FINDINGS_FIRST,
+    "max_gaps": MAX_GAPS_FIRST,
+}
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def result_html(result: Result) -> str:
+    return render("result.html", result=result)

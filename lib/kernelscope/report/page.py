@@ -1,0 +1,58 @@
+"""One self-contained HTML page: the verdict, the evidence, what was not tested, the parameters and the machine."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kernelscope.errors import UsageError, shorten
+from kernelscope.files import PAGE_SIGNATURE, PathLike, write_own
+from kernelscope.quantities import plural
+from kernelscope.report.html import render
+from kernelscope.results.result import Result, combine
+
+
+def _machines(result: Result) -> list[dict[str, Any]]:
+    """One entry for each machine and build, with every thread count that was used there."""
+    runs: dict[str, list[dict[str, Any]]] = {}
+    for part in result.parts or [result]:
+        if part.machine:
+            runs.setdefault(repr({**part.machine, "date": None, "threads": None}), []).append(part.machine)
+    return [
+        {**facts[0], "threads": list(dict.fromkeys(each.get("threads") for each in facts))} for facts in runs.values()
+    ]
+
+
+def page_html(result: Result, title: str, **notebook_run: Any) -> str:
+    """`notebook_run` may give the `blocks`, `failure` and `parameters` of a notebook, and `in_run` for a link up."""
+    defaults: dict[str, Any] = {"blocks": None, "failure": None, "parameters": {}, "in_run": False}
+    return render("page.html", result=result, title=title, machines=_machines(result), **defaults | notebook_run)
+
+
+def write_page(result: Result, path: PathLike, title: str, *, overwrite: bool = False) -> None:
+    write_own(path, page_html(result, title), signature=PAGE_SIGNATURE, overwrite=overwrite)
+
+
+def write_report(
+    results: Result | Iterable[Result] | Mapping[str, Result],
+    path: PathLike,
+    *,
+    title: str = "Results",
+    overwrite: bool = False,
+) -> None:
+    """Write one result, a list of them, or a dict that names them, as a page to share.
+
+    It replaces an earlier page of kernelscope's, and any other file only with `overwrite`.
+
+    >>> import kernelscope as ks
+    >>> ks.write_report(ks.compare({"min": lambda: min(range(99)), "sum": lambda: sum(range(99))}), "page.html")
+    """
+    items = (
+        results.values() if isinstance(results, Mapping) else results if isinstance(results, Iterable) else [results]
+    )
+    parts = list(items)
+    if not parts or not all(isinstance(part, Result) for part in parts):
+        raise UsageError(f"write_report takes a Result, or a list or dict of them, not {shorten(repr(results))}.")
+    if isinstance(results, Mapping):
+        parts = [replace(part, subject=str(name)) for name, part in results.items()]
+    whole = combine(parts, investigation="report", subject=plural(len(parts), "result"), details={})
+    write_page(whole, path, title, overwrite=overwrite)

@@ -1,0 +1,101 @@
+"""A whole run: each notebook executed and given its page, and the index of their verdicts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kernelscope.errors import UsageError
+from kernelscope.files import write_atomically
+from kernelscope.quantities import join_words, plural
+from kernelscope.report import evidence, folders
+from kernelscope.report.execution import NotebookFailure, execute
+from kernelscope.report.html import render
+from kernelscope.report.notebooks import Notebook
+from kernelscope.report.page import page_html
+from kernelscope.results.finding import Untested
+from kernelscope.results.opening import on_what
+from kernelscope.results.result import Result, combine, load
+
+
+@dataclass(frozen=True)
+class NotebookRun:
+    name: str
+    title: str
+    result: Result
+    failure: NotebookFailure | None
+
+
+def _saved_result(path: Path, name: str, failure: NotebookFailure | None) -> Result:
+    """What the notebook saved. One that failed keeps its findings, but is never `ok`."""
+    if path.exists():
+        result = load(path)
+    else:
+        nothing = [] if failure else [Untested("everything", "the notebook recorded no result.")]
+        result = Result(
+            investigation=name,
+            subject=name,
+            summary="Nothing was recorded.",
+            decided=False,
+            machine={},
+            untested=nothing,
+        )
+    if failure:
+        untested = [*result.untested, Untested("the rest of the notebook", str(failure))]
+        result = replace(result, summary="The notebook did not finish.", decided=False, untested=untested)
+    result.save(path)
+    return result
+
+
+def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeout: float) -> NotebookRun:
+    node, failure = execute(notebook, values, folder, timeout)
+    result = _saved_result(folder / f"{notebook.name}.json", notebook.name, failure)
+    parameters = result.details.get("parameters", values)
+    blocks = evidence.blocks(node, f"{notebook.name}.ipynb", has_target=bool(parameters.get("target")))
+    page = page_html(result, notebook.title, blocks=blocks, failure=failure, parameters=parameters, in_run=True)
+    write_atomically(folder / f"{notebook.name}.html", page)
+    return NotebookRun(notebook.name, notebook.title, result, failure)
+
+
+def _index(runs: Sequence[NotebookRun], started: str) -> str:
+    results = [run.result for run in runs]
+    subjects = join_words(list(dict.fromkeys(result.subject for result in results)))
+    whole = combine(results, investigation="report", subject=subjects, details={})
+    whole = replace(whole, findings=[finding for result in results for finding in result.findings])
+    found = [(run, finding) for run in runs for finding in run.result.findings]
+    found.sort(key=lambda pair: whole.findings.index(pair[1]))
+    machines = on_what(leaf.machine for leaf in whole._leaves())
+    several = f"{subjects}, in {plural(len(runs), 'notebook')}, with {machines}."
+    return render(
+        "index.html",
+        title="Verdicts",
+        runs=runs,
+        whole=whole,
+        examined=several if len(runs) > 1 else results[0].examined,
+        worst=[pair for pair in found if not pair[1].is_lesson],
+        lessons=[pair for pair in found if pair[1].is_lesson],
+        started=started,
+        manifest=folders.manifest([run.name for run in runs]),
+    )
+
+
+def run_report(
+    jobs: Sequence[tuple[Notebook, Mapping[str, Any]]],
+    out: Path | None,
+    timeout: float,
+    on_finish: Callable[[NotebookRun], None],
+) -> tuple[Path, list[NotebookRun]]:
+    """Returns the run's folder. A wrong call or Ctrl-C leaves nothing behind."""
+    folder = folders.RunFolder(out)
+    runs: list[NotebookRun] = []
+    try:
+        for notebook, values in jobs:
+            run = _run_one(notebook, values, folder.staging, timeout)
+            if run.failure and run.failure.wrong_call and not runs and not run.result.parts:
+                raise UsageError(run.failure.cause)
+            runs.append(run)
+            on_finish(run)
+        write_atomically(folder.staging / folders.INDEX, _index(runs, folder.started.strftime("%Y-%m-%d %H:%M")))
+        return folder.publish(), runs
+    finally:
+        folder.discard()

@@ -1,1 +1,0 @@
-"""Parameters, papermill runs, and the pages made from them."""

@@ -1,1 +1,0 @@
-"""Investigations of time: threads, sizes, overlap, layouts, traces and changes."""

@@ -1,1 +1,0 @@
-"""What the notebooks study by default: workloads, and re-creations of upstream's old behaviour."""

@@ -1,1 +1,0 @@
-"""Figures, HTML and widgets."""

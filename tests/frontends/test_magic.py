@@ -1,0 +1,75 @@
+import pytest
+import torch
+from torch import nn, randn
+
+import kernelscope as ks
+from kernelscope.frontends.magic import LINE, call_of
+from support import python
+
+
+@pytest.fixture
+def names():
+    return {"torch": torch, "nn": nn, "model": nn.Linear(4, 2), "x": randn(3, 4), "batch": {"input": randn(3, 4)}}
+
+
+@pytest.mark.parametrize(
+    ("code", "is_the_model", "arguments"),
+    [
+        ("model(x)", True, 1),
+        ("model(**batch)", True, 0),
+        ("model(x.T.contiguous().T)", True, 1),
+        ("model(torch.ones(3, 4))  # a comment", True, 1),
+        ("model(x).sum()", False, 1),
+        ("torch.sum(model(x) * batch['input'][:, :2])", False, 2),
+        ("x @ x.T + 1", False, 1),
+    ],
+)
+def test_the_whole_expression_is_the_call(names, code, is_the_model, arguments):
+    call, _ = call_of(code, names)
+    assert (call.fn is names["model"], len(call.args)) == (is_the_model, arguments)
+    assert call().equal(eval(code, names))
+
+
+@pytest.mark.parametrize("code", ["", "model", "x = 1", "1 + 1", "model(x"])
+def test_what_is_no_call_is_refused_with_an_example(names, code):
+    with pytest.raises(ks.KernelscopeError, match=r"Write %ks model\(x\)"):
+        call_of(code, names)
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "code"),
+    [
+        ("model (x)", None, "model (x)"),
+        ("check(x)", None, "check(x)"),
+        ("x @ w", None, "x @ w"),
+        (" ks.check_layouts  model(x)", "check_layouts", "model(x)"),
+        ("check-layouts model(x)", "check-layouts", "model(x)"),
+        ("check --quick model(x)", "check", "--quick model(x)"),
+        ("check --max-seconds 30 model(x)", "check", "model(x)"),
+        ("--max-seconds=2min check model(x)", "check", "model(x)"),
+    ],
+)
+def test_the_line_as_people_type_it(line, name, code):
+    assert LINE.fullmatch(line).group("name", "code") == (name, code)
+
+
+@pytest.mark.slow
+def test_it_works_in_a_terminals_ipython_and_cites_the_cell():
+    done = python("""
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+shell = TerminalInteractiveShell.instance(simple_prompt=True)
+for cell in (
+    "%load_ext kernelscope",
+    "import torch\\ndef flat(x, mask):\\n    return (x * mask).view(-1)\\nx = torch.randn(3, 4)",
+    "result = %ks check_layouts flat(x, mask={'a': 2}['a'])",
+    "print(result.subject, result.findings[0].data['source'])",
+    "result = %ks --max-seconds 5 x.exp().sum()",
+    "print(result.investigation, result.ok)",
+    "%ks chek flat(x, 1)",
+    "%ks check flat(xx, 1);",
+):
+    shell.run_cell(cell, store_history=True)
+""")
+    assert done.stdout.startswith("flat cell 2, line 3: return (x * mask).view(-1)\ninvestigate True\n"), done.stderr
+    assert "Did you mean 'check'?" in done.stdout
+    assert "In flat(xx, 1), name 'xx' is not defined." in done.stdout

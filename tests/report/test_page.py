@@ -1,0 +1,87 @@
+import html
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import kernelscope as ks
+from kernelscope.report import terminal
+from kernelscope.report.report import NotebookRun, _index
+from kernelscope.results.finding import Untested
+from support import BASIC, HOSTILE, fake_comparison, hostile_result
+
+
+@pytest.mark.parametrize("name", ["fit", "tune"])
+def test_a_plan_is_in_the_verdict_at_the_top(name):
+    result = ks.load(Path(__file__).parents[1] / f"results/saved/{name}.json")
+    ks.write_report(result, "page.html")
+    assert result.summary in html.unescape(Path("page.html").read_text().partition("Evidence")[0])
+
+
+def test_a_page_stands_alone_and_opens_with_its_verdict():
+    ks.write_report([hostile_result(), fake_comparison(a=1e-4, b=3e-4)], "a {b} é/page.html", title=HOSTILE)
+    page = Path("a {b} é/page.html").read_text()
+    assert re.findall("<h2[^>]*>(.*?)</h2>", page) == ["1 error", "Evidence", "Not tested", "Machine", "Machine"]
+    assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert page.count("<img alt=") == 2
+    assert "<script" not in page
+    assert f"<h1>{HOSTILE}</h1>" in html.unescape(page)
+
+
+def test_a_page_replaces_only_a_page():
+    result = fake_comparison(a=1e-4, b=3e-4)
+    ks.write_report(result, "page.html")
+    ks.write_report({"my own name": result}, "page.html")
+    assert "my own name" in Path("page.html").read_text()
+    Path("mine.html").write_text("<p>mine")
+    with pytest.raises(ks.KernelscopeError, match="holds something else"):
+        ks.write_report(result, "mine.html")
+    assert Path("mine.html").read_text() == "<p>mine"
+
+
+@pytest.mark.parametrize("results", [[], "result.json", [1], None])
+def test_only_results_make_a_page(results):
+    with pytest.raises(ks.KernelscopeError, match="takes a Result"):
+        ks.write_report(results, "page.html")
+
+
+def test_thread_counts_do_not_make_a_second_machine():
+    result = fake_comparison(a=1e-4, b=3e-4)
+    ks.write_report([replace(result, machine={**result.machine, "threads": n}) for n in (2, 1, 2)], "page.html")
+    assert re.findall("<th>threads</th><td>(.*?)<", Path("page.html").read_text()) == ["2, 1"]
+
+
+@pytest.mark.slow
+def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
+    result = ks.check(lambda x: x.view(-1), (torch.randn(3, 4),), name="flat", only=BASIC)
+    result = replace(result, untested=[Untested("other devices", "there is none.")])
+    ks.write_report(replace(result, parts=[]), "page.html")
+    texts = Path("page.html").read_text(), result._repr_html_(), "\n".join(list(terminal.lines(result))[1:])
+    for text in map(html.unescape, (*texts, repr(result).partition("\n")[2])):
+        places = [text.index(words) for words in (f"torch {torch.__version__}", "Write reshape", "other devices")]
+        assert places == sorted(places)
+
+
+@pytest.mark.slow
+def test_code_on_a_page_says_in_its_first_line_what_it_needs():
+    ks.write_report(ks.check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False), "page.html")
+    script, code = re.findall("<pre>(.*?)</pre>", Path("page.html").read_text(), re.DOTALL)
+    with pytest.raises(AssertionError, match="view size"):
+        exec(html.unescape(script), {})
+    assert code.startswith("# Needs fn, args and kwargs")
+    with pytest.raises(AssertionError, match="view size"):
+        exec(html.unescape(code), {"fn": lambda x: x.view(-1), "args": (torch.randn(3, 4),), "kwargs": {}})
+
+
+def test_the_index_opens_with_the_errors_of_every_notebook_and_counts_lessons_apart():
+    def run(name, severity, **data):
+        finding = ks.Finding(kind="k", severity=severity, key=name, summary=f"{name} fails", advice="", data=data)
+        return NotebookRun(name, name, replace(fake_comparison(a=1e-4, b=2e-4), findings=[finding]), None)
+
+    runs = [run("first", "warning"), run("old", "error", lesson=True), run("last", "error")]
+    page = _index(runs, "today")
+    assert "<h1>1 error and 1 warning, besides 1 lesson</h1>" in page
+    assert re.findall(r"(\w+) fails|<h2>", page) == ["last", "first", "", "", "old"]
+    assert runs[1].result.ok

@@ -1,0 +1,67 @@
+import logging
+
+import pytest
+import torch
+from torch import randn
+
+import kernelscope as ks
+from support import command, fake_comparison, write_notebook
+
+
+def flat(x):
+    return x.view(-1)
+
+
+def squares(side=3):
+    return torch.square, (torch.ones(side, side),)
+
+
+@pytest.mark.parametrize("target", [squares, "squares"])
+def test_a_target_may_be_a_case_or_its_name_defined_further_down(target):
+    run = ks.Session("memory_format", names := {"target": target})
+    names["squares"] = squares
+    fn, (x,), _ = run.call_or(flat, (randn(2),))
+    assert (fn, x.shape, run.name, run.has_target) == (torch.square, (3, 3), "squares", True)
+
+
+def test_a_target_that_needs_arguments_gets_the_notebooks_own():
+    run, x = ks.Session("grain_size", {"target": flat}), randn(2)
+    assert run.call_or(torch.relu, (x,)) == (flat, (x,), {})
+    call = run.case_or(squares).build(5)
+    assert (call.fn, call.args[0].shape, run.name) == (flat, (5, 5), "flat")
+
+
+def test_a_misspelt_target_is_refused_with_the_nearest_name():
+    with pytest.raises(ks.KernelscopeError, match="Did you mean 'squares'"):
+        ks.Session("memory_format", {"target": "sqares", "squares": squares}).call_or(flat, ())
+
+
+@pytest.mark.parametrize("notebook", ["memory_format", "my own"])
+def test_a_variable_of_the_users_with_a_parameters_name_stops_nothing(notebook):
+    names = {"In": ["", "quick = True"], "quick": True, "device": "cuda:1", "shape": (2, 3, 224, 224)}
+    assert ks.Session(notebook, names | {"log": logging.getLogger(), "sizes": [0]}).parameters.quick
+
+
+def test_after_an_error_in_the_parameters_no_cell_goes_on_with_the_last_run():
+    names = {"max_seconds": ""}
+    names["run"] = ks.Session("memory_format", names)
+    names["max_seconds"] = "soon"
+    with pytest.raises(ks.KernelscopeError, match="max_seconds"):
+        ks.Session("memory_format", names)
+    for use in (lambda run: run.call_or(flat, ()), lambda run: run.show(fake_comparison(a=1e-4, b=1e-4))):
+        with pytest.raises(ks.KernelscopeError, match="out of date"):
+            use(names["run"])
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_name_that_the_notebook_defines_and_cites_its_cell_after_a_send():
+    cells = [
+        "import torch, kernelscope as ks\nrun = ks.Session('mine', globals())",
+        "from kernelscope.worker import processes\nprocesses.can_fork = lambda: False",
+        "def flat(x):\n    return x.view(-1)",
+        "run.show(ks.check(*run.call_or(torch.relu, (torch.randn(3, 4),)), skip='compile'))",
+    ]
+    done = command(
+        "kernelscope", "report", write_notebook("n.ipynb", *cells, parameters='target = ""'), "--target", "flat"
+    )
+    assert "Cause: view (cell 5, line 2: return x.view(-1))." in done.stdout, done.stderr
