@@ -18,7 +18,7 @@ from kernelscope.results.result import Result
 MEASURING, INTERRUPTED = "Measuring…", "Interrupted. Move a control to measure again."
 STALE = '<div style="opacity: 0.4">{}</div>'
 
-OVERLAP_SECONDS = 10, 1.5
+OVERLAP_SECONDS = 1.5
 
 
 def slider(options: Mapping[str, Any] | list[int], value: Any, description: str) -> ipywidgets.SelectionSlider:

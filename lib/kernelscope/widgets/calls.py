@@ -21,7 +21,8 @@ from kernelscope.report.controls import OVERLAP_SECONDS, Explorer, slider
 from kernelscope.results.result import Result
 from kernelscope.widgets.one_choice import layouts_for, try_layouts, try_size
 
-(SECONDS,)
+SECONDS = 10
+
 # A model's further tensors share one control.
 MAX_TENSORS = 8
 OTHERS = "the others"
