@@ -93,7 +93,7 @@ def test_the_index_lists_the_public_names_and_commands():
 
 
 def test_every_public_name_has_a_docstring():
-    public = [getattr(home, name) for home in (ks, ks.kernels, ks.tuner) for name in home.__all__]
+    public = [getattr(home, name) for home in (ks, ks.kernels, ks.tuner, ks.examples) for name in home.__all__]
     assert [each for each in public if not each.__doc__] == []
 
 

@@ -22,6 +22,7 @@ display.register(
     plot="kernelscope.report.figures.drawing:plot",
     html="kernelscope.report.html:result_html",
     other_drawings="kernelscope.examples.figures:DRAWINGS",
+    other_topics="kernelscope.examples.topics:TOPICS",
 )
 
 # These need Jupyter, so `import *` leaves them out.

@@ -1,4 +1,4 @@
-"""Who draws a result. The package's `__init__` says so here, and this room imports none of those above it."""
+"""Who draws and words a result. The package's `__init__` says so here, and this room imports none of those above it."""
 
 import pkgutil
 from typing import Any

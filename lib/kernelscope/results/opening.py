@@ -4,42 +4,30 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kernelscope.quantities import join_words, plural
+from kernelscope.results import display
 
 # What each investigation looks at.
 TOPICS = {
     "audit_search": "wasted probes",
-    "benchmark": "speed against peers",
-    "cache_checks": "the cache's answers",
-    "cache_hit_rates": "hit rates",
-    "cache_upkeep": "a cache's upkeep",
     "check": "correctness",
     "check_batch": "other batches",
     "check_compile": "compiled code",
     "check_empty": "empty inputs",
-    "check_kernel": "the kernel's answers",
     "check_layouts": "memory layouts",
     "check_precision": "half precision",
     "check_repeat": "repeated runs",
-    "chunk_sizes": "every chunk size",
     "compare": "speed",
     "diff": "changes between two runs",
     "engine_checks": "the engine on a GPU",
     "fit": "a memory budget",
     "grain_map": "grain against size",
-    "grain_model": "the cost of threads",
     "grain_rules": "rules for the grain",
-    "growth": "growth with size",
-    "identity_test": "the identity test",
     "investigate": "correctness and speed",
     "layout_costs": "what layouts cost",
     "measure_overlap": "overlap",
     "scan_sizes": "cliffs between sizes",
     "scan_threads": "threads",
-    "scramble": "a mistaken format",
-    "search_costs": "probes for each limit",
-    "skipping_decisions": "skipped work",
     "speed_up": "changes for speed",
-    "strides": "strides",
     "time_ops": "each op's layout",
     "trace_memory": "memory over time",
     "trace_model": "formats and copies",
@@ -53,7 +41,8 @@ TOPICS = {
 
 def topic(investigation: str, own: str = "") -> str:
     """`own` is what its result says, as a check's does."""
-    return TOPICS.get(investigation) or own or investigation.replace("_", " ")
+    known = TOPICS.get(investigation) or own or display.get("other_topics").get(investigation)
+    return known or investigation.replace("_", " ")
 
 
 def on_what(machines: Iterable[Mapping[str, Any]]) -> str:

@@ -27,6 +27,7 @@ def _race_search(races: Races, divisor: int) -> None:
 
 
 def benchmark_cache_searches(quick: bool = False) -> Result:
+    """The embedding cache's search, against the same search in torch ops."""
     return race_cases("find_uncached", [64 if quick else 1], _race_search, quick)
 
 

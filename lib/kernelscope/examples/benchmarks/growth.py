@@ -62,6 +62,7 @@ def _peak(work: Work) -> int:
 
 
 def benchmark_growth(quick: bool = False) -> Result:
+    """Each kernel's time and peak memory at ten times the work."""
     rows = []
     with preserved_state(), thread_count(1), settled_heap():
         for name, (make, size) in list(SUBJECTS.items())[: 2 if quick else None]:

@@ -103,6 +103,7 @@ def _race_photograph(races: Races, sides: tuple[int, int]) -> None:
 
 
 def benchmark_preprocessing(quick: bool = False) -> Result:
+    """A resize with a crop and normalising, against torch's ops and transformers' processors."""
     result = race_cases("resize, crop and normalise", PHOTOGRAPHS, _race_photograph, quick)
     return replace(result, summary=" ".join([result.summary, *_at_least(result.rows)]))
 

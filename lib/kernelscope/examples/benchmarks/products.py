@@ -96,10 +96,12 @@ def _run(subject: str, cases: Sequence[Case], race_case: RaceCase, quick: bool) 
 
 
 def benchmark_small_products(quick: bool = False) -> Result:
+    """`baddbmm` with sides 2 to 7, against its peers."""
     return _run("baddbmm of sides 2 to 7", list(product(SMALL, SMALL_BATCHES)), _against_array_code, quick)
 
 
 def benchmark_large_products(quick: bool = False) -> Result:
+    """`baddbmm` and `matmul` with sides 8 to 32, against their peers."""
     return _run("products of sides 8 to 32", list(product(LARGE, LARGE_BATCHES)), _against_libxsmm, quick)
 
 

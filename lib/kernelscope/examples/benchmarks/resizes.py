@@ -96,6 +96,7 @@ def _planar_against_opencv(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def benchmark_resizes(antialias: bool, quick: bool = False, filter: str = "bilinear") -> Result:
+    """`resize` in each layout, against each peer that is installed."""
     if (filter, antialias) not in resize_peers.PEERS:
         raise UsageError(f"Only these pairs of filter and antialias have peers: {list(resize_peers.PEERS)}.")
     function = resize_bilinear if filter == "bilinear" else partial(resize, filter=filter)

@@ -54,6 +54,7 @@ def exhaustive_best(call: Callable[..., object], sizes: Sequence[int], budget: i
 
 
 def benchmark_picks(quick: bool = False) -> Result:
+    """A call at the tuner's pick, against OpenFold's pick and the best size that fits."""
     races, work = Races("The tuner's pick", quick), list(product(thread_counts(), WORKLOADS[: 1 if quick else None]))
     with preserved_state(), torch.no_grad(), progress_bar(races.subject) as progress:
         for done, (threads, (workload, size, mebibytes)) in enumerate(work, 1):

@@ -105,6 +105,8 @@ def _upkeep(tokens: int) -> list[Alternative]:
 
 
 def cache_upkeep(quick: bool) -> Result:
+    """What a step of `KVCache` costs at each length, against `cat` and `index_select`."""
+
     def summarise(rows: Rows) -> str:
         last = {row["name"]: row for row in rows}
         return (
@@ -128,6 +130,8 @@ def _gathers(length: int) -> list[Alternative]:
 
 
 def identity_test(quick: bool) -> Result:
+    """What `index_select` gains when its index is an identity, and loses when it is not."""
+
     def summarise(rows: Rows) -> str:
         ends = [{row["name"]: row for row in order} for order in (rows[::-1], rows)]
         return " ".join(

@@ -59,6 +59,7 @@ def _error_share(awkward: Awkward, shape: Shape, grain: int) -> float:
 
 
 def baddbmm_against_float64(shape: Shape) -> Result:
+    """The kernel's error on awkward operands, for products of `shape`, which is (M, K, N)."""
     shares = {awkward.name: max(_error_share(awkward, shape, grain) for grain in (1, SERIAL)) for awkward in AWKWARD}
     wrong = [name for name, share in shares.items() if share > 1]
     summary = f"The kernel is within float32 rounding of float64 on {len(shares) - len(wrong)} of {len(shares)} inputs."
@@ -82,6 +83,7 @@ def baddbmm_against_float64(shape: Shape) -> Result:
 
 
 def baddbmm_against_torch(shape: Shape) -> Result:
+    """The kernel's speed against torch's, for products of `shape`, which is (M, K, N)."""
     given = operands(BENCHMARK_BATCH, shape)
     result = compare(
         {"torch.baddbmm": partial(torch.baddbmm, *given), "kernels.baddbmm": partial(products.baddbmm, *given)}

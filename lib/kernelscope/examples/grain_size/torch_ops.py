@@ -21,6 +21,7 @@ def digamma(rows: int = 2000) -> Made:
 
 
 def bmm(side: int = 7) -> Made:
+    """A case for `scan_sizes`: 2,000 products of square matrices."""
     return torch.bmm, (torch.randn(2000, side, side), torch.randn(2000, side, side))
 
 

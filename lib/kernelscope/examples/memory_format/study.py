@@ -78,6 +78,7 @@ def _view_row(chain: Sequence[str]) -> dict[str, Any]:
 
 
 def views_of_an_image(chains: Sequence[Sequence[str]] = CHAINS) -> Result:
+    """The strides that each chain of views leaves, and the format that torch infers from them."""
     try:
         rows = [_view_row(chain) for chain in chains]
     except (RuntimeError, IndexError) as error:
@@ -127,11 +128,13 @@ def _compare(subject: str, functions: Mapping[str, Callable[[], object]], max_se
 
 
 def resize_in_each_layout(photograph: Tensor, quick: bool) -> Result:
+    """The speed of torch's resize in three layouts of one image."""
     functions = {name: partial(_torch_resize, image, RESIZED) for name, image in _layouts(photograph).items()}
     return _compare("torch's uint8 resize", functions, 0.5 if quick else None)
 
 
 def resize_against_torch(photograph: Tensor, quick: bool) -> Result:
+    """Our resize in each layout, against torch's in its best."""
     images = _layouts(photograph)
     expected = _torch_resize(images["channels_last"], RESIZED).short()
     gap = max(int((resize_bilinear(image, RESIZED) - expected).abs().max()) for image in images.values())

@@ -33,6 +33,7 @@ def usual_caps(device: torch.device) -> list[int]:
 
 
 def recommender(device: str) -> Recommender:
+    """The built-in model. With "auto" it is on a GPU if there is one and Triton is installed."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() and find_spec("triton") else "cpu"
     return Recommender(parse_device(device))
@@ -44,6 +45,7 @@ def _overlap(model: Recommender, caps: list[int] | None, seconds: float | None, 
 
 
 def prefetch_beside_step(model: Recommender, caps: list[int] | None, max_seconds: float | None, quick: bool) -> Result:
+    """What the prefetch costs a step that uses every core, at each cap on its workers."""
     result = _overlap(model, caps, max_seconds, quick, machine.usable_cores())
     if model.device.type == "cuda":
         return result
@@ -54,21 +56,19 @@ def prefetch_beside_step(model: Recommender, caps: list[int] | None, max_seconds
 def prefetch_with_spare_core(
     model: Recommender, caps: list[int] | None, max_seconds: float | None, quick: bool
 ) -> Result:
+    """The same as `prefetch_beside_step`, with one core left to the prefetch."""
     return _overlap(model, caps, max_seconds, quick, machine.usable_cores() - 1)
 
 
 def has_spare_core(model: Recommender) -> bool:
+    """Whether the step can run on fewer cores than the machine has."""
     return model.device.type == "cpu" and machine.usable_cores() > 1
-
-
-def _leaves(result: Result) -> list[Result]:
-    return [leaf for part in result.parts for leaf in _leaves(part)] or [result]
 
 
 def saved_overlaps(path: str) -> list[Result]:
     """The results in a saved file, marked as not being from this run."""
     saved = load(user_path(path))
-    own = [leaf for leaf in _leaves(saved) if leaf.investigation in OWN_INVESTIGATIONS]
+    own = [leaf for leaf in saved._leaves() if leaf.investigation in OWN_INVESTIGATIONS]
     if not own:
         raise UsageError(
             f"{path} holds a result of {saved.investigation}, with no overlap measurement. "

@@ -75,6 +75,7 @@ def run_search(method: str, limit: int, maximum: int) -> LoggedSearch:
 
 
 def three_searches(maximum: int, limit: int = REPORTED_LIMIT) -> Result:
+    """The audit of OpenFold's two searches and ours, where sizes up to `limit` fit."""
     result = audit([run_search(method, limit, maximum) for method in METHODS], f"sizes up to {limit:,} fit")
     marked = [replace(each, data=each.data | {"lesson": not each.key.endswith(OURS)}) for each in result.findings]
     return replace(result, findings=marked)

@@ -43,6 +43,7 @@ def _tuned(call: Call, name: str, **options: Any) -> Result:
 
 
 def audit_log(path: str) -> Result:
+    """The audit of the searches in a log file."""
     return audit_search(user_path(path))
 
 

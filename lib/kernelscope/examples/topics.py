@@ -1,0 +1,17 @@
+"""What each story's result looks at, in the words with which its page opens."""
+
+TOPICS = {
+    "benchmark": "speed against peers",
+    "cache_checks": "the cache's answers",
+    "cache_hit_rates": "hit rates",
+    "cache_upkeep": "a cache's upkeep",
+    "check_kernel": "the kernel's answers",
+    "chunk_sizes": "every chunk size",
+    "grain_model": "the cost of threads",
+    "growth": "growth with size",
+    "identity_test": "the identity test",
+    "scramble": "a mistaken format",
+    "search_costs": "probes for each limit",
+    "skipping_decisions": "skipped work",
+    "strides": "strides",
+}
