@@ -71,10 +71,13 @@ class ChosenChecks:
         """What a pass waits for may take the whole allowance. The rest gets a part of the `optional_share`."""
         examination = replace(examination, by_name=self.by_name, insists=self.is_everything)
         results = {}
-        for check in self.checks:
+        may_be_silent = not self.by_name and not all(check.is_silent_if_unused for check in self.checks)
+        silent = [check for check in self.checks if may_be_silent and check.is_silent_if_unused]
+        checks = [check for check in self.checks if not (check in silent and check.why_not(examination.subject))]
+        for check in checks:
             if why := self._why_not(check, examination):
                 results[check] = checking.left_out(check, examination, *why, essential=why[0] is Reason.REFERENCE_FAILS)
-        waiting = [check for check in self.checks if check not in results]
+        waiting = [check for check in checks if check not in results]
         waiting.sort(
             key=lambda check: (
                 not check.goes_first,
@@ -86,9 +89,12 @@ class ChosenChecks:
             share = optional_share * waiting[0].weight / sum(check.weight for check in waiting)
             check, spare = waiting.pop(0), examination.runner.allowance.share(share)
             result = results[check] = checking.run(check, replace(examination, spare=spare))
+            if check in silent and all(entry.code == Reason.DOES_NOT_APPLY for entry in result.ledger):
+                checks.remove(check)
+                continue
             outcome = result.summary.removesuffix(f" {ledger.WITH_ITSELF}").replace(f": {check.title}", "")
             announce(f"  {check.title}: {outcome}")
-        return [results[check] for check in self.checks]
+        return [results[check] for check in checks]
 
 
 def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowance: Allowance) -> Result:

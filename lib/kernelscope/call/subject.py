@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from kernelscope.call.call import Call
 from kernelscope.call.dispatch import OpWatcher, UnnamedTensors, eagerly, random_state, recompiling_freely
 from kernelscope.call.fingerprints import fingerprint
+from kernelscope.call.functions import applications
 from kernelscope.call.operands import Operand, lend, lend_copy, lend_gradient, park
 from kernelscope.call.state import PythonState, smallest, this_process
 from kernelscope.call.tensors import held_tensors, is_dense, same, twin
@@ -64,6 +65,7 @@ class Behavior:
     keeps_state: bool = False  # one run changes what the next would find
     returns_graph: bool = False
     has_custom_ops: bool = False
+    has_functions: bool = False  # it applies an autograd.Function that is not torch's own
     draws: bool = False  # from torch's generators, which fill each layout differently
     replays: bool = False  # its draws can be made the same in every layout
     eps: float = 0  # of the narrowest float that it computes in
@@ -305,6 +307,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         for path, leaf in fresh.leaves.items():
             if leaf.requires_grad:
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(lambda _, p=path: accumulates.append(p)))
+        functions = hooks.enter_context(applications())
         before, start = random_state(subject.state.generators), time.perf_counter()
         try:
             with eagerly(), watch if watching else nullcontext():
@@ -353,6 +356,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         keeps_state=bool(written or accumulates or stores),
         returns_graph=returns_graph,
         has_custom_ops=watch.has_custom_ops,
+        has_functions=bool(functions),
         eps=watch.eps,
         draws_outside_torch=after[1:] != before[1:],
         uses_tf32=watch.uses_tf32,

@@ -18,6 +18,7 @@ HOMES = {
     "compile": "kernelscope.checks.compile.check:CompileCheck",
     "precision": "kernelscope.checks.precision.check:PrecisionCheck",
     "repeat": "kernelscope.checks.repeat.check:RepeatCheck",
+    "gradients": "kernelscope.checks.gradients.check:GradientsCheck",
 }
 
 Check: TypeAlias = "type[Checking[Any]]"

@@ -62,6 +62,7 @@ class Checking(Generic[V]):
 
     weight: ClassVar[float] = 1  # its claim on the time for what no pass waits for
     goes_first: ClassVar[bool] = False
+    is_silent_if_unused: ClassVar[bool] = False  # it is for few calls, and others do not hear of it unless they ask
     needs_values: ClassVar[bool] = True  # so that a call that gives only zeros cannot pass
 
     # For the estimate of what is needed, when time ran out before the variants were known.

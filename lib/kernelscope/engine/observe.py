@@ -113,7 +113,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _seed() -> None:
+def seed_generators() -> None:
     for generator in torch_generators():
         generator.manual_seed(0)
     random.seed(0)
@@ -222,7 +222,7 @@ class _Run:
 
     def _call(self, fresh: Fresh) -> Any:
         run = self.variant.run(self.subject, fresh.call)
-        _seed()
+        seed_generators()
         with self._users_code():
             output = from_the_top(run)
             for path, tensor in held_tensors(output).items():
@@ -274,7 +274,7 @@ class _Run:
                     hooks.enter_context(fresh.leaves[path].register_post_accumulate_grad_hook(take))
                 if sources:
                     with self._users_code():
-                        from_the_top(partial(_run_backward, sources, incoming))
+                        from_the_top(partial(run_backward, sources, incoming))
             for path in differentiated:
                 self._take_gradient(path, fresh.leaves[path])
 
@@ -316,7 +316,7 @@ class _Run:
         return self.seen
 
 
-def _run_backward(outputs: list[Tensor], incoming: list[Tensor]) -> None:
+def run_backward(outputs: list[Tensor], incoming: list[Tensor]) -> None:
     """What `torch.autograd.backward` calls. That would first import sympy, for a second, to check the shapes."""
     torch.autograd.graph._engine_run_backward(
         tuple(outputs), tuple(incoming), False, False, (), allow_unreachable=True, accumulate_grad=True

@@ -1,0 +1,142 @@
+"""One hand-written backward pass, and the verdict on it. For a probe's own process."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from kernelscope.call.functions import Backward
+from kernelscope.call.subject import Subject
+from kernelscope.checks.gradients.intent import STRAIGHT_THROUGH, purpose
+from kernelscope.checks.gradients.slopes import Gap, Point, noise_like, reach_of
+from kernelscope.checks.gradients.uses import Recorder, Use
+from kernelscope.engine.compare import share_off
+from kernelscope.engine.judge import FLOAT32_EPS, GROSS, GROSS_WITHOUT_FLOAT64, SLIGHT
+from kernelscope.engine.variant import Ref, Variant
+from kernelscope.engine.verdict import OF_VALUES, Difference, Verdict, not_judged, percent
+from kernelscope.errors import describe_exception
+from kernelscope.results.ledger import Reason
+
+# Arguments move by these shares: a little to break their ties, and further if they are weights that are still all
+# ones or all zeros, which hides a factor that was left out.
+OFF_TIES = 0.02
+AS_IF_TRAINED = 0.5
+
+TOO_COARSE = "the forward pass is too coarse or has too many kinks to give its slope."
+UNREPEATABLE = "two runs of the forward pass differ, even from the same seed."
+
+
+@dataclass(frozen=True)
+class OneBackward(Variant):
+    backward: Backward | None = None
+
+    def reference(self) -> Self:
+        return self
+
+    @property
+    def name(self) -> str:
+        return f"{self.backward.name}'s backward pass" if self.backward else "as given"
+
+
+class Evidence(NamedTuple):
+    as_given: bool
+    purpose: str = ""
+    ratio: float | None = None
+    needs_even_incoming: bool = False
+    is_missing: bool = False
+
+
+def _is_untrained(use: Use, at: int) -> bool:
+    value = use.values[at]
+    return isinstance(use.leaves[at], nn.Parameter) and bool((value == 0).all() or (value == 1).all())
+
+
+def _moved(use: Use, at: int) -> Tensor:
+    """Towards 0, and from there upwards, so that probabilities and lengths stay valid."""
+    value, share = use.values[at], AS_IF_TRAINED if _is_untrained(use, at) else OFF_TIES
+    away = torch.where(value == 0, -1, value.sgn())
+    return (value - share * away * reach_of(value) * noise_like(value, -1 - at).abs()).to(value.dtype)
+
+
+def _differing(point: Point, at: int, gap: Gap, is_missing: bool, when: str = "") -> Verdict:
+    use, slopes = point.use, point.slopes(at)
+    if is_missing:
+        evidence = Evidence(use.as_given, "" if use.leaves[at].is_leaf else "a stop of the gradient", is_missing=True)
+        how = "is None, although the output depends on it"
+    else:
+        is_right_if_even = len(point.outputs) and point.gap(at, slopes, torch.ones_like).agrees
+        evidence = Evidence(use.as_given, purpose(point, at, slopes, gap), gap.ratio, bool(is_right_if_even))
+        how = f"is off by about {percent(float(f'{gap.share:.2g}'))}" if gap.share < torch.inf else "is not finite"
+        how = f"is {gap.ratio:.3g} times the true one" if gap.ratio is not None else how
+        how = "is not 0, although the forward pass is flat" if gap.is_flat and gap.error < torch.inf else how
+    gross = GROSS if point.own_eps > FLOAT32_EPS else GROSS_WITHOUT_FLOAT64
+    name = f"the gradient of {use.name_of(at)}"
+    difference = Difference(Ref("stored", name), gap.share, how=how + when)
+    status = "imprecise" if gap.error < gross * gap.scale and not evidence.purpose else "wrong"
+    return Verdict(status, differences=(difference,), backward=True, evidence=evidence)
+
+
+def _gap(point: Point | None, at: int) -> Gap | None:
+    """None if it decides nothing."""
+    slopes = point.slopes(at) if point else []
+    gap = point.gap(at, slopes) if point and len(slopes) > 1 else None
+    return gap if gap and (gap.agrees or gap.differs) else None
+
+
+def _verdicts(use: Use, may_widen: bool) -> list[Verdict]:
+    """One for each argument. A fault must show off the ties and, unless that hides it, on the call's own values."""
+    if not set(use.wanted) <= use.values.keys():
+        return [not_judged(Reason.UNSUPPORTED, "it takes a tensor that is not dense.")]
+    if share_off(use.forward(use.values), use.forward(use.values)) > SLIGHT:
+        return [not_judged(Reason.RANDOM, UNREPEATABLE)]
+    given = Point(use, use.values, may_widen)
+    missing = {at for at, gradient in use.backward(use.values, given.incoming(0)).items() if gradient is None}
+    try:
+        nearby = Point(use, use.values | {at: _moved(use, at) for at in use.wanted if at not in missing}, may_widen)
+    except Exception:  # those values are no input for it
+        nearby = None
+    verdicts = []
+    for at in use.wanted:
+        if not use.values[at].numel() or not len(given.outputs) or (at in missing and not use.as_given):
+            continue  # a target or a mask needs no gradient
+        off_ties = _gap(nearby, at)
+        own = off_ties if off_ties and off_ties.agrees else _gap(given, at)
+        if own and own.differs:
+            verdicts.append(_differing(given, at, own, at in missing))
+        elif nearby and off_ties and off_ties.differs and not own:
+            verdicts.append(_differing(nearby, at, off_ties, at in missing))
+        elif nearby and off_ties and off_ties.differs and any(_is_untrained(use, each) for each in use.wanted):
+            when = ", once the weights are no longer all ones or zeros"
+            verdicts.append(_differing(nearby, at, off_ties, at in missing, when))
+        else:
+            verdicts.append(Verdict("ok") if own and own.agrees else not_judged(Reason.ROUNDING, TOO_COARSE))
+    # The scale of a quantiser gets the gradient that follows from passing straight through.
+    if any(each.evidence and each.evidence.purpose == STRAIGHT_THROUGH for each in verdicts):
+        return [each for each in verdicts if not each.evidence or each.evidence.purpose]
+    return verdicts
+
+
+def _rank(verdict: Verdict) -> tuple[bool, ...]:
+    differs = verdict.status in OF_VALUES
+    is_mistake = verdict.status == "wrong" and not verdict.evidence.purpose
+    return is_mistake, differs, verdict.status != "ok", differs and verdict.evidence.as_given
+
+
+def verdict_on(subject: Subject, backward: Backward | None, may_widen: bool) -> Verdict:
+    """The worst, of all its uses and their arguments."""
+    verdicts: list[Verdict] = []
+
+    def judge(use: Use) -> None:
+        try:
+            verdicts.extend(_verdicts(use, may_widen))
+        except Exception as error:
+            verdicts.append(not_judged(Reason.RUN_FAILED, f"run by itself, it raises {describe_exception(error)}"))
+
+    Recorder(backward, judge).run(subject)
+    worst = max(verdicts, key=_rank, default=not_judged(Reason.NOT_AN_INPUT, "it gives no gradient."))
+    differences: dict[Ref, Difference] = {}
+    for each in verdicts:
+        if each.differences and _rank(each) == _rank(worst):
+            differences.setdefault(each.differences[0].ref, each.differences[0])
+    return replace(worst, differences=tuple(differences.values()))
