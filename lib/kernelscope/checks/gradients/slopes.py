@@ -95,7 +95,7 @@ def _watched(run: Callable[[], object]) -> float:
     """The eps of the narrowest float that it computes in."""
     with OpWatcher() as watch:
         run()
-    return watch.eps
+    return float(watch.eps)
 
 
 @dataclass

@@ -64,7 +64,8 @@ class Use:
     @contextmanager
     def _applied(self, values: Values) -> Iterator[tuple[list[Tensor], Values]]:
         """Its outputs, and the tensors that take its gradients. Every run draws the same random numbers."""
-        arguments, takers = list(self.leaves), {}
+        arguments = list(self.leaves)
+        takers: Values = {}
         has_a_module = any(map(callable, self.leaves))  # which reads its own weights, and not our copies of them
         is_wide = any(value.dtype != self.values[at].dtype for at, value in values.items())
         with ExitStack() as stack, torch.enable_grad():

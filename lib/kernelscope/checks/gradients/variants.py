@@ -14,7 +14,7 @@ from kernelscope.checks.gradients.uses import Recorder, Use
 from kernelscope.engine.compare import share_off
 from kernelscope.engine.judge import FLOAT32_EPS, GROSS, GROSS_WITHOUT_FLOAT64, SLIGHT
 from kernelscope.engine.variant import Ref, Variant
-from kernelscope.engine.verdict import OF_VALUES, Difference, Verdict, not_judged, percent
+from kernelscope.engine.verdict import OF_VALUES, Difference, Status, Verdict, not_judged, percent
 from kernelscope.errors import describe_exception
 from kernelscope.results.ledger import Reason
 
@@ -56,7 +56,7 @@ def _moved(use: Use, at: int) -> Tensor:
     """Towards 0, and from there upwards, so that probabilities and lengths stay valid."""
     value, share = use.values[at], AS_IF_TRAINED if _is_untrained(use, at) else OFF_TIES
     away = torch.where(value == 0, -1, value.sgn())
-    return (value - share * away * reach_of(value) * noise_like(value, -1 - at).abs()).to(value.dtype)
+    return value.sub(away * reach_of(value) * noise_like(value, -1 - at).abs(), alpha=share).to(value.dtype)
 
 
 def _differing(point: Point, at: int, gap: Gap, is_missing: bool, when: str = "") -> Verdict:
@@ -73,7 +73,7 @@ def _differing(point: Point, at: int, gap: Gap, is_missing: bool, when: str = ""
     gross = GROSS if point.own_eps > FLOAT32_EPS else GROSS_WITHOUT_FLOAT64
     name = f"the gradient of {use.name_of(at)}"
     difference = Difference(Ref("stored", name), gap.share, how=how + when)
-    status = "imprecise" if gap.error < gross * gap.scale and not evidence.purpose else "wrong"
+    status: Status = "imprecise" if gap.error < gross * gap.scale and not evidence.purpose else "wrong"
     return Verdict(status, differences=(difference,), backward=True, evidence=evidence)
 
 
