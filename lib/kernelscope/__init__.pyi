@@ -9,6 +9,8 @@ from . import widgets as widgets
 from .api.check import check as check
 from .api.check import check_layouts as check_layouts
 from .api.investigate import investigate as investigate
+from .api.same import record as record
+from .api.same import same as same
 from .errors import KernelscopeError as KernelscopeError
 from .measure.compare import compare as compare
 from .measure.strides import explain_strides as explain_strides

@@ -48,6 +48,24 @@ class Call:
         return [*names, *(f"input{len(names) + index or ''}" for index in range(unnamed))][: len(self.args)]
 
 
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """Two callables that should give the same answer. A reference that was recorded earlier is None.
+
+    Calling it runs both, so that one watched run shows all that either touches. A variant runs one of them.
+    """
+
+    reference: Callable[..., Any] | None
+    candidate: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        output = None if self.reference is None else self.reference(*args, **kwargs)
+        with suppress(Exception):  # it is met again, and reported, when the candidate runs alone
+            if self.candidate is not self.reference:
+                self.candidate(*args, **kwargs)
+        return output
+
+
 def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
     if not callable(fn):
         raise UsageError(f"fn must be a function or a module, not a {type(fn).__name__}.")
@@ -66,6 +84,8 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def signature(fn: Callable[..., Any]) -> inspect.Signature | None:
     """Of a module's `forward`, of a custom op's body, or of what torch lists for one of its built-in functions."""
+    if isinstance(fn, Sides):
+        fn = fn.candidate if fn.reference is None else fn.reference
     fn = getattr(fn, "_orig_mod", None) or getattr(fn, "_init_fn", fn)
     if isinstance(fn, torch.nn.Module):
         fn = fn.forward

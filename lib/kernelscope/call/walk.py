@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
-from kernelscope.call.call import Call
+from kernelscope.call.call import Call, Sides
 from kernelscope.call.tensors import attributes
 
 # Steps through containers, closures and attributes. A module with all its layers is one step.
@@ -249,6 +249,9 @@ class _Walk:
             for index, name in enumerate(bound.argument_names()):
                 yield node.named(value.args[index], name, f".args[{index}]")
             yield from (node.named(item, name, f".keywords[{name!r}]") for name, item in value.keywords.items())
+        elif isinstance(value, Sides):
+            for side, fn in vars(value).items():
+                yield node.named(fn, "model" if isinstance(fn, nn.Module) else "self", f".{side}")
         elif isinstance(value, MethodType):
             owner = "model" if isinstance(value.__self__, nn.Module) else "self"
             yield node.named(value.__self__, owner, ".__self__")

@@ -417,7 +417,11 @@ def result_of(check: type[Checking[Any]], examination: Examination, book: Ledger
         untested = [Untested(check.title, f"no {check.noun} could be judged.", examination.by_name)]
     word = ledger.verdict(found, untested, decided=decided)
     applies = not untested or any(item.code != Reason.DOES_NOT_APPLY for item in untested)
-    summary = ledger.first_line(word, found, judged, [check.title]) if applies or decided else "It does not apply."
+    summary = (
+        ledger.first_line(word, found, judged, [check.title], book.basis)
+        if applies or decided
+        else "It does not apply."
+    )
     details = {"verdict": word, "judged": judged, "enough_seconds": enough, "topic": check.title}
     fields["details"] = details | fields.get("details", {})
     return examination.result(

@@ -83,6 +83,8 @@ class Scale:
     size: float
     unit: float
     eps: float  # 0 for whole numbers, whose errors are shares already
+    low: float = 0  # its least and its greatest element, which are NaN if any is
+    high: float = 0
 
     def limit(self, ulps: float, eps: float = 0) -> float:
         """So many units in the last place, of this precision if that is the coarser. No update is finer than a few."""
@@ -99,7 +101,9 @@ def _scales(seen: Observation) -> dict[Ref, Scale]:
     for ref, value in seen.values.items():
         if is_inexact(value):
             size = magnitude(value)
-            scales[ref] = Scale(size, min(size, seen.steps.get(ref) or size), torch.finfo(value.dtype).eps)
+            real = torch.view_as_real(workable(value).resolve_conj()) if value.is_complex() else workable(value)
+            ends = map(float, real.aminmax()) if value.numel() else ()
+            scales[ref] = Scale(size, min(size, seen.steps.get(ref) or size), torch.finfo(value.dtype).eps, *ends)
     return scales
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelscope.call.call import Call
+from kernelscope.call.call import Call, Sides
 from kernelscope.call.subject import FailsAsGiven, Outline, Subject, WroteToBorrowed
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import Options, forms
@@ -205,6 +205,7 @@ def examine(
                 return if_too_large(walked, runner)
             return [_lost(begun, name, investigation)]
         except FailsAsGiven as failure:
+            name = "The reference" if isinstance(call.fn, Sides) else name
             raise KernelscopeError(f"{name} fails on its own arguments. {failure}") from None
 
 

@@ -111,7 +111,7 @@ class Judge(References[V]):
         """Whether what does not repeat is the call's result, and not merely something beside it, such as its time."""
         return _has_results({ref for ref in self.unrepeatable if ref.kind != "stored"}, reference.seen)
 
-    def _eps(self, ref: Ref, reference: Reference[V]) -> float:
+    def eps_of(self, ref: Ref, reference: Reference[V]) -> float:
         """Of the narrowest float that went into this value. It takes a watched run to know, in a call that has two."""
         behavior, own = self.subject.behavior, reference.expected.scale(ref).eps
         narrowest = max(behavior.eps if behavior.eps < 0.1 else 0, TF32_EPS * behavior.uses_tf32)
@@ -199,14 +199,14 @@ class Judge(References[V]):
             known = differences_of({ref: errors[ref] for ref in self._convicted & errors.keys()}, reference)
             if any(difference.share > GROSS for difference in known):
                 return Verdict("wrong", differences=known, shows_in_float64=True)
-        exact, verdict = self._arbiter(variant), None
+        exact, verdict = self.arbiter(variant), None
         if exact and not (self.subject.is_compiled or variant.is_compiled):
             verdict = self._in_float64(variant, errors, reference, exact)
         if verdict is None or verdict.status == "ok":
             verdict = self._as_it_runs(variant, errors, reference, exact, agrees_in_float64=verdict is not None)
-        return self._unless_tied(variant, verdict) if verdict.status != "untested" and verdict.differences else verdict
+        return self.unless_tied(variant, verdict) if verdict.status != "untested" and verdict.differences else verdict
 
-    def _arbiter(self, variant: V) -> Reference[V] | None:
+    def arbiter(self, variant: V) -> Reference[V] | None:
         """The reference in float64. If the call rejects that and is compiled, the reference in eager torch."""
         tries = [Options(in_float64=True, eager=True), *[Options(eager=True)] * self.subject.is_compiled]
         runs = (self.reference(variant.reference(), options) for options in tries)
@@ -215,7 +215,7 @@ class Judge(References[V]):
     def beyond_rounding(self, errors: Errors, reference: Reference[V]) -> Errors:
         beyond = {}
         for ref, error in errors.items():
-            scale, eps = reference.expected.scale(ref), self._eps(ref, reference)
+            scale, eps = reference.expected.scale(ref), self.eps_of(ref, reference)
             # Where a value is exactly 0 it has no scale of its own, and only what is tiny beside 1 passes.
             scale = scale if scale.size else replace(scale, unit=1)
             if error > scale.limit(tolerance_of(eps).rounding, eps):
@@ -229,7 +229,6 @@ class Judge(References[V]):
         is_wide = reference.options.in_float64
         is_brief = is_brief or like_jitter or (is_wide and not self.subject.is_small)
         runs = FEW_JITTER_RUNS if is_brief else JITTER_RUNS
-        jitter_eps = reference.seen.eps if is_wide else TF32_EPS * self.subject.behavior.uses_tf32
 
         def is_explained(ref: Ref, error: float) -> bool:
             scale, moved = reference.expected.scale(ref), reference.moved.get(ref, 0)
@@ -239,19 +238,27 @@ class Judge(References[V]):
                 return ref in reference.broken
             if not moved:
                 return False
-            eps = min(reference.seen.eps, reference.seen.rounding.get(ref, 1)) if is_wide else self._eps(ref, reference)
+            eps = (
+                min(reference.seen.eps, reference.seen.rounding.get(ref, 1)) if is_wide else self.eps_of(ref, reference)
+            )
             return error <= moved * (tolerance_of(eps) if scale.eps or not is_wide else NARROW).sensitivity
 
         while (errors := {r: e for r, e in errors.items() if not is_explained(r, e)}) and reference.jitter_runs < runs:
-            options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=jitter_eps)
-            jittered = self.compared(reference, reference.variant, options)
-            reference.jitter_runs += 1
-            for ref, moved in jittered.errors.items() if isinstance(jittered, Compared) else ():
-                if math.isfinite(moved):
-                    reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
-                else:
-                    reference.broken.add(ref)
+            self.jitter(reference)
         return errors
+
+    def jitter(self, reference: Reference[V]) -> None:
+        """One more run on inputs that differ by rounding. The reference keeps how far its values have moved."""
+        is_wide = reference.options.in_float64
+        jitter_eps = reference.seen.eps if is_wide else TF32_EPS * self.subject.behavior.uses_tf32
+        options = Options(in_float64=is_wide, jitter=reference.jitter_runs, jitter_eps=jitter_eps)
+        jittered = self.compared(reference, reference.variant, options)
+        reference.jitter_runs += 1
+        for ref, moved in jittered.errors.items() if isinstance(jittered, Compared) else ():
+            if math.isfinite(moved):
+                reference.moved[ref] = max(moved, reference.moved.get(ref, 0))
+            else:
+                reference.broken.add(ref)
 
     def _in_float64(self, variant: V, errors: Errors, reference: Reference[V], exact: Reference[V]) -> Verdict | None:
         """Rounding shrinks with the precision, and a fault does not. None if the variant cannot run in float64."""
@@ -287,7 +294,7 @@ class Judge(References[V]):
             return not_judged(Reason.ROUNDING, SENSITIVE) if is_wide_open else Verdict("ok")
 
         def is_gross(difference: Difference) -> bool:
-            is_narrow = tolerance_of(self._eps(difference.ref, reference)) is NARROW
+            is_narrow = tolerance_of(self.eps_of(difference.ref, reference)) is NARROW
             limit = GROSS if agrees_in_float64 or is_narrow else GROSS_WITHOUT_FLOAT64
             return difference.is_whole or difference.share > limit
 
@@ -306,13 +313,13 @@ class Judge(References[V]):
         lopsided = []
         for difference in differences:
             own, other = of_reference.errors.get(difference.ref, 0), of_variant.errors.get(difference.ref, 0)
-            if difference.error > tolerance_of(self._eps(difference.ref, reference)).rounding * min(own, other):
+            if difference.error > tolerance_of(self.eps_of(difference.ref, reference)).rounding * min(own, other):
                 lopsided.append(replace(difference, reference_error=own, variant_error=other))
             elif difference.share > GROSS:  # the arbiter is far from both, so it has nothing to say
                 lopsided.append(difference)
         return tuple(lopsided)
 
-    def _unless_tied(self, variant: V, verdict: Verdict) -> Verdict:
+    def unless_tied(self, variant: V, verdict: Verdict) -> Verdict:
         only_positions = all(difference.is_whole for difference in verdict.differences)
         if not (only_positions or variant.repeats_indices):
             return verdict

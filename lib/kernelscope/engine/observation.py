@@ -92,12 +92,12 @@ def shared_memory(subject: Subject, call: Call, output: Any) -> frozenset[tuple[
     # A compiled or wrapped function may have other names for its arguments.
     given = dict(zip(subject.call.argument_names(), call.args, strict=True)) | call.kwargs
     others = {path: tensor for name, value in given.items() for path, tensor in held_tensors(value, name).items()}
-    others |= {operand.name: operand.holder for operand in subject.with_role("parameter", "buffer")}
+    named = [*others.items(), *((each.name, each.holder) for each in subject.with_role("parameter", "buffer"))]
     pairs = set()
     for path, tensor in held_tensors(output).items():
         if is_dense(tensor):
-            pairs |= {(path, name) for name, other in others.items() if is_dense(other) and share_memory(tensor, other)}
-            others[path] = tensor
+            pairs |= {(path, name) for name, other in named if is_dense(other) and share_memory(tensor, other)}
+            named.append((path, tensor))
     return frozenset(pairs)
 
 

@@ -80,10 +80,13 @@ def can_mark_new_memory(device: torch.device) -> bool:
         fill_new_memory(None)
 
 
-def _summed(value: Tensor) -> Tensor:
+def folded(value: Tensor, count: int) -> Tensor:
+    """As `count` sums, in which an error in any element still shows. A value that is no larger is only copied."""
+    if value.numel() <= count:
+        return value.clone()
     flat = value.reshape(-1)
-    rest = len(flat) % SUMS
-    sums = flat[rest:].view(-1, SUMS).sum(0)
+    rest = len(flat) % count
+    sums = flat[rest:].view(-1, count).sum(0)
     sums[:rest] += flat[:rest]
     return sums
 
@@ -140,7 +143,7 @@ class _Run:
         if not self.variant.observes(ref):
             return value.new_empty(0, device=CPU)
         if self.is_heavy and ref.kind == "gradient" and value.numel() > 2 * SUMS:
-            return _summed(self.variant.comparable(ref, value)).cpu()
+            return folded(self.variant.comparable(ref, value), SUMS).cpu()
         value, moved = value.cpu(), self.jitter_of.get(ref)
         # An update is judged by its own size, so the jitter of the weight that it was added to is taken out again.
         if moved is not None and moved.shape == value.shape:
@@ -333,7 +336,7 @@ def observe(subject: Subject, variant: Variant, options: Options = Options()) ->
         with _default_dtype(torch.float64 if options.in_float64 else torch.get_default_dtype()), variant.settings():
             seen = _Run(subject, variant, options, marks_memory).run()
             seen.facts = variant.facts()
-            return seen
+            return variant.translated(seen)
     finally:
         fill_new_memory(None)
 

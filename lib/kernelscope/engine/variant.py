@@ -14,6 +14,7 @@ from kernelscope.engine.placement import Geometry
 
 if TYPE_CHECKING:
     from kernelscope.engine.judge import Judge
+    from kernelscope.engine.observation import Observation
     from kernelscope.engine.verdict import Verdict
 
 Kind = Literal[
@@ -105,6 +106,10 @@ class Variant:
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
         """What must agree about a value that was observed."""
         return value
+
+    def translated(self, seen: "Observation") -> "Observation":
+        """What was observed, under the names that its reference's values have."""
+        return seen
 
     def reference(self) -> Self:
         """The way of running that must give the same answer."""

@@ -135,6 +135,7 @@ class Ledger:
     is_named: bool = False
     entries: list[Entry] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    basis: str = WITH_ITSELF  # what a pass rests on
 
     def not_judged(
         self,
@@ -193,11 +194,21 @@ def verdict(findings: Sequence[Finding], untested: Sequence[Untested], *, decide
     return CAUTION if any(each.label == "warning" and _is_about_an_answer(each) for each in findings) else CORRECT
 
 
-def first_line(word: str, findings: Sequence[Finding], variants: int, ways: Sequence[str]) -> str:
+def with_the_reference(error: float, more_accurate: str | None, *, has_its_weights: bool = False) -> str:
+    """The basis of a pass of two callables. `error` is the largest on the examples, as a share of its value."""
+    weights = ", whose weights it was given" if has_its_weights else ""
+    off = f"they differ by at most {error:.1e} of a value's largest element" if error else "they are equal"
+    closer = f", and the {more_accurate} is the closer to float64" if more_accurate else ""
+    return f"It was compared with the reference{weights}. On your inputs {off}{closer}."
+
+
+def first_line(
+    word: str, findings: Sequence[Finding], variants: int, ways: Sequence[str], basis: str = WITH_ITSELF
+) -> str:
     """For that verdict, after so many `variants` have agreed in these `ways` of running the call."""
     judged = f"{plural(variants, 'variant')}: {join_words(ways)}" if variants else "all that could be judged"
     if word == CORRECT:
-        return f"{CORRECT} in {judged}. {WITH_ITSELF}"
+        return f"{CORRECT} in {judged}. {basis}"
     if word == NOT_CHECKED:
         return f"{NOT_CHECKED} in full. No error in {judged}." if variants else f"{NOT_CHECKED}."
     alarms = [each for each in findings if each.label == "error"]

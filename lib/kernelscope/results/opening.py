@@ -25,6 +25,7 @@ TOPICS = {
     "investigate": "correctness and speed",
     "layout_costs": "what layouts cost",
     "measure_overlap": "overlap",
+    "same": "agreement with a reference",
     "scan_sizes": "cliffs between sizes",
     "scan_threads": "threads",
     "speed_up": "changes for speed",

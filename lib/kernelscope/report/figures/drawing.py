@@ -6,7 +6,19 @@ from matplotlib.figure import FigureBase
 from kernelscope.checks.registry import function_names
 from kernelscope.measure.race import was_busy
 from kernelscope.quantities import format_seconds, format_speed
-from kernelscope.report.figures import answers, chunks, empty, grains, layouts, models, overlap, plans, style, sweeps
+from kernelscope.report.figures import (
+    answers,
+    chunks,
+    empty,
+    grains,
+    layouts,
+    models,
+    overlap,
+    plans,
+    rewrite,
+    style,
+    sweeps,
+)
 from kernelscope.report.figures.style import INTERVALS, Drawing
 from kernelscope.results import display
 from kernelscope.results.result import Result
@@ -27,7 +39,7 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
 
 
 DRAWINGS = dict.fromkeys(("compare", "try_layouts"), Drawing(_draw_compare, INTERVALS, 1.0, 0.45))
-for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, sweeps):
+for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, rewrite, sweeps):
     DRAWINGS |= _figures.DRAWINGS
 
 

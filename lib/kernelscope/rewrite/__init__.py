@@ -1,0 +1,1 @@
+"""Holding a candidate against a reference: `ks.same` and `ks.record`."""

@@ -1,0 +1,126 @@
+"""Whether two implementations differ by more than rounding. It needs no run of the candidate in float64."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from kernelscope.engine import judge as judging
+from kernelscope.engine.compare import Errors
+from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, JITTER_RUNS, Judge, differences_of, slight, tolerance_of
+from kernelscope.engine.observe import Options
+from kernelscope.engine.references import Compared, Reference
+from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import Verdict, not_judged
+from kernelscope.results.ledger import Reason
+
+if TYPE_CHECKING:
+    from kernelscope.rewrite.side import Side
+
+# Another order of the same sums is within this factor of the reference's own error, or of what jitter does.
+AS_ACCURATE = 4
+
+# Further jitter runs are made only for an error within this factor of what the first have shown.
+WITHIN_REACH = 300
+
+# In a dtype that the user has not asked for, each step of a plain formula may round. So many units pass there.
+ULPS_IN_ANOTHER_DTYPE = 16
+
+# Among very many equal values, one nudge may leave two equal.
+NUDGES = 2
+
+RANDOM = "both sides draw random numbers, and not the same ones. Compare them in eval mode, or pass the noise in."
+
+
+def allowed(judge: Judge["Side"], side: "Side", reference: Reference["Side"], ref: Ref) -> float:
+    """The error that passes whatever explains it. A value that cancels keeps the scale that it has in the example."""
+    scale, share = reference.expected.scale(ref), side.terms.tolerance
+    if not scale.eps:
+        return share
+    unit, eps = next(((unit, eps) for own, unit, eps in side.terms.example if own == ref), (0, 0))
+    eps = max(judge.eps_of(ref, reference), eps)
+    ulps = tolerance_of(eps).rounding
+    if side.dtypes:
+        share = max(share, ULPS_IN_ANOTHER_DTYPE * torch.finfo(side.dtypes[1]).eps, judging.SLIGHT)
+    if (
+        scale.size <= ulps * eps * unit
+    ):  # it should be zero, and what stands there is rounding that a norm has scaled up
+        share = max(share, slight(eps))
+    scale = replace(scale, unit=max(scale.unit, unit) or 1)
+    return max(share * scale.unit, scale.limit(ulps, eps))
+
+
+def against_float64(judge: Judge["Side"], side: "Side") -> tuple[Errors, Errors] | None:
+    """The errors of the candidate and of the reference, if the reference runs in float64."""
+    if not (exact := judge.arbiter(side)) or not exact.options.in_float64:
+        return None
+    ours, theirs = (judge.compared(exact, each, Options()) for each in (side, side.reference()))
+    return (ours.errors, theirs.errors) if isinstance(ours, Compared) and isinstance(theirs, Compared) else None
+
+
+def _is_as_accurate(ours: float, theirs: float, unit: float) -> bool:
+    """A float64 run that is far from both sides may itself be wrong, and has nothing to say."""
+    return ours <= (AS_ACCURATE * theirs if theirs <= GROSS * unit else min(theirs / AS_ACCURATE, GROSS * unit))
+
+
+def _beyond_jitter(judge: Judge["Side"], reference: Reference["Side"], errors: Errors) -> Errors:
+    def beyond(factor: float) -> Errors:
+        return {ref: error for ref, error in errors.items() if error > factor * reference.moved.get(ref, 0)}
+
+    while beyond(AS_ACCURATE / 2) and reference.jitter_runs < JITTER_RUNS:
+        if reference.jitter_runs >= FEW_JITTER_RUNS and beyond(WITHIN_REACH) == beyond(AS_ACCURATE / 2):
+            break
+        judge.jitter(reference)
+    return beyond(AS_ACCURATE / 2)
+
+
+def _moved(judge: Judge["Side"], reference: Reference["Side"], other: "Side") -> Errors:
+    compared = judge.compared(reference, other, Options())
+    return compared.errors if isinstance(compared, Compared) else {}
+
+
+def _at_a_kink(judge: Judge["Side"], side: "Side", reference: Reference["Side"], errors: Errors) -> set[Ref]:
+    """The values in which the reference jumps as far when its inputs are nudged, and in which the two then agree."""
+    if side.nudge or side.terms.is_recorded or not side.terms.data or not any(map(math.isfinite, errors.values())):
+        return set()
+    jumps = [_moved(judge, reference, replace(reference.variant, nudge=direction)) for direction in (1, -1)]
+    jumping = {ref for ref, error in errors.items() if error <= 2 * max(each.get(ref, 0) for each in jumps) < math.inf}
+    differing = set(jumping)
+    for nudge in range(1, 1 + NUDGES):
+        if differing and (beside := judge.verdict(replace(side, nudge=nudge))).status in ("ok", "wrong"):
+            differing &= {difference.ref for difference in beside.differences}
+    return jumping - differing
+
+
+def verdict(judge: Judge["Side"], side: "Side", errors: Errors) -> Verdict:
+    reference = judge.reference(side.reference())
+    assert isinstance(reference, Reference)
+    errors = {ref: error for ref, error in errors.items() if error > allowed(judge, side, reference, ref)}
+    if not errors:
+        return Verdict("ok")
+    ours, theirs = against_float64(judge, side) or ({}, {})
+    seen = judge.seen[side]
+    for each in differences_of(errors, reference):
+        own, other = ours.get(each.ref, 0), theirs.get(each.ref, 0)
+        has_its_form = seen.forms.get(each.ref) == reference.seen.forms.get(each.ref)
+        is_noise = judging.is_noise(each, reference) and other >= GROSS * each.scale
+        if is_noise or (other and has_its_form and _is_as_accurate(own, other, each.scale)):
+            del errors[each.ref]
+    wrong = _beyond_jitter(judge, reference, errors)
+    excused = [each for each in differences_of(errors, reference) if each.ref not in wrong]
+    if wrong and judge.subject.behavior.draws:
+        random = _moved(judge, reference, replace(reference.variant, seed=1))
+        if all(ref in random and math.isfinite(error) for ref, error in wrong.items()):
+            return not_judged(Reason.RANDOM, RANDOM)
+    if wrong := {ref: wrong[ref] for ref in wrong.keys() - _at_a_kink(judge, side, reference, wrong)}:
+        differences = tuple(
+            replace(each, variant_error=ours.get(each.ref), reference_error=theirs.get(each.ref))
+            for each in differences_of(wrong, reference)
+        )
+        return judge.unless_tied(side, Verdict("wrong", differences=differences))
+    # Positions among equal values may differ. An answer that rounding can change altogether has not been judged.
+    is_open = any(
+        each.share > GROSS and not each.is_whole and not judging.is_noise(each, reference) for each in excused
+    )
+    return not_judged(Reason.ROUNDING, judging.SENSITIVE) if is_open else Verdict("ok")

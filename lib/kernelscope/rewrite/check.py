@@ -1,0 +1,263 @@
+"""The comparison of a candidate with its reference, in the frame of a check."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelscope.call.sites import Site
+from kernelscope.engine.cause import Cause
+from kernelscope.engine.checking import CACHE, Checking
+from kernelscope.engine.dimensions.finder import Dimension, Dimensions
+from kernelscope.engine.examination import Examination
+from kernelscope.engine.findings import briefly
+from kernelscope.engine.judge import differences_of, is_noise
+from kernelscope.engine.observation import Observation
+from kernelscope.engine.observe import Options
+from kernelscope.engine.references import Compared, Reference
+from kernelscope.engine.search import Group, Tried
+from kernelscope.engine.trail import WATCHED_RUNS, Place
+from kernelscope.engine.variant import Ref
+from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict, not_judged
+from kernelscope.quantities import some
+from kernelscope.results import ledger
+from kernelscope.results.ledger import Fault, Reason
+from kernelscope.rewrite import accuracy, findings, inputs, modules
+from kernelscope.rewrite.matching import Match, is_constant, match
+from kernelscope.rewrite.side import Side, Terms
+from kernelscope.rewrite.values import holds_data
+from kernelscope.worker.runner import OutOfTime
+
+# A longer size is tried if, at a cost that grows with its square, it would take at most this share of the allowance.
+LONG_SHARE = 1 / 25
+
+# One side is the more accurate if the other's error is this many times its own.
+CLOSER = 1.5
+
+NO_GRAD = "you called it under no_grad."
+NO_GRADIENT = "the candidate gives none, and your example asks for none."
+UNMATCHED = "the other side has no weight with the same values."
+CONSTANT = "zeros or one constant would have passed too. Use real weights and inputs, or a smaller tolerance."
+
+
+class Same(Checking[Side]):
+    name, title, noun = "same", "the same answers", "input"
+    needs_values = False  # an example may give zeros, as long as some other input does not
+
+    def __init__(self, examination: Examination, *, vary: bool = True, tolerance: float = 0) -> None:
+        super().__init__(examination)
+        examination.known.was_looked_at = True  # a NaN that both sides give is no difference
+        self.vary, subject = vary, self.subject
+        # A buffer of zeros that the call adds to must stay one.
+        buffers = [each for each in subject.arguments if each.path in subject.behavior.written]
+        data = (each for each in subject.arguments if not (each in buffers and is_constant(each.values)))
+        paths = tuple(each.path for each in subject.arguments)
+        terms = Terms(self.matched(), tuple(each.path for each in data if holds_data(each)), paths, tolerance)
+        self.example = self.usual = Side(terms=terms, is_candidate=True)
+        self.free: list[Dimension] = []
+        self.passages: modules.Passages | None = None
+
+    @staticmethod
+    def why_not(subject: object) -> str:
+        return ""
+
+    def matched(self) -> Match:
+        return match(self.subject)
+
+    def agree_on(self, **terms: Any) -> None:
+        self.example = self.usual = replace(self.example, terms=replace(self.example.terms, **terms))
+
+    def forms_of(self, side: Side, backward: bool = False) -> Observation:
+        return self.dimensions.run(side, backward)
+
+    def differentiable(self) -> Sequence[str]:
+        self.learn_gradients(self.example.reference())
+        return self.subject.behavior.differentiated
+
+    def _choose_gradients(self) -> None:
+        """Those that both sides have, and those that the user asks for, whose absence is then a difference."""
+        match, subject = self.example.terms.match, self.subject
+        if not torch.is_grad_enabled():
+            self.ledger.not_judged("gradients", Reason.NOT_ASKED_FOR, NO_GRAD)
+            return
+        paths = [path for path in self.differentiable() if path in match.of_reference]
+        if unmatched := [
+            subject.operands[path].name for path in match.unmatched if subject.operands[path].requires_grad
+        ]:
+            what = f"the gradients of {some(list(dict.fromkeys(unmatched)), 'weight')}"
+            self.ledger.not_judged(what, Reason.DOES_NOT_APPLY, UNMATCHED)
+        self._differentiate(paths)
+        ours, theirs = (self.forms_of(side, backward=True) for side in (self.example, self.example.reference()))
+        gives_arrays = any(kind == "array" for kind in ours.kinds.values())
+
+        def is_asked_for(path: str) -> bool:
+            operand = subject.operands[path]
+            return operand.requires_grad and not gives_arrays and (operand.is_argument or not subject.is_in_eval_mode)
+
+        missing = [ref.path for ref in theirs.forms if ref.kind == "gradient" and ref not in ours.forms]
+        if dropped := [path for path in missing if not (is_asked_for(path) or ours.is_lost)]:
+            what = f"the gradient of {some([subject.operands[path].name for path in dropped], 'tensor')}"
+            detail = f"the candidate raises {briefly(ours.error)}." if ours.error else NO_GRADIENT
+            self.ledger.not_judged(what, Reason.NOT_ASKED_FOR, detail)
+        self._differentiate([path for path in paths if path not in dropped and Ref("gradient", path) in theirs.forms])
+
+    def _differentiate(self, paths: Sequence[str]) -> None:
+        """These tensors of the reference's, and the candidate's that stand for them."""
+        pairs = (pair for pair in self.example.terms.match.operands if pair[1] in paths)
+        self.judge.subject = self.subject.knowing(
+            differentiated=tuple(dict.fromkeys(p for pair in pairs for p in pair))
+        )
+        self.dimensions = Dimensions(self.subject, self.runner, self.example.reference())
+
+    def prepare(self) -> None:
+        ours, theirs = (self.forms_of(side) for side in (self.example, self.example.reference()))
+        self.agree_on(match=self.example.terms.match.with_outputs(ours, theirs))
+        for path in theirs.caches:
+            self.ledger.not_judged(path, Reason.STATE, CACHE, is_value=True)
+        self._choose_gradients()
+
+    def explore(self) -> None:
+        self.prepare()
+        if not (main := self.main_reference(self.example.reference())):
+            return
+        scales = tuple((ref, scale.unit, scale.eps) for ref, scale in main.expected.scales.items())
+        self._measure(main)
+        self.usual = replace(self.example, terms=replace(self.example.terms, example=scales))
+        is_wrong = self.verdict(self.example).status in FAULTS
+        if is_wrong and self.vary:  # a failure needs its sizes, to be shrunk by
+            self._find_dimensions()
+        self.search.run([self.usual if is_wrong else self.example])
+        is_random = any(each.verdict.why == Reason.RANDOM for each in self.search.tried)
+        if self.vary and not is_random and (self.finds_every_cause or not is_wrong):
+            self._vary(main)
+        self._deny_a_pass_to_a_constant()
+
+    def _find_dimensions(self) -> None:
+        self.dimensions.usual = replace(self.example.reference(), family="probe")
+        self.free = inputs.free_dimensions(self.dimensions)  # type: ignore[arg-type]
+        for each in reversed(self.free):
+            self.usual = self.usual.at(each.axes, each.size)
+
+    def _vary(self, main: Reference[Side]) -> None:
+        self._find_dimensions()
+        subject, usual = self.subject, self.usual
+        if subject.is_large:
+            smaller = self.dimensions.less_work()
+            usual = replace(usual.at(smaller.axes, smaller.size) if smaller.axes else usual, is_forward_only=True)
+            detail = "the call is large, so it got fewer sizes, no other dtype, and gradients on two inputs at most."
+            self.ledger.not_judged("further inputs", Reason.CUT_DOWN, detail)
+        self.search.run(inputs.plan(subject, usual, self.free, main.seen))
+        for dimension in self.free if not subject.is_large else ():
+            self._lengthen(usual, dimension)
+
+    def _lengthen(self, usual: Side, dimension: Dimension) -> None:
+        last, seconds = max(dimension.size, inputs.SIZES[-1]), 0.0
+        for size in inputs.LONG_SIZES:
+            side = inputs.at_size(self.subject, usual, dimension, size)
+            is_slow = seconds * (size / last) ** 2 > LONG_SHARE * self.runner.allowance.seconds
+            if is_slow or not inputs.fits(self.subject, side):
+                what = f"{dimension.words(self.subject)} from {size:,}"
+                self.ledger.not_judged(what, Reason.CUT_DOWN, "it would take too much time or memory.")
+                return
+            self.search.run([side])
+            if self.search.left or (self.search.groups and not self.finds_every_cause):
+                return
+            last, seconds = size, self.search.seconds[-1]
+
+    def _measure(self, main: Reference[Side]) -> None:
+        """The error on the example, and each side's against float64. Gradients that should be zero are left out."""
+        compared = self.judge.compared(main, self.example, Options())
+        if not isinstance(compared, Compared):
+            return
+
+        def largest(errors: dict[Ref, float]) -> float:
+            shares = (each for each in differences_of(errors, main) if not is_noise(each, main))
+            return max((each.share if each.scale else each.error for each in shares), default=0)
+
+        self.details |= {"error": largest(compared.errors), "more_accurate": None}
+        if compared.errors and (both := accuracy.against_float64(self.judge, self.example)):
+            ours, theirs = map(largest, both)
+            closer = "candidate" if CLOSER * ours < theirs else "reference" if CLOSER * theirs < ours else None
+            self.details |= {"candidate_error": ours, "reference_error": theirs, "more_accurate": closer}
+        self.details["lent_weights"] = lends = self.example.terms.match.lends_weights
+        self.ledger.basis = ledger.with_the_reference(
+            self.details["error"], self.details["more_accurate"], has_its_weights=lends
+        )
+
+    def _deny_a_pass_to_a_constant(self) -> None:
+        """Unless for some value there is no one number that lies within the allowed error on every input."""
+        floor, ceiling, count = dict[Ref, float](), dict[Ref, float](), dict[Ref, int]()
+        agreed = [each.variant for each in self.search.tried if each.verdict.status == "ok"]
+        for side in agreed:
+            reference = self.judge.made.get((side.reference(), Options()))
+            for ref, form in reference.seen.forms.items() if isinstance(reference, Reference) else ():
+                assert isinstance(reference, Reference)
+                scale = reference.expected.scale(ref)
+                if ref.kind in ("gradient", "stored") or reference.seen.steps.get(ref) == 0 or 0 in form.shape:
+                    continue
+                if not scale.eps or not math.isfinite(scale.low + scale.high):
+                    if not reference.expected.is_vacuous:
+                        return
+                    continue
+                slack = accuracy.allowed(self.judge, side, reference, ref)
+                count[ref] = count.get(ref, 0) + math.prod(form.shape)
+                floor[ref] = max(floor.get(ref, -math.inf), scale.high - slack)
+                ceiling[ref] = min(ceiling.get(ref, math.inf), scale.low + slack)
+                # A single number is always a constant, so only zero counts against it.
+                if floor[ref] > ceiling[ref] or (
+                    len(agreed) == count[ref] == 1 and not floor[ref] <= 0 <= ceiling[ref]
+                ):
+                    return
+        if agreed and not self.search.groups:
+            self.ledger.not_judged("the answer", Reason.NO_VALUES, CONSTANT, is_value=True)
+
+    def _is_accepted(self, side: Side) -> bool:
+        """By the reference, which must run, and give finite values wherever it does on the example."""
+        reference = self.judge.reference(side.reference())
+        if isinstance(reference, Verdict) or not self.main:
+            return isinstance(reference, Verdict) and reference.status == "untested"
+        given, scales = self.main.expected, reference.expected.scales.items()
+        spoiled = (ref for ref, scale in scales if not math.isfinite(scale.low + scale.high))
+        return not any(math.isfinite(given.scale(ref).low + given.scale(ref).high) for ref in spoiled)
+
+    def verdict(self, variant: Side) -> Verdict:
+        if not variant.is_example and not self._is_accepted(variant):
+            return not_judged(Reason.NOT_AN_INPUT, "the reference does not accept it.")
+        verdict = self.judge.verdict(variant)
+        return replace(verdict, status="refuses") if verdict.status == "raises" and not variant.is_example else verdict
+
+    def is_common(self, variant: Side) -> bool:
+        return variant.is_example or variant in self.search.left
+
+    def may_share_a_cause(self, group: Group[Side], tried: Tried[Side]) -> bool:
+        return group.showing[0].variant.family in ("example", tried.variant.family)
+
+    def causes(self, tried: Tried[Side]) -> list[Cause]:
+        verdict = tried.verdict
+        if verdict.status not in OF_VALUES:
+            return super().causes(tried)
+        if not self.subject.module_names or verdict.differences[0].sharing:
+            return []
+        if verdict.differences[0].ref.is_gradient:  # only ops that both sides run can be held together
+            found = [] if self.example.terms.is_recorded else super().causes(tried)
+            return [cause for cause in found if cause.place.backward][:1]
+        probe = partial(modules.first_to_differ, self.subject, tried.variant, self.passages)
+        module = self.runner.run(probe, runs=WATCHED_RUNS, confirm=False).value
+        return [Cause(Place(Site("", module)))] if module else []
+
+    def faults(self) -> list[Fault]:
+        found = [findings.of_group(self, group) for group in self.search.groups]
+        with suppress(OutOfTime):
+            found += findings.notes(self)
+        return found
+
+    def row(self, tried: Tried[Side]) -> dict[str, Any]:
+        side = tried.variant
+        cut = next((cut for cut in side.sizes if cut.axes == side.resized_axes), None)
+        dimension = next((each.words(self.subject) for each in self.free if each.axes == side.resized_axes), None)
+        own = {"family": side.family, "dimension": dimension, "size": cut and cut.size, "is_shrunk": side.is_shrunk}
+        return super().row(tried) | own

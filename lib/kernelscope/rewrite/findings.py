@@ -1,0 +1,196 @@
+"""What is said of a candidate that differs from its reference, or that refuses some inputs."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from kernelscope.engine import findings
+from kernelscope.engine.judge import SLIGHT
+from kernelscope.engine.observation import Form
+from kernelscope.engine.observe import Options
+from kernelscope.engine.references import RUNS, Reference
+from kernelscope.engine.search import Group, Tried
+from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict, described
+from kernelscope.quantities import format_sizes, join_words, some
+from kernelscope.results.ledger import UNEXPLAINED, Fault, When
+from kernelscope.rewrite import inputs, patterns
+from kernelscope.rewrite.side import Side
+from kernelscope.worker.runner import OutOfTime
+
+if TYPE_CHECKING:
+    from kernelscope.rewrite.check import Same
+
+# The smallest input's values are given if it has no more elements than this.
+MAX_QUOTED_ELEMENTS = 64
+
+ADVICE = {
+    "example": "Compare the two formulas on the smallest input.",
+    "sizes": "Look at the masks, the loops' bounds and any size that is fixed in the code. Or refuse such sizes.",
+    "values": "Look at signs, starting values, epsilons and overflow. If such values cannot occur, pass vary=False.",
+    "layout": "Use the tensor's strides, or call .contiguous() on it first.",
+    "dtype": "Handle that dtype, or refuse it with an exception.",
+    "history": "Look for a cache or a buffer that is kept between calls.",
+}
+OF_A_GRADIENT = "The outputs agree, so look at the backward pass. For inference alone, call ks.same under no_grad."
+IF_LOSSY = " If it is meant to be lossy, pass tolerance=."
+
+
+def _form(form: Form) -> str:
+    return f"{form.shape} {str(form.dtype).removeprefix('torch.')}"
+
+
+def _in_words(check: "Same", tried: Tried[Side]) -> Verdict:
+    """The verdict, with what is known of a difference that is no matter of size."""
+    verdict, side = tried.verdict, tried.variant
+    reference, ours = check.judge.made.get((side.reference(), Options())), check.judge.seen.get(side)
+    if verdict.status not in OF_VALUES or not (ours and isinstance(reference, Reference)):
+        return verdict
+    first, theirs = verdict.differences[0], reference.seen
+    own, other = ours.forms.get(first.ref), theirs.forms.get(first.ref)
+    if first.sharing:
+        shared = first.sharing.replace("this run", "the candidate").replace("the other run", "the reference")
+        return described(verdict, f"shares the memory of {shared}")
+    if first.ref.kind == "tensor" and bool(ours.steps.get(first.ref)) != bool(theirs.steps.get(first.ref)):
+        return described(verdict, f"is written by the {'candidate' if ours.steps.get(first.ref) else 'reference'} only")
+    if not (own and other):
+        return described(verdict, f"is given by the {'candidate' if own else 'reference'} only")
+    if own != other and not math.isfinite(first.error):
+        return described(verdict, f"is {_form(own)}, and the reference's is {_form(other)}")
+    return verdict if math.isfinite(first.error) else described(verdict, "has NaN or infinity in other places")
+
+
+def _by_size(check: "Same", group: Group[Side]) -> tuple[str, int, Tried[Side]]:
+    """The rule for the sizes that fail, its tile, and a failure that is large enough to show where."""
+    first = group.showing[0]
+    dimension = next(each for each in check.free if each.axes == first.variant.resized_axes)
+    at_size = partial(inputs.at_size, check.subject, first.variant, dimension)
+
+    def size_of(side: Side) -> int:
+        return next(cut.size for cut in side.sizes if cut.axes == dimension.axes)
+
+    def judged() -> dict[int, Tried[Side]]:
+        along = (each for each in check.search.tried if each.variant.resized_axes == dimension.axes)
+        whole = (each for each in along if each.variant == at_size(size_of(each.variant)))
+        return {size_of(each.variant): each for each in whole if each.verdict.status in ("ok", *FAULTS)}
+
+    def add(size: int) -> None:
+        side = at_size(size)
+        if all(each.variant != side for each in check.search.tried) and inputs.fits(check.subject, side):
+            check.search.tried.append(Tried(side, check.verdict(side)))
+
+    with suppress(OutOfTime):
+        for size in patterns.TELLING_SIZES if check.subject.is_small else ():
+            add(size)
+        least = min(size for size, each in judged().items() if each.verdict.status != "ok")
+        shrunk = size_of(group.smallest.variant)
+        for size in {shrunk, shrunk - 1} - {0, dimension.size} if shrunk <= least else ():
+            add(size)
+    is_wrong = {size: each.verdict.status != "ok" for size, each in judged().items()} | {dimension.size: False}
+    rule, tile = patterns.of_sizes(is_wrong, dimension.size)
+    alike = {size: each for size, each in judged().items() if each.symptom == first.symptom and size > max(tile, 8)}
+    return f"where {dimension.words(check.subject)} {rule}", tile, alike[min(alike)] if alike else first
+
+
+def _condition(side: Side) -> str:
+    if side.is_example:
+        return "with your inputs as they are"
+    return {"history": side.label, "dtype": f"in {side.label}"}.get(side.family, f"with {side.label}")
+
+
+def _smallest(check: "Same", side: Side) -> dict[str, Any]:
+    values = {each.name: side.of(each) for each in check.subject.arguments}
+    is_short = sum(each.numel() for each in values.values()) <= MAX_QUOTED_ELEMENTS
+    quoted = {name: each.tolist() for name, each in values.items() if is_short and not each.is_complex()}
+    return {"smallest": {name: list(each.shape) for name, each in values.items()}, "smallest_values": quoted or None}
+
+
+def _advice(check: "Same", tried: Tried[Side]) -> str:
+    side, match = tried.variant, tried.variant.terms.match
+    first = next(iter(tried.verdict.differences), None) if tried.verdict.status in OF_VALUES else None
+    if not side.is_example:
+        return ADVICE[side.family]
+    if not first:
+        return "Fix that first."
+    if match.differing:
+        names = some([check.subject.operands[path].name for path in match.differing], "weight")
+        return f"The two sides hold other values in {names}. Load the same weights into both, unless that is meant."
+    if first.sharing or first.ref.kind == "tensor":
+        return "Write to the same arguments as the reference does, and return a view only where it does."
+    is_slight = first.share < UNEXPLAINED * 10 and not side.terms.tolerance
+    return OF_A_GRADIENT if first.ref.is_gradient else ADVICE["example"] + IF_LOSSY * is_slight
+
+
+def of_group(check: "Same", group: Group[Side]) -> Fault:
+    shown, subject, tile, where = group.showing[0], check.subject, 0, ""
+    first, condition = shown, _condition(shown.variant)
+    if shown.variant.resized_axes and not check.search.groups[0].showing[0].variant.is_example:
+        condition, tile, shown = _by_size(check, group)
+    pattern = condition
+    with suppress(OutOfTime):
+        if shown.verdict.status in OF_VALUES and not (difference := shown.verdict.differences[0]).sharing:
+            probe = partial(patterns.wrong_elements, check.judge.observe, subject, shown.variant, difference.ref)
+            if (mask := check.runner.run(probe, runs=2 * RUNS, confirm=False).value) is not None and mask.any():
+                where = patterns.of_elements(mask, tile)
+                title = f"{difference.ref.name(subject)} {tuple(mask.shape)}, {_condition(shown.variant)}"
+                elements = {"title": title, "shape": list(mask.shape), "rows": patterns.as_map(mask)}
+                check.details.setdefault("wrong_elements", elements)
+    verdict = _in_words(check, shown)
+    verdict = described(verdict, f"{verdict.differences[0]}, {where}") if where else verdict
+    summary = findings.what_happens(subject, "The candidate", verdict, condition)
+    data = _smallest(check, group.smallest.variant)
+    if group.smallest.variant.sizes != first.variant.sizes or first.variant.family == "sizes":
+        shapes = join_words([f"{name} {tuple(shape)}" for name, shape in data["smallest"].items()])
+        summary += f" The smallest input that shows it is {shapes}."
+    when = When.AS_GIVEN if first.variant.is_example else When.ORDINARY
+    # Without an op or a module, the kind of input tells one cause from another.
+    why = ":".join(filter(None, [first.symptom[1], first.variant.family]))
+    return findings.fault_of(
+        check.name,
+        check.examination,
+        replace(group, smallest=shown),
+        when,
+        summary=summary,
+        advice=_advice(check, first),
+        why=why,
+        pattern=", ".join(filter(None, [pattern, where])),
+        **data,
+    )
+
+
+def _note(check: "Same", kind: str, summary: str, advice: str, **data: Any) -> Fault:
+    key, cause = f"{kind}:{check.examination.name}:{check.name}", f"{check.name}:{kind}"
+    return Fault(kind=kind, when=When.REMARK, key=key, cause=cause, summary=summary, advice=advice, data=data)
+
+
+def _refusals(check: "Same") -> list[Fault]:
+    refused = [each for each in check.search.tried if each.verdict.status == "refuses"]
+    if not refused:
+        return []
+    rows, takes, sentences = [row for row in check.rows() if not row["is_shrunk"]], {}, []
+    for dimension in check.free:
+        along = {row["size"]: row["status"] for row in rows if row["dimension"] == dimension.words(check.subject)}
+        if "refuses" in along.values():
+            along[dimension.size] = "ok"
+            name = dimension.words(check.subject)
+            takes[name] = sorted(size for size, status in along.items() if status == "ok")
+            sentences.append(f"Of those tried for {name}, it takes {format_sizes(takes[name], sorted(along))}.")
+    labels = [each.variant.label for each in refused]
+    if others := [each.variant.label for each in refused if not each.variant.resized_axes]:
+        sentences.append(f"It does not take: {some(others, 'input')}.")
+    first = findings.sentence(f"The candidate refuses some inputs: {findings.briefly(refused[0].verdict.detail)}")
+    advice = "Nothing, if it never gets such inputs."
+    return [_note(check, "refuses", " ".join([first, *sentences]), advice, takes=takes, refused=labels)]
+
+
+def notes(check: "Same") -> list[Fault]:
+    found, details = _refusals(check), check.details
+    if check.example.terms.match.lends_weights:
+        summary = "The two models were initialised apart, so the candidate ran with the reference's weights."
+        found.append(_note(check, "other_weights", summary, "If it should have loaded those weights, it has not."))
+    if details.get("more_accurate") == "candidate" and details["error"] > SLIGHT and not check.search.groups:
+        errors = f"{details['reference_error']:.1e}, and the candidate by {details['candidate_error']:.1e}"
+        summary = f"The reference is the less accurate: it is off its own float64 run by {errors}."
+        found.append(_note(check, "more_accurate", summary, "Nothing, unless you need the reference's own rounding."))
+    return found

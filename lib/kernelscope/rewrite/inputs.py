@@ -1,0 +1,125 @@
+"""The inputs that expose a kernel, made from one example."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from kernelscope.call.subject import Subject
+from kernelscope.checks.layouts.catalogue import CONTIGUOUS, LAYOUTS
+from kernelscope.engine.dimensions.finder import Dimension, Dimensions
+from kernelscope.engine.dimensions.resizing import Cut
+from kernelscope.engine.observation import Observation
+from kernelscope.quantities import some
+from kernelscope.rewrite.matching import is_constant
+from kernelscope.rewrite.side import Side
+from kernelscope.rewrite.values import BEYOND_THE_RANGE, CHANGES, UNEVEN, ZEROS
+
+# 1, primes, and each side of the usual tiles. A large call gets fewer.
+SIZES, FEW_SIZES = (1, 2, 3, 7, 16, 31, 33, 64, 67), (1, 7, 33)
+
+# Several tiles of any size, each tried only if the one before it was quick.
+LONG_SIZES = (129, 257, 1031, 4099)
+
+# All free dimensions get one of these at once, so that each ends in a partial tile and no two are equal.
+PRIMES = (37, 19, 5, 11, 3, 13)
+
+# No input grows beyond this many elements, or twice its own size if that is more.
+MAX_ELEMENTS = 2**21
+
+# Up to this many arguments are also varied one at a time, since the reference may not accept a change to all.
+MAX_VARIED_SINGLY = 4
+
+OF_ARGUMENTS = ("channels_last", "transposed", "stepped", "cropped", "unaligned")
+OF_INCOMING = ("transposed", "stepped", "expanded first", "expanded last")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def free_dimensions(dimensions: Dimensions[Side]) -> list[Dimension]:
+    """A size of 1 changes in all arguments that have it, since broadcasting is another feature than a batch."""
+    found = (each for size, axes in dimensions.axes_by_size().items() for each in dimensions.among(axes, size))
+    free = [each for each in found if each.other]
+    return [each for each in free if each.size > 1 or not any(set(each.axes) < set(other.axes) for other in free)]
+
+
+def fits(subject: Subject, side: Side) -> bool:
+    sizes = {axis: cut.size for cut in side.sizes for axis in cut.axes}
+    for path in {axis.path for axis in sizes}:
+        values = subject.operands[path].values
+        elements = math.prod(sizes.get((path, dim), size) for dim, size in enumerate(values.shape))  # type: ignore[call-overload]
+        if elements > max(MAX_ELEMENTS, 2 * values.numel()):
+            return False
+    return True
+
+
+def at_size(subject: Subject, usual: Side, dimension: Dimension, size: int) -> Side:
+    label = f"{dimension.words(subject)} at {size:,}"
+    return replace(usual.at(dimension.axes, size), family="sizes", label=label, resized_axes=dimension.axes)
+
+
+def _sizes(subject: Subject, usual: Side, free: Sequence[Dimension]) -> Iterator[Side]:
+    for dimension in free:
+        sizes = FEW_SIZES if subject.is_large else (*SIZES, dimension.size - 1, dimension.size + 1)
+        wanted = sorted({*sizes, dimension.other or 0} - {0, dimension.size})
+        yield from (at_size(subject, usual, dimension, size) for size in wanted)
+    if len(free) > 1:
+        odd = replace(usual, family="sizes", label="prime sizes throughout", is_forward_only=False)
+        for cut, size in zip(sorted(usual.sizes, key=lambda cut: -cut.size), PRIMES, strict=False):
+            odd = odd.at(cut.axes, min(size, 2 * cut.size + 1) if subject.is_large else size)
+        yield odd
+
+
+def _groups(subject: Subject, paths: Sequence[str]) -> Iterator[tuple[tuple[str, ...], str]]:
+    singly = [(path,) for path in paths] if 1 < len(paths) <= MAX_VARIED_SINGLY and subject.is_small else []
+    for group in [*singly, tuple(paths)] if paths else ():
+        yield group, some([subject.operands[path].name for path in group], "tensor")
+
+
+def _values(subject: Subject, usual: Side) -> Iterator[Side]:
+    """A lossy rewrite is made for a range of values, and is kept to it."""
+    usual, match = replace(usual, family="values"), usual.terms.match
+    for change in CHANGES if usual.terms.tolerance else CHANGES | BEYOND_THE_RANGE:
+        # A root or a norm has no gradient at zero.
+        side = replace(usual, change=change, is_forward_only=usual.is_forward_only or change == ZEROS)
+        for group, names in _groups(subject, usual.terms.data):
+            yield replace(side, within=group, label=f"{change} in {names}")
+    # A new norm's weights are ones and zeros, which hide what is done with them.
+    weights = [each for each in subject.with_role("parameter") if each.path in match.of_reference]
+    even = tuple(each.path for each in weights if each.values.is_floating_point() and is_constant(each.values))
+    if even and not match.unmatched and not subject.is_in_eval_mode:
+        yield replace(usual, change=UNEVEN, within=even, label="uneven values in the weights that are constant")
+
+
+def _layouts(subject: Subject, usual: Side, seen: Observation) -> Iterator[Side]:
+    usual = replace(usual, family="layout")
+    yield replace(usual, layout=CONTIGUOUS, label="contiguous tensors")
+    for layout in LAYOUTS:
+        shapes = {each.path: usual.of(each).shape for each in subject.arguments if layout.name in OF_ARGUMENTS}
+        for group, names in _groups(subject, [path for path, shape in shapes.items() if layout.geometry(shape)]):
+            yield replace(usual, layout=layout.name, within=group, label=f"{names} {layout.name}")
+        if layout.name in OF_INCOMING and usual.differentiates and any(map(layout.geometry, seen.incoming.values())):
+            yield replace(usual, layout=layout.name, label=f"the incoming gradient {layout.name}")
+
+
+def _dtypes(subject: Subject, usual: Side) -> Iterator[Side]:
+    given = next((each.values.dtype for each in subject.arguments if each.values.dtype in DTYPES), None)
+    for dtype in DTYPES if given and not (usual.terms.tolerance or subject.is_large) else ():
+        if given and dtype != given:
+            yield replace(usual, family="dtype", dtypes=(given, dtype), label=str(dtype).removeprefix("torch."))
+
+
+def _histories(subject: Subject, usual: Side, free: Sequence[Dimension]) -> Iterator[Side]:
+    after = replace(usual, family="history", history="after another call", label="after a call on other values")
+    yield after
+    yield replace(after, history="before another call", label="followed by a call on other values")
+    for each in free[:1] if subject.is_large else free:
+        label = f"after a call with {each.words(subject)} at {each.other}"
+        yield replace(after, other_size=Cut(each.axes, each.other or 0), label=label)
+
+
+def plan(subject: Subject, usual: Side, free: Sequence[Dimension], seen: Observation) -> list[Side]:
+    """All but the long sizes. `seen` is the reference's run on the example."""
+    planned = [*_sizes(subject, usual, free), *_values(subject, usual), *_layouts(subject, usual, seen)]
+    planned += [*_dtypes(subject, usual), *_histories(subject, usual, free)]
+    return [side for side in planned if fits(subject, side)]

@@ -1,0 +1,99 @@
+"""Other values for a tensor, made from those of the example."""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelscope.call.operands import Operand
+from kernelscope.engine.compare import magnitude
+from kernelscope.engine.observation import workable
+from kernelscope.rewrite.matching import is_constant
+
+# exp overflows float32 from 89, and an epsilon of 1e-5 or 1e-6 outweighs the square of a tiny value.
+LARGE, TINY = 100, 1e-4
+
+# So many times their spread from zero, values make E[x²] - E[x]² lose a float32's digits, and exp underflow.
+FAR = 1000
+
+# From here on a value is a mask's, such as -1e4 or -1e9.
+MASKING = 1e4
+
+# As a share of the largest element, enough to part equal float32 values, and too little to change a smooth result.
+NUDGE = 1e-3
+
+
+def generator_for(path: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(path.encode()))
+
+
+def _uniform(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.rand(tuple(shape), generator=generator, dtype=torch.float32, device="cpu").to(like.device)
+
+
+def holds_data(operand: Operand) -> bool:
+    """Whether any numbers would do there. Masks, labels, indices and single settings keep theirs."""
+    values = operand.values
+    if not values.is_floating_point() or values.element_size() < 2 or not values.ndim or not values.numel():
+        return False
+    is_binary = bool(((values == 0) | (values == 1)).all()) and not is_constant(values)
+    is_masking = not values.isfinite().all() or (float(values.min()) <= -MASKING and bool((values == 0).any()))
+    return not (is_binary or is_masking or "mask" in operand.name.lower() or operand.role == "out")
+
+
+def drawn_like(values: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """New values of the same distribution and range. Repeated ones would hide a wrong index, and make ties."""
+    known = workable(values).flatten()
+    known = known[:: 1 + len(known) // 2**16].sort().values
+    at = _uniform(shape, values, generator) * (len(known) - 1)
+    return torch.lerp(known[at.floor().long()], known[at.ceil().long()], at.frac().to(known.dtype)).to(values.dtype)
+
+
+def nudged(values: Tensor, is_forward: bool, generator: torch.Generator) -> Tensor:
+    """Off any kink or tie. Unlike jitter it moves zeros and whole numbers too."""
+    step = max(NUDGE, 4 * torch.finfo(values.dtype).eps) * (magnitude(values) or 1) * (1 if is_forward else -1)
+    return (values + step * (2 * _uniform(values.shape, values, generator) - 1)).to(values.dtype)
+
+
+def _uneven(values: Tensor, noise: Tensor) -> Tensor:
+    return (values if values.any() else values + 1) * (0.5 + noise)
+
+
+def _of_both_signs(values: Tensor, noise: Tensor) -> Tensor:
+    return torch.where(noise < 0.5, values, -values)
+
+
+def _with_zeros(values: Tensor, noise: Tensor) -> Tensor:
+    """Here and there, and in all of the first row."""
+    zeros = noise < 0.25
+    zeros[(0,) * max(1, values.ndim - 1)] = True
+    return values.masked_fill(zeros, 0)
+
+
+def _unit(values: Tensor) -> Tensor:
+    return values / (float(values.square().mean().sqrt()) or 1)
+
+
+UNEVEN, ZEROS = "uneven values", "zeros"
+
+# Each takes the values, and uniform noise of their shape.
+CHANGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    UNEVEN: _uneven,
+    "values of both signs": _of_both_signs,
+    "negative values": lambda values, _: -values.abs(),
+    "tiny values": lambda values, _: TINY * _unit(values),
+    ZEROS: _with_zeros,
+}
+BEYOND_THE_RANGE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "larger values": lambda values, noise: LARGE**0.5 * _of_both_signs(_unit(values), noise),
+    "large values": lambda values, _: LARGE * _unit(values),
+    "large values of both signs": lambda values, noise: LARGE * _of_both_signs(_unit(values), noise),
+    "values far above zero": lambda values, _: _unit(values) + FAR,
+    "values far below zero": lambda values, _: _unit(values) - FAR,
+}
+
+
+def changed(values: Tensor, change: str, generator: torch.Generator) -> Tensor:
+    noise = _uniform(values.shape, values, generator)
+    return (CHANGES | BEYOND_THE_RANGE)[change](workable(values), noise).to(values.dtype)
