@@ -47,10 +47,7 @@ def _as_one(parts: list[Result], name: str) -> Result:
     found = list({(each.key, each.cause): each for each in reversed(whole.findings)}.values())[::-1]
     word = ledger.verdict(found, whole.untested, decided=whole.decided)
     judged = sum(ledger.agreed(part.ledger) for part in parts)
-    basis = ledger.with_the_reference(
-        worst.get("error", 0), worst.get("more_accurate"), has_its_weights=worst.get("lent_weights", False)
-    )
-    summary = ledger.first_line(word, found, judged, [Same.title], basis)
+    summary = ledger.first_line(word, found, judged, [Same.title], ledger.with_the_reference(worst))
     return replace(whole, summary=summary, findings=found, details=worst | {"verdict": word, "judged": judged})
 
 

@@ -3,10 +3,10 @@
 A check only reports. Every severity, first line and exit status is decided here.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from kernelscope.quantities import join_words, plural, some
 from kernelscope.results.finding import Finding, Severity, Untested
@@ -194,12 +194,19 @@ def verdict(findings: Sequence[Finding], untested: Sequence[Untested], *, decide
     return CAUTION if any(each.label == "warning" and _is_about_an_answer(each) for each in findings) else CORRECT
 
 
-def with_the_reference(error: float, more_accurate: str | None, *, has_its_weights: bool = False) -> str:
-    """The basis of a pass of two callables. `error` is the largest on the examples, as a share of its value."""
-    weights = ", whose weights it was given" if has_its_weights else ""
-    off = f"they differ by at most {error:.1e} of a value's largest element" if error else "they are equal"
-    closer = f", and the {more_accurate} is the closer to float64" if more_accurate else ""
-    return f"It was compared with the reference{weights}. On your inputs {off}{closer}."
+def with_the_reference(measured: Mapping[str, Any]) -> str:
+    """The basis of a pass of two callables, from the `details` of `ks.same`."""
+    weights = ", whose weights it was given" if measured.get("lent_weights") else ""
+    opening, error = f"It was compared with the reference{weights}. On your inputs they", measured.get("error")
+    if not error:
+        return f"{opening} are equal."
+    off = f"{opening} differ by at most {error:.1e} of a value's largest element"
+    if measured.get("tolerance"):
+        return f"{off}, within your tolerance."
+    if error >= UNEXPLAINED:
+        return f"{off}, which rounding or a tie explains."
+    closer = measured.get("more_accurate")
+    return f"{off}, and the {closer} is the closer to float64." if closer else f"{off}."
 
 
 def first_line(

@@ -33,7 +33,7 @@ from kernelscope.rewrite.values import holds_data
 from kernelscope.worker.runner import OutOfTime
 
 # A longer size is tried if, at a cost that grows with its square, it would take at most this share of the allowance.
-LONG_SHARE = 1 / 25
+LONG_SHARE = 1 / 40
 
 # One side is the more accurate if the other's error is this many times its own.
 CLOSER = 1.5
@@ -41,6 +41,7 @@ CLOSER = 1.5
 NO_GRAD = "you called it under no_grad."
 NO_GRADIENT = "the candidate gives none, and your example asks for none."
 UNMATCHED = "the other side has no weight with the same values."
+BRIEF = "the call is large, so it got fewer sizes, no other dtype, and gradients on few inputs."
 CONSTANT = "zeros or one constant would have passed too. Use real weights and inputs, or a smaller tolerance."
 
 
@@ -144,18 +145,35 @@ class Same(Checking[Side]):
 
     def _vary(self, main: Reference[Side]) -> None:
         self._find_dimensions()
-        subject, usual = self.subject, self.usual
-        if subject.is_large:
-            smaller = self.dimensions.less_work()
-            usual = replace(usual.at(smaller.axes, smaller.size) if smaller.axes else usual, is_forward_only=True)
-            detail = "the call is large, so it got fewer sizes, no other dtype, and gradients on two inputs at most."
-            self.ledger.not_judged("further inputs", Reason.CUT_DOWN, detail)
-        self.search.run(inputs.plan(subject, usual, self.free, main.seen))
-        for dimension in self.free if not subject.is_large else ():
+        subject, usual = self.subject, self._cut_down()
+        is_brief = subject.is_large and (usual == self.usual or bool(subject.with_role("parameter")))
+        if is_brief:
+            usual = replace(usual, is_forward_only=True)
+            self.ledger.not_judged("further inputs", Reason.CUT_DOWN, BRIEF)
+        # Dimensions that can change apart change together only for a candidate that needs them equal.
+        joint = [each for each in self.free if any(set(other.axes) < set(each.axes) for other in self.free)]
+        free = [each for each in self.free if each not in joint]
+        self.search.run(inputs.plan(subject, usual, free, main.seen, is_brief))
+        refused = {
+            axis for each in self.search.tried if each.verdict.status == "refuses" for axis in each.variant.resized_axes
+        }
+        joint = [each for each in joint if refused.intersection(each.axes)]
+        self.search.run(side for each in joint for side in inputs.along(subject, usual, each, is_brief))
+        for dimension in () if is_brief else free + joint:
             self._lengthen(usual, dimension)
 
+    def _cut_down(self) -> Side:
+        """The example with its long dimensions shortened, to make the other inputs from, if it passes like that."""
+        smaller = replace(self.usual, family="sizes", label="shorter sizes throughout")
+        for cut in () if self.subject.is_small else self.usual.sizes:
+            smaller = smaller.at(cut.axes, min(cut.size, inputs.SHORT if cut.axes[0].dim else inputs.SHORT_BATCH))
+        if smaller.sizes == self.usual.sizes:
+            return self.usual
+        self.search.run([smaller])
+        return smaller if Tried(smaller, Verdict("ok")) in self.search.tried else self.usual
+
     def _lengthen(self, usual: Side, dimension: Dimension) -> None:
-        last, seconds = max(dimension.size, inputs.SIZES[-1]), 0.0
+        last, seconds = inputs.SIZES[-1], 0.0
         for size in inputs.LONG_SIZES:
             side = inputs.at_size(self.subject, usual, dimension, size)
             is_slow = seconds * (size / last) ** 2 > LONG_SHARE * self.runner.allowance.seconds
@@ -183,10 +201,9 @@ class Same(Checking[Side]):
             ours, theirs = map(largest, both)
             closer = "candidate" if CLOSER * ours < theirs else "reference" if CLOSER * theirs < ours else None
             self.details |= {"candidate_error": ours, "reference_error": theirs, "more_accurate": closer}
-        self.details["lent_weights"] = lends = self.example.terms.match.lends_weights
-        self.ledger.basis = ledger.with_the_reference(
-            self.details["error"], self.details["more_accurate"], has_its_weights=lends
-        )
+        terms = self.example.terms
+        self.details |= {"lent_weights": terms.match.lends_weights, "tolerance": terms.tolerance}
+        self.ledger.basis = ledger.with_the_reference(self.details)
 
     def _deny_a_pass_to_a_constant(self) -> None:
         """Unless for some value there is no one number that lies within the allowed error on every input."""

@@ -1,12 +1,14 @@
 """The inputs that expose a kernel, made from one example."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.layouts.catalogue import CONTIGUOUS, LAYOUTS
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
 from kernelscope.engine.dimensions.resizing import Cut
@@ -14,7 +16,7 @@ from kernelscope.engine.observation import Observation
 from kernelscope.quantities import some
 from kernelscope.rewrite.matching import is_constant
 from kernelscope.rewrite.side import Side
-from kernelscope.rewrite.values import BEYOND_THE_RANGE, CHANGES, UNEVEN, ZEROS
+from kernelscope.rewrite.values import BEYOND_THE_RANGE, BOTH_SIGNS, CHANGES, UNEVEN, ZEROS
 
 # 1, primes, and each side of the usual tiles. A large call gets fewer.
 SIZES, FEW_SIZES = (1, 2, 3, 7, 16, 31, 33, 64, 67), (1, 7, 33)
@@ -25,6 +27,9 @@ LONG_SIZES = (129, 257, 1031, 4099)
 # All free dimensions get one of these at once, so that each ends in a partial tile and no two are equal.
 PRIMES = (37, 19, 5, 11, 3, 13)
 
+# A call that is not small is cut to these sizes, and the other inputs are made from that.
+SHORT, SHORT_BATCH = 64, 4
+
 # No input grows beyond this many elements, or twice its own size if that is more.
 MAX_ELEMENTS = 2**21
 
@@ -33,6 +38,10 @@ MAX_VARIED_SINGLY = 4
 
 OF_ARGUMENTS = ("channels_last", "transposed", "stepped", "cropped", "unaligned")
 OF_INCOMING = ("transposed", "stepped", "expanded first", "expanded last")
+
+# Where a call has none of these ops and no floats, its whole numbers are data.
+INDEXING = re.compile(r"index|gather|scatter|embedding|take|put|bincount|one_hot|shift|repeat|_local_scalar")
+
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -58,15 +67,20 @@ def at_size(subject: Subject, usual: Side, dimension: Dimension, size: int) -> S
     return replace(usual.at(dimension.axes, size), family="sizes", label=label, resized_axes=dimension.axes)
 
 
-def _sizes(subject: Subject, usual: Side, free: Sequence[Dimension]) -> Iterator[Side]:
+def along(subject: Subject, usual: Side, dimension: Dimension, is_brief: bool) -> list[Side]:
+    own = dimension.size
+    sizes = {*FEW_SIZES, own + 1} if is_brief else {*SIZES, own - 1, own + 1, dimension.other or 0}
+    sides = (at_size(subject, usual, dimension, size) for size in sorted(sizes - {0, own}))
+    return [side for side in sides if fits(subject, side)]
+
+
+def _sizes(subject: Subject, usual: Side, free: Sequence[Dimension], is_brief: bool) -> Iterator[Side]:
     for dimension in free:
-        sizes = FEW_SIZES if subject.is_large else (*SIZES, dimension.size - 1, dimension.size + 1)
-        wanted = sorted({*sizes, dimension.other or 0} - {0, dimension.size})
-        yield from (at_size(subject, usual, dimension, size) for size in wanted)
+        yield from along(subject, usual, dimension, is_brief)
     if len(free) > 1:
         odd = replace(usual, family="sizes", label="prime sizes throughout", is_forward_only=False)
         for cut, size in zip(sorted(usual.sizes, key=lambda cut: -cut.size), PRIMES, strict=False):
-            odd = odd.at(cut.axes, min(size, 2 * cut.size + 1) if subject.is_large else size)
+            odd = odd.at(cut.axes, min(size, 2 * cut.size + 1) if is_brief else size)
         yield odd
 
 
@@ -84,6 +98,11 @@ def _values(subject: Subject, usual: Side) -> Iterator[Side]:
         side = replace(usual, change=change, is_forward_only=usual.is_forward_only or change == ZEROS)
         for group, names in _groups(subject, usual.terms.data):
             yield replace(side, within=group, label=f"{change} in {names}")
+    if not any(is_inexact(each.values) for each in subject.operands.values()):
+        signed = [each.path for each in subject.arguments if each.values.dtype.is_signed and each.values.ndim]
+        is_indexing = any(map(INDEXING.search, subject.behavior.op_names))
+        for group, names in _groups(subject, [] if is_indexing else signed):
+            yield replace(usual, change=BOTH_SIGNS, within=group, label=f"{BOTH_SIGNS} in {names}")
     # A new norm's weights are ones and zeros, which hide what is done with them.
     weights = [each for each in subject.with_role("parameter") if each.path in match.of_reference]
     even = tuple(each.path for each in weights if each.values.is_floating_point() and is_constant(each.values))
@@ -104,7 +123,7 @@ def _layouts(subject: Subject, usual: Side, seen: Observation) -> Iterator[Side]
 
 def _dtypes(subject: Subject, usual: Side) -> Iterator[Side]:
     given = next((each.values.dtype for each in subject.arguments if each.values.dtype in DTYPES), None)
-    for dtype in DTYPES if given and not (usual.terms.tolerance or subject.is_large) else ():
+    for dtype in DTYPES:
         if given and dtype != given:
             yield replace(usual, family="dtype", dtypes=(given, dtype), label=str(dtype).removeprefix("torch."))
 
@@ -113,13 +132,14 @@ def _histories(subject: Subject, usual: Side, free: Sequence[Dimension]) -> Iter
     after = replace(usual, family="history", history="after another call", label="after a call on other values")
     yield after
     yield replace(after, history="before another call", label="followed by a call on other values")
-    for each in free[:1] if subject.is_large else free:
+    for each in free:
         label = f"after a call with {each.words(subject)} at {each.other}"
         yield replace(after, other_size=Cut(each.axes, each.other or 0), label=label)
 
 
-def plan(subject: Subject, usual: Side, free: Sequence[Dimension], seen: Observation) -> list[Side]:
+def plan(subject: Subject, usual: Side, free: Sequence[Dimension], seen: Observation, is_brief: bool) -> list[Side]:
     """All but the long sizes. `seen` is the reference's run on the example."""
-    planned = [*_sizes(subject, usual, free), *_values(subject, usual), *_layouts(subject, usual, seen)]
-    planned += [*_dtypes(subject, usual), *_histories(subject, usual, free)]
+    planned = [*_sizes(subject, usual, free, is_brief), *_values(subject, usual), *_layouts(subject, usual, seen)]
+    planned += _histories(subject, usual, free[:1] if is_brief else free)
+    planned += () if is_brief or usual.terms.tolerance else _dtypes(subject, usual)
     return [side for side in planned if fits(subject, side)]

@@ -75,12 +75,12 @@ def _unit(values: Tensor) -> Tensor:
     return values / (float(values.square().mean().sqrt()) or 1)
 
 
-UNEVEN, ZEROS = "uneven values", "zeros"
+UNEVEN, BOTH_SIGNS, ZEROS = "uneven values", "values of both signs", "zeros"
 
 # Each takes the values, and uniform noise of their shape.
 CHANGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     UNEVEN: _uneven,
-    "values of both signs": _of_both_signs,
+    BOTH_SIGNS: _of_both_signs,
     "negative values": lambda values, _: -values.abs(),
     "tiny values": lambda values, _: TINY * _unit(values),
     ZEROS: _with_zeros,
