@@ -25,7 +25,7 @@ dependencies:
   - papermill>=2.6
   - pillow>=10
   - platformdirs>=4
-  - psutil>=5.9
+  - psutil>=6
   - pydantic>=2.7
   - python-xxhash>=3
   - pyyaml>=6

@@ -11,6 +11,8 @@ from .api.check import check_layouts as check_layouts
 from .api.investigate import investigate as investigate
 from .api.same import record as record
 from .api.same import same as same
+from .checks.runs.ranks import check_ranks as check_ranks
+from .checks.runs.resume import check_resume as check_resume
 from .errors import KernelscopeError as KernelscopeError
 from .measure.compare import compare as compare
 from .measure.strides import explain_strides as explain_strides

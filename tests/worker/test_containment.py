@@ -244,13 +244,13 @@ def test_landlock_alone_protects_the_files_and_the_result_says_what_it_cannot_se
 
 def test_without_any_guard_python_is_redirected_and_the_result_says_what_was_not_guarded(monkeypatch, forks):
     monkeypatch.setattr(seccomp, "install", lambda read_only: None)
-    monkeypatch.setattr(landlock, "restrict_to", lambda places: False)
+    monkeypatch.setattr(landlock, "restrict_to", lambda places, **_: False)
     result = checked(append)
     assert (result.ok, [item.essential for item in result.untested]) == (True, [False])
 
 
 def test_a_worker_that_cannot_be_contained_runs_nothing_and_blames_nobody(monkeypatch, forks):
-    monkeypatch.setattr(landlock, "restrict_to", lambda places: 1 / 0)
+    monkeypatch.setattr(landlock, "restrict_to", lambda places, **_: 1 / 0)
     assert "ZeroDivisionError" in reason_for_no_verdict(checked(append))
 
 

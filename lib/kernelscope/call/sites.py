@@ -77,7 +77,7 @@ def from_the_top(run: Callable[[], Any]) -> Any:
     return run()
 
 
-def _is_worth_citing(file: str) -> bool:
+def is_worth_citing(file: str) -> bool:
     return file.startswith((f"{_TORCH}optim/", _UNDER_STUDY)) or not file.startswith((_TORCH, _PACKAGE))
 
 
@@ -90,7 +90,7 @@ def _site(op: str, frames: Iterable[tuple[FrameType, int]], module_names: Mappin
             break
         if frame.f_code is nn.Module._call_impl.__code__:
             module = module or module_names.get(id(vars(type(own := frame.f_locals["self"])).get("_clone_of", own)))
-        elif not source and _is_worth_citing(file):
+        elif not source and is_worth_citing(file):
             if file.startswith(LIBRARIES):
                 library = library or cite(file, line)
             else:

@@ -89,7 +89,7 @@ def _put_attributes(value: Any, entries: dict[Any, Any]) -> None:
             own[name] = item
 
 
-def _read(variable: Variable) -> Any:
+def read_variable(variable: Variable) -> Any:
     if isinstance(variable.scope, CellType):
         with suppress(ValueError):
             return variable.scope.cell_contents
@@ -97,7 +97,7 @@ def _read(variable: Variable) -> Any:
     return variable.scope.get(variable.name, _MISSING)
 
 
-def _write(variable: Variable, value: Any) -> None:
+def write_variable(variable: Variable, value: Any) -> None:
     if isinstance(variable.scope, CellType):
         variable.scope.cell_contents = value
     else:
@@ -160,7 +160,7 @@ class PythonState:
         if not self._has_remembered:
             self._has_remembered = True
             self._remember_holders()
-            self._variables = [(variable, _read(variable)) for variable in self._reached.variables.values()]
+            self._variables = [(variable, read_variable(variable)) for variable in self._reached.variables.values()]
             self._remember_arrays(written)
 
     def _remember_holders(self) -> None:
@@ -230,8 +230,8 @@ class PythonState:
                     for rest, tensor in held_tensors(item, "").items():
                         yield place[0] + rest, place[1] + rest, tensor
         for variable, before in self._variables:
-            if _read(variable) is not before:
-                for rest, tensor in held_tensors(_read(variable), "").items():
+            if read_variable(variable) is not before:
+                for rest, tensor in held_tensors(read_variable(variable), "").items():
                     yield variable.path + rest, variable.name + rest, tensor
 
     def written_numbers(self) -> Iterator[tuple[str, str, Any]]:
@@ -264,8 +264,8 @@ class PythonState:
                 undo.callback(holder.put, holder.before)
         for variable, value in self._variables:
             if swapped(value) is not value:
-                _write(variable, swapped(value))
-                undo.callback(_write, variable, value)
+                write_variable(variable, swapped(value))
+                undo.callback(write_variable, variable, value)
         for function in (node.value for node in reached.of_type(FunctionType)):
             if id(function) in holding and function.__defaults__:
                 undo.callback(setattr, function, "__defaults__", function.__defaults__)
@@ -280,8 +280,10 @@ class PythonState:
             if everything or always:
                 _shorten(container, length)
         for variable, before in self._variables:
-            if _read(variable) is not before and (everything or held_tensors([before, _read(variable)])):
-                _write(variable, before)
+            if read_variable(variable) is not before and (
+                everything or held_tensors([before, read_variable(variable)])
+            ):
+                write_variable(variable, before)
         for node, values in self._arrays:
             if _differs(node.value, values):
                 node.value[...] = values

@@ -30,6 +30,7 @@ from kernelscope.results.result import Result
 from kernelscope.versions import COMPILED_CALLS_SINCE, require_torch
 from kernelscope.worker import child
 from kernelscope.worker.containment.entering import what_is_unguarded
+from kernelscope.worker.isolation import has_process_group
 from kernelscope.worker.processes import REFUSED_IN_A_FORK, processes_for
 from kernelscope.worker.runner import Allowance, Runner
 from kernelscope.worker.watching import IN_PROCESS_VARIABLE, WAITS, CannotBeSent, Limits, Outcome
@@ -47,7 +48,10 @@ IN_A_FRESH_PROCESS = (
     f"own process, set {IN_PROCESS_VARIABLE}=1 to check it there."
 )
 
-LACKS_THE_GROUP = "was sent to a fresh process, which is not in your process group, and there it raised"
+LACKS_THE_GROUP = (
+    "needs a fresh process, which is not in your process group, and failed there: {}. To check a step on several ranks, "
+    "call ks.check_ranks(build, batches)"
+)
 
 
 @dataclass
@@ -151,8 +155,8 @@ def begin(walked: Subject, name: str, runner: Runner, *, by_name: bool = False) 
         allowance.refund(time.perf_counter() - start - outcome.seconds)
         return begin(walked.knowing(never_borrowed=never_borrowed | outcome.value.paths), name, runner, by_name=by_name)
     if isinstance(outcome.value, FailsAsGiven):
-        if processes.was_sent and torch.distributed.is_available() and torch.distributed.is_initialized():
-            return Outcome("stalled", outcome.seconds, message=f"{LACKS_THE_GROUP} {outcome.value}")
+        if processes.was_sent and has_process_group():
+            return Outcome("stalled", outcome.seconds, message=LACKS_THE_GROUP.format(outcome.value))
         raise FailsAsGiven(f"{outcome.value}. {IN_A_FRESH_PROCESS}" if processes.was_sent else outcome.value)
     if outcome.value is None:
         return outcome
@@ -207,6 +211,10 @@ def examine(
         except FailsAsGiven as failure:
             name = "The reference" if isinstance(call.fn, Sides) else name
             raise KernelscopeError(f"{name} fails on its own arguments. {failure}") from None
+        except CannotBeSent as failure:
+            if not has_process_group():
+                raise
+            return [not_checked(f"the call {LACKS_THE_GROUP.format(failure.args[0])}.", name, investigation)]
 
 
 def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:

@@ -51,6 +51,7 @@ class Channels(NamedTuple):
     channel: int
     lifeline: int
     is_contained: bool
+    has_peers: bool = False  # it may connect to other workers, as a rank must
 
 
 @dataclass
@@ -130,7 +131,7 @@ def serve(resident: Callable[[], object], ties: Channels) -> NoReturn:
         isolation.keep_temporary_files_in(ties.folder)
         guards, listener = ALL_GUARDS, None
         if ties.is_contained:
-            guards, listener = contain(ties.folder, (ties.channel, ties.lifeline, stack), log)
+            guards, listener = contain(ties.folder, (ties.channel, ties.lifeline, stack), log, ties.has_peers)
         channel = socket.socket(fileno=ties.channel)
         if listener is None:
             channel.send(bytes([guards]))
@@ -139,6 +140,8 @@ def serve(resident: Callable[[], object], ties: Channels) -> NoReturn:
             os.close(listener)
         isolation.write_output_to(log)
         faulthandler.register(DUMP_STACK, stack)
+        if ties.has_peers:  # a rank that dies is reported with its line
+            faulthandler.enable(stack, all_threads=False)
         if not link.channel:
             isolation.compile_apart(ties.folder)
         isolation.leave_helpers_behind(is_contained=ties.is_contained)
@@ -222,8 +225,8 @@ def _device_fault(error: BaseException) -> memoryview:
 
 def main() -> None:
     """The start of a fresh process."""
-    path, folder, channel, lifeline, is_contained = sys.argv[1:]
-    ties = Channels(Path(folder), int(channel), int(lifeline), is_contained == str(True))
+    path, folder, channel, lifeline, is_contained, has_peers = sys.argv[1:]
+    ties = Channels(Path(folder), int(channel), int(lifeline), is_contained == str(True), has_peers == str(True))
     link.was_sent = True
     with ExitStack() as modes:
         serve(partial(package.unpack, Path(path), modes), ties)

@@ -6,12 +6,14 @@ import queue
 import sys
 import tempfile
 import threading
+import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
 
 from kernelscope.kernels.build import cache_folder
@@ -20,6 +22,11 @@ from kernelscope.worker.containment import refusals
 USES_A_LOADER = (
     "takes a batch from a DataLoader whose workers belong to your own process, which a check leaves alone. This is no "
     "fault in your code. Take one batch first, and pass it as an argument"
+)
+
+USES_THE_GROUP = (
+    "uses your process group, which a check leaves alone. This is no fault in your code. To check a step on several "
+    "ranks, call ks.check_ranks(build, batches). For the other checks, pass the model without its DDP or FSDP wrapper"
 )
 
 _submit = ThreadPoolExecutor.submit
@@ -78,6 +85,20 @@ def _iterate_after_fork(loader: Any) -> Any:
     return _iterate(loader)
 
 
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _refuse_collectives() -> None:
+    """Each goes through one of these ops, even from DDP's C++. It would wait for threads that the fork lacks."""
+    _left_behind.append(library := torch.library.Library("c10d", "IMPL"))  # type: ignore[no-untyped-call]
+    with warnings.catch_warnings(action="ignore"):
+        for name in torch._C._dispatch_get_all_op_names():
+            if name.startswith("c10d::"):
+                with suppress(RuntimeError):  # a template has done it already
+                    library.impl(name, lambda *_, **__: refusals.refuse(USES_THE_GROUP), "CPU")  # type: ignore[no-untyped-call]
+
+
 def leave_helpers_behind(*, is_contained: bool) -> None:
     """A fork copies no thread and no process, so whatever had some would wait for them for ever, or disturb them."""
     ThreadPoolExecutor.submit = _submit_after_fork  # type: ignore[method-assign]
@@ -85,6 +106,8 @@ def leave_helpers_behind(*, is_contained: bool) -> None:
         return
     _MultiProcessingDataLoaderIter._next_data = _next_after_fork  # type: ignore[method-assign]
     DataLoader.__iter__ = _iterate_after_fork  # type: ignore[method-assign]
+    if has_process_group() and torch.distributed.get_backend() != "fake":
+        _refuse_collectives()
     vars(multiprocessing.process)["_children"] = set()
     # The tracker would remove shared memory of the user's when this worker ends.
     vars(resource_tracker).update(register=lambda *_: None, unregister=lambda *_: None)

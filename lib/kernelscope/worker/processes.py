@@ -19,6 +19,7 @@ from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.measure.state import preserved_state, thread_count
 from kernelscope.worker.containment.entering import ALL_GUARDS
 from kernelscope.worker.folders import own_folder
+from kernelscope.worker.isolation import has_process_group
 from kernelscope.worker.starting import Fork, Spawn, Starter
 from kernelscope.worker.watching import IN_PROCESS_VARIABLE, CannotBeSent, Limits, Outcome, Status
 from kernelscope.worker.worker import Worker, can_fork, can_fork_without_autograd
@@ -111,15 +112,23 @@ class Isolated(Processes):
     - the caller's own process, or where that cannot fork, a fresh one that has been sent the resident.
 
     With neither, as on a GPU, each worker is a fresh process, and only one runs at a time.
+
+    Workers that have peers may connect to each other. None of them is forked from a process that is in a process group.
     """
 
     has_worker = True
 
     def __init__(
-        self, resident: object, make: Callable[[], object] | None = None, *, is_contained: bool = True
+        self,
+        resident: object,
+        make: Callable[[], object] | None = None,
+        *,
+        is_contained: bool = True,
+        has_peers: bool = False,
     ) -> None:
         super().__init__()
         self._resident, self._make, self._is_contained = resident, make, is_contained
+        self._has_peers = has_peers
         self._warm_up_seconds = 0.0
         self._worker: Worker | None = None
         self._starter: Starter | None = None
@@ -128,7 +137,7 @@ class Isolated(Processes):
         self.callback(self.renew)
 
     def _choose_starter(self) -> Starter:
-        if self._may_fork and not self.was_sent and can_fork():
+        if self._may_fork and not self.was_sent and not (self._has_peers and has_process_group()) and can_fork():
             self.can_fork = True
             return Fork(self._resident)
         self.can_fork, self.was_sent = False, True
@@ -138,9 +147,13 @@ class Isolated(Processes):
             self._keep_as_template()
         return self._starter
 
-    def _current(self) -> Worker:
+    def new_worker(self) -> Worker:
+        """The caller must close it."""
         self._starter = self._starter or self._choose_starter()
-        self._worker = self._worker or Worker(self._starter, self._resident, is_contained=self._is_contained)
+        return Worker(self._starter, self._resident, is_contained=self._is_contained, has_peers=self._has_peers)
+
+    def _current(self) -> Worker:
+        self._worker = self._worker or self.new_worker()
         return self._worker
 
     def _keep_as_template(self) -> None:

@@ -28,15 +28,15 @@ PREPARING = (
     "/kernelscope/kernels/build",
 )
 WAITING = ("/threading.py", "/selectors.py", "/multiprocessing/connection.py")
-COLLECTIVES = "/torch/distributed/distributed_c10d.py"
 
 # The number of the system call in which a thread waits for another.
 FUTEX = {"x86_64": "202", "aarch64": "98"}
+SLEEP = {"x86_64": "230", "aarch64": "115"}
 
 Activity = Literal["preparing", "waiting", "running"]
 
 
-def _stacks(pid: int, folder: Path) -> list[list[str]]:
+def stacks_of(pid: int, folder: Path) -> list[list[str]]:
     """The frames of each thread, the innermost first. The main thread comes last."""
     path = folder / child.STACK
     path.write_text("")
@@ -50,7 +50,7 @@ def _stacks(pid: int, folder: Path) -> list[list[str]]:
 
 def activity(pid: int, folder: Path) -> Activity:
     """What the child's own stacks show it to be doing. On a GPU, a backward pass runs on a thread of autograd's."""
-    stacks = _stacks(pid, folder)
+    stacks = stacks_of(pid, folder)
     if any(file in frame for frames in stacks for frame in frames for file in PREPARING):
         return "preparing"
     is_alone, innermost = len(stacks) == 1, "".join(stacks[-1][:1])
@@ -67,13 +67,19 @@ def _timeouts(pid: int) -> list[int] | None:
     return [int(call[4], 16) for call in calls] if are_waiting else None
 
 
-def is_stuck(process: psutil.Process, folder: Path) -> bool:
-    """Whether nothing in it can wake it. A collective has a timeout, but its threads were left behind by the fork."""
-    if (timeouts := _timeouts(process.pid)) is None or process.children():
+def is_blocked(pid: int) -> bool:
+    """Whether its main thread waits for another thread, as in a collective, and none of its threads works or sleeps."""
+    with suppress(OSError, IndexError):
+        calls = {path.parent.name: path.read_text().split()[0] for path in Path(f"/proc/{pid}/task").glob("*/syscall")}
+        is_busy = {"running", SLEEP.get(platform.machine())} & set(calls.values())
+        return calls.get(str(pid), "") == FUTEX.get(platform.machine()) and not is_busy
+    return False
+
+
+def is_stuck(process: psutil.Process) -> bool:
+    """Whether nothing in it can wake it."""
+    if (timeouts := _timeouts(process.pid)) is None or any(timeouts) or process.children():
         return False
-    if any(timeouts):
-        stacks = _stacks(process.pid, folder)
-        return len(stacks) == 1 and COLLECTIVES in "".join(stacks[0][:1])
     before = process.cpu_times(), process.num_ctx_switches()
     time.sleep(DUMP_SECONDS)
     return _timeouts(process.pid) == timeouts and (process.cpu_times(), process.num_ctx_switches()) == before

@@ -36,7 +36,7 @@ STUCK_SECONDS = 0.25
 IN_PROCESS_VARIABLE = "KERNELSCOPE_IN_PROCESS"
 
 WAITS = (
-    "waits for a lock, a thread or a process group that only your own process has. Leave that out of the call that you "
+    "waits for a lock or a thread that only your own process has. Leave that out of the call that you "
     "check, or check it before they are in use"
 )
 
@@ -55,6 +55,7 @@ class Outcome(Generic[T]):
     value: T | None = None
     message: str = ""
     note: Any = None
+    stack: str = ""  # at a crash, of a worker that has peers
     was_refused: bool = False  # it is stalled since it tried something that would have left its process
 
 
@@ -155,7 +156,7 @@ class Watch:
                     return self._unfinished(activity, silent)
             elif limits.may_be_stuck and time.perf_counter() > looked + STUCK_SECONDS:
                 looked = time.perf_counter()
-                if silence.is_stuck(self.process, self.folder) and not self._has_message():
+                if silence.is_stuck(self.process) and not self._has_message():
                     return self._unfinished("waiting", silent)
         return None
 
@@ -180,7 +181,10 @@ class Watch:
         if exit_code == -signal.SIGKILL:
             return self._outcome("memory", "was killed by the system, as happens when memory runs out")
         cause = signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
-        return self._outcome("crashed", f"ended the process with {cause}{_last_words(self.folder)}")
+        outcome = self._outcome("crashed", f"ended the process with {cause}{_last_words(self.folder)}")
+        with suppress(OSError):
+            return replace(outcome, stack=(self.folder / child.STACK).read_text(errors="replace"))
+        return outcome
 
 
 def _last_words(folder: Path) -> str:

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -39,38 +40,41 @@ AT_A_LIMIT = (
 class _Process(ExitStack):
     """On closing it is ended, with all that it has started."""
 
-    def __init__(self, starter: Starter, is_contained: bool) -> None:
+    def __init__(self, starter: Starter, is_contained: bool, has_peers: bool) -> None:
         super().__init__()
-        self._starter = starter
+        self._starter, self._has_peers = starter, has_peers
         self._exit_code: int | None = None
         self.guards: Guards | None = None  # known once it has started
         with ExitStack() as kept, ExitStack() as given_away:
-            self._folder = kept.enter_context(own_folder())
+            self.folder = kept.enter_context(own_folder())
             self.channel, its_end = socket.socketpair()
             kept.enter_context(self.channel)
             given_away.enter_context(its_end)
             lifeline, our_end = os.pipe()
             kept.callback(os.close, our_end)
             given_away.callback(os.close, lifeline)
-            ties = child.Channels(self._folder, its_end.fileno(), lifeline, is_contained)
+            ties = child.Channels(self.folder, its_end.fileno(), lifeline, is_contained, has_peers)
             try:
-                self._pid = starter.start(ties, [self.channel.fileno(), our_end])
+                self.pid = starter.start(ties, [self.channel.fileno(), our_end])
             except OSError as error:
                 raise KernelscopeError(f"{NO_PROCESS}: {error.strerror}. {AT_A_LIMIT}") from None
             self.push(kept.pop_all())
-        root.workers.add(self._pid)
-        self.callback(refusals.record_of(self._pid).unlink, missing_ok=True)
+        root.workers.add(self.pid)
+        self.callback(refusals.record_of(self.pid).unlink, missing_ok=True)
         self._supervision = self.enter_context(ExitStack())
         self._ending = self.enter_context(ExitStack())
         self._ending.callback(self._end)
 
-    def _end(self) -> None:
+    def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         with suppress(ProcessLookupError):
-            os.kill(self._pid, signal.SIGKILL)  # it may not have made its own group yet
-        root.workers.discard(self._pid)
-        self._exit_code = self._starter.wait(self._pid)
+            os.kill(self.pid, signal.SIGKILL)  # it may not have made its own group yet
+
+    def _end(self) -> None:
+        self.kill()
+        root.workers.discard(self.pid)
+        self._exit_code = self._starter.wait(self.pid)
 
     def greet(self, interrupt: HeldInterrupt) -> None:
         """Wait until it has started, and supervise it if it asks for that."""
@@ -80,11 +84,11 @@ class _Process(ExitStack):
                 self.guards = Guards(word[0]) if word else None
                 for listener in listeners:
                     os.set_inheritable(listener, False)
-                    self._supervision.enter_context(closing(Supervisor(listener, self._pid)))
+                    self._supervision.enter_context(closing(Supervisor(listener, self.pid, self._has_peers)))
 
     def outcome(self, limits: Limits, interrupt: HeldInterrupt) -> Outcome[T]:
         """Wait for its next answer, or for its end."""
-        watch = Watch(self._pid, self.channel, self._folder, limits)
+        watch = Watch(self.pid, self.channel, self.folder, limits)
         if not (outcome := watch.until_the_end(interrupt)):
             self._ending.close()
             outcome = watch.never_started() if self.guards is None else watch.ended_with(self._exit_code)
@@ -94,14 +98,18 @@ class _Process(ExitStack):
 class Worker:
     """It is a Starter too: one that has imported and compiled can be a template, from which others are forked."""
 
-    def __init__(self, starter: Starter, resident: object, *, is_contained: bool = True) -> None:
+    def __init__(
+        self, starter: Starter, resident: object, *, is_contained: bool = True, has_peers: bool = False
+    ) -> None:
         self._starter, self._resident, self._is_contained = starter, resident, is_contained
+        self._has_peers = has_peers
+        self._waiting = threading.Lock()  # the workers of a team end on threads of their own
         self.guards = ALL_GUARDS
-        self._process: _Process | None = None
+        self.process: _Process | None = None
 
     @property
     def is_running(self) -> bool:
-        return self._process is not None
+        return self.process is not None
 
     def _pickled(self, probe: child.Probe) -> bytes:
         resident, request = self._resident, io.BytesIO()
@@ -118,10 +126,10 @@ class Worker:
         # Ctrl-C is raised once the process and its folder are gone.
         with HeldInterrupt() as interrupt, ExitStack() as unless_done:
             unless_done.callback(self.close)
-            if self._process is None:
-                self._process = _Process(self._starter, self._is_contained)
-                self._process.greet(interrupt)
-            process = self._process
+            if self.process is None:
+                self.process = _Process(self._starter, self._is_contained, self._has_peers)
+                self.process.greet(interrupt)
+            process = self.process
             self.guards = self.guards if process.guards is None else process.guards
             if interrupt.arrived:
                 raise KeyboardInterrupt
@@ -137,7 +145,7 @@ class Worker:
     def close(self) -> None:
         """The next probe gets a new process."""
         with HeldInterrupt():
-            process, self._process = self._process, None
+            process, self.process = self.process, None
             if process is not None:
                 process.close()
 
@@ -153,7 +161,8 @@ class Worker:
         raise KernelscopeError(f"{NO_PROCESS}: {outcome.message}")
 
     def wait(self, pid: int) -> int | None:
-        code = self.run(partial(Fork(None).wait, pid), Limits(START_SECONDS)).value if self.is_running else None
+        with self._waiting:
+            code = self.run(partial(Fork(None).wait, pid), Limits(START_SECONDS)).value if self.is_running else None
         return -signal.SIGKILL if code is None else code
 
 

@@ -16,6 +16,7 @@ from kernelscope.report.figures import (
     overlap,
     plans,
     rewrite,
+    runs,
     style,
     sweeps,
 )
@@ -39,7 +40,7 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
 
 
 DRAWINGS = dict.fromkeys(("compare", "try_layouts"), Drawing(_draw_compare, INTERVALS, 1.0, 0.45))
-for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, rewrite, sweeps):
+for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, rewrite, runs, sweeps):
     DRAWINGS |= _figures.DRAWINGS
 
 

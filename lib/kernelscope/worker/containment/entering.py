@@ -26,7 +26,7 @@ class Guards(IntFlag):
 ALL_GUARDS = Guards.REFUSES | Guards.REPORTS
 
 
-def contain(folder: Path, kept: Collection[int], log: int) -> tuple[Guards, int | None]:
+def contain(folder: Path, kept: Collection[int], log: int, has_peers: bool) -> tuple[Guards, int | None]:
     """Returns the guards in force, and a descriptor if a supervisor is needed. Every write then waits for that."""
     refusals.start_record()
     scratch.move_to(folder)
@@ -40,7 +40,7 @@ def contain(folder: Path, kept: Collection[int], log: int) -> tuple[Guards, int 
         redirects.install()
     if GUARDS_VARIABLE in os.environ:
         return Guards(int(os.environ[GUARDS_VARIABLE])), None
-    refuses = landlock.restrict_to([*places.writable(), places.SHARED_MEMORY])
+    refuses = landlock.restrict_to([*places.writable(), places.SHARED_MEMORY], may_connect=has_peers)
     listener = seccomp.install(read_only)
     guards = Guards(Guards.REFUSES * refuses | Guards.REPORTS * (listener is not None))
     os.environ[GUARDS_VARIABLE] = str(guards.value)

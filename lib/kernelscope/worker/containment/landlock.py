@@ -30,14 +30,17 @@ def forgo_privileges() -> None:
     ctypes.CDLL(None).prctl(SET_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def restrict_to(places: Iterable[str]) -> bool:
-    """For this thread and all that it starts. False if the system cannot."""
+def restrict_to(places: Iterable[str], *, may_connect: bool = False) -> bool:
+    """For this thread and all that it starts. False if the system cannot.
+
+    It cannot tell hosts apart, so where a worker `may_connect`, the supervisor alone judges each connection.
+    """
     version = system_call(CREATE_RULESET, None, 0, ASK_FOR_VERSION) if sys.platform == "linux" else 0
     if version < MIN_VERSION:
         return False
     of_files = WRITE_FILE | (TRUNCATE if version >= TRUNCATE_SINCE else 0)
     of_folders = of_files | REMOVE_AND_MAKE | MOVE
-    network = CONNECT_TCP if version >= TCP_SINCE else 0
+    network = CONNECT_TCP if version >= TCP_SINCE and not may_connect else 0
     handled = struct.pack("QQQ", of_folders, network, ABSTRACT_SOCKETS if version >= SOCKETS_SINCE else 0)
     ruleset = system_call(CREATE_RULESET, handled, len(handled), 0)
     if ruleset < 0:

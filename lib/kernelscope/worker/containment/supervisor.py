@@ -16,12 +16,14 @@ import psutil
 
 from kernelscope.worker.containment import places, refusals, seccomp
 from kernelscope.worker.containment.places import SERVICES, SHARED_MEMORY, is_within
+from kernelscope.worker.folders import root
 
 RECEIVE, SEND = 0xC0502100, 0xC0182101
 REQUEST, RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 GO_ON = 1
 WORKING_FOLDER = -100
 MAX_PATH_BYTES = 4096
+LOOPBACK = ("127.0.0.1", "::1")
 
 _OF_THE_CALLER = {"/proc/self/": "", "/dev/fd/": "fd/", "/dev/stdout": "fd/1", "/dev/stderr": "fd/2"}
 
@@ -52,11 +54,21 @@ def _is_read_only(thread: int, descriptor: int) -> bool:
     return not os.lstat(f"/proc/{thread}/fd/{descriptor}").st_mode & 0o200
 
 
+def _is_a_workers(host: str, port: int) -> bool:
+    """Whether one of our workers listens there, on loopback."""
+    for pid in list(root.workers) if host in LOOPBACK else ():
+        with suppress(psutil.Error):
+            sockets = psutil.Process(pid).net_connections("tcp")
+            if any(each.status == psutil.CONN_LISTEN and each.laddr == (host, port) for each in sockets):
+                return True
+    return False
+
+
 class Supervisor:
     """It serves one worker and all that it starts, the workers that are forked from it among them."""
 
-    def __init__(self, listener: int, worker: int) -> None:
-        self._listener, self._worker = listener, worker
+    def __init__(self, listener: int, worker: int, has_peers: bool = False) -> None:
+        self._listener, self._worker, self._has_peers = listener, worker, has_peers
         self._writable = places.writable()
         self._own_segments: set[str] = set()
         self._syscalls = {
@@ -127,7 +139,7 @@ class Supervisor:
         family, port = struct.unpack_from("H", address)[0], int.from_bytes(address[2:4])
         if family in (socket.AF_INET, socket.AF_INET6):
             host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
-            return refusals.of_a_connection(f"{host}:{port}")
+            return "" if self._has_peers and _is_a_workers(host, port) else refusals.of_a_connection(f"{host}:{port}")
         name = os.fsdecode(address[2:].partition(b"\0")[0])
         if family != socket.AF_UNIX or not name:
             return ""

@@ -1,0 +1,1 @@
+"""Checks of a whole run of steps: resumed from a checkpoint, and on several ranks."""

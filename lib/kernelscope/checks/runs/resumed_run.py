@@ -1,0 +1,96 @@
+"""In a worker: one run that is saved along the way, or that starts from a checkpoint."""
+
+import math
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from kernelscope.checks.runs.frame import Job, Run
+from kernelscope.checks.runs.state import State
+from kernelscope.checks.runs.values import Snapshot, Value
+from kernelscope.errors import UsageError
+
+# A schedule that was not saved may show only long after the batches end, so it is played on for this many steps.
+LATER_STEPS = 2000
+LATER_RATE = "the later learning rate of {}"
+
+
+@dataclass(frozen=True)
+class Course:
+    """`folder` has a checkpoint for each stop. A run that starts at 0 writes them, and any other reads one.
+
+    The `carried` owners' state goes past the checkpoint: the first run keeps it, and the other is given it.
+    """
+
+    folder: Path
+    saves: tuple[int, ...] = ()
+    start: int = 0
+    carried: frozenset[str] = frozenset()
+
+
+@dataclass
+class ResumedRun(Run):
+    after_saving: dict[int, Snapshot] = field(default_factory=dict)
+    iterators: list[str] = field(default_factory=list)  # their state cannot be read
+
+
+def _functions(built: Any) -> dict[str, Callable[[Any], Any]]:
+    is_several = isinstance(built, tuple | list)
+    if not (is_several and len(built) == 3 and all(map(callable, built))):
+        given = f"({', '.join(type(each).__name__ for each in built)})" if is_several else f"a {type(built).__name__}"
+        raise UsageError(f"build must return three functions, (step, save, load), and returned {given}.")
+    return dict(zip(("step", "save", "load"), built, strict=True))
+
+
+def _save(save: Callable[[Path], Any], folder: Path) -> None:
+    folder.mkdir()
+    save(folder)
+    if not any(path.is_file() and path.stat().st_size for path in folder.rglob("*")):
+        raise UsageError('save wrote nothing into the folder that it was given. Write to folder / "state.pt", say.')
+
+
+def _later_rates(state: State) -> Snapshot:
+    """This spoils the run, so it comes last. One that watches a metric is shown its best, and then no gain."""
+    later = {}
+    for name, scheduler in state.named(LRScheduler):
+        watches = isinstance(scheduler, ReduceLROnPlateau)
+        rates = [scheduler.best] if watches and math.isfinite(scheduler.best) else []
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # some raise at their end
+            for _ in range(LATER_STEPS):
+                scheduler.step(*[scheduler.mode_worse] if watches else [])
+                rates += [float(group["lr"]) for group in scheduler.optimizer.param_groups]
+        later[LATER_RATE.format(name)] = Value(torch.tensor(rates, dtype=torch.float64), (), "schedule", name)
+    return later
+
+
+def run_course(job: Job, course: Course) -> ResumedRun:
+    run, start = ResumedRun(), course.start
+    with run.recording(seed=start):
+        functions = _functions(job.build())
+        if start:
+            run.doing = "load"
+            functions["load"](shutil.copytree(course.folder / str(start), Path(mkdtemp()) / "checkpoint"))
+            if course.carried:
+                run.state(**functions).restore(course.carried, course.folder / f"{start}.carried")
+        run.states[start] = run.state(**functions).snapshot()
+        for count, batch in enumerate(job.batches[start:], start + 1):
+            run.doing = f"step {count}"
+            functions["step"](batch)
+            run.states[count] = (state := run.state(**functions)).snapshot()
+            if count in course.saves:
+                run.doing = "save"
+                _save(functions["save"], (Path(mkdtemp()) if start else course.folder) / str(count))
+                run.after_saving[count] = (state := run.state(**functions)).snapshot()
+                if course.carried and not start:
+                    state.keep(course.carried, course.folder / f"{count}.carried")
+        run.iterators = [name for name, each in state.named(Iterator) if not hasattr(each, "fileno")]
+        run.states[count] |= _later_rates(state)
+    return run
