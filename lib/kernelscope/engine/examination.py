@@ -49,8 +49,8 @@ IN_A_FRESH_PROCESS = (
 )
 
 LACKS_THE_GROUP = (
-    "needs a fresh process, which is not in your process group, and failed there: {}. To check a step on several ranks, "
-    "call ks.check_ranks(build, batches)"
+    "needs a fresh process, which is not in your process group, and failed there: {}. To check a step on several "
+    "ranks, call ks.check_ranks(build, batches)"
 )
 
 

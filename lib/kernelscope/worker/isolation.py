@@ -91,12 +91,12 @@ def has_process_group() -> bool:
 
 def _refuse_collectives() -> None:
     """Each goes through one of these ops, even from DDP's C++. It would wait for threads that the fork lacks."""
-    _left_behind.append(library := torch.library.Library("c10d", "IMPL"))  # type: ignore[no-untyped-call]
+    _left_behind.append(library := torch.library.Library("c10d", "IMPL"))
     with warnings.catch_warnings(action="ignore"):
         for name in torch._C._dispatch_get_all_op_names():
             if name.startswith("c10d::"):
                 with suppress(RuntimeError):  # a template has done it already
-                    library.impl(name, lambda *_, **__: refusals.refuse(USES_THE_GROUP), "CPU")  # type: ignore[no-untyped-call]
+                    library.impl(name, lambda *_, **__: refusals.refuse(USES_THE_GROUP), "CPU")
 
 
 def leave_helpers_behind(*, is_contained: bool) -> None:

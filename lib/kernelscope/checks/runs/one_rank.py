@@ -215,7 +215,7 @@ def _flat_sharded(state: State) -> list[Any]:
 def _jitter(state: State, setting: Setting) -> None:
     generator = torch.Generator().manual_seed(setting.jitter_seed)
     for weight in state.weights.values():
-        values = weight.data.to_local() if hasattr(weight, "to_local") else weight.data
+        values = getattr(weight, "_local_tensor", weight).data
         if values.is_floating_point():
             values *= 1 + setting.jitter * torch.randn(values.shape, generator=generator).to(values.device)
 

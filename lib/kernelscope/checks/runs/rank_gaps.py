@@ -21,7 +21,7 @@ def of_kind(state: Snapshot, kind: Kind) -> Snapshot:
 
 
 def _trained(run: RankRun, step: int) -> Snapshot:
-    """The weights of the models that are trained. A copy, such as an average, may rightly be kept up on one rank only."""
+    """The weights of the models that are trained. A copy, such as an average, may be kept up on one rank only."""
     weights = of_kind(run.states[step], "weight")
     return {name: value for name, value in weights.items() if value.owner in run.trained or not run.trained}
 
@@ -132,7 +132,7 @@ class Rounding:
             yield Gap(step, ALL_WEIGHTS, off / (update or whole or off), bool(update))
 
     def gaps(self, run: RankRun, *, with_gradients: bool = True) -> list[Gap]:
-        found, noise = [], set[str]()
+        found, noise = list[Gap](), set[str]()
         for step, expected in list(self.one.states.items())[1:]:
             noise |= self._noise(step)
             found += self._of_weights(run, step, noise)

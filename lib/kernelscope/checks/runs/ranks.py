@@ -36,16 +36,16 @@ JITTER_RUNS = 3
 EACH_OTHER, WITH_ONE = "the ranks against each other", "the ranks against one rank"
 
 ADVICE = {
-    "waits": "Every rank must make the same collective calls in the same order. Look for one under a test of the rank or "
-    "of the data, such as a skipped batch.",
+    "waits": "Every rank must make the same collective calls in the same order. Look for one under a test of the "
+    "rank or of the data, such as a skipped batch.",
     "dies": "Fix that first. One rank on the whole batch does not fail.",
     "start": "Seed build alike on every rank, or broadcast the weights from rank 0, as DDP does when it wraps a model.",
     "not averaged": "Put these weights inside DDP or FSDP, call the wrapper and not its .module, and make the last "
     "backward pass outside no_sync(). Or all_reduce the gradients before they are used.",
     "settings": "Give the optimizer the same settings on every rank, and for any number of ranks. Step the scheduler "
     "once on each rank, and all_reduce any metric that it watches.",
-    "own count": "all_reduce the count. Divide the sum of the losses by that total, and multiply by the number of ranks, "
-    "since DDP and FSDP average the gradients.",
+    "own count": "all_reduce the count. Divide the sum of the losses by that total, and multiply by the number of "
+    "ranks, since DDP and FSDP average the gradients.",
     "scale": "DDP and FSDP average the gradients over the ranks. Multiply the loss by {:.3g}, or make it a mean over "
     "the rank's own samples.",
     "gradients": "Look for a loss that relates samples across the batch, which needs an all_gather with gradients, for "
@@ -155,8 +155,7 @@ class RanksCheck(RunsCheck):
         self._report(why, f"The ranks disagree with each other: {_at(gap)}. {cause}", gap)
 
     def _report(self, why: str, summary: str, gap: Gap, advice: str = "", **data: Any) -> None:
-        figures = {"step": gap.step, "where": gap.name, "difference": gap.share}
-        self.fault("wrong", why, summary.strip(), advice or ADVICE[why], **figures, **data)
+        self.fault("wrong", why, summary.strip(), advice or ADVICE[why], **gap.figures(), **data)
 
     def _compare_with_one(self, one: RankRun, runs: list[RankRun]) -> None:
         rounding = Rounding(one, runs[0])

@@ -31,7 +31,7 @@ BY_KIND = {
     "optimizer": "Save the optimizer's state_dict(), and load it after the optimizer and its scheduler are made.",
     "schedule": "Save {}.state_dict(), and load it with load_state_dict().",
     "scale": "Save {}.state_dict(), which holds the loss scale, and load it with load_state_dict().",
-    "weight": "Save all of {} in its own precision, and load it in place. If a part is never trained, seed it in build.",
+    "weight": "Save all of {} in its own precision, and load it in place. Or seed in build what is frozen.",
     "buffer": "Save {}.state_dict(), which has its buffers too, and load it with load_state_dict().",
     "generator": "Save the state of {}, and set it at the end of load.",
 }
@@ -158,7 +158,7 @@ class ResumeCheck(RunsCheck):
                 f"Saving changes the run: after step {gap.step}, {gap}.{cause}",
                 "Make save leave the model, its mode and the generators as it found them.",
                 When.DOUBTFUL if only_draws else When.AS_GIVEN,
-                **_figures(gap),
+                **gap.figures(),
             )
         return not faulty
 
@@ -223,7 +223,7 @@ class ResumeCheck(RunsCheck):
             advice,
             state=owner,
             stop=stop,
-            **_figures(gap),
+            **gap.figures(),
         )
 
     def _report_unexplained(self, stop: int, gap: Gap, suspects: list[str]) -> None:
@@ -233,15 +233,11 @@ class ResumeCheck(RunsCheck):
             f"state, and for a load that makes new objects which step does not use.{among}"
         )
         summary = f"A run that is {_label(stop)} goes another way: after step {gap.step}, {gap}."
-        self.fault("wrong", "hidden state", summary, advice, stop=stop, suspects=suspects, **_figures(gap))
+        self.fault("wrong", "hidden state", summary, advice, stop=stop, suspects=suspects, **gap.figures())
 
 
 def _label(stop: int) -> str:
     return f"resumed after step {stop}"
-
-
-def _figures(gap: Gap) -> dict[str, Any]:
-    return {"step": gap.step, "where": gap.name, "difference": gap.share}
 
 
 def _lost(loaded: Snapshot, saved: Snapshot) -> dict[str, list[str]]:
@@ -265,7 +261,7 @@ def check_resume(
     """Whether a run that is saved, rebuilt in a new process and loaded goes on as one that never stopped.
 
     `build()` makes everything afresh, and returns three functions: `step(batch)`, `save(folder)` and `load(folder)`.
-    `folder` is a temporary `Path`. The run makes one step for each of the `batches`, and is stopped at up to five points.
+    `folder` is a temporary `Path`. The run makes one step for each of the `batches`, and stops at up to five points.
 
     Weights, buffers, averages of the weights, the loss scale and later learning rates must agree. A finding names the
     state that was lost in `data["state"]`, and restoring what the findings name has been seen to mend the run.

@@ -226,4 +226,4 @@ def _kind_of(holder: object) -> Literal["optimizer", "schedule", "scale", "other
         return "optimizer"
     if isinstance(holder, LRScheduler):
         return "schedule"
-    return "scale" if isinstance(holder, torch.amp.GradScaler) else "other"  # type: ignore[attr-defined]
+    return "scale" if isinstance(holder, torch.amp.GradScaler) else "other"

@@ -43,6 +43,9 @@ class Gap(NamedTuple):
     share: float
     is_update: bool = False
 
+    def figures(self) -> dict[str, Any]:
+        return {"step": self.step, "where": self.name, "difference": self.share}
+
     def __str__(self) -> str:
         if not math.isfinite(self.share):
             return f"{self.name} differs"
