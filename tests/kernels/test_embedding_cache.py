@@ -118,7 +118,7 @@ import sys
 for name in ("IPython", "matplotlib", "papermill"):
     sys.modules[name] = None
 from kernelscope.frontends.gpu import self_test
-gpu_checks.run(quick=True, device="cpu").save("gpu.json")
+self_test.run(quick=True, device="cpu").save("gpu.json")
 """
     done = python(code, env={**os.environ, "TRITON_INTERPRET": "1"})
     assert done.returncode == 0, done.stderr
