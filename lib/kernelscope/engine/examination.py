@@ -217,6 +217,19 @@ def examine(
             return [not_checked(f"the call {LACKS_THE_GROUP.format(failure.args[0])}.", name, investigation)]
 
 
+def examine_working_call(
+    call: Call, name: str, allowance: Allowance, work: Callable[[Examination], Result], **options: Any
+) -> Result:
+    """`examine`, for work that gives one result and has no use for a call that raises in the layouts as given."""
+
+    def if_it_works(examination: Examination) -> list[Result]:
+        if error := examination.subject.behavior.error:
+            raise FailsAsGiven(error)
+        return [work(examination)]
+
+    return examine(call, name, allowance, if_it_works, **options)[0]
+
+
 def _with_gaps(results: list[Result], examination: Examination) -> list[Result]:
     """The first result also says what the workers were refused, and what they could not guard or put back."""
     processes, gaps = examination.runner.processes, ledger.Ledger()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from kernelscope.measure.memory import recorded_events
 from kernelscope.measure.strides import is_ambiguous, loses_format, repair_strides
 from kernelscope.profile.changed_call import AS_GIVEN, Bench, Changed
 from kernelscope.profile.layouts import alternatives
+from kernelscope.worker.runner import Runner
+from kernelscope.worker.watching import Outcome
 
 SCOPE, OWN_SCOPE = "kernelscope op ", "kernelscope's own work"
 
@@ -39,7 +41,17 @@ PRODUCTS = {"addmm", "einsum", "linear", "matmul", "mm", "mv"}
 # kernelscope's own products are tuned for matrices up to this side.
 MAX_OWN_SIDE = 32
 
+# The profiler takes a few seconds to start, and a watched run as long as this many plain ones.
+PROFILER_SECONDS, WATCHED_RUNS = 10, 20
+
 _CLONES = ("aten::clone", "aten::_to_copy")
+
+T = TypeVar("T")
+
+
+def watched(runner: Runner, probe: Callable[..., T], *args: Any) -> Outcome[T]:
+    """Run a probe that watches each op or module of the call."""
+    return runner.run(partial(probe, *args), runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """The search for a plan within a budget: the batch first, then modules in pieces, or for training, checkpoints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from kernelscope.engine.examination import Examination
 from kernelscope.measure.statistics import NOISE_FLOOR
@@ -13,9 +12,8 @@ from kernelscope.optimize.proofs import Proofs
 from kernelscope.optimize.splits import ModuleGroup, Split, find_batch, find_groups
 from kernelscope.optimize.trials import Trial, Trials
 from kernelscope.profile.changed_call import Change, Changed
-from kernelscope.profile.layouts.trace import PROFILER_SECONDS, WATCHED_RUNS
 from kernelscope.profile.memory.timeline import Timeline, as_it_is_trained, record_peak
-from kernelscope.worker.watching import Outcome
+from kernelscope.profile.op_profile import watched
 
 # Smaller pieces stay in the cache, so this many halvings are timed beyond the first size that fits.
 SMALLER_SIZES = 2
@@ -29,8 +27,6 @@ MIN_GAIN = 0.01
 
 # A call this slow is measured without a warm-up call before it.
 SLOW_SECONDS = 0.2
-
-T = TypeVar("T")
 
 
 class Fitter:
@@ -68,9 +64,6 @@ class Fitter:
     def _has_fitted(self) -> bool:
         return self.trials.leader is not None and self.trials.fits(self.trials.leader)
 
-    def _learn(self, probe: Callable[[], T]) -> Outcome[T]:
-        return self.small.runner.run(probe, runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False)
-
     def _attempt(self, *changes: Change, reason: str) -> Trial:
         if self.full is not self.small and not self.small.runner.processes.can_fork:
             self.small.runner.renew()  # on a GPU, its worker would hold memory that this one needs
@@ -78,8 +71,7 @@ class Fitter:
 
     def peak_of(self, trial: Trial) -> Timeline | None:
         if trial.cost and trial.changed not in self._peaks:
-            probe = partial(record_peak, self.full.subject, trial.changed)
-            timeline = self.full.runner.run(probe, runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False).value
+            timeline = watched(self.full.runner, record_peak, self.full.subject, trial.changed).value
             self._peaks[trial.changed] = timeline if timeline and timeline.blocks else None
         return self._peaks.get(trial.changed)
 
@@ -95,7 +87,7 @@ class Fitter:
 
     def _split_the_batch(self) -> tuple[Change, ...]:
         """Returns the smallest split that is right, for when none fits."""
-        outcome = self._learn(partial(find_batch, self.small.subject))
+        outcome = watched(self.small.runner, find_batch, self.small.subject)
         if not isinstance(split := outcome.value or outcome.message, Split):
             self.obstacles["splitting the batch"] = split
             return ()
@@ -122,7 +114,7 @@ class Fitter:
         """A plan for one sample keeps its budget for several by taking them one at a time."""
         leader, first = self.trials.leader, next(iter(self.small.subject.arguments), None)
         if leader and self._has_fitted and first and first.values.shape[:1] == (1,):
-            split = self._learn(partial(find_batch, self.small.subject, of_one=True)).value
+            split = watched(self.small.runner, partial(find_batch, of_one=True), self.small.subject).value
             if isinstance(split, Split):
                 trial = self._attempt(*leader.changed.changes, split.change(1), reason="for larger batches")
                 self.trials.leader = trial if self.trials.fits(trial) and self.trials.is_right(trial) else leader
@@ -142,7 +134,7 @@ class Fitter:
             holders = [group for group in groups if group not in spent and (module is None or group.holds(module))]
             if not holders:
                 known = {name for group in groups for name in group.names}
-                if not (new := self._learn(partial(find_groups, self.small.subject, trial.changed, known)).value):
+                if not (new := watched(self.small.runner, find_groups, self.small.subject, trial.changed, known).value):
                     break
                 groups += new
                 continue
@@ -193,7 +185,7 @@ class Fitter:
         return bool(peak) and not any(group.holds((peak and peak.at_the_peak.site.module) or "") for group in halved)
 
     def _checkpoint(self) -> None:
-        outcome = self._learn(partial(find_levels, self.small.subject))
+        outcome = watched(self.small.runner, find_levels, self.small.subject)
         if not outcome.value:
             self.obstacles["checkpoints"] = outcome.message or "no module keeps anything that a checkpoint would free."
         base = tuple(

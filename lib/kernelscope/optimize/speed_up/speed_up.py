@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 from kernelscope.call.call import as_call, name_of
-from kernelscope.call.subject import FailsAsGiven
 from kernelscope.checks.batch.check import BatchCheck
 from kernelscope.checks.compile import toolchain
 from kernelscope.checks.compile.check import FIRST_START_SECONDS, START_SECONDS
-from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
 from kernelscope.engine.verdict import FAULTS
 from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
@@ -58,15 +57,12 @@ def speed_up(
     tried too, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
     `torch.no_grad()`.
     """
-    call, name = as_call(fn, args, kwargs), name or name_of(fn)
+    call, allowance = as_call(fn, args, kwargs), allowance_of(max_seconds, DEFAULT_MAX_SECONDS)
 
-    def work(examination: Examination) -> list[Result]:
-        if error := examination.subject.behavior.error:
-            raise FailsAsGiven(error)
-        result = try_changes(examination, traced(examination)[1], lossy=lossy)
-        return [replace(result, investigation="speed_up")]
+    def work(examination: Examination) -> Result:
+        return replace(try_changes(examination, traced(examination)[1], lossy=lossy), investigation="speed_up")
 
-    return examine(call, name, allowance_of(max_seconds, DEFAULT_MAX_SECONDS), work, investigation="speed_up")[0]
+    return examine_working_call(call, name or name_of(fn), allowance, work, investigation="speed_up")
 
 
 def _veto(checks: Mapping[str, Result], changed: Changed) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from kernelscope.call.call import as_call, name_of
-from kernelscope.call.subject import FailsAsGiven
-from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure.memory import probe_memory_limit
@@ -57,30 +57,21 @@ def tune(
     limit = None if budget is None else parse_bytes(budget, "budget")
     known, allowance = read_knobs(knobs, call), allowance_of(max_seconds)
     required = [knob for knob in known if knob.given is REQUIRED]
-    failures = []
+    examined, failures = partial(examine_working_call, investigation="tune", max_memory=probe_memory_limit()), []
     for shift in range(FIRST_TRIES if required else 1):
         first = {knob.name: knob.values[(knob.start - shift) % len(knob.values)] for knob in required}
-
-        def work(examination: Examination, first: dict[str, Any] = first) -> list[Result]:
-            if error := examination.subject.behavior.error:
-                raise FailsAsGiven(error)
-            return [_Tuning(examination, known, limit, first).run()]
-
         try:
-            (result,) = examine(
-                call.with_keywords(**first),
-                name,
-                allowance,
-                work,
-                investigation="tune",
-                max_memory=probe_memory_limit(),
-            )
+            result = examined(call.with_keywords(**first), name, allowance, partial(_tune, known, limit, first))
         except KernelscopeError as failure:
             failures.append(failure)
             continue
         if "best" in result.details or not required or shift == FIRST_TRIES - 1:
             return replace(result, details={"best": None, "plan": None, "trace": []} | result.details)
     raise failures[0]
+
+
+def _tune(knobs: list[Knob], budget: int | None, first: dict[str, Any], examination: Examination) -> Result:
+    return _Tuning(examination, knobs, budget, first).run()
 
 
 class _Tuning:

@@ -9,9 +9,9 @@ from typing import Any
 
 from kernelscope.call.call import as_call, name_of
 from kernelscope.call.sites import Site
-from kernelscope.call.subject import FailsAsGiven, Subject
+from kernelscope.call.subject import Subject
 from kernelscope.engine import failures
-from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
 from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.verdict import of_failed_run, wording
@@ -19,7 +19,7 @@ from kernelscope.measure.strides import FORMATS, is_ambiguous, is_interleaved
 from kernelscope.measure.timing import sample
 from kernelscope.profile.changed_call import AS_GIVEN, Bench, Change, Changed
 from kernelscope.profile.layouts import alternatives
-from kernelscope.profile.op_profile import MIN_SHARE, Copy, Op, is_compiled, record
+from kernelscope.profile.op_profile import MIN_SHARE, Copy, Op, is_compiled, record, watched
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
@@ -27,10 +27,6 @@ from kernelscope.worker.runner import OutOfTime
 
 # Fewer bytes than this are copied in the time that an op takes to dispatch.
 MIN_COPY_BYTES = 4096
-
-# The profiler takes a few seconds to start, and a watched run as long as this many plain ones.
-PROFILER_SECONDS = 10
-WATCHED_RUNS = 20
 
 # A copy is a layout's fault only if the model does without it in one of these.
 REFERENCES = {"contiguous": alternatives.contiguous, "channels_last": alternatives.channels_last}
@@ -81,14 +77,8 @@ def trace_model(
     >>> [finding.kind for finding in trace_model(torch.nn.Upsample(256, mode="bilinear"), (image,)).findings]
     ['format_lost', 'hidden_copy']
     """
-    call, name = as_call(fn, args, kwargs), name or name_of(fn)
-    return examine(call, name, allowance_of(max_seconds), _trace, investigation="trace_model", by_name=True)[0]
-
-
-def _trace(examination: Examination) -> list[Result]:
-    if error := examination.subject.behavior.error:
-        raise FailsAsGiven(error)
-    return [traced(examination)[0]]
+    call, name, allowance = as_call(fn, args, kwargs), name or name_of(fn), allowance_of(max_seconds)
+    return examine_working_call(call, name, allowance, lambda each: traced(each)[0], investigation="trace_model")
 
 
 def _as_given(subject: Subject) -> Trace:
@@ -129,10 +119,9 @@ def _raises_in(examination: Examination, changed: Changed) -> Finding | None:
 def traced(examination: Examination) -> tuple[Result, Trace]:
     examination = examination.for_timing()
     subject, runner = examination.subject, examination.runner
-    run = partial(runner.run, runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False)
     given, reason = Trace(call_seconds=runner.run_seconds), runner.allowance.shortfall()
     with suppress(OutOfTime):
-        outcome = run(partial(_as_given, subject))
+        outcome = watched(runner, _as_given, subject)
         given, reason = outcome.value or given, f"the run failed: {outcome.message}"
         if outcome.value:
             reason = "torch.compile has replaced them. Give the uncompiled model." if given.compiled else "it has none."
@@ -147,7 +136,7 @@ def traced(examination: Examination) -> tuple[Result, Trace]:
         ]
         changed = Changed((Change(layout, geometries=alternatives.converted(laid_out, REFERENCES[layout])),))
         try:
-            other = run(partial(record, subject, changed))
+            other = watched(runner, record, subject, changed)
             if other.value is not None:
                 references[layout] = _copied(other.value)
             elif fault := _raises_in(examination, changed):

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from kernelscope.call.call import as_call, name_of
-from kernelscope.call.subject import FailsAsGiven
-from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
 from kernelscope.measure.memory import probe_memory_limit
-from kernelscope.profile.layouts.trace import PROFILER_SECONDS, WATCHED_RUNS
 from kernelscope.profile.memory.timeline import TimedBlock, Timeline, as_it_is_trained, record_timeline
+from kernelscope.profile.op_profile import watched
 from kernelscope.quantities import format_bytes, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -43,8 +42,9 @@ def trace_memory(
     >>> result.table[["op", "bytes"]].values.tolist()
     [['matmul', 1048576], ['softmax', 1048576]]
     """
-    call, name, limit = as_call(fn, args, kwargs), name or name_of(fn), probe_memory_limit()
-    return examine(call, name, allowance_of(max_seconds), _trace, investigation="trace_memory", max_memory=limit)[0]
+    call, name, allowance = as_call(fn, args, kwargs), name or name_of(fn), allowance_of(max_seconds)
+    limit = probe_memory_limit()
+    return examine_working_call(call, name, allowance, _trace, investigation="trace_memory", max_memory=limit)
 
 
 def _owner(block: TimedBlock, depth: int) -> str:
@@ -118,30 +118,20 @@ def peak_sentence(timeline: Timeline) -> str:
     )
 
 
-def _trace(examination: Examination) -> list[Result]:
+def _trace(examination: Examination) -> Result:
     subject, runner = as_it_is_trained(examination.subject), examination.runner
-    if error := subject.behavior.error:
-        raise FailsAsGiven(error)
+    result = partial(examination.result, "trace_memory")
     try:
-        probe = partial(record_timeline, subject)
-        outcome = runner.run(probe, runs=WATCHED_RUNS, seconds=PROFILER_SECONDS, confirm=False)
+        outcome = watched(runner, record_timeline, subject)
         timeline, reason = outcome.value, f"the run failed: {outcome.message}"
     except OutOfTime:
         timeline, reason = None, runner.allowance.shortfall()
     if not timeline:
-        return [
-            examination.result(
-                "trace_memory", "Nothing was traced.", decided=False, untested=[Untested("its memory", reason)]
-            )
-        ]
+        return result("Nothing was traced.", decided=False, untested=[Untested("its memory", reason)])
     held = sum(operand.values.nbytes for operand in subject.operands.values())
     details: dict[str, Any] = {"peak_bytes": timeline.peak_bytes, "held_before_bytes": held}
     if not timeline.blocks:
-        return [
-            examination.result(
-                "trace_memory", "The call allocates nothing through torch.", decided=True, details=details
-            )
-        ]
+        return result("The call allocates nothing through torch.", decided=True, details=details)
     summary = f"The peak is {format_bytes(timeline.peak_bytes)}, besides {format_bytes(held)} of weights and inputs. "
     summary += peak_sentence(timeline)
     if subject.behavior.differentiated:
@@ -157,8 +147,4 @@ def _trace(examination: Examination) -> list[Result]:
     }
     reason = "it was run eagerly, since its ops cannot be seen otherwise. Compiled, it may need less."
     untested = [Untested("the memory of the compiled code", reason)] if subject.is_compiled else []
-    return [
-        examination.result(
-            "trace_memory", summary, decided=True, details=details, rows=alive_rows(timeline), untested=untested
-        )
-    ]
+    return result(summary, decided=True, details=details, rows=alive_rows(timeline), untested=untested)
