@@ -120,7 +120,7 @@ class SettingSearch:
         self.sweep(is_first=True)
         for _ in range(MAX_RANDOM_POINTS // RANDOM_POINTS):
             self.advance(self._at_random(), "at random, in case a better region lies elsewhere")
-            if self.trials.leader and self.trials.fits(self.trials.leader):
+            if self.trials.pick:
                 break
         self._climb()
         if self.trials.race_the_best_again():

@@ -14,7 +14,7 @@ from typing import Any
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import Difference, Verdict, of_lost_probe
-from kernelscope.measure.race import ATTEMPTS, Race
+from kernelscope.measure.race import ATTEMPTS, Race, beside_busy_cores
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio, rounds_needed
 from kernelscope.measure.timing import REWARM_BELOW_SECONDS, Effort
 from kernelscope.optimize.proofs import Proofs
@@ -71,6 +71,19 @@ class Trial:
     def name(self) -> str:
         return self.changed.name
 
+    @property
+    def is_judged_right(self) -> bool:
+        return self.verdict is not None and not self.objection
+
+    @property
+    def peak_bytes(self) -> int:
+        assert self.cost
+        return self.cost.peak_bytes
+
+    def figures(self) -> dict[str, Any]:
+        """As a row of a result has them."""
+        return {"seconds": self.seconds if self.cost else None, "peak_bytes": self.peak_bytes if self.cost else None}
+
 
 def round_seconds(racing: Sequence[Trial]) -> float:
     """A call is warmed again after each change of the thread count."""
@@ -103,7 +116,7 @@ class Trials:
     def __init__(
         self,
         examination: Examination,
-        proofs: Proofs,
+        proofs: Proofs | None = None,
         *,
         budget: int | None = None,
         margin: float = 0,
@@ -111,10 +124,11 @@ class Trials:
         warms_up: bool = True,
         veto: Callable[[Changed], str] = lambda changed: "",
     ) -> None:
-        self.subject, self.runner, self.proofs = examination.subject, examination.runner, proofs
+        self.examination, self.subject, self.runner = examination, examination.subject, examination.runner
+        self.proofs = proofs or Proofs(examination)
         self.budget, self.margin, self.veto = budget, margin, veto
         self.holds_threads, self.warms_up = holds_threads, warms_up
-        self.given = Trial(Changed(proofs.baseline), "the baseline", verdict=Verdict("ok"))
+        self.given = Trial(Changed(self.proofs.baseline), "the baseline", verdict=Verdict("ok"))
         self.leader: Trial | None = None
         self.tried: dict[Changed, Trial] = {}
         self._since_last_race: list[Trial] = []
@@ -148,9 +162,8 @@ class Trials:
 
     def measure(self, trial: Trial) -> Trial:
         probe = partial(cost_of, self.subject, trial.changed, self._threads(trial), self.warms_up)
-        runner = (
-            self.runner if trial is self.given else self.runner.share(self.spare_seconds / self.runner.allowance.left)
-        )
+        is_given = trial is self.given
+        runner = self.runner if is_given else self.runner.share(self.spare_seconds / self.runner.allowance.left)
         compiling = runner.allowance.left if trial.changed.is_compiled else 0
         outcome = runner.run(probe, runs=ROUGH_SAMPLES, seconds=compiling, confirm=False)
         if cost := outcome.value:
@@ -171,6 +184,11 @@ class Trials:
     def fits(self, trial: Trial) -> bool:
         return bool(trial.cost and trial.cost.peak_bytes <= (self.budget or math.inf))
 
+    @property
+    def pick(self) -> Trial | None:
+        """The leader, once one is within the budget."""
+        return self.leader if self.leader and self.fits(self.leader) else None
+
     def is_right(self, trial: Trial) -> bool:
         if trial.verdict is None:
             assert trial.cost
@@ -186,7 +204,7 @@ class Trials:
     def reserve(self) -> float:
         """The seconds that must be left for judging, and once something fits, for the last race."""
         given = self.given.seconds if self.given.cost else 0
-        racing = rounds_needed() * (given + self.leader.seconds) if self.leader and self.fits(self.leader) else 0
+        racing = rounds_needed() * (given + self.pick.seconds) if self.pick else 0
         return MIN_RACE_SECONDS + 1.5 * (racing + JUDGING_CALLS * given)
 
     @property
@@ -240,8 +258,7 @@ class Trials:
                 trial.seconds = racing[0].seconds * timed.ratio(str(index), "0").ratio
 
     def _standing(self, trial: Trial) -> tuple[bool, float]:
-        assert trial.cost
-        return (False, trial.seconds) if self.fits(trial) else (True, trial.cost.peak_bytes)
+        return (False, trial.seconds) if self.fits(trial) else (True, trial.peak_bytes)
 
     def _best_that_is_right(self, trials: Iterable[Trial]) -> Trial | None:
         return next(filter(self.is_right, sorted(trials, key=self._standing)), None)
@@ -277,22 +294,21 @@ class Trials:
         before = self.leader
         waiting = sorted((trial for trial in trials if trial.cost and not trial.objection), key=self._standing)
         while waiting:
-            leader = self.leader
-            if leader and self.fits(leader):
+            if leader := self.pick:
                 better, waiting = self._faster_than(leader, waiting[:MAX_RACED]), waiting[MAX_RACED:]
                 self.leader = self._best_that_is_right(better) or leader
                 if self.leader is not leader or not better:
                     break
             else:
                 trial = waiting.pop(0)
-                is_better = not leader or self._standing(trial) < self._standing(leader)
+                is_better = not self.leader or self._standing(trial) < self._standing(self.leader)
                 if is_better and (not self.fits(trial) or self.is_right(trial)):
                     self.leader = trial
         return self.leader is not before
 
     def race_the_best_again(self) -> bool:
         """Returns whether one that had been dropped takes the lead."""
-        if not ((leader := self.leader) and self.fits(leader)):
+        if not (leader := self.pick):
             return False
         hopes = {
             trial: min(trial.seconds, trial.cost.seconds)
@@ -310,15 +326,14 @@ class Trials:
 
     def finalists(self, count: int) -> list[Trial]:
         """The leader and those close to it, all judged right, in the order of a longer race."""
-        if not (self.leader and self.fits(self.leader)):
+        if not (leader := self.pick):
             return []
-        chosen = [self.leader]
+        chosen = [leader]
         for trial in sorted(filter(self.fits, self.tried.values()), key=self._standing):
-            is_close = trial.seconds < (1 + 3 * NOISE_FLOOR) * self.leader.seconds
-            has_room = len(chosen) < count and self.has_time(
-                (PLAYOFF_ROUNDS + rounds_needed()) * trial.seconds * (1 + len(chosen))
-            )
-            if trial is not self.leader and is_close and has_room and self.is_right(trial):
+            is_close = trial.seconds < (1 + 3 * NOISE_FLOOR) * leader.seconds
+            needed = (PLAYOFF_ROUNDS + rounds_needed()) * trial.seconds * (1 + len(chosen))
+            has_room = len(chosen) < count and self.has_time(needed)
+            if trial is not leader and is_close and has_room and self.is_right(trial):
                 chosen.append(trial)
         self.rank(chosen, PLAYOFF_ROUNDS)
         chosen.sort(key=lambda trial: trial.seconds * (1 if trial is self.leader else 1 + self.margin))
@@ -334,12 +349,10 @@ class Trials:
         settled = _last_has_a_verdict if patience else _at_once
         racing = list(dict.fromkeys([*([self.given] if self.given.cost else []), *others, winner]))
         comparisons = len(racing) - 1
+        rounds = thoroughness * rounds_needed(max(1, comparisons))
         for _ in range(ATTEMPTS if comparisons else 0):
             start = time.perf_counter()
-            timed = self._race(
-                racing, thoroughness * rounds_needed(comparisons), settled, patience=patience or USUAL_PATIENCE
-            )
-            if not timed:
+            if not (timed := self._race(racing, rounds, settled, patience=patience or USUAL_PATIENCE)):
                 return
             attempt = self.samples[-1]["attempt"] + 1 if self.samples else 1
             self.samples += [
@@ -354,9 +367,11 @@ class Trials:
             if not self.was_busy or self.runner.allowance.left < 1.5 * (time.perf_counter() - start):
                 return
 
-    def gaps(self, what: str) -> list[Untested]:
-        """All that was left untested. `what` names the part of the search that an early end leaves out."""
-        reason = (
-            INTERRUPTED if self.was_interrupted else self.runner.allowance.shortfall() if self.was_cut_short else ""
-        )
-        return [*([Untested(what, reason)] if reason else []), *self.proofs.untested, *self.untested]
+    def result(self, investigation: str, summary: str, rest: str, untested: list[Untested], **fields: Any) -> Result:
+        """With all that the trials left untested. `rest` names the part of the search that an early end leaves out."""
+        reason = INTERRUPTED if self.was_interrupted else self.runner.allowance.shortfall()
+        early_end = [Untested(rest, reason)] if self.was_interrupted or self.was_cut_short else []
+        untested = [*early_end, *self.proofs.untested, *self.untested, *untested]
+        summary = f"Interrupted. {summary}" if self.was_interrupted else summary
+        result = self.examination.result(investigation, summary, untested=untested, samples=self.samples, **fields)
+        return beside_busy_cores(result) if self.was_busy else result

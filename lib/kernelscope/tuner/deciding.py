@@ -59,7 +59,7 @@ def decide(survey: Survey, pick: int, *, races: bool = False) -> ChunkDecision:
     decision = ChunkDecision(pick, dict(survey.times))
 
     def work(examination: Examination) -> list[Result]:
-        trials = Trials(examination, Proofs(examination))
+        trials = Trials(examination)
         with trials.running():
             if races:
                 _race(trials, survey, decision)

@@ -14,7 +14,6 @@ from kernelscope.engine.examination import Examination, allowance_of, examine, n
 from kernelscope.engine.findings import sentence
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure.memory import probe_memory_limit
-from kernelscope.measure.race import beside_busy_cores
 from kernelscope.optimize.fit.fitter import Fitter
 from kernelscope.optimize.trials import Trial
 from kernelscope.profile.memory.trace_memory import alive_rows, peak_sentence
@@ -117,15 +116,13 @@ def _fit(full: Examination, small: Examination, budget: int) -> Result:
     fitter = Fitter(full, small, budget)
     with fitter.trials.running(lambda: _Report(fitter).result()), small.runner.processes.for_timing():
         fitter.run()
-    result = _Report(fitter).result()
-    return beside_busy_cores(result) if fitter.trials.was_busy else result
+    return _Report(fitter).result()
 
 
 class _Report:
     def __init__(self, fitter: Fitter) -> None:
         self.fitter, self.trials, self.full = fitter, fitter.trials, fitter.full
-        leader = self.trials.leader
-        self.best = leader if leader and self.trials.fits(leader) else None
+        self.best = self.trials.pick
         self.is_cut_off = self.trials.was_cut_short or self.trials.was_interrupted
 
     def _row(self, trial: Trial) -> dict[str, Any]:
@@ -133,42 +130,38 @@ class _Report:
         return {
             "change": trial.name,
             "outcome": "the plan" if trial is self.best else trial.objection or fits,
-            "peak_bytes": trial.cost.peak_bytes if trial.cost else None,
-            "seconds": trial.seconds if trial.cost else None,
-            "judged": trial.verdict is not None and not trial.objection,
+            **trial.figures(),
+            "judged": trial.is_judged_right,
             "rejected": bool(trial.objection),
             **(asdict(trial.ratio) if trial.ratio else {}),
         }
 
     def _fitted(self, best: Trial) -> str:
-        assert best.cost
         given, budget = self.trials.given, format_bytes(self.fitter.budget)
-        peak = format_bytes(best.cost.peak_bytes)
+        peak = format_bytes(best.peak_bytes)
         if best is given:
             return f"The call fits in {budget} as it is, at a peak of {peak}."
         text = f"With {best.name}, the call fits in {budget}"
         if not given.cost:
             takes = format_seconds(best.seconds)
             return f"{text}, at a peak of {peak}, and takes {takes}. As given it runs out of memory."
-        saved = 1 - best.cost.peak_bytes / given.cost.peak_bytes
+        saved = 1 - best.peak_bytes / given.cost.peak_bytes
         text += f": its peak falls from {format_bytes(given.cost.peak_bytes)} to {peak}, which is {saved:.0%} less."
         return f"{text} It is {best.ratio.against('the call as given')}." if best.ratio else text
 
     def _does_not_fit(self) -> Finding | None:
-        least = next((trial for trial in self.fitter.by_peak() if trial.verdict and not trial.objection), None)
+        least = next((trial for trial in self.fitter.by_peak() if trial.is_judged_right), None)
         if self.is_cut_off or self.trials.proofs.known_obstacle:
             return None
         summary, data = f"No plan fits in {format_bytes(self.fitter.budget)}.", dict[str, Any]()
         advice = "Use a smaller input."
-        if least and least.cost:
-            enough = format_bytes(1.005 * least.cost.peak_bytes)  # still enough when it is rounded
+        if least:
+            enough = format_bytes(1.005 * least.peak_bytes)  # still enough when it is rounded
             way = "as given" if least is self.trials.given else f"with {least.name}"
-            summary += f" The least peak found is {format_bytes(least.cost.peak_bytes)}, {way}."
-            advice, data = (
-                f"Raise the budget to {enough}, or shrink the tensors that are alive at the peak.",
-                {"least_bytes": least.cost.peak_bytes},
-            )
-            if peak := self.fitter.known_peak(least):
+            summary += f" The least peak found is {format_bytes(least.peak_bytes)}, {way}."
+            advice = f"Raise the budget to {enough}, or shrink the tensors that are alive at the peak."
+            data["least_bytes"] = least.peak_bytes
+            if peak := self.fitter.peaks.get(least.changed):
                 summary += f" {peak_sentence(peak)}"
                 data["tensors"] = alive_rows(peak)[:MAX_TENSORS_LISTED]
         for way, reason in self.fitter.obstacles.items():
@@ -179,7 +172,7 @@ class _Report:
         return Finding(kind="does_not_fit", severity="error", key=key, summary=summary, advice=advice, data=data)
 
     def _untested(self) -> list[Untested]:
-        untested, small = self.trials.gaps("the rest of the search"), self.fitter.small
+        untested, small = list[Untested](), self.fitter.small
         if obstacle := self.trials.proofs.known_obstacle:
             untested.append(Untested("whether a plan keeps the answer", obstacle, essential=True))
         if self.best and small is not self.full:
@@ -191,34 +184,26 @@ class _Report:
 
     def result(self) -> Result:
         best, given = self.best, self.trials.given
-        details: dict[str, Any] = {
-            "budget_bytes": self.fitter.budget,
-            "given_peak_bytes": given.cost and given.cost.peak_bytes,
-        }
+        budget = self.fitter.budget
+        details: dict[str, Any] = {"budget_bytes": budget, "given_peak_bytes": given.cost and given.peak_bytes}
         failure = None if best else self._does_not_fit()
         findings = [failure] if failure else []
-        summary = (
-            self._fitted(best)
-            if best
-            else f"No plan fits in {format_bytes(self.fitter.budget)}."
-            if failure
-            else "No plan was found."
-        )
-        if best and best.cost:
-            details |= {"change": best.name, "peak_bytes": best.cost.peak_bytes, "seconds": best.seconds}
+        summary = f"No plan fits in {format_bytes(budget)}." if failure else "No plan was found."
+        if best:
+            details |= {"change": best.name, **best.figures()}
             proof = self.trials.proofs.known_proof(best.changed)
-            details |= proof.details(self.full.subject.call, budget=self.fitter.budget)
+            details |= proof.details(self.full.subject.call, budget=budget)
             findings += proof.findings(self.full.name)
-            summary = f"{summary} {details['conditions']}".strip()
+            summary = f"{self._fitted(best)} {details['conditions']}".strip()
         if self.full.subject.behavior.differentiated:
             summary += " The output carries a graph, so each peak and time includes a backward pass."
-        return self.full.result(
+        return self.trials.result(
             "fit",
-            f"Interrupted. {summary}" if self.trials.was_interrupted else summary,
+            summary,
+            "the rest of the search",
+            self._untested(),
             decided=bool(best or failure),
             findings=findings,
-            untested=self._untested(),
             details=details,
             rows=[self._row(trial) for trial in ([given] if given.cost else []) + list(self.trials.tried.values())],
-            samples=self.trials.samples,
         )

@@ -38,7 +38,7 @@ class Fitter:
         warms_up = full.runner.run_seconds < SLOW_SECONDS
         self.trials = Trials(trained, Proofs(small), budget=budget, margin=NOISE_FLOOR / 2, warms_up=warms_up)
         self.obstacles: dict[str, str] = {}  # why a way of saving memory was no use
-        self._peaks: dict[Changed, Timeline | None] = {}
+        self.peaks: dict[Changed, Timeline | None] = {}
 
     def run(self) -> None:
         trials, behavior = self.trials, self.small.subject.behavior
@@ -50,19 +50,14 @@ class Fitter:
             self._checkpoint()
         else:
             base = self._split_the_batch()
-            if not self._has_fitted:
+            if not trials.pick:
                 self._split_modules(base)
                 self._allow_for_more_samples()
-        if self._has_fitted:
-            assert trials.leader
-            trials.proofs.proof(trials.leader.changed, is_unlimited=True)
-            trials.confirm(trials.leader)
-        elif leanest := self.leanest():
+        if pick := trials.pick:
+            trials.proofs.proof(pick.changed, is_unlimited=True)
+            trials.confirm(pick)
+        elif leanest := next(filter(trials.is_right, self.by_peak()), None):
             self.peak_of(leanest)
-
-    @property
-    def _has_fitted(self) -> bool:
-        return self.trials.leader is not None and self.trials.fits(self.trials.leader)
 
     def _attempt(self, *changes: Change, reason: str) -> Trial:
         if self.full is not self.small and not self.small.runner.processes.can_fork:
@@ -70,20 +65,14 @@ class Fitter:
         return self.trials.attempt(Changed(changes), reason) if changes else self.trials.given
 
     def peak_of(self, trial: Trial) -> Timeline | None:
-        if trial.cost and trial.changed not in self._peaks:
+        if trial.cost and trial.changed not in self.peaks:
             timeline = watched(self.full.runner, record_peak, self.full.subject, trial.changed).value
-            self._peaks[trial.changed] = timeline if timeline and timeline.blocks else None
-        return self._peaks.get(trial.changed)
-
-    def known_peak(self, trial: Trial) -> Timeline | None:
-        return self._peaks.get(trial.changed)
+            self.peaks[trial.changed] = timeline if timeline and timeline.blocks else None
+        return self.peaks.get(trial.changed)
 
     def by_peak(self) -> list[Trial]:
         measured = [trial for trial in (self.trials.given, *self.trials.tried.values()) if trial.cost]
-        return sorted(measured, key=lambda trial: trial.cost.peak_bytes if trial.cost else 0)
-
-    def leanest(self) -> Trial | None:
-        return next(filter(self.trials.is_right, self.by_peak()), None)
+        return sorted(measured, key=lambda trial: trial.peak_bytes)
 
     def _split_the_batch(self) -> tuple[Change, ...]:
         """Returns the smallest split that is right, for when none fits."""
@@ -103,7 +92,7 @@ class Fitter:
                 tried.append(known[1])
                 fitting += trials.fits(known[1])
         trials.promote(filter(trials.fits, tried))
-        for size in () if self._has_fitted else split.sizes[::-1][:2]:  # some code goes wrong only at batch 1
+        for size in () if trials.pick else split.sizes[::-1][:2]:  # some code goes wrong only at batch 1
             if self._is_usable(trial := self._attempt(split.change(size), reason="the smallest batch")):
                 trials.promote([trial])
                 return trial.changed.changes
@@ -112,8 +101,8 @@ class Fitter:
 
     def _allow_for_more_samples(self) -> None:
         """A plan for one sample keeps its budget for several by taking them one at a time."""
-        leader, first = self.trials.leader, next(iter(self.small.subject.arguments), None)
-        if leader and self._has_fitted and first and first.values.shape[:1] == (1,):
+        leader, first = self.trials.pick, next(iter(self.small.subject.arguments), None)
+        if leader and first and first.values.shape[:1] == (1,):
             split = watched(self.small.runner, partial(find_batch, of_one=True), self.small.subject).value
             if isinstance(split, Split):
                 trial = self._attempt(*leader.changed.changes, split.change(1), reason="for larger batches")
@@ -188,15 +177,10 @@ class Fitter:
         outcome = watched(self.small.runner, find_levels, self.small.subject)
         if not outcome.value:
             self.obstacles["checkpoints"] = outcome.message or "no module keeps anything that a checkpoint would free."
-        base = tuple(
-            change
-            for change in without_caches(self.small.subject)
-            if self._is_usable(self._attempt(change, reason="no cache"))
-        )
+        offered = without_caches(self.small.subject)
+        base = tuple(change for change in offered if self._is_usable(self._attempt(change, reason="no cache")))
         for level in outcome.value or ():
-            every = self._attempt(
-                *base, checkpoint_change(level, self.small.subject.behavior), reason="every block of one depth"
-            )
+            every = self._with_checkpoints(base, level, "every block of one depth")
             if self.trials.fits(every) and self.trials.is_right(every):
                 fewest = self._fewest(base, level)
                 self.trials.promote([fewest if self.trials.is_right(fewest) else every])
@@ -204,11 +188,12 @@ class Fitter:
             if every.objection:
                 self.obstacles["some checkpoints"] = every.objection
 
+    def _with_checkpoints(self, base: tuple[Change, ...], blocks: list[Segment], reason: str) -> Trial:
+        return self._attempt(*base, checkpoint_change(blocks, self.small.subject.behavior), reason=reason)
+
     def _fewest(self, base: tuple[Change, ...], level: list[Segment]) -> Trial:
         def with_first(count: int) -> Trial:
-            return self._attempt(
-                *base, checkpoint_change(level[:count], self.small.subject.behavior), reason="fewer checkpoints"
-            )
+            return self._with_checkpoints(base, level[:count], "fewer checkpoints")
 
         too_few, enough = 0, len(level)
         if base and self.trials.fits(without := self._attempt(*base, reason="no cache")):

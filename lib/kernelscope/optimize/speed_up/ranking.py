@@ -4,13 +4,14 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import nn
 
-from kernelscope.engine.examination import Examination
 from kernelscope.engine.verdict import percent
-from kernelscope.measure import machine
-from kernelscope.measure.race import BUSY, beside_busy_cores
+from kernelscope.measure.devices import gpu_in_use
+from kernelscope.measure.race import BUSY
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio
+from kernelscope.optimize.proved_plan import Proof
 from kernelscope.optimize.speed_up.batches import PADDING_NOTE
 from kernelscope.optimize.speed_up.catalogue import THREADS
 from kernelscope.optimize.speed_up.layouts import INPUT, STORAGE, WEIGHTS
@@ -28,10 +29,11 @@ MAX_SHARES = 6
 
 
 class Ranking:
-    def __init__(self, examination: Examination, trials: Trials, recording: Trace, allows_loss: bool) -> None:
-        self.examination, self.trials, self.recording = examination, trials, recording
+    def __init__(self, trials: Trials, recording: Trace, allows_loss: bool) -> None:
+        self.name, self.trials, self.recording = trials.examination.name, trials, recording
         self.findings: list[Finding] = []
         self.not_tried: dict[str, str] = {}
+        self.out_of_time: list[str] = []  # the ways of compiling that there was no time for
         self.allows_loss = allows_loss
 
     def _is_recommended(self, trial: Trial) -> bool:
@@ -47,7 +49,7 @@ class Ranking:
     def _is_a_gain(self, trial: Trial) -> bool:
         is_faster = trial.ratio is not None and trial.ratio.verdict == "faster"
         is_distorted = self.trials.was_busy and THREADS in trial.changed.groups
-        return is_faster and trial.verdict is not None and not trial.objection and not is_distorted
+        return is_faster and trial.is_judged_right and not is_distorted
 
     def _ranked(self) -> list[Trial]:
         """The search's winner stays first, unless its interval lies wholly above another's."""
@@ -111,14 +113,12 @@ class Ranking:
         return f"{trial.ratio.against()} with {trial.name}"
 
     def _costly_behavior(self) -> list[Finding]:
-        name, ranked = self.examination.name, [] if self.trials.was_busy else self._ranked()
+        name, ranked = self.name, [] if self.trials.was_busy else self._ranked()
         large = [t for t in ranked if self._is_recommended(t) and t.ratio and t.ratio.ratio <= 1 / MATERIAL]
-        layouts = [
-            t for t in large if t.changed.groups <= {INPUT, WEIGHTS, STORAGE} and all(c.line for c in t.changed.changes)
-        ]
-        fewer = [
-            t for t in large if t.changed.groups == {THREADS} and (t.changed.threads or 0) < machine.facts()["threads"]
-        ]
+        with_lines = [t for t in large if self._line(t)]
+        layouts = [t for t in with_lines if t.changed.groups <= {INPUT, WEIGHTS, STORAGE}]
+        threaded = [t for t in large if t.changed.groups == {THREADS}]
+        fewer = [t for t in threaded if (t.changed.threads or 0) < torch.get_num_threads()]
         causes = (("slow_layout", ":end_to_end", layouts), ("threads_hurt", "", fewer))
         return [
             Finding(
@@ -134,11 +134,10 @@ class Ranking:
         ]
 
     def _graph_note(self) -> list[Finding]:
-        subject, name = self.examination.subject, self.examination.name
+        subject, name = self.trials.subject, self.name
         modules = subject.reached.of_type(nn.Module)
-        is_wanted = any(node.value.training for node in modules) or any(
-            each.requires_grad for each in subject.arguments
-        )
+        is_training = any(node.value.training for node in modules)
+        is_wanted = is_training or any(each.requires_grad for each in subject.arguments)
         if is_wanted or not (modules and subject.behavior.returns_graph):
             return []
         note = Finding(
@@ -150,9 +149,9 @@ class Ranking:
         )
         return [note]
 
-    def _plan(self, best: Trial | None) -> dict[str, Any]:
+    def _plan(self, best: Trial | None, proof: Proof) -> dict[str, Any]:
         """Without a gain it is a plan with no step, so that `ks.apply` still gives a function that works."""
-        call, proof = self.examination.subject.call, self.trials.proofs.known_proof(best.changed if best else AS_GIVEN)
+        call = self.trials.subject.call
         if not best:
             return proof.details(call)
         assert best.cost and best.ratio  # noqa: PT018
@@ -176,21 +175,19 @@ class Ranking:
         """What `lossy=True` would have allowed, if that is faster than the plan."""
         lossy = (t for t in self._ranked() if t.changed.is_lossy and self._is_a_gain(t) and not self.allows_loss)
         trial, best = next(lossy, None), self.best()
-        return (
-            None if trial and trial.ratio and best and best.ratio and best.ratio.ratio <= trial.ratio.ratio else trial
-        )
+        is_no_faster = trial and trial.ratio and best and best.ratio and best.ratio.ratio <= trial.ratio.ratio
+        return None if is_no_faster else trial
 
     def _summary(self, best: Trial | None, plan: dict[str, Any]) -> str:
         trials = self.trials
         if not trials.given.cost or not trials.tried:
             return "No change was timed."
-        where = "" if machine.facts()["gpu"] else f" on {plural(machine.facts()['threads'], 'thread')}"
+        where = "" if gpu_in_use() else f" on {plural(torch.get_num_threads(), 'thread')}"
         start = f"A call takes {format_seconds(trials.given.seconds)}{where}."
         if not best:
-            left = [*(item.what for item in trials.untested if item.what.startswith("torch.")), *self.not_tried]
-            likely = [
-                t for t in self._ranked() if t.cost and not t.objection and t.seconds * MATERIAL < trials.given.seconds
-            ]
+            left = [*self.out_of_time, *self.not_tried]
+            usable = (trial for trial in self._ranked() if trial.cost and not trial.objection)
+            likely = [trial for trial in usable if trial.seconds * MATERIAL < trials.given.seconds]
             hope = "A faster one may still exist."
             if likely:
                 hope = f"One looked faster but was not confirmed, so try again with more time: {likely[0].name}."
@@ -218,44 +215,35 @@ class Ranking:
 
     def result(self) -> Result:
         trials, ranked, best = self.trials, self._ranked(), self.best()
-        untested = trials.gaps("some of the changes")
+        untested = []
         promising = (t for t in ranked if t.ratio and t.ratio.ratio < 1 / (1 + NOISE_FLOOR) and not t.objection)
         if unclear := [t.name for t in promising if t.ratio and t.ratio.verdict == "inconclusive" and not best]:
-            untested.append(
-                Untested(f"the gain of {some(unclear, 'change')}", "it looks faster, but not beyond doubt.")
-            )
+            what = f"the gain of {some(unclear, 'change')}"
+            untested.append(Untested(what, "it looks faster, but not beyond doubt."))
         if trials.was_busy and any(THREADS in trial.changed.groups for trial in ranked):
             untested.append(Untested("other thread counts", BUSY))
         if trials.proofs.known_obstacle:
             untested.append(Untested("whether the changes alter the result", trials.proofs.known_obstacle))
-        plan, proof = self._plan(best), trials.proofs.known_proof(best.changed if best else AS_GIVEN)
+        proof = trials.proofs.known_proof(best.changed if best else AS_GIVEN)
+        plan = self._plan(best, proof)
         summary = self._summary(best, plan)
         if (lossy := self._forbidden()) and lossy.ratio:
             plan["lossy_gain"] = 1 / lossy.ratio.ratio
             summary += f" With lossy=True it would be {self._gain(lossy)}. {PADDING_NOTE}"
-        result = self.examination.result(
+        is_open = unclear or trials.was_cut_short or trials.was_interrupted or trials.proofs.known_obstacle
+        return trials.result(
             "try_changes",
             summary,
-            decided=bool(best)
-            or (
-                bool(ranked)
-                and not (unclear or trials.was_cut_short or trials.was_interrupted or trials.proofs.known_obstacle)
-            ),
-            findings=[
-                *self._costly_behavior(),
-                *self.findings,
-                *self._graph_note(),
-                *proof.findings(self.examination.name),
-            ],
-            untested=[*untested, *proof.untested],
+            "some of the changes",
+            [*untested, *proof.untested],
+            decided=bool(best or (ranked and not is_open)),
+            findings=[*self._costly_behavior(), *self.findings, *self._graph_note(), *proof.findings(self.name)],
             details={
                 "seconds": trials.given.seconds if trials.given.cost else None,
-                "threads": machine.facts()["threads"],
+                "threads": torch.get_num_threads(),
                 **plan,
                 "not_tried": self.not_tried,
                 "shares": dict(list(self.recording.shares.items())[:MAX_SHARES]),
             },
             rows=[self._row(trial) for trial in ranked],
-            samples=trials.samples,
         )
-        return beside_busy_cores(result) if trials.was_busy else result

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from kernelscope.call.call import as_call, name_of
@@ -13,7 +14,6 @@ from kernelscope.engine.examination import Examination, allowance_of, examine_wo
 from kernelscope.engine.verdict import FAULTS
 from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
-from kernelscope.optimize.proofs import Proofs
 from kernelscope.optimize.search import SettingSearch
 from kernelscope.optimize.speed_up.catalogue import COMPILER, LEFT_TO_THE_COMPILER, THREADS, Catalogue
 from kernelscope.optimize.speed_up.layouts import INPUT, WEIGHTS
@@ -68,24 +68,22 @@ def speed_up(
 def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
     """What the correctness checks have against a change, beyond what the judge sees of it."""
     faults = [finding for check in checks.values() for finding in check.findings if finding.severity != "note"]
-    if any(
-        fault.data.get("as_given") and fault.severity == "error" for fault in faults
-    ):  # so agreeing proves nothing, and differing may be the cure
+    # Then agreeing proves nothing, and differing may be the cure.
+    if any(fault.data.get("as_given") and fault.severity == "error" for fault in faults):
         return "the call is wrong as given, and that must be fixed first"
     unsafe = {layout for fault in faults if fault.kind in FAULTS for layout in fault.data.get("layouts", [])}
     if faulty := sorted({change.layout for change in changed.changes} & unsafe):
         return f"a fault was found with {join_words(faulty)} tensors"
     compiled = checks["check_compile"].findings if "check_compile" in checks and changed.is_compiled else []
-    return (
-        "check_compile found a fault" if any(fault.kind in ("wrong", "crash", "raises") for fault in compiled) else ""
-    )
+    is_faulty = any(fault.kind in ("wrong", "crash", "raises") for fault in compiled)
+    return "check_compile found a fault" if is_faulty else ""
 
 
 class _SpeedUp:
     def __init__(self, examination: Examination, recording: Trace, checks: Mapping[str, Result], lossy: bool) -> None:
         self.examination, self.recording, self.checks, self.lossy = examination, recording, checks, lossy
-        self.trials = Trials(examination, Proofs(examination), margin=NOISE_FLOOR, veto=partial(_veto, checks))
-        self.ranking = Ranking(examination, self.trials, recording, lossy)
+        self.trials = Trials(examination, margin=NOISE_FLOOR, veto=partial(_veto, checks))
+        self.ranking = Ranking(self.trials, recording, lossy)
 
     @property
     def leader(self) -> Trial:
@@ -132,12 +130,10 @@ class _SpeedUp:
         numbers = {axis.name: number for number, axis in enumerate(axes)}
         if INPUT in numbers and WEIGHTS in numbers:  # one layout for both may pay where each alone does not
             inputs, weights = (list(enumerate(axes[numbers[name]].choices)) for name in (INPUT, WEIGHTS))
-            alike = [
-                (i, j) for i, one in inputs for j, other in weights if one and other and one.layout == other.layout
-            ]
-            search.advance(
-                [search.moved({numbers[INPUT]: i, numbers[WEIGHTS]: j}) for i, j in alike], "one layout for both"
-            )
+            pairs = product(inputs, weights)
+            alike = [(i, j) for (i, one), (j, other) in pairs if one and other and one.layout == other.layout]
+            points = [search.moved({numbers[INPUT]: i, numbers[WEIGHTS]: j}) for i, j in alike]
+            search.advance(points, "one layout for both")
 
     def _compile_seconds(self, catalogue: Catalogue) -> float:
         subject, (_, calls) = self.examination.subject, catalogue.repeated_model or (None, 1)
@@ -170,14 +166,14 @@ class _SpeedUp:
             if trials.was_cut_short or not had_time:
                 more = HARDER * needed if had_time else needed + trials.reserve
                 trials.untested.append(Untested(change.name, trials.runner.allowance.shortfall(more)))
+                self.ranking.out_of_time.append(change.name)
             trials.was_cut_short = was_cut_short
 
     def _fall_back_if_busy(self) -> None:
         """On busy cores no thread count is recommended, so the best plan without one should get the last race."""
         trials = self.trials
         rest = Changed(tuple(change for change in self.leader.changed.changes if change.group != THREADS))
-        right = (trial for trial in trials.tried.values() if trial.verdict and not trial.objection)
-        others = [trial for trial in right if THREADS not in trial.changed.groups]
+        others = [t for t in trials.tried.values() if t.is_judged_right and THREADS not in t.changed.groups]
         if (others or rest.changes) and self.examination.runner.run(own_cores_are_free).value is False:
             trials.leader = min([trials.given, *others], key=lambda trial: trial.seconds)
             trials.advance([rest], "the cores are busy")

@@ -3,11 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import sentence
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.measure import machine
-from kernelscope.measure.race import beside_busy_cores
 from kernelscope.measure.statistics import NOISE_FLOOR
 from kernelscope.optimize.search import SettingSearch
 from kernelscope.optimize.trials import Trial
@@ -27,10 +25,8 @@ def _label(trial: Trial) -> str:
 class TuneReport:
     """`first` has the values that stood in for keywords without a default. `ends` has each flat knob's two ends."""
 
-    def __init__(
-        self, examination: Examination, knobs: list[Knob], search: SettingSearch, first: dict[str, Any]
-    ) -> None:
-        self.examination, self.first, self.knobs, self.search = examination, first, knobs, search
+    def __init__(self, knobs: list[Knob], search: SettingSearch, first: dict[str, Any]) -> None:
+        self.name, self.first, self.knobs, self.search = search.trials.examination.name, first, knobs, search
         self.trials, self.has_default = search.trials, not first
         self.baseline = ", ".join(f"{name}={text_of(value)}" for name, value in first.items()) or "the call as given"
         self.finalists: list[Trial] = []
@@ -44,9 +40,8 @@ class TuneReport:
     @property
     def best(self) -> Trial | None:
         """Without a default, nothing says that the first answer is the right one, unless most settings give it."""
-        leader = self.trials.leader
         is_disputed = not self.has_default and len(self._with_status(*OF_VALUES)) >= len(self._with_status("ok"))
-        return leader if leader and self.trials.fits(leader) and not is_disputed else None
+        return None if is_disputed else self.trials.pick
 
     def _setting(self, trial: Trial) -> dict[str, Any]:
         point = self.search.points[trial.changed]
@@ -72,8 +67,7 @@ class TuneReport:
         return {
             "setting": encode(self._setting(trial)),
             "outcome": self._outcome(trial),
-            "seconds": trial.seconds if trial.cost else None,
-            "peak_bytes": trial.cost.peak_bytes if trial.cost else None,
+            **trial.figures(),
             "reason": trial.reason,
             "detail": trial.objection,
         }
@@ -89,7 +83,7 @@ class TuneReport:
     def _finding(
         self, kind: str, severity: Severity, summary: str, advice: str, topic: str = "", **data: Any
     ) -> Finding:
-        key = ":".join(filter(None, (kind, self.examination.name, "tune", topic)))
+        key = ":".join(filter(None, (kind, self.name, "tune", topic)))
         return Finding(kind=kind, severity=severity, key=key, summary=summary, advice=advice, data=data)
 
     def _faults(self) -> list[Finding]:
@@ -130,13 +124,11 @@ class TuneReport:
                 advice = "If it should have one, check that the code reads it, and that the input is large enough."
                 notes.append(self._finding("no_effect", "note", summary, advice, knob.name, knob=knob.name))
             elif knob.is_ordered and len(knob.values) > 1 and knob.name not in self.ends:
-                is_top = index == len(knob.values) - 1 and not (
-                    knob.is_threads and knob.values[-1] >= machine.usable_cores()
-                )
+                uses_all_cores = knob.is_threads and knob.values[-1] >= machine.usable_cores()
+                is_top = index == len(knob.values) - 1 and not uses_all_cores
                 if is_top or (index == 0 and knob.values[0] not in (0, 1)):
-                    summary = (
-                        f"The best {knob.name}, {value}, is the {'largest' if is_top else 'smallest'} of its list."
-                    )
+                    end = "largest" if is_top else "smallest"
+                    summary = f"The best {knob.name}, {value}, is the {end} of its list."
                     advice = f"A {'larger' if is_top else 'smaller'} one may be faster still: add some, and tune again."
                     notes.append(self._finding("at_the_edge", "note", summary, advice, knob.name, knob=knob.name))
         if best.ratio and best.ratio.verdict == "slower" and self.has_default and self.trials.fits(self.trials.given):
@@ -146,28 +138,23 @@ class TuneReport:
 
     def _without_a_pick(self) -> tuple[str, list[Finding]]:
         trials, leader = self.trials, self.trials.leader
-        if leader and leader.cost and not trials.fits(leader):
-            summary = (
-                f"No setting was found that fits in {format_bytes(trials.budget or 0)}. The least peak is "
-                f"{format_bytes(leader.cost.peak_bytes)}, with {_label(leader)}."
-            )
-            advice = "Raise the budget, or add values that need less. ks.trace_memory shows what holds the peak."
-            return summary, [
-                self._finding("does_not_fit", "error", summary, advice, least_bytes=leader.cost.peak_bytes)
-            ]
-        if leader:
+        if not leader:
+            tried = "No pick: no setting was shown to work and keep the answer."
+            return tried if trials.tried else "Nothing was tuned.", []
+        if trials.fits(leader):
             return "No pick: the settings give different answers, and none of them is known to be the right one.", []
-        return (
-            "No pick: no setting was shown to work and keep the answer." if trials.tried else "Nothing was tuned.",
-            [],
+        summary = (
+            f"No setting was found that fits in {format_bytes(trials.budget or 0)}. The least peak is "
+            f"{format_bytes(leader.peak_bytes)}, with {_label(leader)}."
         )
+        advice = "Raise the budget, or add values that need less. ks.trace_memory shows what holds the peak."
+        return summary, [self._finding("does_not_fit", "error", summary, advice, least_bytes=leader.peak_bytes)]
 
     def _summary(self, best: Trial) -> str:
-        assert best.cost
         trials = self.trials
         within = f" within {format_bytes(trials.budget)}" if trials.budget else ""
         text = f"The fastest setting {'found' if self.is_finished else 'so far'}{within} is {_label(best)}: "
-        text += f"{format_seconds(best.seconds)} a call, at a peak of {format_bytes(best.cost.peak_bytes)}."
+        text += f"{format_seconds(best.seconds)} a call, at a peak of {format_bytes(best.peak_bytes)}."
         if best.ratio:
             text += f" That is {best.ratio.against(self.baseline)}."
         if ties := self._ties():
@@ -185,31 +172,30 @@ class TuneReport:
             advice = "Such settings were passed over. Look at how the last block and any remainder are handled."
             names = list(map(_label, self.wrong_elsewhere))
             findings.append(self._finding("only_at_this_size", "warning", summary_of_it, advice, settings=names))
-        untested = trials.gaps("the rest of the search")
+        untested = []
         if obstacle := trials.proofs.known_obstacle:
             untested.append(Untested("whether the settings give the same answer", obstacle, essential=True))
         if unjudged := [trial for trial in self._with_status("untested", "skipped") if not trial.is_out_of_memory]:
-            untested.append(
-                Untested(some([f"({_label(t)})" for t in unjudged], "setting"), sentence(unjudged[0].objection))
-            )
+            names = [f"({_label(trial)})" for trial in unjudged]
+            untested.append(Untested(some(names, "setting"), sentence(unjudged[0].objection)))
         details: dict[str, Any] = {"best": None, "plan": None}
-        if best and best.cost:
+        if best:
             proof = trials.proofs.known_proof(best.changed)
-            findings += proof.findings(self.examination.name)
+            findings += proof.findings(self.name)
             untested += proof.untested
             details = {
                 "best": encode(self._setting(best)),
-                "seconds": best.seconds,
-                "peak_bytes": best.cost.peak_bytes,
+                **best.figures(),
                 "tied": [_label(trial) for trial in self._ties()],
-                **proof.details(self.examination.subject.call, defaults=self.first, budget=trials.budget),
+                **proof.details(trials.subject.call, defaults=self.first, budget=trials.budget),
             }
-        result = self.examination.result(
+        return trials.result(
             "tune",
-            f"Interrupted. {summary}" if trials.was_interrupted else summary,
+            summary,
+            "the rest of the search",
+            untested,
             decided=(bool(best) and self.is_finished) or any(finding.severity == "error" for finding in findings),
             findings=findings,
-            untested=untested,
             details={
                 **details,
                 "knobs": [knob.name for knob in self.knobs],
@@ -218,6 +204,4 @@ class TuneReport:
                 "trace": list(map(self._attempt, trials.tried.values())),
             },
             rows=list(map(self._row, trials.tried.values())),
-            samples=trials.samples,
         )
-        return beside_busy_cores(result) if trials.was_busy else result

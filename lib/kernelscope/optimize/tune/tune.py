@@ -11,7 +11,6 @@ from kernelscope.engine.examination import Examination, allowance_of, examine_wo
 from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.errors import KernelscopeError
 from kernelscope.measure.memory import probe_memory_limit
-from kernelscope.optimize.proofs import Proofs
 from kernelscope.optimize.search import KnobChoices, SettingSearch
 from kernelscope.optimize.trials import Trial, Trials
 from kernelscope.optimize.tune.knobs import REQUIRED, Knob, read_knobs
@@ -77,10 +76,10 @@ def _tune(knobs: list[Knob], budget: int | None, first: dict[str, Any], examinat
 class _Tuning:
     def __init__(self, examination: Examination, knobs: list[Knob], budget: int | None, first: dict[str, Any]) -> None:
         self.knobs, self.has_no_default = knobs, bool(first)
-        self.trials = Trials(examination, Proofs(examination), budget=budget, holds_threads=True)
+        self.trials = Trials(examination, budget=budget, holds_threads=True)
         axes = [KnobChoices(knob.name, knob.changes, knob.is_ordered) for knob in knobs]
         self.search = SettingSearch(self.trials, axes, tuple(knob.start for knob in knobs))
-        self.report = TuneReport(examination, knobs, self.search, first)
+        self.report = TuneReport(knobs, self.search, first)
 
     def run(self) -> Result:
         trials = self.trials
