@@ -21,13 +21,17 @@ from kernelscope.engine.placement import Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.measure.state import switch_threads
 from kernelscope.measure.timing import Alternative
+from kernelscope.plans import steps
 from kernelscope.plans.clones import Function
 from kernelscope.plans.models import named_in
 from kernelscope.plans.pieces import by_path
 from kernelscope.plans.plan import Step, build, in_order
 from kernelscope.plans.steps import COMPILED_GRAPHS
+from kernelscope.quantities import plural
 
 Convert = Callable[[Tensor], Tensor]
+
+THREADS = "thread count"
 
 # A built plan may hold a copy of the weights. Compiled ones are kept besides, since they take long to build.
 MAX_BUILT = 6
@@ -74,6 +78,16 @@ class Change:
     padded: PaddedOutputs | None = None
     geometries: tuple[tuple[str, Geometry], ...] = ()  # of operands, by path
     inputs: Convert | None = None
+
+
+def keyword_change(name: str, value: int, position: int | None = None) -> Change:
+    place = {} if position is None else {"position": position}
+    return Change(f"{name}={value}", name, (Step(steps.with_keyword, name=name, value=value, **place),))
+
+
+def threads_change(count: int) -> Change:
+    step = Step(steps.with_threads, threads=count)
+    return Change(plural(count, "thread"), THREADS, (step,), f"torch.set_num_threads({count})")
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,7 @@ from kernelscope.errors import KernelscopeError
 from kernelscope.measure.memory import probe_memory_limit
 from kernelscope.optimize.proofs import Proofs
 from kernelscope.optimize.trials import Trial, Trials
-from kernelscope.plans import steps
-from kernelscope.plans.plan import Step
-from kernelscope.profile.changed_call import Change, Changed
+from kernelscope.profile.changed_call import Change, Changed, keyword_change
 from kernelscope.results.finding import Finding
 from kernelscope.results.result import Result
 from kernelscope.tuner.choices import DEFAULT_ARGUMENT, SMALL_SIZE
@@ -78,8 +76,7 @@ def decide(survey: Survey, pick: int, *, races: bool = False) -> ChunkDecision:
 
 
 def _setting(survey: Survey, size: int) -> tuple[Change]:
-    name = survey.choices.argument
-    return (Change(f"{name}={size}", name, (Step(steps.with_keyword, name=name, value=size),)),)
+    return (keyword_change(survey.choices.argument, size),)
 
 
 def _race(trials: Trials, survey: Survey, decision: ChunkDecision) -> None:

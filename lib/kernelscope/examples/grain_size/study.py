@@ -22,19 +22,17 @@ from kernelscope.kernels.batched_matmul.grain import (
 )
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.race import BUSY
+from kernelscope.measure.race import ATTEMPTS, BUSY, Control, race
 from kernelscope.measure.state import thread_count
-from kernelscope.measure.statistics import Ratio
-from kernelscope.measure.timing import Alternative
-from kernelscope.optimize.grains.grain_race import (
-    ATTEMPTS,
+from kernelscope.measure.statistics import Ratio, rounds_needed
+from kernelscope.measure.timing import Alternative, Effort, sample
+from kernelscope.optimize.grains.rows import (
     BASELINE,
     NO_THREADS,
     ONE_THREAD_ONLY,
     Row,
     is_decided,
     powers_of_four,
-    race_grains,
     tally,
 )
 from kernelscope.profile.scans.thread_readings import MATERIAL
@@ -46,6 +44,8 @@ from kernelscope.results.result import Result
 # These measurements run in the notebook's own process, so their operands are kept small.
 MAX_OPERAND_BYTES = 256 * 2**20
 MAX_WORK = 2**28
+
+SECONDS_PER_BATCH, STRETCH_SECONDS = 0.25, 0.5
 
 
 def old_rule(shape: Shape) -> int:
@@ -173,13 +173,20 @@ class GrainStudy:
 
     def _time_batch(self, batch: int, grains: Mapping[str, int]) -> tuple[list[Row], list[Row], bool]:
         call = partial(products.operators()[False], *operands(batch, self.shape), 1.0, 1.0)
-        grains = {BASELINE: SERIAL, **grains}
-        baseline, *others = (
+        others, grains = len(grains), {BASELINE: SERIAL, **grains}
+        alternatives = [
             Alternative(name, partial(call, grain), rewarm=True, sample_seconds=SAMPLE_SECONDS)
             for name, grain in grains.items()
-        )
-        raced = race_grains(baseline, others, grains, self.threads, quick=self.quick)
-        return [{"batch": batch, **row} for row in raced.rows], raced.samples, raced.cores_were_free
+        ]
+        effort = Effort(SECONDS_PER_BATCH, 0, rounds_needed(others) * (2 if self.quick else 4), STRETCH_SECONDS)
+        timed = race(alternatives, effort, control=Control([self.threads], sample(alternatives[0], 1)[0]))
+        rows = [
+            {"batch": batch, "name": name, "grain": grain, **timed.figures(name, BASELINE, others)}
+            for name, grain in grains.items()
+        ]
+        for row in [] if timed.cores_were_free else rows[1:]:
+            row["verdict"] = "inconclusive"
+        return rows, timed.saved(), timed.cores_were_free
 
     def _hurts(self, name: str, rows: Sequence[Row]) -> list[Finding]:
         hurting = [row for row in rows if row["name"] == name and row["hurts"]]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelscope.engine.verdict import FAULTS
-from kernelscope.optimize.grains.grain_race import Row, was_timed
 from kernelscope.optimize.grains.kernel import Kernel
+from kernelscope.optimize.grains.rows import Row, was_timed
 from kernelscope.profile.scans.sweep import Size, Sweep
 from kernelscope.profile.scans.thread_readings import MATERIAL
 from kernelscope.quantities import format_speed

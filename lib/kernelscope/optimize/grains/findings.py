@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from kernelscope.call.subject import Subject
 from kernelscope.engine.verdict import Status, Verdict
-from kernelscope.optimize.grains import grain_race
-from kernelscope.optimize.grains.grain_race import Row
 from kernelscope.optimize.grains.kernel import Kernel
+from kernelscope.optimize.grains.rows import NO_THREADS, Row, tally, was_timed
 from kernelscope.profile.scans.sweep import Size, Sweep
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Finding, Untested
@@ -124,10 +123,10 @@ def untested_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Untested
 
 def summary_of(kernel: Kernel, threads: int, rows: Sequence[Row]) -> str:
     if not rows:
-        return grain_race.NO_THREADS
-    timed = list(filter(grain_race.was_timed, rows))
+        return NO_THREADS
+    timed = list(filter(was_timed, rows))
     faulty = sum(row["verdict"] in ADVICE for row in rows)
     untested = sum(row["verdict"] != "baseline" for row in rows) - len(timed) - faulty
-    text = grain_race.tally(timed, threads, kernel.case.size_name or "size") if timed else "No grain was timed."
+    text = tally(timed, threads, kernel.case.size_name or "size") if timed else "No grain was timed."
     left_out = [plural(count, f"{kind} pair") for kind, count in (("faulty", faulty), ("untested", untested)) if count]
     return f"{text} Left out: {join_words(left_out)}." if left_out else text

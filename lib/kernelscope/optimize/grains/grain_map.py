@@ -14,11 +14,10 @@ from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import BUSY
 from kernelscope.measure.state import preserved_state, thread_count
 from kernelscope.measure.statistics import rounds_needed
-from kernelscope.optimize.grains import grain_race
 from kernelscope.optimize.grains.choice import choice_among
 from kernelscope.optimize.grains.findings import Answer, Answers, findings_of, summary_of, untested_of
-from kernelscope.optimize.grains.grain_race import BASELINE, Row
 from kernelscope.optimize.grains.kernel import Kernel, as_kernel
+from kernelscope.optimize.grains.rows import BASELINE, ONE_THREAD_ONLY, Row, is_decided, powers_of_four
 from kernelscope.optimize.proofs import Proofs
 from kernelscope.optimize.trials import Trial, Trials, round_seconds
 from kernelscope.profile.changed_call import Changed
@@ -38,7 +37,7 @@ UNTIMED = dict.fromkeys(("seconds", "ratio", "low", "high", "verdict"))
 
 def default_grains(kernel: Kernel, sizes: Sequence[int], quick: bool) -> list[int]:
     """Powers of four and the kernel's own grain. They move up where that or the sizes are large, as elements are."""
-    grains = grain_race.powers_of_four(quick)
+    grains = powers_of_four(quick)
     while grains[-1] < max(max(sizes, default=1) // 16, 2 * (kernel.own or 0)):
         grains = [4 * grain for grain in grains]
     return sorted({*grains, *filter(None, [kernel.own])})
@@ -64,7 +63,7 @@ class _Map:
 
     def measure(self) -> None:
         sweep = self.sweep
-        with sweep.processes:
+        with sweep.runner.processes:
             sweep.scout_planned()
         sizes = sweep.usable
         for done, size in enumerate(sizes):
@@ -73,7 +72,7 @@ class _Map:
                 continue
             # The largest sizes come last and take longest, so each may use a good share of what is left.
             self._measure(size, sweep.runner.allowance.share(1 / min(len(sizes) - done, 2)))
-            sweep.progress(sweep.runner.allowance.spent / sweep.max_seconds)
+            sweep.runner.progress(sweep.runner.allowance.spent / sweep.max_seconds)
 
     def _measure(self, size: Size, allowance: Allowance) -> None:
         """The size has been scouted, so its tensors are known to fit in memory."""
@@ -157,7 +156,7 @@ class _Map:
         return sweep.result(
             "grain_map",
             summary=summary,
-            decided=bool(findings) or any(map(grain_race.is_decided, self.rows)),
+            decided=bool(findings) or any(map(is_decided, self.rows)),
             findings=findings,
             untested=[*untested, *busy, *untested_of(self.kernel, sweep, self.answers)],
             details=details,
@@ -197,6 +196,6 @@ def map_grains(
     allowed = DEFAULT_MAX_SECONDS if max_seconds is None else max_seconds
     study = _Map(kernel, Sweep(kernel.case, planned or None, count, allowed, max_memory), tried, quick)
     if count > 1:
-        with progress_bar(f"grains of {kernel.case.name}") as study.sweep.progress:
+        with progress_bar(f"grains of {kernel.case.name}") as study.sweep.runner.progress:
             study.measure()
-    return study.result([] if count > 1 else [grain_race.ONE_THREAD_ONLY])
+    return study.result([] if count > 1 else [ONE_THREAD_ONLY])

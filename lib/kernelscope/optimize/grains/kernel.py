@@ -8,10 +8,7 @@ from kernelscope.call.call import Call, name_of
 from kernelscope.call.cases import Case, as_case
 from kernelscope.call.keywords import defaults_of, keywords_of, parse_keyword, position_in
 from kernelscope.errors import UsageError, unknown_name
-from kernelscope.plans import steps
-from kernelscope.plans.plan import Step
-from kernelscope.profile.changed_call import Change
-from kernelscope.quantities import plural
+from kernelscope.profile.changed_call import Change, keyword_change, threads_change
 
 
 @dataclass(frozen=True)
@@ -28,11 +25,8 @@ class Kernel:
 
     def setting(self, grain: int | None, threads: int) -> tuple[Change, ...]:
         """None leaves the grain as it is given."""
-        on_threads = Change(plural(threads, "thread"), "threads", (Step(steps.with_threads, threads=threads),))
-        if grain is None:
-            return (on_threads,)
-        step = Step(steps.with_keyword, name=self.argument, value=grain, position=self.position)
-        return Change(f"{self.argument}={grain}", self.argument, (step,)), on_threads
+        keywords = [] if grain is None else [keyword_change(self.argument, grain, self.position)]
+        return *keywords, threads_change(threads)
 
 
 def as_kernel(case: Case | Callable[..., Any] | str, argument: object) -> Kernel:

@@ -24,7 +24,7 @@ from kernelscope.optimize.trial_probes import Cost
 from kernelscope.plans import edits, steps
 from kernelscope.plans.models import models_in, named_in
 from kernelscope.plans.plan import Step
-from kernelscope.profile.changed_call import Change
+from kernelscope.profile.changed_call import THREADS, Change, threads_change
 from kernelscope.profile.layouts.trace import Trace
 from kernelscope.quantities import format_seconds, plural
 from kernelscope.results.result import Result
@@ -32,7 +32,7 @@ from kernelscope.results.values import Named
 from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 from kernelscope.worker.watching import IN_PROCESS_VARIABLE
 
-THREADS, CHUNKS, COMPILER, KERNELS = "thread count", "chunk size", "compiler", "kernel"
+CHUNKS, COMPILER, KERNELS = "chunk size", "compiler", "kernel"
 
 # The compiler chooses these for itself.
 LEFT_TO_THE_COMPILER = {WEIGHTS, STORAGE}
@@ -216,15 +216,7 @@ class Catalogue:
         if is_gpu(self.subject.device):
             return
         cores, own = machine.usable_cores(), torch.get_num_threads()
-        changes = [
-            Change(
-                plural(count, "thread"),
-                THREADS,
-                (Step(steps.with_threads, threads=count),),
-                f"torch.set_num_threads({count})",
-            )
-            for count in sorted({1, max(1, cores // 2), cores} - {own})
-        ]
+        changes = map(threads_change, sorted({1, max(1, cores // 2), cores} - {own}))
         # With more threads than a container's quota allows, every other timing would be of that.
         self._add(THREADS, 3 if own > cores else 0, changes)
 

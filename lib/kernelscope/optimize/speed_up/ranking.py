@@ -13,10 +13,9 @@ from kernelscope.measure.race import BUSY
 from kernelscope.measure.statistics import NOISE_FLOOR, Ratio
 from kernelscope.optimize.proved_plan import Proof
 from kernelscope.optimize.speed_up.batches import PADDING_NOTE
-from kernelscope.optimize.speed_up.catalogue import THREADS
 from kernelscope.optimize.speed_up.layouts import INPUT, STORAGE, WEIGHTS
 from kernelscope.optimize.trials import Trial, Trials
-from kernelscope.profile.changed_call import AS_GIVEN
+from kernelscope.profile.changed_call import AS_GIVEN, THREADS
 from kernelscope.profile.layouts.trace import Trace
 from kernelscope.profile.scans.thread_readings import MATERIAL
 from kernelscope.quantities import format_bytes, format_seconds, plural, some

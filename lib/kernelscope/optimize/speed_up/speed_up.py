@@ -15,13 +15,13 @@ from kernelscope.engine.verdict import FAULTS
 from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
 from kernelscope.optimize.search import SettingSearch
-from kernelscope.optimize.speed_up.catalogue import COMPILER, LEFT_TO_THE_COMPILER, THREADS, Catalogue
+from kernelscope.optimize.speed_up.catalogue import COMPILER, LEFT_TO_THE_COMPILER, Catalogue
 from kernelscope.optimize.speed_up.layouts import INPUT, WEIGHTS
 from kernelscope.optimize.speed_up.ranking import Ranking
 from kernelscope.optimize.speed_up.slowdowns import slowdowns
 from kernelscope.optimize.trials import USUAL_PATIENCE, Trial, Trials, round_seconds
 from kernelscope.plans.plan import HANDLING_OPS
-from kernelscope.profile.changed_call import Change, Changed
+from kernelscope.profile.changed_call import THREADS, Change, Changed
 from kernelscope.profile.layouts.trace import Trace, traced
 from kernelscope.quantities import join_words
 from kernelscope.results.finding import Untested

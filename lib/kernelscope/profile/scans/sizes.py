@@ -72,7 +72,8 @@ def scan_sizes(
     sweep = Sweep(as_case(case), sizes, threads, max_seconds, max_memory)
     scan = _Scan(sweep)
     if len(sweep.planned) > 1:
-        with thread_count(threads), sweep.processes, progress_bar(f"sizes of {sweep.case.name}") as sweep.progress:
+        runner = sweep.runner
+        with thread_count(threads), runner.processes, progress_bar(f"sizes of {sweep.case.name}") as runner.progress:
             scan.measure()
     return scan.result()
 
@@ -239,7 +240,7 @@ class _Scan:
         left = ", but some ranges were left undecided" if self.open else ""
         rows, samples = [], []
         for number, (purpose, window) in enumerate(self.windows, 1):
-            samples += [{"window": number, **asdict(series)} for series in window.samples.values()]
+            samples += window.race.saved(window=number)
             for before, size in pairwise([0, *window.sizes]):
                 series = window.samples[str(size)]
                 measured = {"size": size, "seconds": series.typical_seconds, "page_faults": series.faults_per_call}

@@ -16,7 +16,6 @@ from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.measure import machine
 from kernelscope.measure.devices import why_unsupported
 from kernelscope.measure.heap import settled_heap
-from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.threadpool import wakes_workers
 from kernelscope.measure.timing import sample
 from kernelscope.quantities import format_bytes, format_sizes, parse_bytes, parse_counts, parse_seconds
@@ -83,10 +82,7 @@ def planned_sizes(case: Case, sizes: Iterable[int] | None) -> list[int]:
 
 
 class Sweep:
-    """Runs a case's probes in isolation, keeps the accounts of time, and remembers the sizes that failed.
-
-    Probes are run inside `with sweep.processes`.
-    """
+    """Runs a case's probes in isolation, keeps the accounts of time, and remembers the sizes that failed."""
 
     def __init__(
         self, case: Case, sizes: Iterable[int] | None, threads: int, max_seconds: float, max_memory: int | str | None
@@ -98,7 +94,6 @@ class Sweep:
             self.max_memory = min(DEFAULT_MAX_MEMORY, machine.free_memory() // 2)
         else:
             self.max_memory = parse_bytes(max_memory, "max_memory")
-        self.progress: Progress = no_progress
         self.scouts: dict[Size, FirstLook] = {}
         self.failures: dict[Size, Outcome[Any]] = {}
         self.skipped: dict[Size, str] = {}
@@ -106,14 +101,8 @@ class Sweep:
         call = case.check()
         assert isinstance(call, Call)
         self.unsupported = why_unsupported(walk(call).devices)
-        self.processes = processes_for(case)
-        self.runner = Runner(
-            Allowance(self.max_seconds),
-            self.processes,
-            is_apart=True,
-            patience=self.patience,
-            max_memory=self.max_memory,
-        )
+        allowance, processes = Allowance(self.max_seconds), processes_for(case)
+        self.runner = Runner(allowance, processes, is_apart=True, patience=self.patience, max_memory=self.max_memory)
 
     @property
     def remaining(self) -> float:
@@ -128,9 +117,8 @@ class Sweep:
         return sorted((size for size in self.scouts if size not in self.failures), key=lambda size: size or 0)
 
     def run(self, probe: Callable[[], T], expected_seconds: float = 0, *, confirm: bool = False) -> Outcome[T]:
-        outcome = self.runner.run(partial(_on_settled_heap, probe), seconds=3 * expected_seconds, confirm=confirm)
-        self.progress(self.runner.allowance.spent / self.max_seconds)
-        return outcome
+        """Inside `with sweep.runner.processes`."""
+        return self.runner.run(partial(_on_settled_heap, probe), seconds=3 * expected_seconds, confirm=confirm)
 
     def scout(self, size: Size) -> bool:
         """Whether the case works at this size. A crash or hang is tried twice before it is believed."""

@@ -62,7 +62,7 @@ def scan_threads(
     sweep = Sweep(as_case(case), sizes, max(counts, default=1), max_seconds, max_memory)
     scan = _Scan(sweep, counts)
     if counts:
-        with sweep.processes, progress_bar(f"threads of {sweep.case.name}") as sweep.progress:
+        with sweep.runner.processes, progress_bar(f"threads of {sweep.case.name}") as sweep.runner.progress:
             scan.measure()
     refused = join_words([str(count) for count in wanted if count > cores]) or ("" if counts else "2 or more")
     reason = f"this process may use only {plural(cores, 'core')}."
