@@ -15,9 +15,11 @@ from torch import Tensor
 from torch._C import _profiler
 
 from kernelscope.call.call import Call
+from kernelscope.call.fingerprints import address_of
 from kernelscope.call.sites import Handler, Site, from_the_top, intercepted, op_name, site_of
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import held_tensors, is_dense, memory_of
+from kernelscope.grouping import grouped
 from kernelscope.measure.devices import gpus_in_use, synchronize
 from kernelscope.measure.memory import recorded_events
 from kernelscope.measure.strides import is_ambiguous, loses_format, repair_strides
@@ -79,10 +81,6 @@ class Op:
     copies: list[Copy] = field(default_factory=list)
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _repairing(op: Call) -> Any:
     output = op()
     return repair_strides(output) if type(output) is Tensor and is_dense(output) and is_ambiguous(output) else output
@@ -139,9 +137,7 @@ class _Layouts:
     """What an op does to formats, and which weights it reads."""
 
     def __init__(self, subject: Subject) -> None:
-        self.weights: dict[int, list[str]] = {}
-        for weight in alternatives.weights(subject):
-            self.weights.setdefault(_address(weight.operand.holder), []).append(weight.name)
+        self.weights = grouped((address_of(each.operand.holder), each.name) for each in alternatives.weights(subject))
 
     def weight_at(self, address: int | None, site: Site) -> str | None:
         """Of the names of a tied weight, the one in the module that is running."""
@@ -155,8 +151,8 @@ class _Layouts:
     def _describe(self, op: Op, call: Call, output: Any) -> None:
         site = op.site
         inputs, outputs = memory_of((call.args, call.kwargs)), memory_of(output)
-        addresses = {_address(tensor) for tensor in inputs}
-        new = [tensor for tensor in outputs if _address(tensor) not in addresses]
+        addresses = {address_of(tensor) for tensor in inputs}
+        new = [tensor for tensor in outputs if address_of(tensor) not in addresses]
         in_place = (site.op.endswith("_") or bool(call.kwargs.get("inplace"))) and bool(outputs)
         op.computes = bool(new) or in_place or "out" in call.kwargs or site.op in ("backward", "setitem")
         op.signature, op.has_layout = signature(call), any(tensor.ndim > 1 for tensor in inputs)
@@ -165,10 +161,10 @@ class _Layouts:
         op.has_own_kernel = _has_own_kernel(site.op, inputs)
         op.ambiguous_input = any(map(is_ambiguous, inputs))
         op.makes_ambiguous = not op.ambiguous_input and any(map(is_ambiguous, outputs))
-        data = [tensor for tensor in inputs if _address(tensor) not in self.weights]
+        data = [tensor for tensor in inputs if address_of(tensor) not in self.weights]
         op.loses_format = any(loses_format(source, tensor) for source in data for tensor in new)
         if site.op in PRODUCTS:
-            paths = (self.weight_at(_address(tensor), site) for tensor in inputs if tensor.ndim == 2)
+            paths = (self.weight_at(address_of(tensor), site) for tensor in inputs if tensor.ndim == 2)
             op.multiplies = next(filter(None, paths), None)
 
 
@@ -206,14 +202,18 @@ def _outermost(events: Iterable[Any]) -> Iterator[Any]:
             yield from _outermost(event.children)
 
 
+def every_event(events: Iterable[Any]) -> Iterator[Any]:
+    for event in events:
+        yield event
+        yield from every_event(event.children)
+
+
 def is_compiled(subject: Subject) -> bool:
     if "torch._dynamo" not in sys.modules:
         return False
-    with subject.fresh() as fresh, recorded_events() as events:
+    with subject.fresh() as fresh, recorded_events() as roots:
         fresh.call()
-    while events and not events[-1].name.startswith("Torch-Compiled Region"):
-        events += events.pop().children
-    return bool(events)
+    return any(event.name.startswith("Torch-Compiled Region") for event in every_event(roots))
 
 
 @dataclass(frozen=True)
@@ -235,11 +235,8 @@ def copies_in(subject: Subject, changed: Changed, path_of_input: str) -> Copies:
             output = run()
             synchronize()
             seconds = time.perf_counter() - start
-        made = {
-            path: t
-            for path, t in held_tensors(output).items()
-            if memory_of(t) and _address(t) != _address(source.holder)
-        }
+        dense = {path: tensor for path, tensor in held_tensors(output).items() if memory_of(tensor)}
+        made = {path: tensor for path, tensor in dense.items() if address_of(tensor) != address_of(source.holder)}
         lost = next((path for path, tensor in made.items() if loses_format(source.holder, tensor)), None)
     copied, copy_seconds, layouts = Counter[str](), 0.0, _Layouts(subject)
     for event in _outermost(roots):

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelscope.call.fingerprints import address_of
 from kernelscope.call.subject import Behavior, Subject
 from kernelscope.call.tensors import memory_of
+from kernelscope.grouping import grouped
 from kernelscope.plans import edits
 from kernelscope.plans.models import Part, models_in, named_in, parts_of
 from kernelscope.plans.plan import Step
@@ -40,12 +42,8 @@ class Segment:
 
 
 def checkpoint_change(blocks: Sequence[Segment], behavior: Behavior) -> Change:
-    modules, runs = dict[Named, list[str]](), dict[tuple[Named, str], list[tuple[int, int]]]()
-    for block in blocks:
-        if block.run:
-            runs.setdefault((block.model, block.path), []).append(block.run)
-        else:
-            modules.setdefault(block.model, []).append(block.path)
+    modules = grouped((block.model, block.path) for block in blocks if not block.run)
+    runs = grouped(((block.model, block.path), block.run) for block in blocks if block.run)
     draws = ["torch"] * behavior.draws + ["others"] * behavior.draws_outside_torch
     plan = [Step(edits.checkpoint, model=model, names=paths, draws=draws) for model, paths in modules.items()]
     plan += [
@@ -58,38 +56,32 @@ def checkpoint_change(blocks: Sequence[Segment], behavior: Behavior) -> Change:
 
 def without_caches(subject: Subject) -> list[Change]:
     """A transformers model adds to its cache of keys and values in each run, so it cannot be run again with one."""
-    models = models_in(named_in(subject.reached))
-    names = [
-        name for name, model in models.items() if getattr(getattr(model, "config", None), "use_cache", None) is True
-    ]
+    configs = {name: getattr(model, "config", None) for name, model in models_in(named_in(subject.reached)).items()}
+    names = [name for name, config in configs.items() if getattr(config, "use_cache", None) is True]
     plan = tuple(Step(edits.with_attribute, model=Named(n), paths=["config.use_cache"], value=False) for n in names)
     return [Change("use_cache=False", "cache", plan)] if plan else []
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class _Saved:
     """What each module keeps for the backward pass that a checkpoint would free: all but its inputs and its output."""
 
     def __init__(self, subject: Subject) -> None:
-        self.weights = {_address(operand.holder) for operand in subject.with_role("parameter", "buffer")}
+        self.weights = {address_of(operand.holder) for operand in subject.with_role("parameter", "buffer")}
         self.freed, self.depths = Counter[Part](), dict[Part, int]()
         self._open: list[tuple[set[int], dict[int, int]]] = []
 
     def before(self, part: Part, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.depths.setdefault(part, len(self._open))
-        self._open.append((set(map(_address, memory_of((args, kwargs)))), {}))
+        self._open.append((set(map(address_of, memory_of((args, kwargs)))), {}))
 
     def after(self, part: Part, module: nn.Module, args: Any, output: Any) -> None:
         inputs, saved = self._open.pop()
-        kept = inputs | set(map(_address, memory_of(output))) | self.weights
+        kept = inputs | set(map(address_of, memory_of(output))) | self.weights
         self.freed[part] += sum(size for address, size in saved.items() if address not in kept)
 
     def pack(self, tensor: Tensor) -> Tensor:
         for _, saved in self._open:
-            saved |= {_address(each): each.untyped_storage().nbytes() for each in memory_of(tensor)}
+            saved |= {address_of(each): each.untyped_storage().nbytes() for each in memory_of(tensor)}
         return tensor.detach()
 
 
@@ -106,7 +98,7 @@ def find_levels(subject: Subject) -> list[list[Segment]]:
     """Sets of blocks that do not nest, the largest blocks first. In each, the one that frees most is first."""
     saved = _Saved(subject)
     with subject.fresh(exactly=True) as fresh, ExitStack() as hooks:
-        saved.weights |= {_address(fresh.tensors[each.path]) for each in subject.with_role("parameter", "buffer")}
+        saved.weights |= {address_of(fresh.tensors[each.path]) for each in subject.with_role("parameter", "buffer")}
         for part in parts_of(subject.reached):
             hooks.enter_context(part.module.register_forward_pre_hook(partial(saved.before, part), with_kwargs=True))
             hooks.enter_context(part.module.register_forward_hook(partial(saved.after, part)))
@@ -114,14 +106,10 @@ def find_levels(subject: Subject) -> list[list[Segment]]:
             fresh.call()
     least = MIN_SHARE * max(saved.freed.values(), default=0)
     # Like layers count as equal, and then the earliest is best: it stays out of memory the longest.
-    worthy = sorted(
-        (part for part in saved.depths if saved.freed[part] > least), key=lambda p: -float(f"{saved.freed[p]:.2g}")
-    )
-    levels = []
-    for depth in sorted({saved.depths[part] for part in worthy}):
-        parts = [part for part in worthy if saved.depths[part] == depth]
-        if len(parts) > 1:  # the backward pass would need all of a lone module again at once
-            levels.append([Segment(part.model, part.path) for part in parts])
-    for depth in sorted({saved.depths[part] for part in worthy}):
-        levels.append([block for part in worthy if saved.depths[part] == depth for block in _runs(part)])
-    return [level for level in levels if level]
+    worthy = [part for part in saved.depths if saved.freed[part] > least]
+    worthy.sort(key=lambda part: -float(f"{saved.freed[part]:.2g}"))
+    by_depth = [parts for _, parts in sorted(grouped((saved.depths[part], part) for part in worthy).items())]
+    # The backward pass would need all of a lone module again at once.
+    modules = [[Segment(part.model, part.path) for part in parts] for parts in by_depth if len(parts) > 1]
+    runs = [[block for part in parts for block in _runs(part)] for parts in by_depth]
+    return modules + list(filter(None, runs))

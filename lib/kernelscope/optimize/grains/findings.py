@@ -1,10 +1,11 @@
 """What the map of the user's kernel shows, in words: the grains that are faulty, and those passed over."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelscope.call.subject import Subject
 from kernelscope.engine.verdict import Status, Verdict
+from kernelscope.grouping import grouped
 from kernelscope.optimize.grains.kernel import Kernel
 from kernelscope.optimize.grains.rows import NO_THREADS, Row, tally, was_timed
 from kernelscope.profile.scans.sweep import Size, Sweep
@@ -53,25 +54,15 @@ torch.set_num_threads(before)
 torch.testing.assert_close(actual, expected)"""
 
 
-def _grouped(answers: Answers, key: Callable[[Answer], Hashable]) -> Iterator[tuple[Answer, list[Cell]]]:
-    """Each group's first answer, with its cells."""
-    groups: dict[Hashable, list[Cell]] = {}
-    for cell, answer in answers.items():
-        groups.setdefault(key(answer), []).append(cell)
-    return ((answers[cells[0]], cells) for cells in groups.values())
-
-
-def _named(kernel: Kernel, cells: Sequence[Cell]) -> str:
-    return f"{kernel.argument}={join_words([str(grain) for grain in sorted({grain for _, grain in cells})])}"
+def _named(kernel: Kernel, grains: Iterable[int]) -> str:
+    return f"{kernel.argument}={join_words([str(grain) for grain in sorted(set(grains))])}"
 
 
 def _where(kernel: Kernel, sweep: Sweep, cells: Sequence[Cell]) -> str:
     """`grain=1 and 4 at sizes 8 to 64`, for each set of sizes."""
-    grains_at: dict[str, list[Cell]] = {}
-    for grain in sorted({grain for _, grain in cells}):
-        own = [cell for cell in cells if cell[1] == grain]
-        grains_at.setdefault(sweep.describe(size for size, _ in own), []).extend(own)
-    return "; ".join(f"{_named(kernel, own)} at {sizes}" for sizes, own in grains_at.items())
+    sizes_of = grouped((grain, size) for size, grain in sorted(cells, key=lambda cell: cell[1]))
+    grains_at = grouped((sweep.describe(sizes), grain) for grain, sizes in sizes_of.items())
+    return "; ".join(f"{_named(kernel, grains)} at {sizes}" for sizes, grains in grains_at.items())
 
 
 def _repro(kernel: Kernel, sweep: Sweep, cell: Cell) -> str:
@@ -84,15 +75,14 @@ def _repro(kernel: Kernel, sweep: Sweep, cell: Cell) -> str:
 
 def findings_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Finding]:
     findings = []
-    for answer, cells in _grouped(answers, lambda answer: answer.status):
-        if answer.status not in ADVICE:
-            continue
-        (size, grain), name = cells[0], kernel.case.name
+    for cells in grouped((each.status, cell) for cell, each in answers.items() if each.status in ADVICE).values():
+        answer, (size, grain), name = answers[cells[0]], cells[0], kernel.case.name
         example = f"With {kernel.argument}={grain}" + (f" at {kernel.case.size_name}={size}" if size else "")
         what = f"it {answer.words}" if answer.status == "crash" else answer.words
         if answer.status in ("wrong", "imprecise"):
             what += ", against the call as given on one thread"
         opening = {"crash": "A crash", "overrun": "A stray write"}.get(answer.status, f"{answer.status.title()} answer")
+        has_repro = answer.shows_in_the_output or answer.status == "crash"
         findings.append(
             Finding(
                 kind=answer.status,
@@ -100,11 +90,9 @@ def findings_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Finding]
                 key=f"{answer.status}:{name}:{kernel.argument}",
                 cause=f"grains:{answer.status}",
                 summary=f"{opening} on {sweep.threads} threads: {_where(kernel, sweep, cells)}. {example}, {what}.",
-                advice=ADVICE[answer.status].format(grains=_named(kernel, cells)),
+                advice=ADVICE[answer.status].format(grains=_named(kernel, (grain for _, grain in cells))),
                 data={"cells": [{"size": size, "grain": grain} for size, grain in cells]},
-                repro=_repro(kernel, sweep, cells[0])
-                if answer.shows_in_the_output or answer.status == "crash"
-                else None,
+                repro=_repro(kernel, sweep, cells[0]) if has_repro else None,
             )
         )
     return findings
@@ -113,11 +101,11 @@ def findings_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Finding]
 def untested_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Untested]:
     reasons = {"raises": "it raised {}", "hang": "it {}.", "untested": "its answer was not checked: {}"}
     # An exception's text often quotes the grain, so those are told apart by their type alone.
-    groups = _grouped(answers, lambda answer: (answer.status, answer.words.partition(":")[0]))
+    groups = grouped(((answer.status, answer.words.partition(":")[0]), cell) for cell, answer in answers.items())
     return [
-        Untested(_where(kernel, sweep, cells), reasons.get(answer.status, "{}").format(answer.words))
-        for answer, cells in groups
-        if answer.status not in ("ok", *ADVICE)
+        Untested(_where(kernel, sweep, cells), reasons.get(status, "{}").format(answers[cells[0]].words))
+        for (status, _), cells in groups.items()
+        if status not in ("ok", *ADVICE)
     ]
 
 

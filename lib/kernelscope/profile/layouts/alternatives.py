@@ -44,10 +44,6 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=getattr(torch, FORMATS[tensor.ndim])) if tensor.ndim in FORMATS else tensor
 
 
-def contiguous(tensor: Tensor) -> Tensor:
-    return tensor.contiguous()
-
-
 def converted(operands: Iterable[Operand], convert: Convert) -> tuple[tuple[str, Geometry], ...]:
     """The strides that the conversion would give, for those operands that it changes."""
     geometries = []

@@ -13,6 +13,7 @@ from kernelscope.call.sites import intercepted
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import dense_tensors, twin
 from kernelscope.engine.examination import Examination
+from kernelscope.grouping import grouped
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.race import against_first, noting_one_thread, on_free_cores, on_one_thread
 from kernelscope.measure.statistics import Ratio, rounds_needed
@@ -50,6 +51,10 @@ class _Timed:
     def looks_slow(self) -> bool:
         ratio = self.ratios[self.best].ratio
         return ratio < 1 / SLOW and (1 - ratio) * self.seconds > SLOW_SECONDS
+
+    @property
+    def is_slow(self) -> bool:
+        return self.confirmed and self.looks_slow and self.ratios[self.best].high < 1 / SLOW
 
 
 def _race_seconds(op: Op) -> float:
@@ -104,10 +109,7 @@ def _probe(subject: Subject, chosen: dict[str, float], allowance: Allowance) -> 
 
 def time_ops(recording: Trace, examination: Examination) -> Result:
     runner, name = examination.runner.apart(), examination.name
-    groups: dict[str, list[Op]] = {}
-    for op in recording.ops:
-        if op.computes and op.has_layout:
-            groups.setdefault(op.signature, []).append(op)
+    groups = grouped((op.signature, op) for op in recording.ops if op.computes and op.has_layout)
     shares = {key: sum(op.seconds for op in ops) / recording.seconds for key, ops in groups.items()}
     costliest = sorted(groups, key=lambda key: -shares[key])
     chosen, room = {}, RACING_SHARE * runner.allowance.left - 2 * recording.seconds
@@ -130,7 +132,7 @@ def time_ops(recording: Trace, examination: Examination) -> Result:
         count, share = sum(len(groups[key]) for key in missed), sum(shares[key] for key in missed)
         untested.append(Untested(f"layouts of {plural(count, 'op')} that take {share:.1%} of the time", reason))
     raced = {key: result for key in costliest if (result := timed.get(key))}
-    findings = _findings(name, {key: result for key, result in raced.items() if result.confirmed}, groups, shares)
+    findings = _findings(name, {key: timed for key, timed in raced.items() if timed.is_slow}, groups, shares)
     slow = f"{join_words([finding.data['op'] for finding in findings]) or 'none'} {'are' if findings[1:] else 'is'}"
     made = examination.result(
         "time_ops",
@@ -157,28 +159,21 @@ def _row(ops: Sequence[Op], share: float, timed: _Timed, layout: str) -> dict[st
 def _findings(
     name: str, confirmed: dict[str, _Timed], groups: dict[str, list[Op]], shares: dict[str, float]
 ) -> list[Finding]:
-    causes: dict[tuple[str, str], list[str]] = {}
-    for key, timed in confirmed.items():
-        if timed.looks_slow and timed.ratios[timed.best].high < 1 / SLOW:
-            causes.setdefault((groups[key][0].site.op, timed.best), []).append(key)
+    causes = grouped(((groups[key][0].site.op, timed.best), key) for key, timed in confirmed.items())
     findings = []
     for (op_name, layout), keys in causes.items():
         if sum(shares[key] * (1 - confirmed[key].ratios[layout].ratio) for key in keys) < MIN_SHARE:
             continue
         first, share = confirmed[keys[0]], sum(shares[key] for key in keys)
         sites = [op.site for key in keys for op in groups[key]]
+        who = "It takes" if len(sites) == 1 else f"It and {len(sites) - 1} more like it take"
         findings.append(
             Finding(
                 kind="slow_layout",
                 severity="note",
                 key=f"slow_layout:{name}:{op_name}:{layout}",
                 summary=f"Timed alone, {sites[0]} is {first.ratios[layout].against()} in {layout}. "
-                + (
-                    f"It takes {share:.0%}"
-                    if len(sites) == 1
-                    else f"It and {len(sites) - 1} more like it take {share:.0%}"
-                )
-                + " of the time.",
+                f"{who} {share:.0%} of the time.",
                 advice="An op's gain can be lost to conversions and to its neighbours. Go by the end-to-end changes.",
                 data=_row(groups[keys[0]], share, first, layout) | {"count": len(sites)},
             )

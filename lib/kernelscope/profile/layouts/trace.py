@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from kernelscope.call.call import as_call, name_of
 from kernelscope.call.sites import Site
 from kernelscope.call.subject import Subject
@@ -15,9 +17,10 @@ from kernelscope.engine.examination import Examination, allowance_of, examine_wo
 from kernelscope.engine.findings import cause, cause_sentence, place_data, sentence
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.verdict import of_failed_run, wording
+from kernelscope.grouping import grouped
 from kernelscope.measure.strides import FORMATS, is_ambiguous, is_interleaved
 from kernelscope.measure.timing import sample
-from kernelscope.profile.changed_call import AS_GIVEN, Bench, Change, Changed
+from kernelscope.profile.changed_call import AS_GIVEN, Bench, Change, Changed, Convert
 from kernelscope.profile.layouts import alternatives
 from kernelscope.profile.op_profile import MIN_SHARE, Copy, Op, is_compiled, record, watched
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
@@ -29,7 +32,7 @@ from kernelscope.worker.runner import OutOfTime
 MIN_COPY_BYTES = 4096
 
 # A copy is a layout's fault only if the model does without it in one of these.
-REFERENCES = {"contiguous": alternatives.contiguous, "channels_last": alternatives.channels_last}
+REFERENCES: dict[str, Convert] = {"contiguous": Tensor.contiguous, "channels_last": alternatives.channels_last}
 
 
 @dataclass(frozen=True)
@@ -130,10 +133,8 @@ def traced(examination: Examination) -> tuple[Result, Trace]:
         return examination.result("trace_model", "Nothing was traced.", decided=False, untested=untested), given
     references, faults, untested = {}, [], []
     layouts = ("contiguous", "channels_last") if given.has_images else ("contiguous",)
+    laid_out = [one for one in subject.with_role("argument", "parameter") if one.path not in subject.behavior.resized]
     for layout in layouts if _copied(given.ops) else ():
-        laid_out = [
-            each for each in subject.with_role("argument", "parameter") if each.path not in subject.behavior.resized
-        ]
         changed = Changed((Change(layout, geometries=alternatives.converted(laid_out, REFERENCES[layout])),))
         try:
             other = watched(runner, record, subject, changed)
@@ -206,9 +207,7 @@ class _Report:
                 more = {"inside": copy.inside, "weight": copy.weight, "avoidable": self._is_avoidable(op, copy)}
                 rows.append(self._row("hidden_copy", op.site, copy.bytes, copy.seconds, **more))
         # The ops themselves, so that a model with nothing to report still shows where its time goes.
-        by_site: dict[Site, list[Op]] = {}
-        for op in sorted(self.given.ops, key=lambda op: -op.seconds):
-            by_site.setdefault(op.site, []).append(op)
+        by_site = grouped((op.site, op) for op in sorted(self.given.ops, key=lambda op: -op.seconds))
         return rows + [
             self._row("op", site, sum(op.output_bytes for op in ops), sum(op.seconds for op in ops))
             for site, ops in by_site.items()
@@ -236,12 +235,9 @@ class _Report:
         return [finding for finding in found if finding.data["share"] is None or finding.data["share"] >= MIN_SHARE]
 
     def _lost_formats(self) -> list[Finding]:
-        causes: dict[str, list[Op]] = {}
-        for op in self.given.ops:
-            # A model may make a channels-last view on purpose, and as purposely convert it.
-            if op.loses_format and (self.chose_format or op.ambiguous_input):
-                causes.setdefault(op.site.op, []).append(op)
-        return [self._lost(op_name, ops) for op_name, ops in causes.items()]
+        # A model may make a channels-last view on purpose, and as purposely convert it.
+        losing = (op for op in self.given.ops if op.loses_format and (self.chose_format or op.ambiguous_input))
+        return [self._lost(op_name, ops) for op_name, ops in grouped((op.site.op, op) for op in losing).items()]
 
     def _lost(self, op_name: str, ops: Sequence[Op]) -> Finding:
         ambiguous = ops[0].ambiguous_input
@@ -262,10 +258,8 @@ class _Report:
         )
 
     def _hidden_copies(self) -> list[Finding]:
-        causes: dict[tuple[str, bool], list[tuple[Op, Copy]]] = {}
-        for op, copy in self.copies:
-            if self._is_avoidable(op, copy):
-                causes.setdefault((op.site.op, bool(copy.weight)), []).append((op, copy))
+        avoidable = (pair for pair in self.copies if self._is_avoidable(*pair))
+        causes = grouped(((op.site.op, bool(copy.weight)), (op, copy)) for op, copy in avoidable)
         findings = [self._copy(op_name, of_weights, pairs) for (op_name, of_weights), pairs in causes.items()]
         return [finding for finding in findings if finding.data["bytes"] >= MIN_COPY_BYTES]
 

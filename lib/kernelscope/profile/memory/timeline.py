@@ -1,6 +1,6 @@
 """One watched run, as the blocks of memory that it allocates, each with its life and the op that made it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from kernelscope.call.call import Call
+from kernelscope.call.fingerprints import address_of
 from kernelscope.call.sites import Site
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import memory_of
 from kernelscope.measure.memory import MemoryEvent, memory_events, recorded_events
 from kernelscope.profile.changed_call import AS_GIVEN, Bench, Changed
-from kernelscope.profile.op_profile import SCOPE, Op, OpTimer
+from kernelscope.profile.op_profile import SCOPE, Op, OpTimer, every_event
 
 LABEL = "kernelscope label "
 BACKWARD = "autograd::engine::evaluate_function: "
@@ -46,9 +47,8 @@ class TimedBlock:
             return f"a tensor of the backward pass of {self.site}"
         if self.form:
             return f"the {self.form} output of {self.site}"
-        return (
-            f"a tensor made inside {self.site}" if self.site.op else f"a tensor made by {self.inside or 'an extension'}"
-        )
+        maker = f"inside {self.site}" if self.site.op else f"by {self.inside or 'an extension'}"
+        return f"a tensor made {maker}"
 
 
 @dataclass
@@ -72,10 +72,8 @@ class Timeline:
 
     def only_the_peak(self) -> "Timeline":
         """Without the blocks that were gone by then."""
-        blocks = [
-            *(b for b in self.alive_at_the_peak() if b is not self.at_the_peak),
-            *self.blocks[self.peak_index :][:1],
-        ]
+        blocks = [block for block in self.alive_at_the_peak() if block is not self.at_the_peak]
+        blocks += self.blocks[self.peak_index :][:1]
         return Timeline(blocks, self.peak_bytes, max(0, len(blocks) - 1))
 
 
@@ -87,7 +85,7 @@ class _Label(NamedTuple):
 
 def _label(tensor: Tensor, gradient_of: str = "") -> _Label:
     form = f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
-    return _Label(tensor.untyped_storage().data_ptr(), form, gradient_of)
+    return _Label(address_of(tensor), form, gradient_of)
 
 
 class _Labels:
@@ -108,12 +106,6 @@ class _Labels:
         self._note([_label(gradient, name) for gradient in memory_of(leaf.grad)])
 
 
-def _every(events: Iterable[Any]) -> Iterator[Any]:
-    for event in events:
-        yield event
-        yield from _every(event.children)
-
-
 def _number(event: Any) -> int:
     """What ties an op to its step in the backward pass."""
     return int(getattr(event.extra_fields, "sequence_number", -1))
@@ -121,12 +113,12 @@ def _number(event: Any) -> int:
 
 class _Reader:
     def __init__(self, recorder: OpTimer, labels: _Labels, roots: list[Any]) -> None:
-        self.recorder, self.labels, self.events = recorder, labels, list(_every(roots))
+        self.recorder, self.labels, self.events = recorder, labels, list(every_event(roots))
         self.zero = min((event.start_time_ns for event in roots), default=0)
         self.forward_sites: dict[int, Site] = {}
         for scope in self.events:
             if (op := recorder.op_of(scope)) and op.site.op not in ("backward", "grad"):
-                self.forward_sites |= {_number(each): op.site for each in _every(scope.children) if _number(each) >= 0}
+                self.forward_sites |= {n: op.site for n in map(_number, every_event(scope.children)) if n >= 0}
 
     def _seconds(self, time_ns: int) -> float:
         return (time_ns - self.zero) / 1e9

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelscope.call.call import as_call, name_of
 from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
+from kernelscope.grouping import grouped
 from kernelscope.measure.memory import probe_memory_limit
 from kernelscope.profile.memory.timeline import TimedBlock, Timeline, as_it_is_trained, record_timeline
 from kernelscope.profile.op_profile import watched
@@ -60,10 +61,8 @@ def _owners(timeline: Timeline) -> list[str]:
         weights = Counter[str]()
         for block in blocks:
             weights[_owner(block, depth)] += round(1e9 * block.size * ((block.stop or timeline.seconds) - block.start))
-        if (
-            max((weight for name, weight in weights.items() if name != GRADIENTS), default=0)
-            <= MAX_SHARE * weights.total()
-        ):
+        heaviest = max((weight for name, weight in weights.items() if name != GRADIENTS), default=0)
+        if heaviest <= MAX_SHARE * weights.total():
             break
     shown = {name for name, _ in weights.most_common(MAX_SERIES + 1)[: None if len(weights) <= MAX_SERIES + 1 else -1]}
     return [owner if (owner := _owner(block, depth)) in shown else OTHERS for block in blocks]
@@ -91,9 +90,7 @@ def _course(timeline: Timeline) -> dict[str, Any]:
 
 def alive_rows(timeline: Timeline) -> list[dict[str, Any]]:
     """Like tensors from one place share a row."""
-    alike: dict[str, list[TimedBlock]] = {}
-    for block in timeline.alive_at_the_peak():
-        alike.setdefault(block.what, []).append(block)
+    alike = grouped((block.what, block) for block in timeline.alive_at_the_peak())
     rows = [
         {
             "tensor": what,

@@ -13,6 +13,7 @@ from kernelscope.call.call import Call
 from kernelscope.call.cases import Case
 from kernelscope.call.walk import walk
 from kernelscope.errors import KernelscopeError, UsageError
+from kernelscope.grouping import grouped
 from kernelscope.measure import machine
 from kernelscope.measure.devices import why_unsupported
 from kernelscope.measure.heap import settled_heap
@@ -164,6 +165,10 @@ class Sweep:
             for other, scout in self.scouts.items()
         )
 
+    def _kind_of_fault(self, size: Size) -> str:
+        status = self.failures[size].status
+        return "crash" if status == "crashed" else "hang" if status == "timeout" and self._hangs(size) else ""
+
     def describe(self, sizes: Iterable[Size]) -> str:
         known = sorted(size for size in {*self.planned, *self.scouts, *self.failures} if size)
         return format_sizes(filter(None, sizes), known) if known else "its one size"
@@ -172,19 +177,13 @@ class Sweep:
         self, investigation: str, *, decided: bool, findings: list[Finding], untested: list[Untested], **fields: Any
     ) -> Result:
         """The investigation's result, with the failed and skipped sizes added."""
-        faults: dict[str, list[Size]] = {}
-        reasons: dict[str, list[Size]] = {}
-        for size, failure in self.failures.items():
-            if failure.status == "crashed" or (failure.status == "timeout" and self._hangs(size)):
-                faults.setdefault("crash" if failure.status == "crashed" else "hang", []).append(size)
-            else:
-                # A case need not accept a size that we invented, so its exception is no finding.
-                reasons.setdefault(failure.status, []).append(size)
-        untested = untested + [
-            Untested(self.describe(sizes), _reason(self.failures[sizes[0]])) for sizes in reasons.values()
-        ]
-        for reason in dict.fromkeys(self.skipped.values()):
-            untested.append(Untested(self.describe(s for s in self.skipped if self.skipped[s] == reason), reason))
+        kinds = {size: kind for size in self.failures if (kind := self._kind_of_fault(size))}
+        faults = grouped((kind, size) for size, kind in kinds.items())
+        # A case need not accept a size that we invented, so its exception is no finding.
+        others = grouped((failure.status, size) for size, failure in self.failures.items() if size not in kinds)
+        reasons = [(_reason(self.failures[sizes[0]]), sizes) for sizes in others.values()]
+        reasons += grouped((reason, size) for size, reason in self.skipped.items()).items()
+        untested = untested + [Untested(self.describe(sizes), reason) for reason, sizes in reasons]
         fields["details"] |= {"size_name": self.case.size_name, "default_size": self.case.default_size}
         return Result(
             investigation=investigation,
