@@ -5,6 +5,7 @@ pages are no longer shared. Only those are read, so data that is merely held cos
 """
 
 import ctypes
+import hashlib
 import mmap
 from typing import Any
 
@@ -19,6 +20,11 @@ from kernelscope.call.tensors import span
 # The bits of a page's entry in /proc/self/pagemap.
 ENTRY_BYTES = 8
 NOT_SHARED, OF_A_FILE, SWAPPED, PRESENT = (numpy.uint64(1 << bit) for bit in (56, 61, 62, 63))
+
+
+def digest(value: object, digits: int = 12) -> str:
+    """Of its repr. Saved plans and picks hold these."""
+    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:digits]
 
 
 def address_of(tensor: Tensor) -> int:

@@ -5,16 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure import machine
 from kernelscope.measure.devices import UnsupportedDevice
 from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.race import Race, beside_busy_cores, between_controls
+from kernelscope.measure.race import Race, beside_busy_cores, between_controls, race
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import Ratio, rounds_needed
-from kernelscope.measure.timing import Alternative, Clock, Effort, Samples, run_rounds
+from kernelscope.measure.timing import Alternative, Clock, Effort
 from kernelscope.quantities import MAX_LIST_LENGTH, format_seconds, parse_seconds, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
@@ -52,19 +50,13 @@ def compare(
         effort = Effort(parse_seconds(max_seconds, "max_seconds"), MIN_SECONDS, rounds_needed(comparisons))
     make_arguments = (lambda: _as_arguments(setup())) if setup else None
     alternatives = [Alternative(str(name), call, make_arguments) for name, call in functions.items()]
-    as_race = partial(Race, speedups={}, threads=torch.get_num_threads())
-
-    def settled(samples: Samples) -> bool:
-        return as_race(samples).is_decided()
-
     try:
         with preserved_state(), progress_bar("compare") as progress:
-            measure = partial(run_rounds, alternatives, effort, settled, clock=clock, progress=progress)
-            samples, were_free = between_controls(measure) if clock is time.perf_counter else (measure(), True)
+            measure = partial(race, alternatives, effort, Race.is_decided, clock=clock, progress=progress)
+            timed, were_free = between_controls(measure) if clock is time.perf_counter else (measure(), True)
     except UnsupportedDevice as refusal:
         return not_timed("compare", ", ".join(map(str, functions)), refusal)
-    result = _result(as_race(samples))
-    return result if were_free else beside_busy_cores(result)
+    return _result(timed) if were_free else beside_busy_cores(_result(timed))
 
 
 def not_timed(investigation: str, subject: str, refusal: UnsupportedDevice) -> Result:

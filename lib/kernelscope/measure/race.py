@@ -10,7 +10,6 @@ import torch
 
 from kernelscope.measure import machine
 from kernelscope.measure.devices import gpu_in_use
-from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import thread_count
 from kernelscope.measure.statistics import UNITY, Ratio, paired_ratio, rounds_needed
 from kernelscope.measure.threadpool import CONTROL_ELEMENTS
@@ -116,9 +115,12 @@ def race(
     *,
     control: Control | None = None,
     attempts: int = 1,
-    progress: Progress = no_progress,
+    **options: Any,
 ) -> Race:
-    """Rounds until `settled` or out of time. A race on busy cores is run again, up to `attempts` in all."""
+    """Rounds until `settled` or out of time. A race on busy cores is run again, up to `attempts` in all.
+
+    The `options` are those of `run_rounds`.
+    """
     counts = sorted(set(control.counts) - {1}) if control else []
     beside = list(map(control.wrap, _controls(counts, control.subject_seconds))) if control and counts else []
     threads = torch.get_num_threads()
@@ -127,7 +129,7 @@ def race(
         return Race(samples, _speedups(samples, counts), threads)
 
     for _ in range(attempts):
-        outcome = so_far(run_rounds([*alternatives, *beside], effort, lambda s: settled(so_far(s)), progress=progress))
+        outcome = so_far(run_rounds([*alternatives, *beside], effort, lambda s: settled(so_far(s)), **options))
         if outcome.cores_were_free:
             break
     return outcome

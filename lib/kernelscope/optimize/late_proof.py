@@ -6,25 +6,21 @@ from typing import Any
 from kernelscope.call.call import Call, name_of
 from kernelscope.engine.examination import Examination, allowance_of
 from kernelscope.optimize.fit.fit import DEFAULT_MAX_SECONDS, on_an_input_that_runs
-from kernelscope.optimize.proofs import Proofs
 from kernelscope.optimize.splits import why_not_split
+from kernelscope.optimize.trials import Trials
 from kernelscope.plans.plan import Step
-from kernelscope.profile.changed_call import Change, Changed, forget_built_plans
+from kernelscope.profile.changed_call import Change, Changed
 from kernelscope.results.result import Result
-from kernelscope.worker.runner import OutOfTime
 
 
 def _proved(changed: Changed, budget: int | None, full: Examination, small: Examination) -> Result:
-    proofs, details = Proofs(small), dict[str, Any]()
-    try:
-        with small.runner.processes.for_timing():
-            objection = proofs.objection(proofs.verdict(changed)) or why_not_split(small, changed)
-            if not objection:
-                details = proofs.proof(changed, is_unlimited=bool(budget)).details(full.subject.call, budget=budget)
-    except OutOfTime:
-        objection = "there was no time to judge it"
-    finally:
-        forget_built_plans()
+    trials, details = Trials(small), dict[str, Any]()
+    with trials.running():
+        proofs = trials.proofs
+        objection = proofs.objection(proofs.verdict(changed)) or why_not_split(small, changed)
+        if not objection:
+            details = proofs.proof(changed, is_unlimited=bool(budget)).details(full.subject.call, budget=budget)
+    objection = "there was no time to judge it" if trials.was_cut_short else objection
     return full.result("apply", objection, decided=True, details={"plan": None} | details)
 
 

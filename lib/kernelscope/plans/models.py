@@ -1,6 +1,5 @@
 """The models and optimizers of a call, by name, and what a plan remembers of each model's architecture."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from kernelscope.call.fingerprints import digest
 from kernelscope.call.walk import Reached
 from kernelscope.quantities import plural
 from kernelscope.results.values import Named
@@ -50,23 +50,16 @@ def pattern_of(path: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]
+def _shapes(module: nn.Module) -> list[tuple[Any, ...]]:
+    return [(name, *weight.shape) for name, weight in module.named_parameters(recurse=False)]
 
 
 def architecture_of(model: nn.Module) -> dict[str, str]:
     """The same for the same architecture, whatever its weights hold."""
     modules = list(model.named_modules())
-    layers = [
-        (
-            path,
-            type(module).__name__,
-            [(name, *weight.shape) for name, weight in module.named_parameters(recurse=False)],
-        )
-        for path, module in modules
-    ]
+    layers = [(path, type(module).__name__, _shapes(module)) for path, module in modules]
     count = sum(weight.numel() for weight in model.parameters())
     return {
         "text": f"a {type(model).__name__} of {plural(len(modules), 'module')} and {plural(count, 'parameter')}",
-        "layers": _digest(layers),
+        "layers": digest(layers, 16),
     }

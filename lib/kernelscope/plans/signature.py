@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from kernelscope.call.call import Call
 from kernelscope.call.tensors import Parts, is_dense, leaves, parts_of, stride_order
-from kernelscope.measure.strides import FORMATS
+from kernelscope.measure.strides import FORMATS, is_interleaved
 from kernelscope.plans.steps import has_shape
 from kernelscope.plans.surroundings import Surroundings, describe, is_flag
 from kernelscope.quantities import join_words
@@ -25,7 +25,7 @@ Range = tuple[int, int | None]
 def _layout(tensor: Tensor) -> str:
     if tensor.is_contiguous():
         return "contiguous"
-    if tensor.ndim in FORMATS and tensor.is_contiguous(memory_format=getattr(torch, FORMATS[tensor.ndim])):
+    if is_interleaved(tensor):
         return FORMATS[tensor.ndim]
     order = stride_order(tensor)
     kind = "permuted" if tensor.permute(order).is_contiguous() else "expanded" if 0 in tensor.stride() else "sliced"

@@ -4,7 +4,6 @@ It is read once, as tables. Python numbers each change to a dict, so seeing that
 """
 
 import gc
-import hashlib
 import operator
 import os
 import re
@@ -24,6 +23,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kernelscope.call.call import name_of
+from kernelscope.call.fingerprints import digest
 from kernelscope.call.tensors import attributes, is_dense
 from kernelscope.call.transformers import PROVENANCE, is_idle_hook
 from kernelscope.call.walk import globals_used, is_installed, is_opaque, is_the_users
@@ -51,10 +51,6 @@ BACKWARD_HOOKS = frozenset({"_backward_hooks", "_backward_pre_hooks"})
 
 # A longer list is data, and only its length counts. Its items would have to be looked at in every call.
 MAX_LISTED = 64
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:12]
 
 
 def is_flag(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """Describing a call by value, so that a partial or a closure that is made anew for every call finds its pick."""
 
-import hashlib
 import weakref
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from kernelscope.call import fingerprints
 from kernelscope.measure.state import autocast_dtypes
 
 # Objects can refer to each other in a circle, and what lies deeper than this seldom decides the memory.
@@ -20,12 +20,10 @@ OBJECT_DEPTH = 3
 
 PLAIN = frozenset({int, bool, str, bytes, type(None), torch.dtype, torch.device})
 
+digest = partial(fingerprints.digest, digits=32)
+
 # Walking a model takes milliseconds, so a callable is described once, as it was when first seen.
 _described: dict[int, tuple[weakref.ref[Any], str]] = {}
-
-
-def digest(description: object) -> str:
-    return hashlib.sha256(repr(description).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def describe(value: Any, depth: int = MAX_DEPTH) -> Hashable:
@@ -60,10 +58,8 @@ def _once(value: Any, depth: int) -> str:
     if known := _described.get(key):
         return known[1]
     description = digest(_by_content(value, depth))
-    try:
+    with suppress(TypeError):
         _described[key] = weakref.ref(value, lambda _: _described.pop(key, None)), description
-    except TypeError:
-        return description
     return description
 
 

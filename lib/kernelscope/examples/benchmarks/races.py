@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from kernelscope.grouping import grouped
 from kernelscope.measure import machine
 from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.progress import progress_bar
@@ -53,10 +54,8 @@ def thread_counts() -> list[int]:
 
 
 def groups(rows: Sequence[dict[str, Any]]) -> dict[tuple[int, str, str], list[dict[str, Any]]]:
-    grouped: dict[tuple[int, str, str], list[dict[str, Any]]] = {}
-    for row in rows:
-        grouped.setdefault((row["threads"], row["rival"], row["ours"]), []).append(row)
-    return dict(sorted(grouped.items(), key=lambda item: item[0][0]))
+    alike = grouped(((row["threads"], row["rival"], row["ours"]), row) for row in rows)
+    return dict(sorted(alike.items(), key=lambda item: item[0][0]))
 
 
 def mean_speed(rows: Sequence[dict[str, Any]]) -> float:

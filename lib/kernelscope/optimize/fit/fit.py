@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelscope.call.call import Call, as_call, name_of
 from kernelscope.call.subject import FailsAsGiven, Subject
+from kernelscope.engine.dimensions.resizing import resized
 from kernelscope.engine.examination import Examination, allowance_of, examine, not_checked
 from kernelscope.engine.findings import sentence
 from kernelscope.errors import KernelscopeError
@@ -88,8 +89,9 @@ def _elements(call: Call) -> int:
 def _cut(lengths: Mapping[tuple[bool, int], int], tensor: Tensor) -> Tensor:
     cut = tensor.detach()
     for dim, length in enumerate(tensor.shape):
-        cut = cut.narrow(dim, 0, lengths.get((dim == 0, length), length))
-    return tensor if cut.shape == tensor.shape else cut.clone().requires_grad_(tensor.requires_grad)
+        if (size := lengths.get((dim == 0, length), length)) < length:
+            cut = resized(cut, dim, size)
+    return tensor if cut.shape == tensor.shape else cut.requires_grad_(tensor.requires_grad)
 
 
 def _smaller(call: Call) -> Iterator[Call]:

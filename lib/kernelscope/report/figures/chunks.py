@@ -8,6 +8,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import FigureBase
 from matplotlib.ticker import NullLocator
 
+from kernelscope.grouping import grouped
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.report.figures import style
 from kernelscope.report.figures.style import Drawing, Row
@@ -68,9 +69,7 @@ def _draw_trace(axes: Axes, rows: Sequence[Row], pick: int | None, span: Sequenc
 
 
 def _draw_audit(result: Result, figure: FigureBase) -> None:
-    searches: dict[int, list[Row]] = {}
-    for row in result.rows:
-        searches.setdefault(row["search"], []).append(row)
+    searches = grouped((row["search"], row) for row in result.rows)
     shown = sorted(sorted(searches, key=lambda n: not any(row["waste"] for row in searches[n]))[:MAX_SEARCHES])
     picks = [result.details["searches"][number - 1]["chunk_size"] for number in shown]
     span = [row["size"] for number in shown for row in searches[number]] + [pick for pick in picks if pick]

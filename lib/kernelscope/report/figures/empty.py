@@ -2,6 +2,7 @@
 
 import textwrap
 
+from kernelscope.grouping import grouped
 from kernelscope.report.figures import style
 from kernelscope.report.figures.style import BAD, BLANK, COSTLY, FINE, Cell, Matrix
 from kernelscope.results.result import Result
@@ -31,9 +32,7 @@ def _label(row: style.Row) -> str:
 
 
 def _matrix(result: Result) -> Matrix:
-    lines: dict[str, list[style.Row]] = {}
-    for row in result.rows:
-        lines.setdefault(row["dimension"] + row["shapes"], []).append(row)
+    lines = grouped((row["dimension"] + row["shapes"], row) for row in result.rows)
     matrix: Matrix = {}
     for rows in lines.values():
         cells, label = {COLUMNS[row["backward"]]: _cell(row) for row in rows}, _label(rows[0])

@@ -7,6 +7,7 @@ from matplotlib.figure import FigureBase
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter
 
+from kernelscope.grouping import grouped
 from kernelscope.report.figures import style
 from kernelscope.results.result import Result
 
@@ -20,11 +21,7 @@ UNTIMED = FAULTY | {"raises": "raises", "hang": "hangs", "untested": "untested",
 
 
 def _tried(result: Result) -> dict[str, list[style.Row]]:
-    tried: dict[str, list[style.Row]] = {}
-    for row in result.rows:
-        if row["verdict"] != "baseline":
-            tried.setdefault(row["name"], []).append(row)
-    return tried
+    return grouped((row["name"], row) for row in result.rows if row["verdict"] != "baseline")
 
 
 def _size(row: style.Row) -> int:
