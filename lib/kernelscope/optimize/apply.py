@@ -80,14 +80,12 @@ class Planned:
     def _as_proved(self, call: Call, proved: Signature) -> Call:
         """With each argument by position or by name as in the proof, and without a default that is merely spelt out."""
         names = [f"kwargs[{name!r}]" for name in call.kwargs]
-        if (
-            len(call.args) == proved.positional and all(map(proved.arguments.__contains__, names))
-        ) or not self.__signature__:
+        is_as_proved = len(call.args) == proved.positional and all(map(proved.arguments.__contains__, names))
+        if is_as_proved or not self.__signature__:
             return call
         parameters, defaults = list(self.__signature__.parameters.values()), defaults_of(call.fn)
-        if any(
-            each.kind is not each.POSITIONAL_OR_KEYWORD for each in parameters[: max(len(call.args), proved.positional)]
-        ):
+        by_position = parameters[: max(len(call.args), proved.positional)]
+        if any(each.kind is not each.POSITIONAL_OR_KEYWORD for each in by_position):
             return call
         given = dict(zip((each.name for each in parameters), call.args, strict=False))
         first = [each.name for each in parameters[: proved.positional]]
@@ -95,9 +93,8 @@ class Planned:
             return call
         given |= call.kwargs
         args = tuple(map(given.pop, first))
-        spelt_out = (
-            name for name, value in given.items() if isinstance(value, PLAIN) and defaults.get(name, self) is value
-        )
+        plain = (name for name, value in given.items() if isinstance(value, PLAIN))
+        spelt_out = (name for name in plain if defaults.get(name, self) is given[name])
         dropped = {name for name in spelt_out if f"kwargs[{name!r}]" not in proved.arguments}
         return Call(call.fn, args, {name: value for name, value in given.items() if name not in dropped})
 
@@ -119,9 +116,8 @@ class Planned:
         """Adds a guard for calls like this one, or says why not."""
         try:
             require_posix("The proof of a plan that has no signature")
-            result = import_module("kernelscope.optimize.late_proof").prove(
-                self._steps, call, self._saved["budget_bytes"]
-            )
+            late_proof = import_module("kernelscope.optimize.late_proof")
+            result = late_proof.prove(self._steps, call, self._saved["budget_bytes"])
         except KernelscopeError as error:
             return str(error).rstrip(".")
         if not (plan := result.details.get("plan")):
@@ -131,9 +127,8 @@ class Planned:
 
     def _count(self, reason: str) -> None:
         with self._lock:
-            self._counts[
-                reason if reason in self._counts or len(self._counts) < MAX_REASONS or not reason else OTHER_REASONS
-            ] += 1
+            has_room = reason in self._counts or len(self._counts) < MAX_REASONS or not reason
+            self._counts[reason if has_room else OTHER_REASONS] += 1
 
     def _warn_of_memory(self, call: Call, reason: str) -> None:
         start = f"{self.__name__} may need more than its budget of {format_bytes(self._saved['budget_bytes'])}"
@@ -146,9 +141,8 @@ class Planned:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self.__wrapped__, args, kwargs)
         if self._defaults:
-            call = Call(
-                call.fn, args, {k: v for k, v in self._defaults.items() if position_in(call, k) is None} | kwargs
-            )
+            defaults = {name: value for name, value in self._defaults.items() if position_in(call, name) is None}
+            call = Call(call.fn, args, defaults | kwargs)
         if is_compiling() or torch._C._is_tracing():  # the user's own torch.compile, export or trace
             return call()
         with self._lock:

@@ -69,11 +69,8 @@ def _storage(tensor: Tensor) -> int:
 
 def _caller() -> tuple[str, int]:
     lines = ((str(frame.f_globals.get("__name__")), line) for frame, line in traceback.walk_stack(sys._getframe()))
-    outside = (
-        each
-        for each in lines
-        if each[0].startswith(KNOWN_TO_BE_SAFE) or not each[0].startswith(("torch.", "kernelscope."))
-    )
+    ours = ("torch.", "kernelscope.")
+    outside = (each for each in lines if each[0].startswith(KNOWN_TO_BE_SAFE) or not each[0].startswith(ours))
     return next(outside, ("", 0))
 
 

@@ -66,9 +66,8 @@ class Proofs:
 
     def _variant(self, changed: Changed, other: OtherInput = OtherInput()) -> Changed:  # noqa: B008
         padded = next((change.padded for change in changed.changes if change.padded), None)
-        return (_Lossy if any(change.is_lossy for change in changed.changes) else Changed)(
-            changed.changes, self.baseline, other, padded
-        )
+        kind = _Lossy if any(change.is_lossy for change in changed.changes) else Changed
+        return kind(changed.changes, self.baseline, other, padded)
 
     def _begin(self) -> None:
         given, subject = self._variant(Changed(self.baseline)), self.subject
@@ -77,9 +76,8 @@ class Proofs:
         judge = Judge[Changed](subject, self.runner)
         reference = judge.first_reference(given)
         if isinstance(reference, Verdict):
-            self.known_obstacle = (
-                f"the call does not run on copies of its tensors: {reference.detail or reference.status}"
-            )
+            detail = reference.detail or reference.status
+            self.known_obstacle = f"the call does not run on copies of its tensors: {detail}"
         elif judge.cannot_judge(reference):
             self.known_obstacle = UNREPEATABLE
         elif unknown := [
@@ -96,22 +94,17 @@ class Proofs:
             self._judges[True] = Judge(subject.knowing(replays=False), self.runner, unrepeatable=judge.unrepeatable)
 
     def _second_input(self, judge: Judge[Changed], given: Changed) -> OtherInput | None:
-        paths = tuple(
-            each.path for each in inputs(self.subject) if each.role != "out" and "mask" not in each.name.lower()
-        )
-        masks = tuple(
-            each.path for each in inputs(self.subject) if "mask" in each.name.lower() and _masks_nothing(each.values)
-        )
+        named_masks = [each for each in inputs(self.subject) if "mask" in each.name.lower()]
+        masks = tuple(each.path for each in named_masks if _masks_nothing(each.values))
+        values = (each for each in inputs(self.subject) if "mask" not in each.name.lower())
+        paths = tuple(each.path for each in values if each.role != "out")
         others = OtherInput(paths, masks=masks), OtherInput(paths), OtherInput(paths, is_moved=False)
         for other in dict.fromkeys(others) if paths else ():
             reference = judge.reference(replace(given, other=other))
             if isinstance(reference, Reference) and not reference.expected.is_vacuous:
                 return other
-        reason = (
-            "the call gives no usable result when its input values are shifted or scaled."
-            if paths
-            else "the call is given no tensor."
-        )
+        unusable = "the call gives no usable result when its input values are shifted or scaled."
+        reason = unusable if paths else "the call is given no tensor."
         self.untested.append(Untested(f"the answer {SECOND_INPUT}", reason))
         return None
 

@@ -131,9 +131,8 @@ class _Pieces:
         reach = 0
         for place in (self.count // 2 - 1, self.count // 2):
             with suppress(RuntimeError, ValueError, AssertionError):  # it may refuse a NaN
-                for spoilt, clean, dim in zip(
-                    self.run(self.fn, self.count, partial(self.spoil, place)), whole, dims, strict=True
-                ):
+                outputs = self.run(self.fn, self.count, partial(self.spoil, place))
+                for spoilt, clean, dim in zip(outputs, whole, dims, strict=True):
                     if dim is not None:
                         is_hit = (spoilt.isnan() & ~clean.isnan()).movedim(dim, 0).reshape(self.count, -1).any(1)
                         reach = max([reach, *(abs(index - place) for index in is_hit.nonzero().flatten().tolist())])
@@ -143,9 +142,8 @@ class _Pieces:
         few = self.count // 2
         whole = self.run(self.fn, self.count)
         dims = output_dims(whole, self.run(self.fn, few), self.count, few)
-        if not any(dims_ is not None for dims_ in dims) or any(
-            d is None and w is not None for d, w in zip(dims, whole, strict=True)
-        ):
+        has_a_fixed_output = any(dim is None and each is not None for dim, each in zip(dims, whole, strict=True))
+        if has_a_fixed_output or all(dim is None for dim in dims):
             raise CannotSplit("it returns something that is no answer for one sample, such as a mean loss.")
         reach = self.reach(whole, dims)
         overlap = 2 ** reach.bit_length() if reach else 0
@@ -259,9 +257,8 @@ def find_groups(subject: Subject, changed: Changed, known: Collection[str]) -> l
         run = bench.prepare(changed)
         for part in parts_of(subject.reached):
             if part.name not in known and any(True for _ in part.module.children()):
-                hooks.enter_context(
-                    part.module.register_forward_pre_hook(partial(finder.before, part), with_kwargs=True)
-                )
+                before = partial(finder.before, part)
+                hooks.enter_context(part.module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(part.module.register_forward_hook(finder.after))
         run()
     groups, taken = [], set[tuple[Named, str]]()

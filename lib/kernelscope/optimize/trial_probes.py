@@ -62,10 +62,8 @@ def cost_of(subject: Subject, changed: Changed, threads: int | None, warms_up: b
             run = bench.prepare(changed)
             with peak_memory(subject.device) as usage:
                 times = [sample(Alternative(changed.name, lambda: outputs.append(run())), 1)[0]]
-            shared, has_planar_images = (
-                shared_memory(subject, bench.call, outputs[0]),
-                _has_planar_images(outputs.pop()),
-            )
+            shared = shared_memory(subject, bench.call, outputs[0])
+            has_planar_images = _has_planar_images(outputs.pop())
             while len(times) < ROUGH_SAMPLES and (min(times) < REWARM_BELOW_SECONDS or changed.is_compiled):
                 times.append(sample(bench.alternative(changed), 1)[0])
     return Cost(min(times), usage.peak, held, max(0, first - min(times)), shared, has_planar_images)

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import keyword
+import pprint
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -51,9 +52,8 @@ def _definitions(kinds: Iterable[str]) -> str:
             else:
                 chosen.insert(0, text)
     body = "\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])
-    body = (
-        f'"""Inside a function, these take none of your names."""\n{body}\n\nreturn types.SimpleNamespace(**locals())'
-    )
+    note, last = '"""Inside a function, these take none of your names."""', "return types.SimpleNamespace(**locals())"
+    body = f"{note}\n{body}\n\n{last}"
     return f"import torch\n\n\ndef make_{STEPS}():\n{textwrap.indent(body, '    ')}\n\n\n{STEPS} = make_{STEPS}()"
 
 
@@ -74,13 +74,9 @@ def _argument(name: str, value: Any, function: str) -> str:
     """On as many lines as a long list of paths needs."""
     if len(text := f"    {name}={_literal(value, function)},") <= WIDTH or type(value) not in (list, dict):
         return text
-    items = (
-        [f"{key!r}: {item!r}," for key, item in value.items()]
-        if type(value) is dict
-        else [f"{item!r}," for item in value]
-    )
-    opening, closing = "{}" if type(value) is dict else "[]"
-    return "\n".join([f"    {name}={opening}", *(f"        {item}" for item in items), f"    {closing},"])
+    start = f"    {name}="
+    rows = pprint.pformat(value, width=WIDTH - len(start), compact=True, sort_dicts=False)
+    return start + textwrap.indent(rows, " " * len(start)).lstrip() + ","
 
 
 def _expression(step: Step, inner: list[str], function: str) -> str:

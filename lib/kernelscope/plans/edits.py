@@ -145,13 +145,11 @@ def generators(kinds: Iterable[str], tensors: Iterable[Any]) -> list[tuple[Funct
         found += [(random.getstate, random.setstate), (numpy.random.get_state, numpy.random.set_state)]
     if "torch" in kinds:
         found.append((torch.get_rng_state, torch.set_rng_state))
-        for device in {
-            each.device for each in tensors if isinstance(each, Tensor) and not (each.is_cpu or each.is_meta)
-        }:
+        on_gpus = (each for each in tensors if isinstance(each, Tensor) and not (each.is_cpu or each.is_meta))
+        for device in {each.device for each in on_gpus}:
             own = getattr(torch, device.type)
-            found.append(
-                (functools.partial(own.get_rng_state, device), functools.partial(own.set_rng_state, device=device))
-            )
+            read = functools.partial(own.get_rng_state, device)
+            found.append((read, functools.partial(own.set_rng_state, device=device)))
     return found
 
 

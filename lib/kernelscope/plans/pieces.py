@@ -52,9 +52,8 @@ def split(
             stop = min(start + size, length)
             # Without overlap the last piece reaches back, so that every piece has the size that was tested.
             low, high = (max(0, start - overlap), min(length, stop + overlap)) if overlap else (stop - size, stop)
-            own_args, own_kwargs = rebuild(
-                {path: given[path].narrow(dim, low, high - low) for path, dim in cut.items()}
-            )
+            piece = {path: given[path].narrow(dim, low, high - low) for path, dim in cut.items()}
+            own_args, own_kwargs = rebuild(piece)
             parts, structure = pytree.tree_flatten(fn(*own_args, **own_kwargs))
             for index, dim in enumerate(outputs):
                 if dim is not None:
@@ -92,12 +91,8 @@ def sorted_by_length(
         for start in range(0, count, size):
             rows = lengths.argsort(stable=True)[max(0, min(start, count - size)) :][:size]
             length = int(lengths[rows].max())
-            own_args, own_kwargs = rebuild(
-                {
-                    path: (given[path].narrow(dim, 0, length) if dim else given[path])[rows]
-                    for path, dim in inputs.items()
-                }
-            )
+            trimmed = {path: given[path].narrow(dim, 0, length) if dim else given[path] for path, dim in inputs.items()}
+            own_args, own_kwargs = rebuild({path: tensor[rows] for path, tensor in trimmed.items()})
             parts, structure = pytree.tree_flatten(fn(*own_args, **own_kwargs))
             for index, (part, dim) in enumerate(zip(parts, outputs, strict=True)):
                 if part is not None:

@@ -172,15 +172,12 @@ class Surroundings:
             self._waiting += table.entries.items()
 
     def _note(self, table: Table, entries: dict[str, Any]) -> None:
-        table.entries, described = (
-            entries,
-            [(name, describe(item, has_gradients=self._has_gradients)) for name, item in entries.items()],
-        )
+        table.entries = entries
+        described = [(name, describe(item, has_gradients=self._has_gradients)) for name, item in entries.items()]
         self.facts.pop(table.name, None)
         if described:
-            self.facts[table.name] = digest(
-                described if table.prefix is None or table.name.endswith("._modules") else sorted(described)
-            )
+            is_ordered = table.prefix is None or table.name.endswith("._modules")
+            self.facts[table.name] = digest(described if is_ordered else sorted(described))
 
     def _look_into(self, name: str, value: Any) -> None:
         if isinstance(value, dict | list | tuple | deque):
@@ -189,18 +186,15 @@ class Surroundings:
         elif isinstance(value, partial):
             self._add(name, (value.func, value.args, value.keywords))
         elif isinstance(value, MethodType):
-            self._waiting += [
-                ("model" if isinstance(value.__self__, nn.Module) else "self", value.__self__),
-                (name, value.__func__),
-            ]
+            owner = "model" if isinstance(value.__self__, nn.Module) else "self"
+            self._waiting += [(owner, value.__self__), (name, value.__func__)]
         elif isinstance(value, FunctionType):
             self._function(value)
         elif isinstance(value, staticmethod | classmethod | property):
             self._waiting.append((name, value.fget if isinstance(value, property) else value.__func__))
         elif isinstance(value, Optimizer):  # its state and its rates change as it trains
-            self._add(
-                name, vars(value), keys=["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"], prefix=f"{name}."
-            )
+            hooks = ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
+            self._add(name, vars(value), keys=hooks, prefix=f"{name}.")
             self._add(f"{name}.param_groups", partial(_flags_of, value))
         elif isinstance(value, threading.local | ContextVar):
             self._add(name, partial(_of_this_thread, value), keys=self._names, prefix=f"{name}.")
@@ -212,9 +206,8 @@ class Surroundings:
                 self._add(value.__name__, own, keys=self._names, prefix=f"{value.__name__}.")
         elif isinstance(value, nn.Module) or not (is_opaque(value) or is_of_the_system(type(value).__module__)):
             has_slots = bool(getattr(type(value), "__slots__", ())) or not hasattr(value, "__dict__")
-            self._add(
-                name, partial(attributes, value) if has_slots else vars(value), keys=self._names, prefix=f"{name}."
-            )
+            source = partial(attributes, value) if has_slots else vars(value)
+            self._add(name, source, keys=self._names, prefix=f"{name}.")
             self._waiting += [(kind.__name__, kind) for kind in value.__class__.__mro__]
         if type(value).__module__.startswith("kernelscope") and hasattr(value, "__wrapped__"):  # another plan
             self._waiting.append((name, value.__wrapped__))
@@ -222,9 +215,8 @@ class Surroundings:
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
         is_root = any(function is root for root in self.roots.values())
-        is_own = (is_root or not is_installed(code.co_filename)) and not is_of_the_system(
-            function.__globals__.get("__name__")
-        )
+        home = function.__globals__.get("__name__")
+        is_own = (is_root or not is_installed(code.co_filename)) and not is_of_the_system(home)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if not is_own:  # a library's decorator only leads to what it wraps
                 self._waiting += Table(name, cell).items()
@@ -270,10 +262,8 @@ class Surroundings:
         """Each table that has changed since the last look, with its entries and the names of those that differ."""
         for table in self._touched():
             before, now = table.entries, table.read(self.changing)
-            names = before.keys() ^ now.keys() | {
-                name for name in before.keys() & now.keys() if _differs(before[name], now[name])
-            }
-            if names:
+            differing = {name for name in before.keys() & now.keys() if _differs(before[name], now[name])}
+            if names := (before.keys() ^ now.keys()) | differing:
                 yield table, now, names
 
     def is_untouched(self) -> bool:
@@ -290,9 +280,8 @@ class Surroundings:
         """Whether anything has changed. None if that is more than numbers and tensors, so all must be read anew."""
         has_changed = False
         for table, now, names in list(self.changes()):
-            if table in self._unused or not all(
-                _is_leaf(table.entries.get(name)) and _is_leaf(now.get(name)) for name in names
-            ):
+            are_leaves = all(_is_leaf(table.entries.get(name)) and _is_leaf(now.get(name)) for name in names)
+            if table in self._unused or not are_leaves:
                 return None
             has_changed = True
             self._note(table, now)

@@ -142,9 +142,8 @@ class Writes:
         count, self._count = self._count, _marks.count
         for tensor, before, users in zip(self._marked, self._checksums, self._users, strict=True):
             if not _TORCH._is_cow_tensor(tensor) or _marks.numbers.get(address_of(tensor), 0) > count:
-                if (
-                    _users_of(tensor) > users
-                ):  # its address may have gone out through DLPack, whose writes clear no mark
+                # Its address may have gone out through DLPack, whose writes clear no mark.
+                if _users_of(tensor) > users:
                     _marks.lent[tensor.untyped_storage()] = users
                 if not _marks.put(tensor) or _checksum(tensor) != before:
                     return True

@@ -147,11 +147,8 @@ class ChunkSizeTuner:
         sizes = maximum if minimum == 1 else (minimum, maximum)  # saved picks are filed under the maximum alone
         kind = (keys.describe((fn, args, kwargs or None)), keys.modes(), grad, self._budget, sizes, self._objective)
         given = (fn, *args, *kwargs.values()) if kwargs else (fn, *args)
-        key = (
-            kind,
-            tuple([self._holdings.of(each) for each in given if type(each) is not torch.Tensor]),
-            _attention_kernels(),
-        )
+        held = tuple([self._holdings.of(each) for each in given if type(each) is not torch.Tensor])
+        key = kind, held, _attention_kernels()
         if not (pick := self._picks.get(key, maximum)):
             if torch._C._are_functorch_transforms_active():
                 raise UsageError("The tuner cannot search under vmap or torch.func. Tune outside, and pass the size.")

@@ -83,11 +83,8 @@ class Fitter:
         trials, tried, known, fitting = self.trials, [], (split.length, self.trials.given), 0
         for size in split.sizes:
             at_least = known[1].cost.peak_bytes * size / known[0] if known[1].cost else 0
-            if (
-                (at_least <= self.budget or size == 1)
-                and fitting <= SMALLER_SIZES
-                and (not fitting or trials.has_time(3 * known[1].seconds))
-            ):
+            may_fit = at_least <= self.budget or size == 1
+            if may_fit and fitting <= SMALLER_SIZES and (not fitting or trials.has_time(3 * known[1].seconds)):
                 known = size, self._attempt(split.change(size), reason="a smaller batch")
                 tried.append(known[1])
                 fitting += trials.fits(known[1])
@@ -160,9 +157,8 @@ class Fitter:
         return bool(trial.cost) and self.trials.is_right(trial)
 
     def _halved(self, group: ModuleGroup, sizes: Mapping[ModuleGroup, int]) -> int:
-        return next(
-            (size for size in group.split.sizes if size < sizes.get(group, group.split.length)), group.split.sizes[-1]
-        )
+        now, offered = sizes.get(group, group.split.length), group.split.sizes
+        return next((size for size in offered if size < now), offered[-1])
 
     def _has_gained(self, before: Trial, after: Trial, halved: Mapping[ModuleGroup, int]) -> bool:
         """The peak may also have moved to another place that is as high."""

@@ -132,19 +132,15 @@ class _Map:
             self.answers[size, min(group)] = Answer(status, f"{lost.message}, while it was timed")
         else:
             names = {trials.given.name: BASELINE} | {each.name: self.kernel.label(g) for g, each in group.items()}
-            self.samples += [
-                each | {"size": size, "name": names[each["name"]]} for each in trials.samples[raced_before:]
-            ]
+            new = trials.samples[raced_before:]
+            self.samples += [each | {"size": size, "name": names[each["name"]]} for each in new]
             if trials.was_busy:
                 self.busy.add(size)
             for trial in racing:
                 assert trial.ratio
-                verdict = (
-                    "baseline" if trial is trials.given else "inconclusive" if trials.was_busy else trial.ratio.verdict
-                )
-                timed.setdefault(
-                    names[trial.name], {"seconds": trial.seconds, **asdict(trial.ratio), "verdict": verdict}
-                )
+                verdict = "inconclusive" if trials.was_busy else trial.ratio.verdict
+                row = {"seconds": trial.seconds, **asdict(trial.ratio), "verdict": verdict}
+                timed.setdefault(names[trial.name], row | {"verdict": "baseline"} if trial is trials.given else row)
 
     def result(self, untested: list[Untested]) -> Result:
         sweep, findings = self.sweep, findings_of(self.kernel, self.sweep, self.answers)

@@ -70,9 +70,8 @@ class Catalogue:
         self.uses_gradients = bool(self.keeps_graph or behavior.accumulates or recording.shares.get("grad"))
         # The code may train in some calls only, as an agent that learns at every fourth step does.
         self.may_train = not subject.reached.mentioned.isdisjoint({"backward", "grad"})
-        self.wastes_a_graph = not (self.uses_gradients or self.may_train) and any(
-            op.makes_graph for op in recording.ops
-        )
+        self.makes_a_graph = any(op.makes_graph for op in recording.ops)
+        self.wastes_a_graph = self.makes_a_graph and not (self.uses_gradients or self.may_train)
         writes = any(operand.path in behavior.written for operand in subject.with_role("parameter", "buffer"))
         self.may_copy_weights = not (self.uses_gradients or writes)
         self.inference = (Step(steps.without_autograd),) if self.wastes_a_graph else ()
@@ -120,7 +119,7 @@ class Catalogue:
             self._add("autograd", 2, [Change("no autograd", "autograd", self.inference, "with torch.no_grad(): ...")])
         elif self.keeps_graph:
             self.not_tried["no autograd"] = "the call returns or stores a graph, which you may need."
-        elif not self.uses_gradients and any(op.makes_graph for op in self.recording.ops):
+        elif self.makes_a_graph and not self.uses_gradients:
             self.not_tried["no autograd"] = "your code has a backward pass. If this call never gets there, use no_grad."
 
     def _denormals(self, has_denormals: bool) -> None:
@@ -160,11 +159,8 @@ class Catalogue:
             return
         if has_norms and not self.structure.foldable:
             self.not_tried["folding batch norms"] = "none in eval mode follows a plain convolution."
-        self._add(
-            WEIGHTS,
-            min(0.8, self._share("conv", "norm")),
-            weights + (self._folding() if self.structure.foldable else []),
-        )
+        folding = self._folding() if self.structure.foldable else []
+        self._add(WEIGHTS, min(0.8, self._share("conv", "norm")), weights + folding)
         self._add(STORAGE, min(0.8, recording.share(lambda op: op.multiplies)), storage)
 
     def _attention_backends(self) -> list[str]:
@@ -183,9 +179,8 @@ class Catalogue:
             is_eager = getattr(getattr(model, "config", None), "_attn_implementation", None) == "eager"
             if is_eager and getattr(model, "_supports_sdpa", False):
                 step = Step(edits.with_attribute, model=Named(name), paths=[ATTENTION_SETTING], value="sdpa")
-                changes.append(
-                    Change(f"sdpa attention in {name}", "attention", (step,), f'{name}.set_attn_implementation("sdpa")')
-                )
+                line = f'{name}.set_attn_implementation("sdpa")'
+                changes.append(Change(f"sdpa attention in {name}", "attention", (step,), line))
         self._add("attention", max(share, MIN_SHARE), changes)
 
     def _optimizers(self) -> None:
@@ -198,11 +193,8 @@ class Catalogue:
                 continue
             step = partial(Step, edits.with_optimizer, optimizer=Named(name))
             line = f"{name} = torch.optim.{type(optimizer).__name__}(..., {{}}=True)"
-            self._add(
-                name,
-                0.5,
-                [Change(f"{kind} {name}", name, (step(kind=kind),), line.replace("{}", kind)) for kind in kinds],
-            )
+            changes = [Change(f"{kind} {name}", name, (step(kind=kind),), line.replace("{}", kind)) for kind in kinds]
+            self._add(name, 0.5, changes)
 
     def _kernels(self) -> None:
         share = self.recording.share(lambda op: op.has_own_kernel)
@@ -258,10 +250,7 @@ class Catalogue:
         if not self.may_copy_weights:
             self.not_tried["torch.compile with freezing"] = USES_GRADIENTS
             return [plain]
-        return [
-            Change("torch.compile with freezing", COMPILER, (step(freezing=True), *self.inference)),
-            plain,
-        ]
+        return [Change("torch.compile with freezing", COMPILER, (step(freezing=True), *self.inference)), plain]
 
     def lossy(self) -> list[Change]:
         """Without leave, trimming is still timed, so that the result can say what it would gain."""

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -53,12 +54,8 @@ class Knob:
     def start(self) -> int:
         """The value as given if the list has it, and otherwise one from the middle of the numbers, or the first."""
         plain = type(self.given) in (bool, int, float, str, tuple, type(None))
-        same = (
-            i
-            for i, value in enumerate(self.values)
-            if value is self.given or (plain and repr(value) == repr(self.given))
-        )
-        return next(same, len(self.values) // 2 if self.is_ordered else 0)
+        same = [value is self.given or (plain and repr(value) == repr(self.given)) for value in self.values]
+        return same.index(True) if any(same) else len(self.values) // 2 if self.is_ordered else 0
 
 
 def _is_number(value: Any) -> bool:
@@ -153,21 +150,14 @@ class _Reader:
             plans = [[Step(steps.with_threads, threads=count)] for count in counts]
             return _knob(name, counts, plans, torch.get_num_threads(), is_threads=True)
         if found := _attribute(name, self.models):
-            plans = [
-                [
-                    Step(edits.with_attribute, model=model, paths=list(paths), value=value)
-                    for model, paths in found.items()
-                ]
-                for value in values
-            ]
+            steps_of = [partial(Step, edits.with_attribute, model=m, paths=list(paths)) for m, paths in found.items()]
+            plans = [[step(value=value) for step in steps_of] for value in values]
             return _knob(name, values, plans, next(iter(next(iter(found.values())).values())))
         known = {*self.keywords, THREADS, *_known_attributes(self.models)}
         deeper = sorted(each for each in known if each.endswith(f".{name}"))
         if deeper:
             raise UsageError(f"Unknown knob {name!r}. Did you mean {deeper[0]!r}? An attribute needs its whole path.")
-        if self.takes_any and name.isidentifier() and name not in self.call.kwargs and not _is_near(name, known):
-            return self._keyword(name, values)
-        if name in self.call.kwargs:
+        if name in self.call.kwargs or (self.takes_any and name.isidentifier() and not _is_near(name, known)):
             return self._keyword(name, values)
         raise unknown_name("knob", name, known)
 

@@ -115,11 +115,9 @@ class _Costs:
         return Change(name, geometries=() if name == self.given else geometries)
 
     def measure(self) -> None:
-        probes = {
-            name: partial(copies_in, self.subject, Changed((self._change(name),)), self.main.path)
-            for name in self.layouts
-        }
-        outcomes = {name: self.runner.run(probe, runs=4, confirm=False) for name, probe in probes.items()}
+        run, path = partial(self.runner.run, runs=4, confirm=False), self.main.path
+        changed = {name: Changed((self._change(name),)) for name in self.layouts}
+        outcomes = {name: run(partial(copies_in, self.subject, each, path)) for name, each in changed.items()}
         traces = {name: outcome.value for name, outcome in outcomes.items() if outcome.value}
         if failed := [name for name in outcomes if name not in traces]:
             self.untested.append(Untested(f"timing of {join_words(failed)}", outcomes[failed[0]].message))
@@ -162,17 +160,17 @@ class _Costs:
             return
         fastest = self._fastest(timed)
         ratios = {name: timed.ratio(name, fastest, len(self.layouts) - 1) for name in self.layouts}
-        for name in ratios:
-            self.rows.append(
-                {
-                    "check": "timing",
-                    "layout": name,
-                    "given": name == self.given,
-                    **timed.figures(name, fastest, len(self.layouts) - 1),
-                    "copied_bytes": traces[name].bytes.total(),
-                    "format_lost": bool(traces[name].format_lost_in),
-                }
-            )
+        self.rows = [
+            {
+                "check": "timing",
+                "layout": name,
+                "given": name == self.given,
+                **timed.figures(name, fastest, len(self.layouts) - 1),
+                "copied_bytes": traces[name].bytes.total(),
+                "format_lost": bool(traces[name].format_lost_in),
+            }
+            for name in ratios
+        ]
         least = timed.samples[fastest].typical_seconds
         suspects = [n for n, ratio in ratios.items() if ratio.ratio > SLOW and (ratio.ratio - 1) * least > SLOW_SECONDS]
         if suspects:

@@ -277,12 +277,8 @@ def _where_it_crosses(curve: Sequence[ThreadReading]) -> int:
     """The size at which the curve falls below 1 for good. Its first reading gains nothing, and its last one gains."""
     last = max((index for index, reading in enumerate(curve) if reading.ratio.ratio >= 1), default=0)
     before, after = curve[last], curve[last + 1]
-    low, high, above, under = (
-        before.size or 0,
-        after.size or 0,
-        math.log(before.ratio.ratio),
-        -math.log(after.ratio.ratio),
-    )
+    low, high = before.size or 0, after.size or 0
+    above, under = math.log(before.ratio.ratio), -math.log(after.ratio.ratio)
     # Where threads cost something, the ratio crosses 1 on its way down. Where they were unused, it steps.
     share = above / (above + under) if before.effect != "flat" and above >= 0 else 0.5
     return min(high, max(low + 1, round(float(f"{low * (high / low) ** share:.3g}"))))
