@@ -48,6 +48,8 @@ def fit(
     The batch is split, or modules along their tokens or pixels, and a training step gets checkpoints. `ks.apply`
     follows the plan. The call keeps your grad mode, so wrap inference in `torch.no_grad()`.
 
+    Its finding is `does_not_fit`. `details` has `change`, `peak_bytes`, `seconds` and `given_peak_bytes`.
+
     >>> import torch
     >>> fit(lambda x: (x @ x.mT).softmax(-1).sum(1), (torch.randn(16, 256, 8),), budget="600KiB").details["change"]
     'batches of 1'

@@ -56,6 +56,11 @@ def speed_up(
     `ks.apply(result, fn)` follows the plan, and `result.code` is the same in plain torch. With `lossy`, bfloat16 is
     tried too, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
     `torch.no_grad()`.
+
+    Findings: `denormals`, `slow_first_call`, `slow_layout`, `threads_hurt` and `keeps_graph`. `details` has `change`,
+    `gain`, `gain_interval`, `lossy_gain`, `memory_bytes`, `setup_seconds`, `calls_to_repay`, `not_tried` and `shares`.
+    The table has a row for each `change` tried, with `line` (an edit that does the same), `recommended`, `outcome`,
+    `gain`, `difference` (in the outputs), `lossy`, `memory_bytes`, `weight_bytes` and `setup_seconds`.
     """
     call, allowance = as_call(fn, args, kwargs), allowance_of(max_seconds, DEFAULT_MAX_SECONDS)
 

@@ -46,6 +46,9 @@ def tune(
     A knob is a keyword of `fn`, an attribute such as `encoder.layer.*.chunk_size`, or `threads`. `budget` limits the
     peak that a call allocates. Ctrl-C raises KeyboardInterrupt, whose `result` holds what was learnt until then.
 
+    Findings: `wrong`, `imprecise`, `crash`, `raises`, `does_not_fit`, `slower_than_given`, `only_at_this_size`,
+    `no_effect` and `at_the_edge`.
+
     >>> import torch
     >>> def row_sums(x, rows=64):
     ...     return torch.cat([(part @ x.T).sum(1) for part in x.split(rows)])

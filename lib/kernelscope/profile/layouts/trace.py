@@ -73,7 +73,9 @@ def trace_model(
 ) -> Result:
     """Run a model, and list where ambiguous strides arise, where the format is lost, and every hidden copy.
 
-    Each row has the module's path, the source line, the bytes and the share of the time.
+    Findings: `format_lost` and `hidden_copy`. A row's `event` is one of those, `op` or `ambiguous_strides`. It has
+    `op`, `module`, `source`, `library`, `bytes` and `share` of the time, and a copy has `inside`, `weight` and
+    `avoidable`.
 
     >>> import torch
     >>> image = torch.rand(128, 128, 8).permute(2, 0, 1)[None]

@@ -38,6 +38,9 @@ def trace_memory(
 
     A call that returns a graph gets a backward pass too. Weights and inputs are not counted.
 
+    A row has `tensor`, `count`, `bytes`, `share`, `op`, `module`, `source` (your line), `library` (an installed model's
+    line) and `backward`. `details` has `peak_bytes` and `forward_peak_bytes`.
+
     >>> import torch
     >>> result = trace_memory(lambda x: (x @ x.T).softmax(-1).sum(), (torch.ones(512, 8),))
     >>> result.table[["op", "bytes"]].values.tolist()

@@ -42,6 +42,10 @@ def measure_overlap(
     Both are called many times in your own process, and each must finish its work, or queue it on its current stream,
     before it returns. `details["cap"]` is the cap to use, or None if overlap does not pay or that is undecided.
 
+    Its finding is `interference`. `details` also has a `timeline`, and an `outcome`: `cap`, `any_cap` or `pays` if it
+    pays, and otherwise `in_turn`, `undecided` or `no_overlap`. The table has a row for each `cap` and `part`
+    (`foreground`, `background` or `step`), with `baseline_seconds` and `overlap`, a share of the shorter one's time.
+
     >>> from time import sleep
     >>> result = measure_overlap(lambda: sleep(0.004), lambda cap: sleep(0.008 / cap), [1, 2], max_seconds=0.3)
     >>> result.table[["cap", "part"]].values.tolist()[:3]

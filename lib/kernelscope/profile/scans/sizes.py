@@ -61,6 +61,9 @@ def scan_sizes(
 ) -> Result:
     """Find cliffs between the given sizes, and narrow each to two adjacent sizes.
 
+    Findings: `cliff`, `crash` and `hang`. A cliff's `data` has its two `sizes`, the `slow_size`, and what `changed`
+    between them. A row is a `size` in a `window` of sizes timed together, with `purpose` and `page_faults`.
+
     >>> import torch
     >>> def small_bmm(side=7):
     ...     return torch.bmm, (torch.randn(500, side, side), torch.randn(500, side, side))

@@ -48,6 +48,11 @@ def scan_threads(
 
     `threads` defaults to the powers of two up to the usable cores, and that number itself.
 
+    Findings: `threads_hurt`, `stays_serial`, `crash` and `hang`. `details["crossover"]` has the estimated `size` from
+    which threads pay, its bounds `low` and `high`, the `grain` that it implies, and the best count of `threads`. The
+    table has a row for each `size`, `threads` and `attempt`, with `serial_seconds`, `effect`, `control_speedup`,
+    `wakes_threads` and `confirmed`.
+
     >>> import torch
     >>> def softmax(rows=16):
     ...     return lambda x: x.softmax(-1), (torch.randn(rows, 16),)
