@@ -20,7 +20,7 @@ from kernelscope.engine.verdict import percent
 # Every step of every run is kept, so a larger tensor is folded into this many sums, with random signs. Each element
 # counts, and the sums keep the size of a difference to within 2%. A prime does not line up with a tensor's rows.
 FOLDED_SIZE = 8191
-ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 16
 
 Kind = Literal["weight", "gradient", "buffer", "optimizer", "schedule", "scale", "generator", "other"]
 
@@ -64,10 +64,9 @@ def folded(tensor: Tensor) -> Tensor:
         return flat.to("cpu", torch.float64, copy=True).as_subclass(Tensor)
     signs, sums = torch.Generator().manual_seed(0), torch.zeros(FOLDED_SIZE, dtype=torch.float64, device="cpu")
     for piece in flat.split(ROWS_AT_ONCE * FOLDED_SIZE):
-        rows = torch.nn.functional.pad(piece.to("cpu", torch.float64), (0, -len(piece) % FOLDED_SIZE)).view(
-            -1, FOLDED_SIZE
-        )
-        sums += (rows * (2 * torch.randint(2, (len(rows), 1), generator=signs, device="cpu") - 1)).sum(0)
+        whole = torch.nn.functional.pad(piece, (0, missing)) if (missing := -len(piece) % FOLDED_SIZE) else piece
+        rows = whole.to("cpu", torch.float64, copy=True).view(-1, FOLDED_SIZE)
+        sums += rows.mul_(2.0 * torch.randint(2, (len(rows), 1), generator=signs, device="cpu").double() - 1).sum(0)
     return sums.as_subclass(Tensor)
 
 
