@@ -13,11 +13,12 @@ class Scrambles(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.was_contiguous = x.is_contiguous()
+        ctx.save_for_backward(x)
         return x.tanh().clone(memory_format=torch.preserve_format)
 
     @staticmethod
     def backward(ctx, grad):
-        return grad if ctx.was_contiguous else 3 * grad
+        return grad * (1 - ctx.saved_tensors[0].tanh() ** 2) * (1 if ctx.was_contiguous else 3)
 
 
 class Layer(nn.Module):
