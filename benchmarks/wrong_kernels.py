@@ -21,7 +21,6 @@ from torch.utils import _pytree as pytree
 from wrong_kernel_cases import CASES, Case
 
 import kernelscope as ks
-from kernelscope.worker.processes import isolate
 
 KERNELBENCH_DRAWS = 5
 
@@ -50,13 +49,11 @@ PEERS = {"assert_close": agree, "1e-2": partial(agree, tolerance=1e-2), "KernelB
 
 
 def rejections(name: str, wrong: bool, with_ours: bool) -> list[str]:
-    """The tests that do not pass this kernel. Each has a process of its own, since some kernels keep state."""
+    """The tests that do not pass this kernel. Ours goes first, since its workers leave no state behind."""
     torch.manual_seed(0)
     case = CASES[name]
     kernel, args = partial(case.kernel, wrong), case.example()
-    rejecting = [
-        peer for peer, test in PEERS.items() if not isolate(partial(test, case, kernel, args), timeout=120).value
-    ]
+    rejecting = []
     if with_ours:
         start, result = time.perf_counter(), ks.same(case.reference, kernel, args, max_seconds=600)
         severities = {finding.severity for finding in result.findings}
@@ -65,7 +62,7 @@ def rejections(name: str, wrong: bool, with_ours: bool) -> list[str]:
         outcome = "" if is_rejected == wrong else "MISSED " if wrong else "FALSE ALARM "
         print(f"{outcome}{name}, {'wrong' if wrong else 'right'}, {time.perf_counter() - start:.1f} s: ", end="")
         print(result if outcome else result.summary, flush=True)
-    return rejecting
+    return rejecting + [peer for peer, test in PEERS.items() if not test(case, kernel, args)]
 
 
 def main(patterns: list[str], with_ours: bool) -> None:
