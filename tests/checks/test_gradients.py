@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
+from kernelscope.results.ledger import Reason
 from support import kinds, only_error
 
 twins = pytest.mark.parametrize("slip", [True, False])
@@ -64,6 +65,14 @@ def cross_entropy(slip):
         return (x.softmax(-1) - functional.one_hot(labels, x.shape[1])) / len(x) * (1 if slip else incoming), None
 
     return function(functional.cross_entropy, backward), randn(32, 500), torch.randint(500, (32,))
+
+
+def coarse_loss(slip):
+    def backward(incoming, x, labels):
+        return (x.softmax(-1) - functional.one_hot(labels, 2000)) * incoming / (32 if slip else 64), None
+
+    loss = function(lambda x, labels: functional.cross_entropy(x.float(), labels), backward)
+    return loss, randn(64, 2000), torch.randint(2000, (64,))
 
 
 def in_place(slip):
@@ -218,6 +227,7 @@ CASES = {
         randn(4, 5),
     ),
     "a loss that ignores its incoming gradient": cross_entropy,
+    "a large loss in float32 only": coarse_loss,
     "in place": in_place,
     "new style": lambda slip: (new_style(slip), randn(4, 5)),
     "under vmap": lambda slip: (torch.vmap(new_style(slip)), randn(4, 5)),
@@ -282,7 +292,13 @@ def test_a_deliberate_departure_is_a_warning(case):
 
 def test_a_target_needs_no_gradient():
     loss = function(lambda x, target: (x - target).square().sum(), lambda g, x, target: (2 * g * (x - target), None))
-    assert_judged(check(loss, randn(5), randn(5)), slip=False)
+    assert_judged(result := check(loss, randn(5), randn(5)), slip=False)
+    assert [item.code for item in result.untested] == [Reason.NOT_ASKED_FOR]
+
+
+def test_weights_of_one_do_not_make_a_mistake_look_like_a_deliberate_scaling():
+    gain = function(torch.mul, lambda g, x, w: (2 * g * w, g * x))
+    assert_judged(check(gain, randn(5), torch.ones(5)), slip=True)
 
 
 def test_an_output_that_the_call_drops_needs_no_gradient():

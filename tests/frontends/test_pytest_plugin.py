@@ -145,3 +145,26 @@ def test_it_works_under_pytest_6():
     assert "pytest-6." in done.stdout, done.stderr
     assert "1 failed, 1 passed" in done.stdout
     assert "test_ops.py::test_flat" in Path("summary.md").read_text()
+
+
+REWRITE = """
+import torch
+
+
+def test_rewrite(ks_same):
+    ks_same(torch.relu, lambda x: BODY, (torch.ones(4).cumsum(0),))
+"""
+
+
+@pytest.mark.slow
+def test_ks_same_fails_on_a_difference_until_it_is_accepted_and_drops_the_entry_once_it_is_mended():
+    def run(body, *options):
+        Path("test_rewrite.py").write_text(REWRITE.replace("BODY", body))
+        return command("pytest", "--ks-accept=accepted.toml", *options).stdout
+
+    Path("accepted.toml").touch()
+    assert "1 failed" in run("x.abs()")
+    assert "1 passed" in run("x.abs()", "--ks-update-accepted")
+    assert 'cause = "same:wrong:' in Path("accepted.toml").read_text()
+    assert "1 passed" in run("x.clamp(min=0)", "--ks-update-accepted")
+    assert "cause" not in Path("accepted.toml").read_text()

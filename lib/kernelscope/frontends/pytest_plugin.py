@@ -21,6 +21,7 @@ from kernelscope.systems import require_posix
 
 if TYPE_CHECKING:
     from kernelscope.checks.registry import Names
+    from kernelscope.files import PathLike
     from kernelscope.frontends.gate.accept_file import AcceptFile
     from kernelscope.results.result import Result
 
@@ -47,12 +48,12 @@ PROJECT_FILES = (
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("kernelscope").addoption
-    add("--ks-accept", type=Path, metavar="FILE", help="The faults that ks_check accepts, in TOML.")
+    add("--ks-accept", type=Path, metavar="FILE", help="The faults that ks_check and ks_same accept, in TOML.")
     add(
         "--ks-update-accepted", action="store_true", help="Add new faults to that file, and remove those that are gone."
     )
     add("--ks-fail-on", choices=LEVELS, help="The mildest finding that fails a test: by default an error.")
-    add("--ks-report", type=Path, metavar="FILE", help="Write one HTML page of every ks_check in the run.")
+    add("--ks-report", type=Path, metavar="FILE", help="Write one HTML page of every check in the run.")
     add("--ks-markdown", type=Path, metavar="FILE", help="Write a summary for a pull request.")
     parser.addini("ks_accept", "The default of --ks-accept, from the folder of this file.")
     parser.addini("ks_fail_on", "The default of --ks-fail-on.", default=LEVELS[0])
@@ -165,7 +166,7 @@ class Gate:
                 self.messages.append(f"Error: {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
         elif self.report or self.markdown or self.updates:
-            self.messages.append("No test finished a ks_check, so nothing was written.")
+            self.messages.append("No test finished a ks_check or a ks_same, so nothing was written.")
 
     def _sum_up(self) -> None:
         from kernelscope.files import write_markdown
@@ -196,7 +197,7 @@ class Gate:
 
 
 class Checker:
-    """What the fixture `ks_check` gives."""
+    """The methods `check` and `same` are what the fixtures give."""
 
     def __init__(self, gate: Gate, item: pytest.Item) -> None:
         self.gate, self.item, self.names = gate, item, Counter[str]()
@@ -209,7 +210,7 @@ class Checker:
         self.names[target] += 1
         return target if self.names[target] == 1 else f"{target} #{self.names[target]}"
 
-    def __call__(
+    def check(
         self,
         fn: Callable[..., Any] | str,
         args: Sequence[Any] | None = None,
@@ -222,9 +223,7 @@ class Checker:
     ) -> Result:
         from kernelscope.api.verdict import ChosenChecks
         from kernelscope.call.targets import load_targets
-        from kernelscope.frontends.gate import targets, text
-        from kernelscope.frontends.gate.outcomes import PASSED, decide
-        from kernelscope.results import storage
+        from kernelscope.frontends.gate import targets
 
         __tracebackhide__ = True
         gate, target = self.gate, None
@@ -239,6 +238,39 @@ class Checker:
         result = targets.check_for_gate(
             case, args, kwargs, choice=choice, file=gate.file, max_seconds=max_seconds, name=name
         )
+        return self._decided(target, result)
+
+    def same(
+        self,
+        reference: Callable[..., Any] | PathLike,
+        candidate: Callable[..., Any],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        examples: Sequence[Sequence[Any]] | None = None,
+        vary: bool = True,
+        tolerance: float | None = None,
+        max_seconds: float | None = None,
+        name: str | None = None,
+    ) -> Result:
+        from kernelscope.api.same import run_same
+        from kernelscope.frontends.gate import targets
+
+        __tracebackhide__ = True
+        seconds, every = targets.GATE_SECONDS if max_seconds is None else max_seconds, self.gate.file.path is not None
+        with targets.seeded():
+            result = run_same(
+                reference, candidate, args, kwargs, examples, vary, tolerance, seconds, name, finds_every_cause=every
+            )
+        return self._decided(self._target_of_test(name), result)
+
+    def _decided(self, target: str, result: Result) -> Result:
+        from kernelscope.frontends.gate import text
+        from kernelscope.frontends.gate.outcomes import PASSED, decide
+        from kernelscope.results import storage
+
+        __tracebackhide__ = True
+        gate = self.gate
         gate.unreported.setdefault(self.item.nodeid, []).append((target, storage.to_json(result)))
         outcome = decide(target, result, gate.file, gate.fail_on)
         if gate.updates:
@@ -249,9 +281,21 @@ class Checker:
 
 
 @pytest.fixture
-def ks_check(request: pytest.FixtureRequest) -> Checker:
-    """Takes what `kernelscope.check` takes, and fails the test if a fault is not accepted or it is undecided."""
-    require_posix("ks_check")
+def _ks_checker(request: pytest.FixtureRequest) -> Checker:
+    """One for both fixtures, so that a test which uses both gives each target its own name."""
+    require_posix("ks_same" if "ks_same" in request.fixturenames else "ks_check")
     gate = request.config.pluginmanager.get_plugin("kernelscope-gate")
     assert isinstance(gate, Gate)
     return Checker(gate, request.node)
+
+
+@pytest.fixture
+def ks_check(_ks_checker: Checker) -> Callable[..., Result]:
+    """Takes what `kernelscope.check` takes, and fails the test if a fault is not accepted or it is undecided."""
+    return _ks_checker.check
+
+
+@pytest.fixture
+def ks_same(_ks_checker: Checker) -> Callable[..., Result]:
+    """Takes what `kernelscope.same` takes, and fails the test if a difference is not accepted or it is undecided."""
+    return _ks_checker.same

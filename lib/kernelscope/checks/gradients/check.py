@@ -21,6 +21,7 @@ from kernelscope.results.ledger import Fault, Reason, When
 RUNS = 400
 
 NONE_USED = "no gradient goes through a backward pass that is written by hand in Python."
+NOT_GIVEN = "it gives none, and your call asks for none. If it should, pass a tensor that requires a gradient."
 
 
 def _used(subject: Subject) -> tuple[dict[Backward, int], str]:
@@ -81,6 +82,8 @@ class GradientsCheck(Checking[OneBackward]):
             detail = f"only its first {MAX_FORMS} shapes and settings were tried."
             self.ledger.not_judged(f"further uses of {backward.name}", Reason.CUT_DOWN, detail)
         self.search.run(map(OneBackward, used))
+        for tried in (each for each in self.search.tried if each.verdict.status == "ok" and each.verdict.detail):
+            self.ledger.not_judged(f"{tried.verdict.detail} in {tried.variant.name}", Reason.NOT_ASKED_FOR, NOT_GIVEN)
 
     def verdict(self, variant: OneBackward) -> Verdict:
         """A kernel may crash on floats that it was not written for, which is no fault."""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,9 @@ from kernelscope.engine.judge import FLOAT32_EPS, slight
 from kernelscope.engine.observe import jittered
 from kernelscope.worker import child
 
-DIRECTIONS = 4
+# An error may be small along a few directions by chance. That matters only if the slope is in doubt by this share.
+DIRECTIONS, MANY_DIRECTIONS = 4, 24
+DOUBTFUL = 0.002
 
 # As shares of each element. One that is not so many units in the last place is left out.
 STEPS = tuple(2.0**-power for power in range(17, 2, -2))
@@ -107,6 +109,7 @@ class Point:
     may_widen: bool
 
     def __post_init__(self) -> None:
+        self.slopes = cache(self._slopes)
         self.wide, self.outputs = self.values, self.use.forward(self.values)
         self.own_eps = _watched(partial(self.use.backward, self.values, self.incoming(0)))
         for dtype in (torch.float64, torch.float32) if self.may_widen else ():
@@ -148,21 +151,27 @@ class Point:
         doubts = (doubts + (rounding * (values != 0) if values.any() else rounding)).where(smooth, 0)
         return Slope(flat(by) / step, values, float(doubts.norm()), smooth)
 
-    def slopes(self, at: int) -> list[Slope]:
+    def _slopes(self, at: int) -> list[Slope]:
         """One for each direction that has any, at the step that leaves the least doubt."""
         gradient, found = self.use.backward(self.values, self.incoming(0))[at], []
         steps = [step for step in STEPS if step >= min(LEAST_ULPS * self.eps, STEPS[-1])]
-        for seed in range(DIRECTIONS):
+        is_sure = True
+        for seed in range(MANY_DIRECTIONS):
             direction = reach_of(self.values[at]) * noise_like(self.values[at], seed)
             size = 0 if gradient is None else float((gradient * flat(direction)).nan_to_num(0, 0, 0).norm())
             best: Slope | None = None
             for step in steps:
                 slope = self._slope(at, direction, step)
-                if best and (not slope or slope.doubt >= best.doubt):
+                if best and (not slope or slope.doubt > 2 * best.doubt):
                     break
-                if (best := slope) and best.doubt <= GOOD_ENOUGH * max(size, float(best.values.norm())):
+                best = min(filter(None, (best, slope)), key=lambda each: each.doubt, default=None)
+                if best and best.doubt <= GOOD_ENOUGH * max(size, float(best.values.norm())):
                     break
-            found += [best] if best else []
+            if best:
+                found.append(best)
+                is_sure &= best.doubt <= DOUBTFUL * max(size, float(best.values.norm()))
+            if seed + 1 >= DIRECTIONS and is_sure:
+                break
         return found
 
     def gap(self, at: int, slopes: list[Slope], change: Callable[[Tensor], Tensor] = torch.clone) -> Gap:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernelscope.call.functions import Backward
 from kernelscope.call.subject import Subject
@@ -16,6 +16,7 @@ from kernelscope.engine.judge import FLOAT32_EPS, GROSS, GROSS_WITHOUT_FLOAT64, 
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.engine.verdict import OF_VALUES, Difference, Status, Verdict, not_judged, percent
 from kernelscope.errors import describe_exception
+from kernelscope.quantities import join_words
 from kernelscope.results.ledger import Reason
 
 # Arguments move by these shares: a little to break their ties, and further if they are weights that are still all
@@ -48,8 +49,7 @@ class Evidence(NamedTuple):
 
 
 def _is_untrained(use: Use, at: int) -> bool:
-    value = use.values[at]
-    return isinstance(use.leaves[at], nn.Parameter) and bool((value == 0).all() or (value == 1).all())
+    return bool((use.values[at] == 0).all() or (use.values[at] == 1).all())
 
 
 def _moved(use: Use, at: int) -> Tensor:
@@ -91,26 +91,26 @@ def _verdicts(use: Use, may_widen: bool) -> list[Verdict]:
     if share_off(use.forward(use.values), use.forward(use.values)) > SLIGHT:
         return [not_judged(Reason.RANDOM, UNREPEATABLE)]
     given = Point(use, use.values, may_widen)
-    missing = {at for at, gradient in use.backward(use.values, given.incoming(0)).items() if gradient is None}
+    gradients = use.backward(use.values, given.incoming(0))
+    giving = [at for at, gradient in gradients.items() if gradient is not None]
+    # Of a target or a mask, it is only we who have asked for a gradient.
+    asked = use.wanted if use.as_given else [at for at in giving if gradients[at].any()] or giving  # type: ignore[union-attr]
     try:
-        nearby = Point(use, use.values | {at: _moved(use, at) for at in use.wanted if at not in missing}, may_widen)
+        nearby = Point(use, use.values | {at: _moved(use, at) for at in asked if at in giving}, may_widen)
     except Exception:  # those values are no input for it
         nearby = None
-    verdicts = []
-    for at in use.wanted:
-        if not use.values[at].numel() or not len(given.outputs) or (at in missing and not use.as_given):
-            continue  # a target or a mask needs no gradient
+    verdicts = [Verdict("skipped", f"the gradient of {use.name_of(at)}") for at in use.wanted if at not in asked]
+    for at in (at for at in asked if use.values[at].numel() and len(given.outputs)):
         off_ties = _gap(nearby, at)
         own = off_ties if off_ties and off_ties.agrees else _gap(given, at)
-        if own and own.differs:
-            verdicts.append(_differing(given, at, own, at in missing))
-        elif nearby and off_ties and off_ties.differs and not own:
-            verdicts.append(_differing(nearby, at, off_ties, at in missing))
-        elif nearby and off_ties and off_ties.differs and any(_is_untrained(use, each) for each in use.wanted):
-            when = ", once the weights are no longer all ones or zeros"
-            verdicts.append(_differing(nearby, at, off_ties, at in missing, when))
+        is_hidden = bool(own and own.agrees)
+        if nearby and off_ties and off_ties.differs and (not is_hidden or any(_is_untrained(use, i) for i in asked)):
+            when = ", once the weights are no longer all ones or zeros" * is_hidden
+            verdicts.append(_differing(nearby, at, off_ties, at not in giving, when))
+        elif own and own.differs:
+            verdicts.append(_differing(given, at, own, at not in giving))
         else:
-            verdicts.append(Verdict("ok") if own and own.agrees else not_judged(Reason.ROUNDING, TOO_COARSE))
+            verdicts.append(Verdict("ok") if own else not_judged(Reason.ROUNDING, TOO_COARSE))
     # The scale of a quantiser gets the gradient that follows from passing straight through.
     if any(each.evidence and each.evidence.purpose == STRAIGHT_THROUGH for each in verdicts):
         return [each for each in verdicts if not each.evidence or each.evidence.purpose]
@@ -124,7 +124,7 @@ def _rank(verdict: Verdict) -> tuple[bool, ...]:
 
 
 def verdict_on(subject: Subject, backward: Backward | None, may_widen: bool) -> Verdict:
-    """The worst, of all its uses and their arguments."""
+    """The worst, of all its uses and their arguments. If that is a pass, its detail has those that got no gradient."""
     verdicts: list[Verdict] = []
 
     def judge(use: Use) -> None:
@@ -134,7 +134,11 @@ def verdict_on(subject: Subject, backward: Backward | None, may_widen: bool) -> 
             verdicts.append(not_judged(Reason.RUN_FAILED, f"run by itself, it raises {describe_exception(error)}"))
 
     Recorder(backward, judge).run(subject)
-    worst = max(verdicts, key=_rank, default=not_judged(Reason.NOT_AN_INPUT, "it gives no gradient."))
+    judged = (each for each in verdicts if each.status != "skipped")
+    worst = max(judged, key=_rank, default=not_judged(Reason.NOT_ASKED_FOR, "it gives no gradient."))
+    if worst.status == "ok":
+        without = dict.fromkeys(each.detail for each in verdicts if each.status == "skipped")
+        return Verdict("ok", join_words(list(without)) if without else "")
     differences: dict[Ref, Difference] = {}
     for each in verdicts:
         if each.differences and _rank(each) == _rank(worst):

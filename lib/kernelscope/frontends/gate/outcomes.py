@@ -75,7 +75,9 @@ class TargetOutcome:
     def would_show(self, entry: AcceptedFault) -> bool:
         """Whether this run would have shown the entry's fault. Another fault in the same check may stand in its way."""
         check = entry.cause.partition(":")[0]
-        parts = [part for part in self.result.parts if part.investigation == f"check_{check}"]
+        parts = [
+            part for part in self.result.parts or [self.result] if part.investigation.removeprefix("check_") == check
+        ]
         # Nothing runs after an exception, and behind a wrong value only these checks look for more.
         looks_behind = check in ("layouts", "batch")
         hiding = self.failing + [each for each, _ in self.accepted if not looks_behind or each.kind in FAILURES]
