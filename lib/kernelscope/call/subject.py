@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from kernelscope.call.call import Call
 from kernelscope.call.dispatch import OpWatcher, UnnamedTensors, eagerly, random_state, recompiling_freely
@@ -61,6 +61,7 @@ class Behavior:
     merely_held: tuple[str, ...] = ()  # the names of large tensors that no op reads, and that are no operands
     too_large_to_save: tuple[str, ...] = ()  # the names of arrays that it writes to, and that are not compared
     accumulates: tuple[str, ...] = ()  # the call runs a backward pass of its own, into their `.grad`
+    updates: bool = False  # it steps an optimizer
     differentiated: tuple[str, ...] = ()  # what a backward pass of ours asks for
     keeps_state: bool = False  # one run changes what the next would find
     returns_graph: bool = False
@@ -300,7 +301,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
     uncopied = {path: operands[path].values for path in borrowed} | {node.path: node.value for node in arrays}
     fingerprints = {path: fingerprint(value) for path, value in uncopied.items() if path not in never_borrowed}
     unnamed, accumulates, error = UnnamedTensors(subject.reached.private_tensors()), [], ""
-    returns_graph = False
+    returns_graph, stepped = False, []
     watch = OpWatcher(memory.values(), unnamed.meet)
     with subject.fresh(memory, exactly=True) as fresh, ExitStack() as hooks:
         versions = {path: tensor._version for path, tensor in fresh.tensors.items()}
@@ -308,6 +309,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
             if leaf.requires_grad:
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(lambda _, p=path: accumulates.append(p)))
         functions = hooks.enter_context(applications())
+        hooks.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(type(optimizer))))
         before, start = random_state(subject.state.generators), time.perf_counter()
         try:
             with eagerly(), watch if watching else nullcontext():
@@ -351,6 +353,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         merely_held=merely_held,
         too_large_to_save=tuple(node.name for node in arrays if node.path in never_borrowed),
         accumulates=tuple(path for path in operands if path in set(accumulates)),
+        updates=bool(stepped),
         draws=watch.draws or after.of_torch != before.of_torch,
         replays=watch.draws and not (watch.draws_unseen or subject.is_compiled),
         keeps_state=bool(written or accumulates or stores),

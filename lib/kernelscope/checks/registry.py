@@ -19,6 +19,7 @@ HOMES = {
     "precision": "kernelscope.checks.precision.check:PrecisionCheck",
     "repeat": "kernelscope.checks.repeat.check:RepeatCheck",
     "gradients": "kernelscope.checks.gradients.check:GradientsCheck",
+    "training": "kernelscope.checks.training.check:TrainingCheck",
 }
 
 Check: TypeAlias = "type[Checking[Any]]"

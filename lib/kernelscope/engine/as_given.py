@@ -3,6 +3,7 @@
 import sys
 from typing import NamedTuple
 
+from kernelscope.call.dispatch import random_state
 from kernelscope.call.subject import Subject
 from kernelscope.engine.failures import NanWatch
 from kernelscope.engine.observation import has_nan
@@ -37,6 +38,13 @@ def not_a_number(subject: Subject, with_gradients: bool) -> NotANumber | None:
     place = watch.run(Variant(), options).culprit
     is_meant = watch.was_given_nan or (place and any(name in place.site.op for name in FILLING))
     return None if is_meant and not seen.spoiled else NotANumber(seen.spoiled, with_nan, place)
+
+
+def uses_a_generator(subject: Subject, variant: Variant) -> bool:
+    with subject.fresh(exactly=True) as fresh:
+        before = random_state(subject.state.generators)
+        variant.run(subject, fresh.call)()
+        return random_state(subject.state.generators) != before
 
 
 def reads_a_clock(subject: Subject) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from kernelscope.call.call import Call
-from kernelscope.call.dispatch import random_state
 from kernelscope.call.operands import as_code
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import is_inexact
@@ -17,11 +16,12 @@ from kernelscope.checks.batch import padding
 from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, BatchReport
 from kernelscope.checks.batch.script import squeezed_dims
 from kernelscope.checks.batch.variants import Rebatched, Reseeded
+from kernelscope.engine.as_given import uses_a_generator
 from kernelscope.engine.cause import Cause, causes_of
 from kernelscope.engine.checking import CACHE, Checking
 from kernelscope.engine.dimensions import batch as batches
 from kernelscope.engine.dimensions import padding as paddings
-from kernelscope.engine.dimensions.batch import Batch, BatchFinder, Samples, training_modules
+from kernelscope.engine.dimensions.batch import Batch, BatchFinder, training_modules
 from kernelscope.engine.dimensions.finder import inputs
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import rounding_note
@@ -51,13 +51,6 @@ NOT_FOLLOWING = "none of its dimensions changes with the batch size."
 RANDOM = "it draws random numbers, so a sample gets different ones at another position in the batch."
 RAGGED = "the other dimensions of its output depend on the batch, as when all samples are as long as the longest."
 TABLE = "it has the batch's length, but every sample is held against all of its rows, as against a weight."
-
-
-def _uses_a_generator(subject: Subject, variant: Samples) -> bool:
-    with subject.fresh(exactly=True) as fresh:
-        before = random_state(subject.state.generators)
-        variant.run(subject, fresh.call)()
-        return random_state(subject.state.generators) != before
 
 
 def _beside_others(base: Rebatched) -> Iterator[Rebatched]:
@@ -323,7 +316,7 @@ class BatchCheck(Checking[Rebatched]):
     def _has_a_random_answer(self) -> bool:
         """In eval mode. Random numbers that do not reach the answer, as for a log's name, excuse nothing."""
         behavior, usual = self.subject.behavior, Reseeded(Batch((), 0), (), self.training)
-        probe = partial(_uses_a_generator, self.subject, usual)
+        probe = partial(uses_a_generator, self.subject, usual)
         if not (behavior.draws or behavior.draws_outside_torch) or self.runner.run(probe).value is False:
             return False
         return any(self.judge.verdict(replace(usual, seed=1 + turn)).status != "ok" for turn in range(DRAWS))

@@ -27,6 +27,9 @@ MAX_SIZES_TRIED = 4
 # Their first dimension is a batch, or their second with `batch_first=False`.
 BATCHED_MODULES = (nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase)
 
+# These drop values inside one op, whose only float argument is the rate.
+WITH_A_DROPOUT_RATE = ("multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu")
+
 
 def _index_in(outer: str, path: str) -> int | None:
     match = re.match(rf"{re.escape(outer)}\[(\d+)\]", path)
@@ -109,12 +112,14 @@ def _in_eval_mode(modules: Sequence[nn.Module], run: Callable[[], Any]) -> Any:
             module.training = True
 
 
-def _without_dropout(op: Call) -> Any:
+def without_dropout(op: Call) -> Any:
     name = op_name(op)
     if "dropout" in name and name != "native_dropout":
         return op.args[0] if op.args else op.kwargs["input"]
     if name == "scaled_dot_product_attention":
         return op.fn(*op.args[:4], 0.0, *op.args[5:], **op.kwargs) if op.args[4:] else op.with_keywords(dropout_p=0.0)()
+    if name in WITH_A_DROPOUT_RATE:
+        return op.fn(*(0.0 if isinstance(each, float) else each for each in op.args), **op.kwargs)
     return op()
 
 
@@ -134,7 +139,7 @@ class Samples(Variant):
         call = Call(call.fn, *(self.batch.with_lists(value, path, self.samples) for path, value in given))
         modules = [module for name, module in training_modules(subject).items() if name in self.evaluated]
         drops = subject.behavior.draws and not subject.is_compiled
-        return partial(_in_eval_mode, modules, intercepted(_without_dropout)(call) if drops else call)
+        return partial(_in_eval_mode, modules, intercepted(without_dropout)(call) if drops else call)
 
 
 def lists_in(subject: Subject) -> dict[str, tuple[str, Any]]:
@@ -169,7 +174,7 @@ def sizes_in(subject: Subject) -> set[int]:
     return {size for operand in inputs(subject) for size in operand.values.shape}
 
 
-def _guesses(subject: Subject, dim: int, markers: Collection[str]) -> Iterator[Batch]:
+def guessed_batches(subject: Subject, dim: int, markers: Collection[str]) -> Iterator[Batch]:
     """For each length in turn. `markers` are the paths of masks and lengths, whose first dimension is the batch."""
     operands = [each for each in inputs(subject) if each.values.numel() and each.role != "out"]
     firsts = [Axis(each.path, 0) for each in operands if each.path in markers]
@@ -242,4 +247,4 @@ class BatchFinder:
 
     def _in_order(self, dim: int) -> list[Batch]:
         """A list by itself comes last, since it may as well hold sizes or options."""
-        return sorted(_guesses(self.dimensions.subject, dim, self.markers), key=lambda batch: not batch.axes)
+        return sorted(guessed_batches(self.dimensions.subject, dim, self.markers), key=lambda batch: not batch.axes)
