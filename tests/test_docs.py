@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 INDEX = (ROOT / "docs/api.md").read_text()
 BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 END_OF_BLOCK = "<end of block>"
+
+# The recipes that use these are run only where the packages are installed.
+TRAINERS = {"accelerate": "transformers.Trainer(", "lightning": "lightning.Trainer("}
 
 
 def examples(page, language):
@@ -45,6 +49,8 @@ def test_output_that_differs_from_the_page_is_noticed():
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.stem)
 def test_the_examples_print_what_the_page_shows(page):
     blocks = list(examples(page, "python"))
+    if not all(map(find_spec, TRAINERS)):
+        blocks = [block for block in blocks if not any(name in block[0] for name in TRAINERS.values())]
     Path("cases.py").write_text("".join(f"{code}\nprint({END_OF_BLOCK!r})\n" for code, _, _ in blocks))
     done = python("import runpy, torch; torch.manual_seed(0); runpy.run_path('cases.py', run_name='__main__')")
     assert done.returncode == 0, done.stderr

@@ -288,7 +288,6 @@ def test_a_fault_is_found_with_its_cause(name):
     result = checked(make())
     found = [finding.cause.replace("_foreach_", "") for finding in result.findings if finding.severity == "error"]
     assert found == [f"training:{cause}"], result
-    print(result)
 
 
 def weights_in(result):
@@ -300,7 +299,6 @@ def test_the_table_shows_a_mean_of_means():
     assert (result.findings[0].cause, result.ok) == ("training:mean_of_means:cross_entropy", False)
     assert weights_in(result) == pytest.approx([1 / 6] * 3 + [1 / 4] * 2, abs=1e-4)
     assert weights_in(checked(looping(mlp(), size=3), batch(5))) == pytest.approx([1 / 5] * 5, abs=1e-4)
-    print(result)
 
 
 @pytest.mark.parametrize("sizes", [(3, 2), (2, 2)])

@@ -42,6 +42,7 @@ DIVIDE_ONCE = "Sum each micro-batch's loss, and divide by the number of samples 
 RANDOM = "it draws random numbers, so a sample gets different ones in another place."
 UNEXPLAINED = "the update changes with their order, so the rows of its arguments may not be separate samples."
 SEVERAL = "the call makes several updates, so a sample rightly counts in one only. Check a call that makes one."
+NO_OPTIMIZER = "it steps no torch.optim.Optimizer. Give it the whole step."
 NO_BATCH = "no argument was found to hold several different samples. Pass the batch as an argument."
 
 
@@ -68,7 +69,7 @@ class TrainingCheck(Checking[Step]):
     """
 
     name, title, noun = "training", "the training step", "comparison"
-    needs_values = False
+    is_silent_if_unused, needs_values = True, False
     usual_runs = 60
 
     def __init__(self, examination: Examination) -> None:
@@ -83,13 +84,9 @@ class TrainingCheck(Checking[Step]):
         self.draw: Site | None = None  # it draws anew when a checkpoint is recomputed
 
     @staticmethod
-    def joins(subject: Subject) -> bool:
-        behavior = subject.behavior
-        return behavior.updates or bool(behavior.accumulates and subject.reached.of_type(Optimizer))
-
-    @staticmethod
     def why_not(subject: Subject) -> str:
-        return "" if TrainingCheck.joins(subject) else "it steps no torch.optim.Optimizer. Give it the whole step."
+        may_be_a_micro_step = subject.behavior.accumulates and subject.reached.of_type(Optimizer)
+        return "" if subject.behavior.updates or may_be_a_micro_step else NO_OPTIMIZER
 
     def _report(self, kind: str, when: When, site: Site | None, summary: str, advice: str, **data: Any) -> None:
         self.ledger.faults.append(findings.fault(self.examination, kind, when, site, summary, advice, **data))

@@ -70,7 +70,7 @@ def _dealt(micro_batches: Any, samples: tuple[int, ...]) -> Any:
     """Micro-batches of the same sizes, with these of their samples."""
 
     def deal(*tensors: Tensor) -> Iterator[Tensor]:
-        return iter(torch.cat(tensors)[list(samples)].split([len(tensor) for tensor in tensors]))
+        return iter(torch.split(torch.cat(tensors)[list(samples)], [len(tensor) for tensor in tensors]))
 
     pieces = pytree.tree_map(deal, *micro_batches)
     return type(micro_batches)(pytree.tree_map(next, pieces) for _ in micro_batches)

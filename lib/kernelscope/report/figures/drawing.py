@@ -19,6 +19,7 @@ from kernelscope.report.figures import (
     runs,
     style,
     sweeps,
+    training,
 )
 from kernelscope.report.figures.style import INTERVALS, Drawing
 from kernelscope.results import display
@@ -40,7 +41,7 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
 
 
 DRAWINGS = dict.fromkeys(("compare", "try_layouts"), Drawing(_draw_compare, INTERVALS, 1.0, 0.45))
-for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, rewrite, runs, sweeps):
+for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, rewrite, runs, sweeps, training):
     DRAWINGS |= _figures.DRAWINGS
 
 
