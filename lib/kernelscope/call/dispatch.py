@@ -94,6 +94,13 @@ def _name(op: Any) -> str:
     return str(getattr(op, "__name__", "")).partition(".")[0]
 
 
+def _is_causal_attention(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if "attention" not in _name(op) or not hasattr(op, "_schema"):
+        return False
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return given.get("is_causal") is True
+
+
 def _allows_tf32(name: str) -> bool:
     if CONVOLUTIONS.search(name):
         newer, older = getattr(torch.backends.cudnn, "conv", None), torch.backends.cudnn
@@ -118,6 +125,7 @@ class OpWatcher(Mode):
         self.eps = FLOAT64_EPS  # of the narrowest float that an op made
         self.narrowed_eps = FLOAT64_EPS  # the same, among ops that were given something else
         self.draws = self.draws_unseen = self.draws_in_attention = self.has_custom_ops = self.uses_tf32 = False
+        self.masks_the_future = False
         self.names: set[str] = set()
         self._rounding: dict[int, float] = {}  # by storage
         self._rounding_of_numbers = 0.0  # of what has left torch as a Python number, and may come back anywhere
@@ -154,6 +162,7 @@ class OpWatcher(Mode):
             self.draws = True
             self.draws_unseen |= not _may_draw(op)
             self.draws_in_attention |= "attention" in _name(op) and not is_foreign
+        self.masks_the_future |= _is_causal_attention(op, args, kwargs)
         self._note(op, inputs, dense_tensors(output))
         return output
 

@@ -73,6 +73,7 @@ class Behavior:
     draws_outside_torch: bool = False
     uses_tf32: bool = False
     draws_in_attention: bool = False  # in one fused op
+    masks_the_future: bool = False  # in a fused attention op
     op_names: frozenset[str] = frozenset()
     ops: int = 0
     work: int = 0
@@ -364,6 +365,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         draws_outside_torch=after[1:] != before[1:],
         uses_tf32=watch.uses_tf32,
         draws_in_attention=watch.draws_in_attention,
+        masks_the_future=watch.masks_the_future,
         op_names=frozenset(watch.names),
         ops=watch.ops,
         work=max(watch.work, laid_out) + ELEMENTS_PER_OPERAND * len(operands),

@@ -1,12 +1,25 @@
 """All that kernelscope knows of transformers' conventions. The library itself is never imported."""
 
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from kernelscope.call.walk import Reached
 
-MASK = "attention_mask"
+MASK, POSITIONS = "attention_mask", "position_ids"
+
+# What a decoder reads, the likeliest first. An encoder-decoder that is given only labels shifts and reads those.
+TOKENS, TARGET_TOKENS = ("input_ids", "inputs_embeds"), ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+
+# With one of these a decoder may rightly see later tokens, as those of an image or of a prefix.
+OPEN_THE_MASK = ("token_type_ids", "pixel_values", "perm_mask", "block_sequence_ids")
+
+# transformers tells packed documents by their positions only in a call with neither a mask nor a cache.
+FOR_PACKING = ((MASK, None), ("use_cache", False))
 
 # Where a model's config keeps its kind of attention. The property without `_internal` would set its sub-configs' too.
 ATTENTION_SETTING = "config._attn_implementation_internal"
@@ -65,3 +78,96 @@ def pad_token(reached: Reached) -> int:
     tokens = [getattr(config, "pad_token_id", None) for config in configs]
     tokens += [module.padding_idx for module in modules if isinstance(module, nn.Embedding)]
     return next((token for token in tokens if isinstance(token, int) and token >= 0), 0)
+
+
+def _decodes(model: Any) -> bool:
+    if getattr(model.config, "is_causal", True) is False or getattr(model.config, "use_bidirectional_attention", False):
+        return False
+    if model.config.is_encoder_decoder:
+        return hasattr(model, "get_encoder")
+    flags = [module.is_causal for module in model.modules() if isinstance(getattr(module, "is_causal", None), bool)]
+    if flags:
+        return any(flags)
+    may_be_an_encoder = any(getattr(model.config, name, True) is False for name in ("is_decoder", "causal"))
+    has_a_cache = _has_base(model, "GenerationMixin") or hasattr(model.config, "use_cache")
+    return has_a_cache and not may_be_an_encoder and getattr(model.config, "attn_type", "uni") == "uni"
+
+
+def decoder_in(reached: Reached) -> tuple[str, Any] | None:
+    """The outermost model with its name, if it says of itself that it is causal."""
+    node = next((node for node in reached.of_type(nn.Module) if _has_base(node.value, "PreTrainedModel")), None)
+    return (node.name, node.value) if node and _decodes(node.value) else None
+
+
+def token_names(model: Any) -> tuple[str, ...]:
+    return TARGET_TOKENS if model.config.is_encoder_decoder else TOKENS
+
+
+def can_generate(model: Any) -> bool:
+    return _has_base(model, "GenerationMixin")
+
+
+def context_in(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a call's arguments, those of the encoder, which stay the same while the decoder goes on."""
+    if not model.config.is_encoder_decoder:
+        return {name: value for name, value in arguments.items() if side_of(name) == "memory"}
+    given = {name: value for name, value in arguments.items() if isinstance(value, Tensor) or side_of(name) == "memory"}
+    return {name: value for name, value in given.items() if side_of(name) != "target" and name != "labels"}
+
+
+def _forward(model: Any, tokens: Tensor, **keywords: Any) -> tuple[Tensor, Any]:
+    of_ids, of_embeddings = token_names(model)[:2]
+    given = {of_embeddings: tokens} if tokens.is_floating_point() else {of_ids: tokens}
+    output = model(**given, **keywords, return_dict=True)
+    return output["logits" if "logits" in output else "last_hidden_state"], output
+
+
+def in_one_pass(model: Any, tokens: Tensor, context: Mapping[str, Any]) -> Tensor:
+    return _forward(model, tokens, **context)[0]
+
+
+class NoCache(Exception):
+    """The model returns none."""
+
+
+def in_pieces(model: Any, pieces: Sequence[Tensor], context: Mapping[str, Any], *, counts: bool) -> Iterator[Tensor]:
+    """As a loop of the user's own would, which hands back the cache. If it `counts`, it passes the positions too."""
+    keywords, start = dict(context), 0
+    for piece in pieces:
+        if counts:
+            keywords[POSITIONS] = torch.arange(start, start := start + piece.shape[1], device=piece.device)[None]
+        scores, output = _forward(model, piece, **keywords, use_cache=True)
+        if not (caches := {name: output[name] for name in output if name in ("cache", "cache_params", *CACHE_FIELDS)}):
+            raise NoCache("it returns no cache")
+        keywords |= caches
+        if model.config.is_encoder_decoder:
+            keywords.setdefault("encoder_outputs", (output["encoder_last_hidden_state"],))
+        yield scores
+
+
+def generated(model: Any, tokens: Tensor, context: Mapping[str, Any], prompt: int, padding: int, cache: str) -> Tensor:
+    """The scores of `generate` from the prompt's last token on, when it is made to choose these tokens."""
+    mask = nn.functional.pad(torch.ones_like(tokens[:, :prompt]), (padding, 0))
+    pad = getattr(model.config, "pad_token_id", None)
+    pad = pad if isinstance(pad, int) and pad >= 0 else 0
+    tokens = nn.functional.pad(tokens, (padding, 1), value=pad)
+
+    def force(chosen: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, chosen.shape[1], None].long(), 0)
+
+    generate, start = type(model).generate, tokens[:, : mask.shape[1]]
+    keywords: dict[str, Any] = {"input_ids": start, MASK: mask}
+    if model.config.is_encoder_decoder:  # its own `generate` may put other tokens in front, as Whisper's does
+        generate = next(kind for kind in type(model).__mro__ if kind.__name__ == "GenerationMixin").generate  # type: ignore[attr-defined]
+        keywords = {"decoder_input_ids": start, "decoder_start_token_id": start[:, 0].tolist()}
+    keywords |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None}
+    keywords |= {"use_cache": True, "disable_compile": True, "output_logits": True, "return_dict_in_generate": True}
+    keywords |= {"cache_implementation": cache} if cache == "static" else {}
+    steps = tokens.shape[1] - start.shape[1]
+    output = generate(model, **context, **keywords, max_new_tokens=steps, logits_processor=[force])
+    return torch.stack(output.logits, 1)
+
+
+def takes_padding(model: Any) -> bool:
+    """On the left of a prompt."""
+    return not model.config.is_encoder_decoder and MASK in inspect.signature(model.forward).parameters

@@ -20,6 +20,7 @@ HOMES = {
     "repeat": "kernelscope.checks.repeat.check:RepeatCheck",
     "gradients": "kernelscope.checks.gradients.check:GradientsCheck",
     "training": "kernelscope.checks.training.check:TrainingCheck",
+    "sequence": "kernelscope.checks.sequence.check:SequenceCheck",
 }
 
 Check: TypeAlias = "type[Checking[Any]]"

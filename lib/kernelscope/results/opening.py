@@ -18,6 +18,7 @@ TOPICS = {
     "check_ranks": "several ranks",
     "check_repeat": "repeated runs",
     "check_resume": "resumed runs",
+    "check_sequence": "sequences",
     "compare": "speed",
     "diff": "changes between two runs",
     "engine_checks": "the engine on a GPU",

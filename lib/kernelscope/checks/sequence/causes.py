@@ -1,0 +1,118 @@
+"""The op at which two readings of a sequence part. For a probe's own process.
+
+Their ops cannot all be paired: one run may be many calls, and a cache has its own length. So the search begins at the
+first op whose result has an item for each token and differs, and goes back from there in the usual way.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from kernelscope.call.subject import Subject
+from kernelscope.checks.sequence.variants import Decoded, Reading
+from kernelscope.engine.cause import Cause, way_back, worst
+from kernelscope.engine.compare import share_off
+from kernelscope.engine.judge import tolerance_of
+from kernelscope.engine.observe import FORWARD
+from kernelscope.engine.recording import Recording, Value
+from kernelscope.engine.trail import Event
+from kernelscope.engine.variant import Pair
+
+# Later layers may magnify an error. An op is at fault from this share of the output's error on.
+BEFORE_MAGNIFYING = 0.02
+
+
+@dataclass(frozen=True)
+class Overlap(Pair):
+    """The two runs' last calls have these `lengths`. From these `starts` on, `count` tokens should be alike."""
+
+    lengths: tuple[int, int] = (0, 0)
+    starts: tuple[int, int] = (0, 0)
+    count: int = 0
+    rows: int = 1
+
+    def token_dims(self, own: Tensor, other: Tensor) -> list[int]:
+        """None at all, if they differ in another dimension too."""
+        if own.ndim != other.ndim:
+            return []
+        sizes = list(zip(own.shape, other.shape, strict=True))
+        dims = [dim for dim, pair in enumerate(sizes) if pair == self.lengths]
+        return dims if all(a == b or dim in dims for dim, (a, b) in enumerate(sizes)) else []
+
+    def aligned(self, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        """Two that cannot be aligned count as equal."""
+        if own.ndim == other.ndim == 2 and (len(own), len(other)) == tuple(self.rows * n for n in self.lengths):
+            own, other = (each.unflatten(0, (self.rows, -1)) for each in (own, other))
+        if not (dims := self.token_dims(own, other)):
+            return own, other if own.shape == other.shape else own
+        for dim in dims:
+            own, other = own.narrow(dim, self.starts[0], self.count), other.narrow(dim, self.starts[1], self.count)
+        return own, other
+
+
+def _pair(variant: Reading, position: int, rows: int, can_cut: bool) -> Overlap:
+    if isinstance(variant, Decoded):  # it ends with the piece that first goes wrong
+        ends = [end for end in accumulate(variant.pieces) if end <= position]
+        pieces = variant.pieces[: len(ends) + 1]
+        ours, stop, last = replace(variant, pieces=pieces, span=(0, sum(pieces))), sum(pieces), pieces[-1]
+        padding = 0 if ends else variant.padding
+        return Overlap(ours, ours.reference(), (last + padding, stop), (padding, stop - last), last, rows)
+    ours, theirs, (start, stop) = variant, variant.reference(), variant.kept or variant.span
+    if can_cut and variant.changed[0]:  # two lengths tell which dimensions are the tokens'
+        theirs = replace(theirs, span=(0, stop))
+    lengths = ours.span[1] - ours.span[0], theirs.span[1] - theirs.span[0]
+    return Overlap(ours, theirs, lengths, (start - ours.span[0], start - theirs.span[0]), stop - start, rows)
+
+
+def _recorded(subject: Subject, variant: Reading) -> Recording:
+    """Its ops are numbered from the end, so that a last piece pairs with one whole pass."""
+    recording, counts = Recording(subject).run(variant, FORWARD), Counter[object]()
+    modules = subject.reached.of_type(nn.Module)
+    of_torch = {node.name for node in modules if type(node.value).__module__.startswith("torch.")}
+    for event in reversed(recording.events.values()):
+        site = event.place.site
+        # `decode` may call a layer from another line, and is no call of the model itself.
+        site = replace(site, source=None) if site.module in of_torch else site
+        site = site if "." in (site.module or "") else replace(site, module=None)
+        counts[site] += 1
+        event.key = site, counts[site]
+    recording.events = {event.key: event for event in recording.events.values()}
+    return recording
+
+
+def _of_real_values(recording: Recording) -> list[Event[Value]]:
+    """The ops that go back to a weight or an input. The others make masks, which may rightly differ."""
+    found: dict[Event[Value], None] = {}
+    for event in recording.events.values():
+        if any(each.maker in found if each.maker else each.tensor.is_floating_point() for each in event.inputs):
+            found[event] = None
+    return list(found)
+
+
+def cause_of(subject: Subject, variant: Reading, position: int, share: float, can_cut: bool) -> Cause | None:
+    """`position` is the first that is off, by this `share`."""
+    path, dim = variant.sequence.axes[0]
+    pair = _pair(variant, position, len(subject.operands[path].values) if dim else 1, can_cut)
+    ours, theirs = (_recorded(subject, each) for each in (pair.ours, pair.theirs))  # type: ignore[arg-type]
+
+    def badness(own: Tensor, other: Tensor) -> float:
+        if not (own.is_floating_point() and other.is_floating_point()):
+            return 0
+        eps, off = torch.finfo(other.dtype).eps, share_off(*pair.aligned(own, other))
+        return off if off > max(tolerance_of(eps).rounding * eps, BEFORE_MAGNIFYING * min(share, 1)) else 0
+
+    def of_tokens(own: Tensor, other: Tensor) -> float:
+        """Keys and scores may rightly differ, where they are masked later."""
+        has_keys = pair.lengths[0] != pair.lengths[1] and pair.lengths[1] in own.shape[2:-1]
+        is_flat = own.ndim == 2 and len(own) == pair.rows * pair.lengths[0]
+        is_scores = own.ndim > 2 and own.shape[-1] == other.shape[-1] == pair.lengths[1] != pair.lengths[0]
+        return badness(own, other) if (is_flat or pair.token_dims(own, other)) and not (has_keys or is_scores) else 0
+
+    for event in _of_real_values(ours):
+        other = theirs.events.get(event.key)
+        if other and event.of_output is None and worst(event.outputs, other.outputs, of_tokens) is not None:
+            return Cause(way_back(event, theirs, badness)[-1].place, pair)
+    return None

@@ -1,0 +1,89 @@
+"""What a fault of a sequence model is called, what it takes to meet it, and the remedy that was seen to mend it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from kernelscope.call import transformers
+from kernelscope.call.operands import Operand
+from kernelscope.call.subject import Subject
+from kernelscope.checks.sequence.variants import Decoded, Reading, Way, arguments_of
+from kernelscope.engine import findings
+from kernelscope.engine.search import Tried
+from kernelscope.engine.trail import Place
+from kernelscope.results.ledger import Fault, When
+
+LEAK, CACHE, PACKING, STATE = "sees the future", "cache", "documents mixed", "state kept"
+
+WHAT = {
+    LEAK: "earlier outputs depend on later tokens",
+    CACHE: "decoding differs from the full pass",
+    PACKING: "a packed document differs from itself alone",
+    STATE: "the answer depends on the call before",
+}
+
+ADVICE = {
+    LEAK: "Look at that op's mask, padding or dimension. If the model is meant to look ahead, pass causal=False to "
+    "ks.check_sequence.",
+    CACHE: "Look at the positions, the mask and the cache there. Until that is fixed, use the full pass.",
+    PACKING: "Keep each document to itself there. Until that is fixed, pad and do not pack.",
+    STATE: "Look for what that module keeps from one call to the next, and reset it.",
+}
+
+
+def why(variant: Reading) -> str:
+    return {Way.CAUSAL: LEAK, Way.PACKED: PACKING, Way.STATE: STATE}.get(variant.way, CACHE)
+
+
+def summary(subject: Subject, tried: Tried[Reading], position: int | None, *, is_doubtful: bool) -> str:
+    condition = "if it is meant to be causal, it is not: " if is_doubtful else ""
+    where = "" if position is None else f", first at position {position}"
+    differs = findings.what_differs(subject, replace(tried.verdict, differences=tried.verdict.differences[:1]))
+    text = f"{condition}{WHAT[why(tried.variant)]}{where}. {tried.variant.name.capitalize()}, {differs}."
+    return re.sub(r"^\w", lambda first: first[0].upper(), text)
+
+
+def remedies(subject: Subject, variant: Reading) -> Iterator[tuple[str, Reading]]:
+    if isinstance(variant, Decoded) and variant.model and not variant.cache:
+        yield "Pass position_ids with each piece, as generate does.", replace(variant, counts=True)
+    if variant.way is Way.PACKED and transformers.decoder_in(subject.reached):
+        has_a_mask = arguments_of(subject.call).get(transformers.MASK) is not None
+        for changes in (transformers.FOR_PACKING[:has_a_mask], transformers.FOR_PACKING[not has_a_mask :]):
+            if changes:
+                advice = " and ".join(f"{name}={value}" for name, value in changes)
+                yield (
+                    f"Pass {advice}. Only then are the positions read as documents.",
+                    replace(variant, arguments=changes),
+                )
+
+
+def _plain(name: str, kind: str, when: When, text: str, advice: str, place: Place | None = None, **data: Any) -> Fault:
+    return Fault(
+        kind=kind,
+        when=when,
+        key=f"{kind}:{name}:sequence",
+        cause=findings.cause("sequence", kind, place),
+        summary=text + findings.cause_sentence(place),
+        advice=advice,
+        data=data | findings.place_data(place),
+    )
+
+
+def of_overwriting(name: str, operand: Operand, place: Place | None) -> Fault:
+    text = f"{name} overwrites its argument {operand.name}, so a second call on that tensor gets other values."
+    return _plain(
+        name, "overwrites", When.DOUBTFUL, text, "Work on a copy there, or pass one.", place, where=operand.name
+    )
+
+
+def of_packing(name: str, variant: Reading, can_be_packed: bool) -> Fault:
+    assert variant.restarts
+    if can_be_packed:
+        text = "It could be packed: each document equals itself alone."
+        more = "".join(f", and pass {keyword}={value}" for keyword, value in variant.arguments)
+        advice = f"To pack, start {variant.restarts[0]} again at each document{more}."
+    else:
+        text = f"It could not be packed by {variant.restarts[0]} alone: a document would see the one before."
+        advice = "Pad, and do not pack."
+    return _plain(name, "packing", When.REMARK, text, advice, can_be_packed=can_be_packed)

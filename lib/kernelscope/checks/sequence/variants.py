@@ -1,0 +1,197 @@
+"""A sequence read in another way, and which positions of its answer must agree with the plain way's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from kernelscope.call import transformers
+from kernelscope.call.call import Call, name_of, signature
+from kernelscope.call.keywords import position_in
+from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import held_tensors
+from kernelscope.engine.dimensions.padding import Span
+from kernelscope.engine.dimensions.sequence import Followed, Tokens
+from kernelscope.engine.variant import Ref
+
+Decode = Callable[[Any, Any], tuple[Any, Any]]
+
+
+class Way(StrEnum):
+    CAUSAL = "causal"
+    STEPS = "token by token"
+    PIECES = "in pieces"
+    GENERATE = "generate"
+    STATIC = "static cache"
+    PADDED = "left padding"
+    LONG = "long"
+    PACKED = "packed"
+    STATE = "between calls"
+
+
+def with_decode(model: Callable[..., Any], decode: Decode) -> Callable[..., Any]:
+    """The same callable, from which a walk reaches whatever `decode` holds too."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs) if decode is not None else None  # to name it here puts it in the closure
+
+    call.__name__ = name_of(model)
+    vars(call).update(decode=decode, __signature__=signature(model))
+    return call
+
+
+def arguments_of(call: Call) -> dict[str, Any]:
+    return dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
+
+
+def _with_argument(call: Call, name: str, value: Any) -> Call:
+    if (at := position_in(call, name)) is None:
+        return call.with_keywords(**{name: value})
+    return Call(call.fn, (*call.args[:at], value, *call.args[at + 1 :]), call.kwargs)
+
+
+def _tensor_at(subject: Subject, call: Call, path: str) -> Tensor:
+    """As this run's call has it."""
+    given = held_tensors(call.args, "args") | held_tensors(call.kwargs, "kwargs")
+    return given.get(path, subject.operands[path].holder)
+
+
+@dataclass(frozen=True)
+class Reading(Tokens):
+    """The `kept` positions of one `row`, or of all, must be as they are when the call is given the span `against`."""
+
+    # Another length brings other kernels, which round in another order.
+    tolerance: ClassVar[float] = 2e-5
+
+    way: Way = Way.CAUSAL
+    label: str = "as given"
+    against: Span | None = None
+    kept: Span | None = None  # with None, all of every output must agree
+    row: int | None = None
+    arguments: tuple[tuple[str, Any], ...] = ()  # these take the place of the user's
+    restarts: tuple[str, int] | None = None  # the argument that gets positions, and where they start again
+    after: int = 0  # the length of a call that is made before it
+
+    def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
+        for name, value in self.arguments:
+            call = _with_argument(call, name, value)
+        if self.restarts:
+            (name, restart), at = self.restarts, torch.arange(*self.span, device=subject.device)
+            rows = len(subject.operands[self.sequence.axes[0].path].values)
+            call = _with_argument(call, name, (at - restart * (at >= restart)).repeat(rows, 1))
+        if self.after:
+            self._call_before(subject, call)
+        return super().run(subject, call)
+
+    def _call_before(self, subject: Subject, call: Call) -> None:
+        sequence = self.sequence
+        longer = replace(self, span=(0, self.after), changed=(0, self.after), is_unpadded=True)
+        paths = {*dict(sequence.axes), sequence.lengths, sequence.boundaries} - {""}
+        tensors = {path: _tensor_at(subject, call, path) for path in paths}
+        own = {path: tensor.data for path, tensor in tensors.items()}
+        try:
+            for path, tensor in tensors.items():
+                tensor.data = longer.values(Ref("tensor", path), own[path])
+            super().run(subject, call)()
+        finally:
+            for path, tensor in tensors.items():
+                tensor.data = own[path]
+
+    def followed(self, ref: Ref) -> Followed | None:
+        return next((output for output in self.sequence.outputs if output.path == ref.path), None)
+
+    def observes(self, ref: Ref) -> bool:
+        return ref.kind == "output" and (self.kept is None or bool(self.followed(ref)))
+
+    def comparable(self, ref: Ref, value: Tensor) -> Tensor:
+        if not (self.kept and (output := self.followed(ref))):
+            return value
+        sequence, (start, stop) = self.sequence, self.span
+        if value.ndim != len(output.shape):
+            return value
+        if (is_padding := sequence.is_padding(output.shape, output.dims[0])) is not None:
+            value = value.masked_fill(is_padding.narrow(output.dims[0], start, stop - start), 0)
+        first, last, skipped = (sequence.items(output, tokens) for tokens in (*self.kept, start))
+        for dim in output.dims:
+            value = value[(slice(None),) * dim + (slice(first - skipped, last - skipped),)]
+        return value if self.row is None else value.narrow(0 if output.dims[0] else 1, self.row, 1)
+
+    def reference(self) -> Self:
+        plain = replace(self, way=Way.CAUSAL, label="as given", changed=(0, 0), after=0)
+        return replace(plain, span=self.against or self.span, against=None)
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True)
+class Decoded(Reading):
+    """The tokens in `pieces` of these lengths, against one pass, which has none.
+
+    They go to the transformers `model` of that name, or to the user's `decode`. With a `cache` they go to `generate`,
+    whose prompt is the first piece, after so much `padding`. If it `counts`, the model is told the positions.
+    """
+
+    pieces: tuple[int, ...] = ()
+    model: str = ""
+    cache: str = ""
+    padding: int = 0
+    counts: bool = False
+    prompt: int = 1
+
+    def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
+        contents = [_tensor_at(subject, call, path) for path in self.sequence.contents]
+        if self.model:
+            model = next(node.value for node in subject.reached.of_type(nn.Module) if node.name == self.model)
+            run = partial(self._by_transformers, model, contents[0], transformers.context_in(model, arguments_of(call)))
+        else:
+            run = partial(self._by_decode, call, contents)
+        return super().run(subject, Call(run, (), {}))
+
+    def _by_transformers(self, model: Any, tokens: Tensor, context: dict[str, Any]) -> Tensor:
+        if not self.pieces:
+            scores = transformers.in_one_pass(model, tokens, context)[:, self.prompt - 1 :]
+            return scores.float() if self.cache else scores  # as `generate` gives them
+        if self.cache:
+            return transformers.generated(model, tokens, context, self.prompt, self.padding, self.cache)
+        return torch.cat([*transformers.in_pieces(model, tokens.split(self.pieces, 1), context, counts=self.counts)], 1)
+
+    def _decode_each(self, decode: Decode, contents: list[Tensor]) -> Iterator[list[Tensor]]:
+        dims, outputs, state = dict(self.sequence.axes), self.sequence.outputs, None
+        split = (
+            each.split(self.pieces, dims[path]) for path, each in zip(self.sequence.contents, contents, strict=True)
+        )
+        for pieces in zip(*split, strict=True):
+            copies = tuple(piece.clone(memory_format=torch.contiguous_format) for piece in pieces)
+            returned = decode(copies if len(copies) > 1 else copies[0], state)
+            if not (isinstance(returned, tuple | list) and len(returned) == 2):
+                raise TypeError(f"decode must return (output, state), not a {type(returned).__name__}")
+            tensors, state = held_tensors(returned[0]), returned[1]
+            has_the_paths = all(output.path in tensors for output in outputs)
+            ours = [tensors[output.path] for output in outputs] if has_the_paths else list(tensors.values())
+            pairs = zip(ours, outputs, strict=False)
+            yield [each if each.ndim == len(of.shape) else each.unsqueeze(of.dims[0]) for each, of in pairs]
+
+    def _by_decode(self, call: Call, contents: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
+        outputs = self.sequence.outputs
+        if self.pieces:
+            # An output may be a view of a buffer that the next piece overwrites.
+            steps = [[each.clone() for each in step] for step in self._decode_each(call.fn.decode, contents)]  # type: ignore[attr-defined]
+            joined = [torch.cat(parts, of.dims[0]) for *parts, of in zip(*steps, outputs, strict=False)]
+        else:
+            tensors = held_tensors(call())
+            joined = [tensors[output.path] for output in outputs]
+        return joined[0] if len(joined) == 1 else tuple(joined)
+
+    def followed(self, ref: Ref) -> Followed | None:
+        if self.model:
+            return Followed(ref.path, (1,), ())
+        return self.sequence.outputs[int(ref.path[len("output[") : -1] or 0)]
+
+    def reference(self) -> Self:
+        return replace(super().reference(), pieces=(), padding=0, counts=False, cache=self.cache and "dynamic")
