@@ -73,7 +73,9 @@ class ChosenChecks:
         results = {}
         may_be_silent = not self.by_name and not all(check.is_silent_if_unused for check in self.checks)
         silent = [check for check in self.checks if may_be_silent and check.is_silent_if_unused]
-        checks = [check for check in self.checks if not (check in silent and check.why_not(examination.subject))]
+        subject = examination.subject
+        unused = [check for check in silent if check.why_not(subject) or check.is_in_use(subject) is False]
+        checks = [check for check in self.checks if check not in unused]
         for check in checks:
             if why := self._why_not(check, examination):
                 results[check] = checking.left_out(check, examination, *why, essential=why[0] is Reason.REFERENCE_FAILS)

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import same
 from kernelscope.checks.sequence.variants import Decoded, Reading
 from kernelscope.engine.cause import Cause, way_back, worst
 from kernelscope.engine.compare import share_off
 from kernelscope.engine.judge import tolerance_of
 from kernelscope.engine.observe import FORWARD
 from kernelscope.engine.recording import Recording, Value
-from kernelscope.engine.trail import Event
-from kernelscope.engine.variant import Pair
+from kernelscope.engine.trail import Event, Place
+from kernelscope.engine.variant import Pair, Variant
 
 # Later layers may magnify an error. An op is at fault from this share of the output's error on.
 BEFORE_MAGNIFYING = 0.02
@@ -33,6 +34,7 @@ class Overlap(Pair):
     starts: tuple[int, int] = (0, 0)
     count: int = 0
     rows: int = 1
+    row: int | None = None  # the only one that should be alike
 
     def token_dims(self, own: Tensor, other: Tensor) -> list[int]:
         """None at all, if they differ in another dimension too."""
@@ -50,7 +52,7 @@ class Overlap(Pair):
             return own, other if own.shape == other.shape else own
         for dim in dims:
             own, other = own.narrow(dim, self.starts[0], self.count), other.narrow(dim, self.starts[1], self.count)
-        return own, other
+        return (own[self.row], other[self.row]) if self.row is not None and len(own) == self.rows else (own, other)
 
 
 def _pair(variant: Reading, position: int, rows: int, can_cut: bool) -> Overlap:
@@ -64,7 +66,8 @@ def _pair(variant: Reading, position: int, rows: int, can_cut: bool) -> Overlap:
     if can_cut and variant.changed[0]:  # two lengths tell which dimensions are the tokens'
         theirs = replace(theirs, span=(0, stop))
     lengths = ours.span[1] - ours.span[0], theirs.span[1] - theirs.span[0]
-    return Overlap(ours, theirs, lengths, (start - ours.span[0], start - theirs.span[0]), stop - start, rows)
+    starts = start - ours.span[0], start - theirs.span[0]
+    return Overlap(ours, theirs, lengths, starts, stop - start, rows, variant.row)
 
 
 def _recorded(subject: Subject, variant: Reading) -> Recording:
@@ -115,4 +118,13 @@ def cause_of(subject: Subject, variant: Reading, position: int, share: float, ca
         other = theirs.events.get(event.key)
         if other and event.of_output is None and worst(event.outputs, other.outputs, of_tokens) is not None:
             return Cause(way_back(event, theirs, badness)[-1].place, pair)
+    return None
+
+
+def writer_of(subject: Subject, path: str) -> Place | None:
+    """The first op that writes to this argument itself, and not through a view."""
+    for event in Recording(subject).run(Variant(), FORWARD).events.values():
+        given = [each for each in event.inputs if not each.maker and same(each.tensor, subject.operands[path].values)]
+        if any(made.variable == each.variable and made is not each for each in given for made in event.outputs):
+            return event.place
     return None

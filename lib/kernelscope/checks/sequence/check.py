@@ -11,7 +11,7 @@ from kernelscope.call import transformers
 from kernelscope.call.call import Call, signature
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence import findings, plan, positions, signs
-from kernelscope.checks.sequence.causes import cause_of
+from kernelscope.checks.sequence.causes import cause_of, writer_of
 from kernelscope.checks.sequence.positions import Dependence, Profile
 from kernelscope.checks.sequence.variants import Decode, Decoded, Reading, Way, with_decode
 from kernelscope.engine.cause import Cause
@@ -19,13 +19,11 @@ from kernelscope.engine.checking import CACHE, Checking
 from kernelscope.engine.dimensions import sequence as sequences
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.judge import slight
-from kernelscope.engine.observe import FORWARD
-from kernelscope.engine.recording import Recording
 from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.search import Group, Tried
-from kernelscope.engine.trail import WATCHED_RUNS, Place
-from kernelscope.engine.variant import Ref, Variant
+from kernelscope.engine.trail import WATCHED_RUNS
+from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged
 from kernelscope.errors import UsageError
 from kernelscope.results.ledger import Fault, Reason, When
@@ -48,11 +46,6 @@ NO_DECODE = "pass decode, a function from (piece, state) to (output, state)."
 LEAKS = "a model that sees later tokens cannot be decoded."
 RANDOM = "it draws random numbers in eval mode, so another length gets different ones."
 SHORTER = "it has fewer items than there are tokens, so it may look ahead by that difference unseen."
-
-
-def _writer(subject: Subject, path: str) -> Place | None:
-    event = Recording(subject).run(Variant(), FORWARD).last_to_touch(Ref("tensor", path))
-    return event.place if event else None
 
 
 class SequenceCheck(Checking[Reading]):
@@ -275,7 +268,7 @@ class SequenceCheck(Checking[Reading]):
         if signs.is_given_state(subject):
             return
         for operand in signs.written_arguments(subject)[:1] if not whole.evaluated else ():
-            place = self.runner.run(partial(_writer, subject, operand.path), runs=WATCHED_RUNS).value
+            place = self.runner.run(partial(writer_of, subject, operand.path), runs=WATCHED_RUNS).value
             self.notes.append(findings.of_overwriting(self.examination.name, operand, place))
         sizes = [*[max(LONGER, 2 * length)] * (not subject.is_large), 2 * length, length + 1] if self.can_cut else []
         longer = (replace(whole, span=(0, size), is_unpadded=True) for size in sizes)

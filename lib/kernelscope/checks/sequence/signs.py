@@ -73,9 +73,8 @@ def windows(subject: Subject) -> dict[int, str]:
     """The lengths at which the model may change its path, each with the name of its setting."""
     modules = _modules(subject)
     holders = [*modules, *(module.config for module in modules if hasattr(vars(module).get("config"), "__dict__"))]
-    settings = {name: value for holder in holders for name, value in vars(holder).items() if type(value) is int}
-    settings |= {name: value for name, value in arguments_of(subject.call).items() if type(value) is int}
-    return {value: name for name, value in settings.items() if value > 1 and WINDOW_NAME.fullmatch(name)}
+    settings = [*arguments_of(subject.call).items(), *(pair for holder in holders for pair in vars(holder).items())]
+    return {value: name for name, value in settings if type(value) is int and value > 1 and WINDOW_NAME.fullmatch(name)}
 
 
 def written_arguments(subject: Subject) -> list[Operand]:

@@ -118,7 +118,7 @@ class Tokens(Samples):
 
     batch: Batch = Batch((), 0)  # noqa: RUF009
     samples: tuple[int, ...] = ()
-    sequence: Sequence = Sequence()  # noqa: RUF009
+    sequence: Sequence = Sequence()
     span: Span = (0, 0)
     changed: Span = (0, 0)
     is_unpadded: bool = False

@@ -1,0 +1,232 @@
+"""Causality, caches, packing and state, on a small decoder with one planted fault at a time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import kernelscope as ks
+
+SECONDS = 300
+
+
+class Attention(nn.Module):
+    def __init__(self, fault="", window=0):
+        super().__init__()
+        self.qkv, self.out, self.fault, self.window = nn.Linear(16, 48), nn.Linear(16, 16), fault, window
+
+    def forward(self, x, past, documents=None):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        if past is not None:
+            k, v = torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)
+        keys = torch.arange(k.shape[1])
+        queries = keys[: q.shape[1], None] if self.fault == "top left" else keys[-q.shape[1] :, None]
+        mask = keys <= queries + (self.fault == "ahead")
+        if self.window and not (self.fault == "no window" and past is not None):
+            mask &= keys > queries - self.window
+        if documents is not None and self.fault != "documents":
+            mask = mask & (documents[:, :, None] == documents[:, None, :])
+        kept = (k.roll(1, -1), v) if self.fault == "stored" else (k, v)
+        return x + self.out(F.scaled_dot_product_attention(q, k, v, mask)), kept
+
+
+class Decoder(nn.Module):
+    """The fault is in its middle layer."""
+
+    def __init__(self, fault="", window=0):
+        super().__init__()
+        self.tokens, self.places, self.fault = nn.Embedding(50, 16), nn.Embedding(128, 16), fault
+        self.layers = nn.ModuleList(Attention(fault * (at == 1), window) for at in range(3))
+        self.eval()
+
+    def decode(self, ids, cache, positions=None):
+        documents = None if positions is None else (positions == 0).cumsum(1)
+        if positions is None:
+            positions = torch.arange(ids.shape[1]) + (cache[0][0].shape[1] - (self.fault == "slip") if cache else 0)
+        x, kept = self.tokens(ids) + self.places(positions), []
+        for layer, past in zip(self.layers, cache or [None] * 3, strict=True):
+            x, own = layer(x, past, documents)
+            kept.append(own)
+        return x, kept
+
+    def forward(self, ids, positions=None):
+        return self.decode(ids, None, positions)[0]
+
+
+def ids(*shape):
+    return torch.randint(3, 50, shape or (2, 10))
+
+
+def check(fn, *args, **options):
+    return ks.check_sequence(fn, args, max_seconds=SECONDS, **options)
+
+
+def alarms(result):
+    found = (each for each in result.findings if each.severity != "note")
+    return [(each.severity, *map(each.data.get, ("why", "position", "module"))) for each in found]
+
+
+def agreed(result):
+    return {row["way"] for row in result.rows if row["status"] == "ok"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_healthy_decoder_agrees_in_every_way(dtype):
+    model = Decoder(window=12).to(dtype)
+    result = check(model, ids(), decode=model.decode)
+    assert (result.ok, alarms(result), result.details["can_be_packed"]) == (True, [], True)
+    assert agreed(result) == {"causal", "token by token", "in pieces", "long", "between calls"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "why", "position", "module"),
+    [
+        ("ahead", "sees the future", 0, "model.layers.1"),
+        ("top left", "cache", 1, "model.layers.1"),
+        ("stored", "cache", 1, "model.layers.1"),
+        ("no window", "cache", 12, "model.layers.1"),
+        ("slip", "cache", 1, "model.places"),
+    ],
+)
+def test_a_fault_has_its_first_position_and_its_layer(fault, why, position, module):
+    model = Decoder(fault, window=12)
+    assert alarms(check(model, ids(), decode=model.decode)) == [("error", why, position, module)]
+
+
+def test_looking_ahead_is_graded_by_what_the_model_is_meant_to_be():
+    assert [each[0] for each in alarms(check(Decoder("ahead"), ids()))] == ["warning"]
+    assert alarms(check(Decoder("ahead"), ids(), causal=False)) == []
+    encoder, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 6, 8)
+    result = check(encoder, x)
+    assert (result.ok, result.findings) == (True, [])
+    assert not check(encoder, x, causal=True).ok
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_sequence_is_found_in_any_dimension(leaks):
+    rnn, conv = nn.GRU(4, 4, bidirectional=leaks), nn.Conv1d(4, 4, 4, stride=2)
+    for fn, shape, dim in [
+        (rnn, (7, 5, 4), 0),
+        (lambda x: conv(F.pad(x, (1, 1) if leaks else (2, 0))), (2, 4, 16), 2),
+        (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=not leaks), (2, 4, 6, 8), 2),
+    ]:
+        result = check(fn, torch.randn(shape), causal=True)
+        assert (result.ok, result.details["sequence"][:5]) == (not leaks, f"dim {dim}")
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_causal_mask_that_is_lost_beside_padding(forgets):
+    def attend(x, attention_mask):
+        allowed = attention_mask[:, None].bool()
+        allowed = allowed if forgets else allowed & torch.ones(x.shape[1], x.shape[1]).tril().bool()
+        return (x @ x.mT).masked_fill(~allowed, -1e9).softmax(-1) @ x
+
+    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
+    assert check(attend, torch.randn(2, 9, 4), mask, causal=True).ok != forgets
+
+
+@pytest.mark.parametrize("fault", ["", "documents"])
+def test_documents_packed_by_their_positions(fault):
+    positions = torch.tensor([[0, 1, 2, 3, 4, 5, 6, 7, 8, 9], [0, 1, 2, 3, 0, 1, 2, 0, 1, 2]])
+    result = check(Decoder(fault), ids(), positions)
+    assert alarms(result) == ([("error", "documents mixed", 4, "model.layers.1")] if fault else [])
+    assert fault or "packed" in agreed(result)
+    assert check(Decoder(fault), ids()).details["can_be_packed"] == (not fault)
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_documents_packed_by_their_boundaries(resets):
+    def scan(x, cu_seqlens):
+        return torch.cat([part.cumsum(0) for part in x.split(cu_seqlens.diff().tolist())]) if resets else x.cumsum(0)
+
+    assert check(scan, torch.randn(9, 4), torch.tensor([0, 4, 9])).ok == resets
+
+
+def test_a_table_that_a_longer_call_leaves_behind():
+    class Scaled(nn.Module):
+        longest = 16
+
+        def forward(self, x):
+            self.longest = max(self.longest, x.shape[1])
+            return (x * (torch.arange(x.shape[1])[:, None] / self.longest).cos()).mean(1)
+
+    model = Scaled().eval()
+    assert [each[:2] for each in alarms(check(model, torch.randn(2, 8, 4)))] == [("error", "state kept")]
+    assert model.longest == 16
+
+
+def test_an_argument_that_is_overwritten_is_named():
+    (finding,) = check(lambda x: x.mul_(2).cumsum(1), torch.randn(2, 6, 4)).findings
+    assert (finding.kind, finding.data["where"], finding.data["op"]) == ("overwrites", "x", "mul_")
+
+
+def test_our_own_cache_equals_the_full_pass():
+    def decode(x, cache):
+        cache = ks.kernels.KVCache() if cache is None else cache
+        k, v = cache.append(x, x.sin())
+        mask = torch.ones(x.shape[1], k.shape[1]).tril(k.shape[1] - x.shape[1]).bool()
+        return F.scaled_dot_product_attention(x, k, v, mask), cache
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x.sin(), is_causal=True)
+
+    result = check(attend, torch.randn(2, 9, 4), decode=decode)
+    assert result.ok
+    assert agreed(result) >= {"token by token", "in pieces", "long"}
+
+
+def test_what_cannot_be_judged_is_no_pass():
+    model = Decoder()
+    assert check(lambda x: model(x)[:, -1], ids(), causal=True).exit_status == 3
+    assert not check(model, ids(), decode=lambda piece, state: model(piece)).ok
+    for options in ({"causal": "yes"}, {"decode": 3}, {"decode": lambda piece: piece}):
+        with pytest.raises(ks.KernelscopeError, match=next(iter(options))):
+            check(model, ids(), **options)
+
+
+def test_it_joins_check_only_for_a_call_that_is_evidently_causal():
+    def parts(is_causal):
+        def attend(x):
+            return F.scaled_dot_product_attention(x, x, x, is_causal=is_causal)
+
+        result = ks.check(attend, (torch.randn(2, 2, 6, 4),), skip="layouts, empty, batch, precision")
+        return [part.investigation for part in result.parts]
+
+    assert ["check_sequence" in parts(is_causal) for is_causal in (True, False)] == [True, False]
+
+
+def built(kind, auto="AutoModelForCausalLM", **more):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "initializer_range": 0.2,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes, **more)
+    return getattr(transformers, auto).from_config(config).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mistral", "t5"])
+def test_models_of_transformers_need_no_help(kind):
+    if kind == "t5":
+        model = built(kind, "AutoModelForSeq2SeqLM", d_ff=16, d_kv=8, num_decoder_layers=2, decoder_start_token_id=0)
+        result = ks.check_sequence(model, (ids(),), {"decoder_input_ids": ids()}, max_seconds=SECONDS)
+    else:
+        result = check(built(kind, intermediate_size=32, num_key_value_heads=1, sliding_window=12), ids())
+    assert (result.ok, alarms(result)) == (True, [])
+    assert agreed(result) >= {"causal", "token by token", "in pieces", "generate", "static cache"}
+
+
+@pytest.mark.slow
+def test_a_layer_of_transformers_that_loses_its_positions_is_named():
+    model = built("llama", intermediate_size=32)
+
+    def forget(module, args, kwargs):
+        cos, sin = kwargs["position_embeddings"]
+        return args, kwargs | {"position_embeddings": (cos, sin if cos.shape[1] > 1 else -sin)}
+
+    model.model.layers[0].self_attn.register_forward_pre_hook(forget, with_kwargs=True)
+    assert alarms(check(model, ids())) == [("error", "cache", 1, "model.model.layers.0.self_attn")]
