@@ -202,9 +202,8 @@ def built(kind, auto="AutoModelForCausalLM", **more):
         "hidden_size": 16,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
-        "initializer_range": 0.2,
     }
-    config = transformers.AutoConfig.for_model(kind, **sizes, **more)
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.2, **sizes, **more)
     return getattr(transformers, auto).from_config(config).eval()
 
 

@@ -27,6 +27,8 @@ from .memory_format.study import resize_against_torch as resize_against_torch
 from .memory_format.study import resize_in_each_layout as resize_in_each_layout
 from .memory_format.study import scrambled_resize as scrambled_resize
 from .memory_format.study import views_of_an_image as views_of_an_image
+from .model_atlas.models import QUICK_MODELS as QUICK_MODELS
+from .model_atlas.models import atlas_of_models as atlas_of_models
 from .op_atlas.survey import QUICK_OPERATORS as QUICK_OPERATORS
 from .op_atlas.survey import atlas as atlas
 from .overlap.study import has_spare_core as has_spare_core

@@ -10,6 +10,7 @@ TOPICS = {
     "grain_model": "the cost of threads",
     "growth": "growth with size",
     "identity_test": "the identity test",
+    "model_atlas": "sequences and batches",
     "scramble": "a mistaken format",
     "search_costs": "probes for each limit",
     "skipping_decisions": "skipped work",

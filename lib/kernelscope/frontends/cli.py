@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
 
 CELL_SECONDS = 600
-LONG_CELL_SECONDS = {"op_atlas": 3600, "benchmarks": 3600}
+LONG_CELL_SECONDS = {"op_atlas": 3600, "model_atlas": 3600, "benchmarks": 3600}
 
 _JSON = click.option("--json", type=Path, metavar="FILE", help="Save the result here.")
 _QUICK = click.option("--quick", is_flag=True, help="Measure less, and leave more untested.")

@@ -1,7 +1,7 @@
 """The op at which two readings of a sequence part. For a probe's own process.
 
 Their ops cannot all be paired: one run may be many calls, and a cache has its own length. So the search begins at the
-first op whose result has an item for each token and differs, and goes back from there in the usual way.
+first layer whose result differs, which has an item for each token in both, and goes back from there in the usual way.
 """
 
 from collections import Counter
@@ -86,13 +86,10 @@ def _recorded(subject: Subject, variant: Reading) -> Recording:
     return recording
 
 
-def _of_real_values(recording: Recording) -> list[Event[Value]]:
-    """The ops that go back to a weight or an input. The others make masks, which may rightly differ."""
-    found: dict[Event[Value], None] = {}
-    for event in recording.events.values():
-        if any(each.maker in found if each.maker else each.tensor.is_floating_point() for each in event.inputs):
-            found[event] = None
-    return list(found)
+def _is_a_layer(event: Event[Value]) -> bool:
+    """An expert is given only some tokens, in an order of its own."""
+    site = event.place.site
+    return site.op in ("linear", "addmm", "embedding", "layer_norm") and "expert" not in (site.module or "")
 
 
 def cause_of(subject: Subject, variant: Reading, position: int, share: float, can_cut: bool) -> Cause | None:
@@ -107,18 +104,13 @@ def cause_of(subject: Subject, variant: Reading, position: int, share: float, ca
         eps, off = torch.finfo(other.dtype).eps, share_off(*pair.aligned(own, other))
         return off if off > max(tolerance_of(eps).rounding * eps, BEFORE_MAGNIFYING * min(share, 1)) else 0
 
-    def of_tokens(own: Tensor, other: Tensor) -> float:
-        """Keys and scores may rightly differ, where they are masked later."""
-        has_keys = pair.lengths[0] != pair.lengths[1] and pair.lengths[1] in own.shape[2:-1]
-        is_flat = own.ndim == 2 and len(own) == pair.rows * pair.lengths[0]
-        is_scores = own.ndim > 2 and own.shape[-1] == other.shape[-1] == pair.lengths[1] != pair.lengths[0]
-        return badness(own, other) if (is_flat or pair.token_dims(own, other)) and not (has_keys or is_scores) else 0
+    def differs(event: Event[Value]) -> bool:
+        other = theirs.events.get(event.key) if event.of_output is None else None
+        return other is not None and worst(event.outputs, other.outputs, badness) is not None
 
-    for event in _of_real_values(ours):
-        other = theirs.events.get(event.key)
-        if other and event.of_output is None and worst(event.outputs, other.outputs, of_tokens) is not None:
-            return Cause(way_back(event, theirs, badness)[-1].place, pair)
-    return None
+    events = list(ours.events.values())
+    start = next(filter(differs, [*filter(_is_a_layer, events), *reversed(events)]), None)
+    return Cause(way_back(start, theirs, badness)[-1].place, pair) if start else None
 
 
 def writer_of(subject: Subject, path: str) -> Place | None:

@@ -1,6 +1,6 @@
-"""What the atlas holds of each operator, and the way between those entries and a `Result`."""
+"""What an atlas holds of each operator or model, and the way between those entries and a `Result`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ from kernelscope.checks.registry import CHECKS
 from kernelscope.quantities import join_words, plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
+from kernelscope.worker.processes import Processes
 
 INVESTIGATION = "atlas"
 UNTESTED = "untested"
@@ -15,17 +16,29 @@ UNTESTED = "untested"
 
 @dataclass(frozen=True)
 class AtlasEntry:
-    """One row of the table. Each untested item's `what` begins with the operator's name and a comma."""
+    """One row of the table. Each untested item's `what` begins with the entry's name and a comma."""
 
     row: dict[str, Any]
     findings: list[Finding] = field(default_factory=list)
     untested: list[Untested] = field(default_factory=list)
 
 
-def entries_of(result: Result) -> dict[str, AtlasEntry]:
-    entries = {row["operator"]: AtlasEntry(row) for row in result.rows}
+@dataclass(frozen=True)
+class Catalogue:
+    """What an atlas goes through. Each row and finding has its entry's name under the key `noun`."""
+
+    investigation: str
+    subject: str
+    noun: str
+    select: Callable[[Sequence[str]], list[str]]  # the names that match these patterns
+    prepare: Callable[[Sequence[str]], None]  # loads what these checks need, or each fork would
+    examine: Callable[[str, Sequence[str], Processes], AtlasEntry]
+
+
+def entries_of(result: Result, noun: str) -> dict[str, AtlasEntry]:
+    entries = {row[noun]: AtlasEntry(row) for row in result.rows}
     for finding in result.findings:
-        entries[finding.data["operator"]].findings.append(finding)
+        entries[finding.data[noun]].findings.append(finding)
     for item in result.untested:
         if entry := entries.get(item.what.partition(",")[0]):
             entry.untested.append(item)
@@ -41,7 +54,7 @@ def is_decided(row: Mapping[str, Any]) -> bool:
     return any(row[check] != UNTESTED for check in checks_in([row]))
 
 
-def _summary(rows: Sequence[Mapping[str, Any]], left: int, earlier: int) -> str:
+def _summary(noun: str, rows: Sequence[Mapping[str, Any]], left: int, earlier: int) -> str:
     checks = checks_in(rows)
     faulty = sum("error" in (row[check] for check in checks) for row in rows)
     decided = f"{sum(map(is_decided, rows))} decided"
@@ -52,10 +65,11 @@ def _summary(rows: Sequence[Mapping[str, Any]], left: int, earlier: int) -> str:
     if left:
         counts.append(f"{left} not reached")
     taken = f" {earlier} taken from an earlier run." if earlier else ""
-    return f"Of {plural(len(rows) + left, 'operator')}: {join_words(counts)}.{taken}"
+    return f"Of {plural(len(rows) + left, noun)}: {join_words(counts)}.{taken}"
 
 
 def result_of(
+    catalogue: Catalogue,
     entries: Mapping[str, AtlasEntry],
     names: Sequence[str],
     machine: dict[str, Any],
@@ -63,14 +77,14 @@ def result_of(
     earlier: int = 0,
     stop: str = "",
 ) -> Result:
-    """The result for these operators. `stop` says why those without an entry were not reached."""
+    """The result for these names. `stop` says why those without an entry were not reached."""
     done = [entries[name] for name in names if name in entries]
     left, rows = [name for name in names if name not in entries], [entry.row for entry in done]
-    rest = [Untested(f"{plural(len(left), 'operator')} from {left[0]} on", stop)] if left else []
+    rest = [Untested(f"{plural(len(left), catalogue.noun)} from {left[0]} on", stop)] if left else []
     return Result(
-        investigation=INVESTIGATION,
-        subject="torch's operators",
-        summary=_summary(rows, len(left), earlier),
+        investigation=catalogue.investigation,
+        subject=catalogue.subject,
+        summary=_summary(catalogue.noun, rows, len(left), earlier),
         decided=any(map(is_decided, rows)),
         machine=machine,
         findings=[finding for entry in done for finding in entry.findings],

@@ -1,4 +1,4 @@
-"""`survey`: every chosen operator in turn, in a host process that saves its progress as it goes."""
+"""`survey`: every chosen operator or model in turn, in a host process that saves its progress as it goes."""
 
 import importlib.util
 import math
@@ -15,7 +15,7 @@ from kernelscope.checks.empty import fakes
 from kernelscope.checks.registry import CHECKS, Names, named
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.examples.op_atlas import progress_file, samples
-from kernelscope.examples.op_atlas.entries import result_of
+from kernelscope.examples.op_atlas.entries import INVESTIGATION, Catalogue, result_of
 from kernelscope.examples.op_atlas.operator import USUAL_CHECKS, examine
 from kernelscope.files import PathLike
 from kernelscope.measure import machine
@@ -41,6 +41,7 @@ INTERRUPTED = f"the run was interrupted. {GO_ON}"
 
 @dataclass(frozen=True)
 class _Host:
+    catalogue: Catalogue
     patterns: Sequence[str]
     checks: Sequence[str]
     path: PathLike
@@ -56,15 +57,16 @@ class _Host:
             return error
 
     def _run(self, processes: Isolated) -> list[str]:
-        names, entries = samples.select(self.patterns), progress_file.read(self.path, self.checks, self.facts)
+        names, entries = (
+            self.catalogue.select(self.patterns),
+            progress_file.read(self.catalogue, self.path, self.checks, self.facts),
+        )
         list(CHECKS.values())  # or each fork would import them
-        fakes.load()
-        if "compile" in self.checks:
-            toolchain.prepare()
+        self.catalogue.prepare(self.checks)
 
         def save() -> float:
             kept = list(dict.fromkeys([*names, *entries]))
-            result = result_of(entries, kept, self.facts, stop=INTERRUPTED)
+            result = result_of(self.catalogue, entries, kept, self.facts, stop=INTERRUPTED)
             replace(result, details={"chosen": names}).save(self.path)
             return time.perf_counter()
 
@@ -73,13 +75,55 @@ class _Host:
             child.report_progress(done / len(names))
             if name in entries:
                 continue
-            entries[name] = examine(name, self.checks, processes)
+            entries[name] = self.catalogue.examine(name, self.checks, processes)
             if entries[name].findings or time.perf_counter() - saved > SAVE_SECONDS:
                 saved = save()
             if time.perf_counter() - start > self.max_seconds:
                 break
         save()
         return names
+
+
+def survey(
+    catalogue: Catalogue,
+    only: Sequence[str] | None,
+    chosen: Sequence[str],
+    path: PathLike | None,
+    max_seconds: float | None,
+    facts: dict[str, Any],
+) -> Result:
+    """Run the `chosen` checks on what matches `only`, going on from the file at `path`."""
+    seconds = math.inf if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
+    patterns = [only] if isinstance(only, str) else list(only or ())
+    file = path or progress_file.default_path(patterns, chosen, facts)
+    earlier = progress_file.read(catalogue, file, chosen, facts)
+    try:
+        with progress_bar("atlas") as progress:
+            outcome = isolate(
+                _Host(catalogue, patterns, chosen, file, seconds, facts), timeout=SILENCE_SECONDS, progress=progress
+            )
+    except KeyboardInterrupt:
+        if (entries := progress_file.read(catalogue, file, chosen, facts)).keys() == earlier.keys():
+            raise
+        return result_of(catalogue, entries, load(file).details["chosen"], facts, stop=INTERRUPTED)
+    if isinstance(names := outcome.value, UsageError):
+        raise names
+    if names is None:
+        raise KernelscopeError(f"The atlas stopped: {outcome.message}. {GO_ON}")
+    entries = progress_file.read(catalogue, file, chosen, facts)
+    if not path and entries.keys() >= set(names):
+        Path(file).unlink()
+    stop = f"beyond max_seconds, {format_seconds(seconds)}. {GO_ON}"
+    return result_of(catalogue, entries, names, facts, earlier=len(earlier.keys() & names), stop=stop)
+
+
+def _prepare(checks: Sequence[str]) -> None:
+    fakes.load()
+    if "compile" in checks:
+        toolchain.prepare()
+
+
+OPERATORS = Catalogue(INVESTIGATION, "torch's operators", "operator", samples.select, _prepare, examine)
 
 
 def atlas(
@@ -98,24 +142,5 @@ def atlas(
         raise KernelscopeError(
             "The atlas reads torch's OpInfo database, which needs expecttest: pip install expecttest"
         )
-    seconds = math.inf if max_seconds is None else parse_seconds(max_seconds, "max_seconds")
-    patterns, facts = [only] if isinstance(only, str) else list(only or ()), machine.facts()
     chosen = [name for name in CHECKS if name in named(checks or USUAL_CHECKS)]
-    file = path or progress_file.default_path(patterns, chosen, facts)
-    earlier = progress_file.read(file, chosen, facts)
-    try:
-        with progress_bar("atlas") as progress:
-            outcome = isolate(_Host(patterns, chosen, file, seconds, facts), timeout=SILENCE_SECONDS, progress=progress)
-    except KeyboardInterrupt:
-        if (entries := progress_file.read(file, chosen, facts)).keys() == earlier.keys():
-            raise
-        return result_of(entries, load(file).details["chosen"], facts, stop=INTERRUPTED)
-    if isinstance(names := outcome.value, UsageError):
-        raise names
-    if names is None:
-        raise KernelscopeError(f"The atlas stopped: {outcome.message}. {GO_ON}")
-    entries = progress_file.read(file, chosen, facts)
-    if not path and entries.keys() >= set(names):
-        Path(file).unlink()
-    stop = f"beyond max_seconds, {format_seconds(seconds)}. {GO_ON}"
-    return result_of(entries, names, facts, earlier=len(earlier.keys() & names), stop=stop)
+    return survey(OPERATORS, only, chosen, path, max_seconds, machine.facts())
