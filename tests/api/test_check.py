@@ -47,7 +47,8 @@ def test_the_first_line_says_whether_it_is_right_what_was_not_checked_and_what_t
         return str(ks.check(fn, (randn(3, 4),), name="f", only=BASIC, **options)).splitlines()[0]
 
     assert first_line(torch.exp).endswith(
-        "variants: other layouts and empty inputs. The call was compared with itself, not with a reference. "
+        "variants: other layouts and empty inputs. The call was compared with itself. "
+        "ks.same compares it with a reference. "
         "Nothing to fix."
     )
     assert first_line(lambda image: scrambles(image)).startswith("check of f: WRONG result with image transposed: ")

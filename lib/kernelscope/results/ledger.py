@@ -14,7 +14,7 @@ from kernelscope.results.finding import Finding, Severity, Untested
 CORRECT, CAUTION, WRONG, NOT_CHECKED = "Correct", "CAUTION", "WRONG", "NOT CHECKED"
 EXIT_STATUS = {CORRECT: 0, CAUTION: 0, WRONG: 1, NOT_CHECKED: 3}
 
-WITH_ITSELF = "The call was compared with itself, not with a reference."
+WITH_ITSELF = "The call was compared with itself. ks.same compares it with a reference."
 
 # A loss of accuracy that nothing explains is an error from this share on, if the call as given has it.
 UNEXPLAINED = 0.01
