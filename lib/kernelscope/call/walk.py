@@ -40,8 +40,9 @@ LIBRARIES = (sysconfig.get_path("stdlib"), *(f"{Path(folder)}/" for folder in di
 # The standard library's other objects, and torch's loaders, are tied to threads, files and processes.
 PLAIN_PACKAGES = ("argparse", "collections", "types")
 OPAQUE_PACKAGES = (
-    *("torch.utils.data", "torch._", "torch.fx", "torch.distributed", "IPython", "pandas", "tqdm"),
+    *("torch.utils.data", "torch._", "torch.fx", "torch.distributed", "IPython", "pandas", "tqdm", "rich.", "fsspec"),
     "kernelscope.plans",  # a planned callable leads to its own function, and to its clones through these
+    "kernelscope.checks.runs",  # a trainer's callbacks lead to what pauses it
     "kernelscope.worker",  # in a worker, the user's `open` and `os.remove` lead there
     "kernelscope.tuner.drop_in",  # what a model's tuner has learnt is no state of the model's
 )

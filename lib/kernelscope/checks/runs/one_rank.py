@@ -102,6 +102,7 @@ def _join(rank: int, setting: Setting) -> None:
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if has_gpus else "gloo", store=store, rank=rank, world_size=setting.ranks
     )
+    vars(dist).update(init_process_group=lambda *_, **__: None)  # a script sets up its own
 
 
 def _calm(calmed: set[str]) -> None:

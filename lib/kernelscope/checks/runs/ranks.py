@@ -131,6 +131,8 @@ class RanksCheck(RunsCheck):
     def _compare(self, one: RankRun | None, runs: list[RankRun]) -> None:
         found = rank_gaps.between_ranks(runs)
         faulty = [gap for gap in found if gap.share > SLIGHT]
+        if not any(gap.step == 1 for gap in faulty):  # the first step may broadcast the weights, as a Trainer does
+            found, faulty = ([gap for gap in each if gap.step] for each in (found, faulty))
         self.enter(EACH_OTHER, runs[0].states, found, faulty)
         if faulty:
             self._report_drift(runs, first_of(faulty))

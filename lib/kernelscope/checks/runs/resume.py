@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import mkdtemp
 from typing import Any
 
@@ -48,23 +49,21 @@ def _is_an_average(value: Value, weights: Sequence[Value]) -> bool:
 
 
 def _results(states: dict[int, Snapshot]) -> list[str]:
-    """What a run is for. Any other state matters only if it changes one of these."""
+    """What a run is for, and what decides its later steps. Any other state matters only if it changes one of these."""
     start, end = states[0], states[max(states)]
     weights = [value for state in (start, end) for value in state.values() if value.kind == "weight"]
     flat = (sum(Size(value.shape).numel() for value in end.values() if value.kind == "weight"),)
     moving = [each for name, each in end.items() if each.kind == "other" and update_of(name, end, states[1])]
     averages = {each.owner for each in moving if each.shape == flat or _is_an_average(each, weights)}
     averages -= {end[name].owner for name in end if name.endswith(".grad")}
-    return [
-        name
-        for name, value in end.items()
-        if isinstance(value.content, Tensor)
-        and (
-            value.kind in ("weight", "buffer", "scale")
-            or value.owner in averages
-            or name == LATER_RATE.format(value.owner)
-        )
-    ]
+
+    def matters(name: str, value: Value) -> bool:
+        if not isinstance(value.content, Tensor):
+            return value.kind == "optimizer" and name.endswith("['lr']")
+        is_a_schedule = name == LATER_RATE.format(value.owner)
+        return value.kind in ("weight", "buffer", "optimizer", "scale") or value.owner in averages or is_a_schedule
+
+    return [name for name, value in end.items() if matters(name, value)]
 
 
 def _needed(owners: list[str], given: list[str], mends: Callable[[list[str]], bool]) -> list[str]:
@@ -103,9 +102,11 @@ class ResumeCheck(RunsCheck):
     def _beyond_noise(self, found: Iterable[Gap]) -> list[Gap]:
         return [gap for gap in found if gap.share > max(SLIGHT, self.noise.get((gap.step, gap.name), 0))]
 
-    def _learn_noise(self, run: ResumedRun, again: ResumedRun, start: Snapshot) -> None:
-        for gap in self._gaps(run, replace(again, states={0: start} | again.states)):
-            self.noise[gap.step, gap.name] = NARROW.sensitivity * gap.share
+    def _learn_noise(self, run: ResumedRun, again: ResumedRun, start: Snapshot) -> bool:
+        """Kernels that add in any order move a few values a little. False if there is more, which hides any fault."""
+        found = self._gaps(run, replace(again, states={0: start} | again.states))
+        self.noise |= {(gap.step, gap.name): NARROW.sensitivity * gap.share for gap in found}
+        return not found or median(gap.share for gap in found if gap.step == found[0].step) <= SLIGHT
 
     def explore(self) -> None:
         count = len(self.job.batches)
@@ -139,10 +140,8 @@ class ResumeCheck(RunsCheck):
     def _saving_changes_nothing(self, saved: ResumedRun) -> bool:
         what = "saved, against never saved"
         found = self._gaps(self._from_the_start(())[1], saved)
-        if self._beyond_noise(found):
-            self._learn_noise(self._from_the_start(self.stops)[1], saved, saved.states[0])
-        faulty, noise, self.noise = self._beyond_noise(found), self.noise, {}
-        if noise and (not faulty or first_of(faulty).step <= self.stops[0]):
+        faulty = self._beyond_noise(found)
+        if faulty and self._beyond_noise(self._gaps(self._from_the_start(self.stops)[1], saved)):
             detail = "two runs of build differ, even from the same seeds."
             self.ledger.not_judged("whether saving changes the run", Reason.RANDOM, detail)
             return False
@@ -185,29 +184,26 @@ class ResumeCheck(RunsCheck):
 
             lost, found = _lost(run.states[stop], saved.after_saving[stop]), self._gaps(run, saved)
             new: list[str] | None = []
+            repeats = True
             if not (causes and mends(causes)):
                 new = [owner for owner in lost if owner not in causes]
                 if not mends(causes + new):
-                    self._learn_noise(resumed(causes + new), resumed(causes + new), kept.states[0])
-                    new = new if self.noise and mends(causes + new) else None
+                    repeats = self._learn_noise(resumed(causes + new), resumed(causes + new), kept.states[0])
+                    new = new if repeats and self.noise and mends(causes + new) else None
             del self.ledger.entries[first_entry]
-            if not (faulty := self._beyond_noise(found)):
-                self._enter_noisy(stop, run, found)
+            if not repeats:
+                self.ledger.not_judged(_label(stop), Reason.DOES_NOT_REPEAT, UNREPEATABLE)
                 continue
+            faulty = self._beyond_noise(found)
             self.enter(_label(stop), list(run.states)[1:], found, faulty)
+            if not faulty:
+                continue
+            gap = first_of([each for each in faulty if saved.states[each.step][each.name].kind == "weight"] or faulty)
             if new is None:
-                self._report_unexplained(stop, first_of(faulty), [*run.iterators, *lost])
+                self._report_unexplained(stop, gap, [*run.iterators, *lost])
             for owner in _needed(new, causes, mends) if new else ():
                 causes.append(owner)
-                self._report(stop, first_of(faulty), owner, lost[owner], run.states[stop], saved.after_saving[stop])
-
-    def _enter_noisy(self, stop: int, run: ResumedRun, found: list[Gap]) -> None:
-        """Kernels that add in any order move a few weights a little. More than that hides any fault."""
-        shares = sorted(gap.share for gap in found if gap.step == stop + 1)
-        if not shares or shares[len(shares) // 2] <= SLIGHT:
-            self.enter(_label(stop), list(run.states)[1:], found, [])
-        else:
-            self.ledger.not_judged(_label(stop), Reason.DOES_NOT_REPEAT, UNREPEATABLE)
+                self._report(stop, gap, owner, lost[owner], run.states[stop], saved.after_saving[stop])
 
     def _report(self, stop: int, gap: Gap, owner: str, names: list[str], loaded: Snapshot, saved: Snapshot) -> None:
         name = next((each for each in names if each in saved and each in loaded), names[0])
@@ -263,7 +259,10 @@ def check_resume(
     `build()` makes everything afresh, and returns three functions: `step(batch)`, `save(folder)` and `load(folder)`.
     `folder` is a temporary `Path`. The run makes one step for each of the `batches`, and stops at up to five points.
 
-    Weights, buffers, averages of the weights, the loss scale and later learning rates must agree. A finding names the
-    state that was lost in `data["state"]`, and restoring what the findings name has been seen to mend the run.
+    `build` may instead return a transformers `Trainer`, or Lightning's with the arguments of `fit`. These read their
+    own data, so `batches` only counts the steps: `range(4)`.
+
+    Weights, buffers, averages of the weights, optimizer state, the loss scale and later learning rates must agree.
+    A finding names what was lost in `data["state"]`. Restoring what the findings name has been seen to mend the run.
     """
     return ResumeCheck(Job.of(build, batches, least=2), max_seconds, name).run()

@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from kernelscope.checks.runs.frame import Job, Run
 from kernelscope.checks.runs.state import State
+from kernelscope.checks.runs.trainers import paused
 from kernelscope.checks.runs.values import Snapshot, Value
 from kernelscope.errors import UsageError
 
@@ -42,12 +43,21 @@ class ResumedRun(Run):
     iterators: list[str] = field(default_factory=list)  # their state cannot be read
 
 
-def _functions(built: Any) -> dict[str, Callable[[Any], Any]]:
+class _Functions(NamedTuple):
+    step: Callable[[Any], Any]
+    save: Callable[[Path], Any]
+    load: Callable[[Path], Any]
+
+    def roots(self) -> dict[str, Any]:
+        return self._asdict()
+
+
+def _functions(built: Any) -> _Functions:
     is_several = isinstance(built, tuple | list)
     if not (is_several and len(built) == 3 and all(map(callable, built))):
         given = f"({', '.join(type(each).__name__ for each in built)})" if is_several else f"a {type(built).__name__}"
-        raise UsageError(f"build must return three functions, (step, save, load), and returned {given}.")
-    return dict(zip(("step", "save", "load"), built, strict=True))
+        raise UsageError(f"build must return three functions, (step, save, load), or a Trainer. It returned {given}.")
+    return _Functions(*built)
 
 
 def _save(save: Callable[[Path], Any], folder: Path) -> None:
@@ -74,21 +84,21 @@ def _later_rates(state: State) -> Snapshot:
 def run_course(job: Job, course: Course) -> ResumedRun:
     run, start = ResumedRun(), course.start
     with run.recording(seed=start):
-        functions = _functions(job.build())
+        training = paused(built := job.build()) or _functions(built)
         if start:
             run.doing = "load"
-            functions["load"](shutil.copytree(course.folder / str(start), Path(mkdtemp()) / "checkpoint"))
+            training.load(shutil.copytree(course.folder / str(start), Path(mkdtemp()) / "checkpoint"))
             if course.carried:
-                run.state(**functions).restore(course.carried, course.folder / f"{start}.carried")
-        run.states[start] = run.state(**functions).snapshot()
+                run.state(**training.roots()).restore(course.carried, course.folder / f"{start}.carried")
+        run.states[start] = run.state(**training.roots()).snapshot()
         for count, batch in enumerate(job.batches[start:], start + 1):
             run.doing = f"step {count}"
-            functions["step"](batch)
-            run.states[count] = (state := run.state(**functions)).snapshot()
+            training.step(batch)
+            run.states[count] = (state := run.state(**training.roots())).snapshot()
             if count in course.saves:
                 run.doing = "save"
-                _save(functions["save"], (Path(mkdtemp()) if start else course.folder) / str(count))
-                run.after_saving[count] = (state := run.state(**functions)).snapshot()
+                _save(training.save, (Path(mkdtemp()) if start else course.folder) / str(count))
+                run.after_saving[count] = (state := run.state(**training.roots())).snapshot()
                 if course.carried and not start:
                     state.keep(course.carried, course.folder / f"{count}.carried")
         run.iterators = [name for name, each in state.named(Iterator) if not hasattr(each, "fileno")]

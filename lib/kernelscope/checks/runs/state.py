@@ -35,6 +35,9 @@ MAX_DEPTH = 6
 # What DDP, FSDP and torch.compile put into a weight's name.
 WRAPPERS = re.compile(r"\.(module|_orig_mod|_fsdp_wrapped_module)(?=\.)")
 
+# A trainer's own bookkeeping, such as its timers and logs, differs after any resume.
+TRAINERS = ("transformers.train", "accelerate.", "lightning.", "pytorch_lightning.")
+
 Put = Callable[[Any], object]
 
 
@@ -159,9 +162,12 @@ class State:
                 is_kept = has_weights and key not in holder._non_persistent_buffers_set
                 self._add_data(name, Slot(buffer, root.name, "buffer", put) if is_kept else Slot(buffer, name, put=put))
             entries = {key: item for key, item in entries.items() if not re.search("hook|^_parameters|^_modules", key)}
+        kind = _kind_of(holder)
+        if kind == "other" and any(each.__module__.startswith(TRAINERS) for each in type(holder).__mro__):
+            own = self.reached.mentioned if is_the_users(type(holder)) else ()
+            entries = {key: item for key, item in entries.items() if key in own}
         for key, item in entries.items():
             name = f"{node.name}.{key}"
-            kind = _kind_of(holder)
             owner = node.name if kind in ("schedule", "scale") else name
             self._add_data(name, Slot(item, owner, kind, partial(object.__setattr__, holder, key)))
 

@@ -22,6 +22,9 @@ from kernelscope.engine.verdict import percent
 FOLDED_SIZE = 8191
 ROWS_AT_ONCE = 16
 
+# A schedule in closed form and step by step gives rates this near.
+SAME_FLOAT = 1e-12
+
 Kind = Literal["weight", "gradient", "buffer", "optimizer", "schedule", "scale", "generator", "other"]
 
 
@@ -97,6 +100,8 @@ def error(value: Value | None, expected: Value | None) -> float:
         return size(ours - theirs) if 0 < largest < math.inf else largest
     if isinstance(ours, Tensor) or isinstance(theirs, Tensor):
         return math.inf
+    if type(ours) is type(theirs) is float and math.isclose(ours, theirs, rel_tol=SAME_FLOAT):
+        return 0
     return 0 if ours == theirs or (ours != ours and theirs != theirs) else math.inf
 
 
