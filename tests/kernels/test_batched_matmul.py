@@ -102,7 +102,7 @@ def test_opcheck(shapes):
     [
         (100, 4, torch.float32, 1, "kernelscope"),
         (2, 2, torch.float64, 1, "kernelscope"),
-        (2, 2, torch.float32, None, "aten"),
+        (2, 2, torch.float32, None, "kernelscope"),
         (100, 33, torch.float32, 1, "aten"),
         (100, 4, torch.bfloat16, 1, "aten"),
     ],

@@ -5,9 +5,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from kernelscope.kernels.batched_matmul import ops, products, routing
+from kernelscope.kernels.batched_matmul import eager, ops
 from kernelscope.kernels.batched_matmul.grain import SERIAL
 from kernelscope.kernels.batched_matmul.products import baddbmm, matmul
 from products_support import SIDES, product_ops, strided
@@ -16,10 +17,8 @@ BATCHES = st.lists(st.sampled_from([1, 2, 3, 5]), max_size=4) | st.sampled_from(
 
 
 @pytest.fixture
-def always_ours(monkeypatch):
-    """Calls that are quick to check would go to torch, and calibrating each shape would take half a second."""
-    monkeypatch.setattr(routing, "MIN_SCALAR_STEPS", 0)
-    monkeypatch.setattr(products, "_known_matmul", routing.plan_matmul)
+def one_thread():
+    """Calibrating each shape would take half a second."""
     torch.set_num_threads(1)
 
 
@@ -70,7 +69,7 @@ def test_the_product_and_both_gradients_agree_with_float64(portable, operands, g
         assert torch.equal(both[0 if of_a else 1], got)
 
 
-@pytest.mark.usefixtures("always_ours")
+@pytest.mark.usefixtures("one_thread")
 @settings(max_examples=100)
 @given(factors(vectors=True))
 def test_the_public_function_agrees_with_numpy_wherever_it_sends_the_call(operands):
@@ -94,7 +93,7 @@ def test_a_shared_matrix_gets_an_accurate_gradient_that_does_not_depend_on_the_t
     torch.testing.assert_close(serial.double(), (a.double().mT @ a.double()).sum(0), rtol=1e-6, atol=0)
 
 
-@pytest.mark.usefixtures("always_ours")
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize(
     "shapes",
     [((2, 2, 3), (2, 3, 2)), ((2, 1, 2, 3), (3, 3, 1)), ((3,), (2, 3, 2)), ((2, 2, 3), (3,)), ((2, 3), (0, 3, 2))],
@@ -107,7 +106,7 @@ def test_first_and_second_gradients_match_finite_differences(shapes):
     assert gradgradcheck(matmul, operands, check_fwd_over_rev=True)
 
 
-@pytest.mark.usefixtures("always_ours")
+@pytest.mark.usefixtures("one_thread")
 def test_a_factor_that_no_gradient_needs_may_change_in_place():
     leaf, b = torch.randn(5, 3, 3, requires_grad=True), torch.randn(3, 3)
     a = leaf + 0
@@ -117,7 +116,7 @@ def test_a_factor_that_no_gradient_needs_may_change_in_place():
     torch.testing.assert_close(leaf.grad, b.sum(1).expand(5, 3, 3))
 
 
-@pytest.mark.usefixtures("always_ours")
+@pytest.mark.usefixtures("one_thread")
 def test_the_gradient_of_a_transform_of_many_points_is_summed_accurately():
     points, transform = torch.full((30, 50_000, 3), 0.1), torch.randn(30, 3, 3, requires_grad=True)
     matmul(points, transform).sum().backward()
@@ -125,7 +124,7 @@ def test_the_gradient_of_a_transform_of_many_points_is_summed_accurately():
     torch.testing.assert_close(transform.grad, expected)
 
 
-@pytest.mark.usefixtures("always_ours")
+@pytest.mark.usefixtures("one_thread")
 def test_a_broadcast_is_not_written_out():
     a, b = torch.randn(300, 1, 4, 4), torch.randn(20, 4, 4)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
@@ -146,10 +145,9 @@ class Tagged(torch.Tensor):
         (torch.ones(500, 3, 3).as_subclass(Tagged), torch.ones(3, 3)),
         (torch.ones(500, 3, 3), torch.ones(3, 3).to_sparse()),
         (torch.ones(50, 64, 64), torch.ones(64, 64)),
-        (torch.ones(2, 2, 2), torch.ones(2, 2, 2)),
         (torch.ones(3), torch.ones(3)),
     ],
-    ids=["integers", "complex", "another device", "a subclass", "sparse", "large", "tiny", "no batch"],
+    ids=["integers", "complex", "another device", "a subclass", "sparse", "large", "no batch"],
 )
 def test_what_the_kernel_does_not_take_goes_to_torch(a, b):
     assert product_ops(lambda: matmul(a, b)) == product_ops(lambda: a @ b)
@@ -226,3 +224,85 @@ def test_an_exported_program_has_only_torchs_ops(strict):
         "aten.baddbmm.default",
         "aten.matmul.default",
     ]
+
+
+@pytest.mark.usefixtures("one_thread")
+@settings(max_examples=60)
+@given(factors(), st.sets(st.integers(0, 1), min_size=1))
+def test_an_eager_call_has_torchs_gradients(operands, trained):
+    operands = [operand.double().requires_grad_(index in trained) for index, operand in enumerate(operands)]
+    got, expected = matmul(*operands), torch.matmul(*operands)
+    leaves, grad = [operands[index] for index in trained], torch.randn_like(got)
+    torch.testing.assert_close(*(torch.autograd.grad(output, leaves, grad) for output in (got, expected)))
+
+
+@pytest.mark.parametrize("trained", range(3))
+def test_a_repeated_call_and_its_backward_pass_leave_python_out(trained):
+    operands = [torch.randn(4, 3, 3, requires_grad=index == trained) for index in range(3)]
+    baddbmm(*operands)
+    got = eager.repeat(2, 0.5, None, *operands[1:], operands[0])
+    expected = torch.baddbmm(*operands, beta=2, alpha=0.5)
+    assert not isinstance(got.grad_fn, torch.autograd.function.BackwardCFunction)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out, operands[trained], got.detach()) for out in (got, expected)))
+
+
+def dual_tangent(product, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(product(forward_ad.make_dual(x, x), x)).tangent
+
+
+def under(mode):
+    def run(product, x):
+        with mode():
+            return product(x, x)
+
+    return run
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        output = func(*args, **(kwargs or {}))
+        return 2 * output if "matmul" in str(func) else output
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        under(lambda: torch.autocast("cpu", torch.bfloat16)),
+        under(torch.inference_mode),
+        under(Doubling),
+        dual_tangent,
+        lambda product, x: product(x.as_subclass(Tagged), x),
+        lambda product, x: product(torch._neg_view(x), x),
+        lambda product, x: torch.vmap(product)(x[None], x[None]),
+        lambda product, x: torch.func.grad(lambda y: product(y, x).sum())(x),
+        lambda product, x: make_fx(lambda y: product(y, y))(x)(x + 1),
+        lambda product, x: torch.jit.trace(lambda y: product(y, y), x)(x + 1),
+        lambda product, x: product(x.long(), x.long()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_sizes_that_were_seen_before_do_not_get_round_a_mode(use):
+    x = torch.randn(4, 3, 3)
+    matmul(x, x)
+    got, expected = use(matmul, x), use(torch.matmul, x)
+    assert type(got) is type(expected)
+    torch.testing.assert_close(got, expected)
+
+
+def test_a_factor_that_changes_before_the_backward_pass_is_refused():
+    a, b = torch.randn(4, 3, 3, requires_grad=True), torch.randn(4, 3, 3)
+    product = matmul(a, b)
+    b.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_the_answer_is_the_same_where_the_python_module_cannot_be_built(monkeypatch):
+    monkeypatch.setattr(eager, "repeat", lambda *_: None)
+    monkeypatch.setattr(eager, "_load", eager._load.__wrapped__)
+    monkeypatch.setattr(eager, "SOURCE", "batched_matmul/for_compile.py")
+    x = torch.randn(4, 3, 3)
+    with pytest.warns(UserWarning, match="microseconds"):
+        torch.testing.assert_close(baddbmm(x, x, x), x + x @ x)

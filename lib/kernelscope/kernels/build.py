@@ -13,11 +13,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import filelock
@@ -76,7 +80,7 @@ def build_key(source: str, portable: bool = False) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _compile(source: str, portable: bool, libraries: Sequence[str], library: Path) -> None:
+def _compile(source: str, portable: bool, options: Sequence[str], library: Path) -> None:
     command, torch_folder = _command(portable), Path(torch.__file__).parent
     if not shutil.which(command[0]):
         raise KernelError(
@@ -84,15 +88,15 @@ def _compile(source: str, portable: bool, libraries: Sequence[str], library: Pat
             "or set CXX to one. Investigating your own function needs no compiler."
         )
     print(
-        f"kernelscope is building {Path(source).name} for this machine, once. It takes some seconds.", file=sys.stderr
+        f"kernelscope is building {Path(source).name} for this machine, once. It takes up to half a minute.",
+        file=sys.stderr,
     )
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
         output = Path(folder, library.name)
         command += [f"-I{torch_folder / 'include'}", str(KERNELS / source), "-o", str(output)]
         # conda keeps torch's headers and libraries at the top of the environment.
         command += ["-idirafter", str(Path(sys.prefix, "include"))]
-        command += [f"-L{torch_folder / 'lib'}", f"-L{Path(sys.prefix, 'lib')}", "-ltorch_cpu"]
-        command += [f"-l{name}" for name in libraries]
+        command += [f"-L{torch_folder / 'lib'}", f"-L{Path(sys.prefix, 'lib')}", "-ltorch_cpu", *options]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=BUILD_SECONDS)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
@@ -120,24 +124,46 @@ def _turn_to_build(library: Path) -> Iterator[None]:
         lock.release()
 
 
+def _library(source: str, key: str) -> Path:
+    return cache_folder() / "kernels" / f"{Path(source).stem}-{key}.so"
+
+
+@contextmanager
+def _built(source: str, portable: bool, options: Sequence[str], library: Path) -> Iterator[None]:
+    """Builds the library if it is missing, for the block to load."""
+    require_posix("Building kernelscope's own kernels", KernelError)
+    require_torch("Building kernelscope's own kernels", STABLE_ABI_SINCE, KernelError)
+    try:
+        if not _is_whole(library):
+            with _turn_to_build(library):
+                if not _is_whole(library):
+                    _compile(source, portable, options, library)
+        yield
+    except (OSError, ImportError, subprocess.TimeoutExpired) as error:
+        raise KernelError(
+            f"{source} could not be built or loaded in {library.parent}: {error.__cause__ or error}. "
+            f"Delete that folder, or set {CACHE_VARIABLE} to another."
+        ) from None
+
+
 @cache
 def load(source: str, portable: bool = False, libraries: tuple[str, ...] = ()) -> Any:
     """The ops of a C++ file, whose path is absolute or starts from this folder. It is linked with `libraries`.
 
     `portable` gives the build that Arm gets, in a namespace of its own.
     """
-    require_posix("Building kernelscope's own kernels", KernelError)
-    require_torch("Building kernelscope's own kernels", STABLE_ABI_SINCE, KernelError)
-    library = cache_folder() / "kernels" / f"{Path(source).stem}-{build_key(source, portable)}.so"
-    try:
-        if not _is_whole(library):
-            with _turn_to_build(library):
-                if not _is_whole(library):
-                    _compile(source, portable, libraries, library)
+    library = _library(source, build_key(source, portable))
+    with _built(source, portable, [f"-l{name}" for name in libraries], library):
         torch.ops.load_library(library)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise KernelError(
-            f"{source} could not be built or loaded in {library.parent}: {error.__cause__ or error}. "
-            f"Delete that folder, or set {CACHE_VARIABLE} to another."
-        ) from None
     return getattr(torch.ops, _namespace(portable))
+
+
+def load_module(source: str, uses: str) -> ModuleType:
+    """A C++ file as a Python module, linked with the loaded file `uses`. It may use all of torch's C++ API."""
+    library = _library(source, f"{build_key(source)}-{build_key(uses)}-{sys.implementation.cache_tag}")
+    options = ["-std=c++20", f"-I{sysconfig.get_path('include')}", "-lc10", "-ltorch_python"]
+    if sys.platform == "darwin":
+        options += ["-undefined", "dynamic_lookup"]
+    with _built(source, False, [*options, str(_library(uses, build_key(uses)).absolute())], library):
+        loader = ExtensionFileLoader(Path(source).stem, str(library))
+        return module_from_spec(ModuleSpec(loader.name, loader, origin=loader.path))

@@ -3,12 +3,9 @@
 
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <tuple>
-#include <vector>
 
 #include "matmul_batches.h"
+#include "matmul_ops.h"
 
 namespace {
 
@@ -126,6 +123,31 @@ Tensor run(const Product& product, ScalarType type) {
   return result;
 }
 
+Product gradient_product(const Tensor& grad, const Tensor& other, Shape shape, bool of_a, double alpha, int64_t grain) {
+  const Operand incoming(grad), transposed(other, true);
+  const Product product = {{}, of_a ? incoming : transposed, of_a ? transposed : incoming, shape, 0, alpha, grain};
+  product.check_operands();
+  bool fits = shape.size() >= 2 && size_at(shape, 2) == product.a.size(2) && size_at(shape, 1) == product.b.size(1);
+  for (size_t back = 3; back <= shape.size(); ++back) {
+    fits &= size_at(shape, back) == 1 || size_at(shape, back) == product.size(back);
+  }
+  STD_TORCH_CHECK(fits, "shape must be that of an operand of the product");
+  return product;
+}
+
+template <typename T>
+void run_both(const Job<T>& first, const Job<T>& second) {
+  if (first.is_plain() && second.is_plain() && first.batch.first.count == second.batch.first.count) {
+    multiply_batches(first.batch, second.batch, first.grain);
+  } else {
+    first.run(), second.run();
+  }
+}
+
+}  // namespace
+
+namespace KERNELSCOPE_NAMESPACE::products {
+
 Tensor baddbmm(const Tensor& input, const Tensor& batch1, const Tensor& batch2, double beta, double alpha,
                int64_t grain) {
   const Operand added(input), a(batch1), b(batch2);
@@ -152,34 +174,11 @@ Tensor matmul(const Tensor& a, const Tensor& b, int64_t grain) {
   return run(product, common_type(a, b));
 }
 
-// The gradient of alpha * (a @ b) by a, if `of_a`, or else by b. `shape` is that operand's, and `other` is the other.
-Product gradient_product(const Tensor& grad, const Tensor& other, Shape shape, bool of_a, double alpha, int64_t grain) {
-  const Operand incoming(grad), transposed(other, true);
-  const Product product = {{}, of_a ? incoming : transposed, of_a ? transposed : incoming, shape, 0, alpha, grain};
-  product.check_operands();
-  bool fits = shape.size() >= 2 && size_at(shape, 2) == product.a.size(2) && size_at(shape, 1) == product.b.size(1);
-  for (size_t back = 3; back <= shape.size(); ++back) {
-    fits &= size_at(shape, back) == 1 || size_at(shape, back) == product.size(back);
-  }
-  STD_TORCH_CHECK(fits, "shape must be that of an operand of the product");
-  return product;
-}
-
 Tensor matmul_gradient(const Tensor& grad, const Tensor& other, std::vector<int64_t> shape, bool of_a, double alpha,
                        int64_t grain) {
   return run(gradient_product(grad, other, shape, of_a, alpha, grain), common_type(grad, other));
 }
 
-template <typename T>
-void run_both(const Job<T>& first, const Job<T>& second) {
-  if (first.is_plain() && second.is_plain() && first.batch.first.count == second.batch.first.count) {
-    multiply_batches(first.batch, second.batch, first.grain);
-  } else {
-    first.run(), second.run();
-  }
-}
-
-// Both gradients, for the price of one dispatch.
 std::tuple<Tensor, Tensor> matmul_gradients(const Tensor& grad, const Tensor& a, const Tensor& b, double alpha,
                                             int64_t grain) {
   const Product by_a = gradient_product(grad, b, a.sizes(), true, alpha, grain);
@@ -194,7 +193,7 @@ std::tuple<Tensor, Tensor> matmul_gradients(const Tensor& grad, const Tensor& a,
   return {of_a, of_b};
 }
 
-}  // namespace
+}  // namespace KERNELSCOPE_NAMESPACE::products
 
 // Each product has two names. Python gives the first a gradient, at a cost on every call that the second avoids.
 #define BADDBMM "(Tensor input, Tensor batch1, Tensor batch2, float beta, float alpha, int grain) -> Tensor"
@@ -210,6 +209,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(KERNELSCOPE_NAMESPACE, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(KERNELSCOPE_NAMESPACE, CPU, m) {
+  using namespace KERNELSCOPE_NAMESPACE::products;
   m.impl("baddbmm", TORCH_BOX(&baddbmm));
   m.impl("baddbmm_no_grad", TORCH_BOX(&baddbmm));
   m.impl("matmul", TORCH_BOX(&matmul));

@@ -1,15 +1,14 @@
-"""The C++ file's ops, with what autograd and torch.compile must know about them."""
+"""The C++ file's ops, for torch.compile, the profiler and dispatch modes. Plain eager calls take `eager` instead."""
 
 import threading
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelscope.kernels import build
-from kernelscope.kernels.batched_matmul.grain import Operator
 from kernelscope.kernels.batched_matmul.routing import needs_torch
 
 SOURCE = "batched_matmul/batched_matmul.cpp"
@@ -37,23 +36,9 @@ def _register(portable: bool) -> Any:
         torch.library.register_fake(op.default, lambda a, b, grain: _empty_product(a, b))
     torch.library.register_fake(ops.matmul_gradient.default, lambda grad, other, shape, *_: grad.new_empty(shape))
     torch.library.register_fake(ops.matmul_gradients.default, _empty_gradients)
-    torch.library.register_autograd(ops.baddbmm.default, Baddbmm.backward, setup_context=partial(_save_baddbmm, ops))
-    torch.library.register_autograd(ops.matmul.default, Matmul.backward, setup_context=partial(_save_matmul, ops))
+    torch.library.register_autograd(ops.baddbmm.default, _baddbmm_backward, setup_context=partial(_save_baddbmm, ops))
+    torch.library.register_autograd(ops.matmul.default, _matmul_backward, setup_context=partial(_save_matmul, ops))
     return ops
-
-
-class Direct(NamedTuple):
-    """The ops of this processor's build, without a gradient and without the layers of Python around them."""
-
-    namespace: Any
-    baddbmm: Operator
-    matmul: Operator
-
-
-@cache
-def direct() -> Direct:
-    ops = load()
-    return Direct(ops, ops.baddbmm_no_grad.default._op, ops.matmul_no_grad.default._op)
 
 
 def _empty_product(a: Tensor, b: Tensor) -> Tensor:
@@ -64,46 +49,26 @@ def _empty_gradients(grad: Tensor, a: Tensor, b: Tensor, alpha: float, grain: in
     return grad.new_empty(a.shape), grad.new_empty(b.shape)
 
 
-class Baddbmm(torch.autograd.Function):
-    """For eager calls, where it costs less than the gradient that is registered with the op."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        ops = direct()
-        _save_baddbmm(ops.namespace, ctx, inputs)
-        return ops.baddbmm(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        of_input = None
-        if ctx.needs_input_grad[0]:
-            of_input = grad if ctx.input_shape == grad.shape else grad.sum_to_size(ctx.input_shape)
-            if ctx.beta != 1:
-                of_input = of_input * ctx.beta
-        return of_input, *_gradients(ctx, grad), None, None, None
+def _baddbmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    of_input = None
+    if ctx.needs_input_grad[0]:
+        of_input = grad if ctx.input_shape == grad.shape else grad.sum_to_size(ctx.input_shape)
+        if ctx.beta != 1:
+            of_input = of_input * ctx.beta
+    return of_input, *_gradients(ctx, grad), None, None, None
 
 
-class Matmul(torch.autograd.Function):
-    """As `Baddbmm`."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        ops = direct()
-        _save_matmul(ops.namespace, ctx, inputs)
-        return ops.matmul(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad), None
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(ctx, grad), None
 
 
-def _save_baddbmm(ops: Any, ctx: Any, inputs: Sequence[Any], output: Tensor | None = None) -> None:
+def _save_baddbmm(ops: Any, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     input, batch1, batch2, beta, alpha, grain = inputs
     ctx.input_shape, ctx.beta = input.shape, beta
     _save_factors(ops, ctx, batch1, batch2, alpha, grain)
 
 
-def _save_matmul(ops: Any, ctx: Any, inputs: Sequence[Any], output: Tensor | None = None) -> None:
+def _save_matmul(ops: Any, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     a, b, grain = inputs
     _save_factors(ops, ctx, a, b, 1.0, grain)
 

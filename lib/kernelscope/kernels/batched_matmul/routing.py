@@ -22,12 +22,6 @@ MAX_TRANSFORM_SIDE = 8
 # Below this M·K·N torch runs a scalar loop, which even the portable build beats.
 TORCH_SCALAR_LIMIT = 400
 
-# A call of fewer scalar steps, K + 2 for each output, or of fewer products and multiply-adds through BLAS, is over in
-# torch before a custom op is dispatched.
-MIN_SCALAR_STEPS = 2048
-MIN_BLAS_BATCH = 16
-MIN_BLAS_WORK = 131_072
-
 CAN_BUILD = has_torch(STABLE_ABI_SINCE)
 HAS_AVX = machine.cpu_capability().startswith("AVX")
 
@@ -35,23 +29,13 @@ HAS_AVX = machine.cpu_capability().startswith("AVX")
 class Plan(NamedTuple):
     shape: Shape
     batch: int
-    tiny: bool
 
 
 def _plan(shape: Shape, batch: int, dtype: torch.dtype) -> Plan | None:
-    m, k, n = shape
-    if not beats_torch(shape, dtype):
+    # An exported program must run without kernelscope. In torch 2.10, is_exporting() is true in any compilation.
+    if is_compiling() and (not CAN_BUILD or torch.compiler._is_exporting_flag):
         return None
-    if is_compiling():
-        # An exported program must run without kernelscope. In torch 2.10, is_exporting() is true in any compilation.
-        if not CAN_BUILD or torch.compiler._is_exporting_flag:
-            return None
-        tiny = False  # a test of the batch's size would tie the graph to it
-    elif m * k * n < TORCH_SCALAR_LIMIT:
-        tiny = batch * m * n * (k + 2) < MIN_SCALAR_STEPS
-    else:
-        tiny = batch < MIN_BLAS_BATCH and batch * m * k * n < MIN_BLAS_WORK
-    return Plan(shape, batch, tiny)
+    return Plan(shape, batch) if beats_torch(shape, dtype) else None
 
 
 def beats_torch(shape: Shape, dtype: torch.dtype = torch.float32) -> bool:
