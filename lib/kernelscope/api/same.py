@@ -31,6 +31,11 @@ def _share(tolerance: object) -> float:
     return float(tolerance)
 
 
+def _runnable(side: Any) -> Any:
+    """An exported program refuses to be called, but its module does not."""
+    return side.module() if type(side).__name__ == "ExportedProgram" else side
+
+
 def _calls(sides: Sides, args: Any, kwargs: Mapping[str, Any] | None, examples: Any) -> list[Call]:
     if not isinstance(examples, list | tuple | None) or not all(isinstance(e, list | tuple) for e in examples or ()):
         raise UsageError("examples must be a list of tuples of arguments, such as [(x,), (y,)].")
@@ -94,6 +99,7 @@ def run_same(
     *,
     finds_every_cause: bool = False,
 ) -> Result:
+    reference, candidate = _runnable(reference), _runnable(candidate)
     if not callable(candidate):
         raise UsageError(f"The candidate must be a function or a module, not a {type(candidate).__name__}.")
     check, options = Same, dict[str, Any](tolerance=_share(tolerance))
@@ -124,6 +130,7 @@ def record(
     The file has the outputs and gradients, the same in float64, what passes between the modules, and what rounding does
     to each. It has no code and no weights. It replaces an earlier recording, and no other file.
     """
+    fn = _runnable(fn)
     call, name, tensors = as_call(fn, args, kwargs), name_of(fn), list[Any]()
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"path must be a file's name, not a {type(path).__name__}.")

@@ -249,6 +249,21 @@ class MarkedMemory(Mode):
         return output
 
 
+class Allocations(Mode):
+    """Gives the caller of `torch.empty`, `torch.zeros` and their kin what `change` makes of the new tensor."""
+
+    NAMES = re.compile(r"(new_)?(empty|zeros)(_like|_strided)?$")
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.change = change
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = op(*args, **(kwargs or {}))
+        is_new = self.NAMES.match(_name(op)) and "out" not in (kwargs or {})
+        return self.change(output) if is_new and is_dense(output) and output.numel() else output
+
+
 class UnnamedTensors:
     """Tensors that an op meets although no name leads to them. Each gets new memory before the op can write to it."""
 

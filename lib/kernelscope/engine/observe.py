@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import attention
 
-from kernelscope.call.dispatch import MarkedMemory, OpWatcher, SameDraws, eagerly
+from kernelscope.call.dispatch import Allocations, MarkedMemory, OpWatcher, SameDraws, eagerly
 from kernelscope.call.operands import Operand
 from kernelscope.call.sites import from_the_top, site_of_exception
 from kernelscope.call.subject import Fresh, Subject
@@ -20,7 +20,7 @@ from kernelscope.call.tensors import held_tensors, is_inexact, leaves, twin, wid
 from kernelscope.call.transformers import is_cache
 from kernelscope.engine.compare import magnitude
 from kernelscope.engine.observation import Observation, Observer, shared_memory
-from kernelscope.engine.placement import Geometry, Guarded
+from kernelscope.engine.placement import GUARD_VALUE, OTHER_GUARD_VALUE, Geometry, Guarded
 from kernelscope.engine.variant import Ref, Variant
 from kernelscope.errors import describe_exception
 from kernelscope.measure.devices import CPU, is_device_fault
@@ -43,6 +43,8 @@ MANY_OPS = 100
 # gradient is then kept as so many sums, to each of which every so-manyth element is added. The number is a prime.
 HEAVY_BYTES = 32 * 2**20
 SUMS = 65_521
+
+ALLOCATED = Ref("stored", "", "a tensor that it allocates")
 
 Around = Callable[[], AbstractContextManager[Any]]
 
@@ -156,7 +158,7 @@ class _Run:
     ) -> Tensor:
         if geometry is None or not values.numel():
             return twin(values, device)
-        guarded = Guarded(values, geometry, device)
+        guarded = Guarded(values, geometry, device, OTHER_GUARD_VALUE if ref == ALLOCATED else GUARD_VALUE)
         self.guards.append((ref, guarded))
         if self.options.on_guarded:
             self.options.on_guarded(ref, guarded)
@@ -220,6 +222,8 @@ class _Run:
                     modes.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
             if self.marks_memory:
                 modes.enter_context(MarkedMemory(self.options.fill))
+            if self.variant.guards_new_memory(self.subject):
+                modes.enter_context(Allocations(lambda new: self._lay_out(ALLOCATED, new, Geometry(new.stride()))))
             modes.enter_context(self.options.around())
             yield
 

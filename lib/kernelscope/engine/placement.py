@@ -14,6 +14,9 @@ GUARD_BYTES = 4096
 # Fits every dtype. Not NaN or zero, which many a stray write would leave as they are.
 GUARD_VALUE = 91
 
+# Around what the call allocates. A loop that runs too far copies the guard of its input there.
+OTHER_GUARD_VALUE = 57
+
 
 class Geometry(NamedTuple):
     strides: Strides
@@ -47,8 +50,10 @@ def contiguous(shape: Sequence[int]) -> Geometry:
 class Guarded:
     """Values in a layout, with a known value in every gap and on both sides."""
 
-    def __init__(self, values: Tensor, geometry: Geometry, device: torch.device | None = None) -> None:
-        self.shape, self.geometry = values.shape, geometry
+    def __init__(
+        self, values: Tensor, geometry: Geometry, device: torch.device | None = None, fill: int = GUARD_VALUE
+    ) -> None:
+        self.shape, self.geometry, self.fill = values.shape, geometry, fill
         reach = sum((size - 1) * stride for size, stride in zip(values.shape, geometry.strides, strict=True)) + 1
         band = GUARD_BYTES // values.element_size()
         # Room for a kernel that takes an expanded tensor for a dense one.
@@ -59,7 +64,7 @@ class Guarded:
         has_gaps = reach != values.numel() or bool(geometry.expanded_dims(values.shape))
         self.guards = [self.memory] if has_gaps else [self.memory[:start], self.memory[start + reach :]]
         for guard in self.guards:
-            guard.fill_(GUARD_VALUE)
+            guard.fill_(fill)
         # The storage starts after the first guard band, so that the storage offset is the layout's own.
         storage = self.memory.untyped_storage()[GUARD_BYTES:]
         self.tensor = self.memory.new_empty(0).set_(storage, geometry.offset, self.shape, geometry.strides)
@@ -67,7 +72,7 @@ class Guarded:
 
     def stray_writes(self, *, keep_values: bool = False) -> int:
         """How many elements outside the tensor have changed. Unless told to keep them, it may overwrite its values."""
-        expected, guards = self.memory.new_empty(()).fill_(GUARD_VALUE), self.guards
+        expected, guards = self.memory.new_empty(()).fill_(self.fill), self.guards
         if len(guards) == 1:
             guards = [self.memory.clone() if keep_values else self.memory]
             guards[0].as_strided(self.shape, self.geometry.strides, self.start)[self.geometry.own_elements] = expected

@@ -99,6 +99,10 @@ class Variant:
         """Entered around the whole run, with its backward pass."""
         return nullcontext()
 
+    def guards_new_memory(self, subject: Subject) -> bool:
+        """Whether the tensors that the call allocates get guard bands too."""
+        return False
+
     def observes(self, ref: Ref) -> bool:
         """Whether that value must agree at all."""
         return True

@@ -8,7 +8,17 @@ import torch
 
 from kernelscope.engine import judge as judging
 from kernelscope.engine.compare import Errors
-from kernelscope.engine.judge import FEW_JITTER_RUNS, GROSS, JITTER_RUNS, Judge, differences_of, slight, tolerance_of
+from kernelscope.engine.judge import (
+    FEW_JITTER_RUNS,
+    FLOAT32_EPS,
+    GROSS,
+    JITTER_RUNS,
+    NARROW,
+    Judge,
+    differences_of,
+    slight,
+    tolerance_of,
+)
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import Compared, Reference
 from kernelscope.engine.variant import Ref
@@ -27,10 +37,20 @@ WITHIN_REACH = 300
 # In a dtype that the user has not asked for, each step of a plain formula may round. So many units pass there.
 ULPS_IN_ANOTHER_DTYPE = 16
 
+# A 16-bit example hides errors of a few percent, which show once it is widened. A kernel may still round to 16 bits
+# where no op is seen, so this many units of those pass.
+ULPS_IN_A_WIDER_DTYPE = 1
+
 # Among very many equal values, one nudge may leave two equal.
 NUDGES = 2
 
-RANDOM = "both sides draw random numbers, and not the same ones. Compare them in eval mode, or pass the noise in."
+RANDOM = "the reference draws random numbers, and the candidate not the same. Use eval mode, or pass the noise in."
+
+
+def _narrows(judge: Judge["Side"], side: "Side") -> bool:
+    """Whether one of its ops makes 16-bit floats from wider ones."""
+    watched = judge.reference(side, Options(eager=True))
+    return not isinstance(watched, Reference) or watched.seen.eps > FLOAT32_EPS
 
 
 def allowed(judge: Judge["Side"], side: "Side", reference: Reference["Side"], ref: Ref) -> float:
@@ -39,13 +59,13 @@ def allowed(judge: Judge["Side"], side: "Side", reference: Reference["Side"], re
     if not scale.eps:
         return share
     unit, eps = next(((unit, eps) for own, unit, eps in side.terms.example if own == ref), (0, 0))
-    eps = max(judge.eps_of(ref, reference), eps)
-    ulps = tolerance_of(eps).rounding
+    own_eps = judge.eps_of(ref, reference)
+    eps, ulps = max(own_eps, eps), tolerance_of(max(own_eps, eps)).rounding
+    if own_eps < eps and ulps == NARROW.rounding and not _narrows(judge, side):
+        ulps = ULPS_IN_A_WIDER_DTYPE
     if side.dtypes:
         share = max(share, ULPS_IN_ANOTHER_DTYPE * torch.finfo(side.dtypes[1]).eps, judging.SLIGHT)
-    if (
-        scale.size <= ulps * eps * unit
-    ):  # it should be zero, and what stands there is rounding that a norm has scaled up
+    if scale.size <= ulps * eps * unit:  # it should be zero, and is rounding that a norm has scaled up
         share = max(share, slight(eps))
     scale = replace(scale, unit=max(scale.unit, unit) or 1)
     return max(share * scale.unit, scale.limit(ulps, eps))
@@ -75,7 +95,7 @@ def _beyond_jitter(judge: Judge["Side"], reference: Reference["Side"], errors: E
     return beyond(AS_ACCURATE / 2)
 
 
-def _moved(judge: Judge["Side"], reference: Reference["Side"], other: "Side") -> Errors:
+def moved(judge: Judge["Side"], reference: Reference["Side"], other: "Side") -> Errors:
     compared = judge.compared(reference, other, Options())
     return compared.errors if isinstance(compared, Compared) else {}
 
@@ -84,7 +104,7 @@ def _at_a_kink(judge: Judge["Side"], side: "Side", reference: Reference["Side"],
     """The values in which the reference jumps as far when its inputs are nudged, and in which the two then agree."""
     if side.nudge or side.terms.is_recorded or not side.terms.data or not any(map(math.isfinite, errors.values())):
         return set()
-    jumps = [_moved(judge, reference, replace(reference.variant, nudge=direction)) for direction in (1, -1)]
+    jumps = [moved(judge, reference, replace(reference.variant, nudge=direction)) for direction in (1, -1)]
     jumping = {ref for ref, error in errors.items() if error <= 2 * max(each.get(ref, 0) for each in jumps) < math.inf}
     differing = set(jumping)
     for nudge in range(1, 1 + NUDGES):
@@ -110,7 +130,7 @@ def verdict(judge: Judge["Side"], side: "Side", errors: Errors) -> Verdict:
     wrong = _beyond_jitter(judge, reference, errors)
     excused = [each for each in differences_of(errors, reference) if each.ref not in wrong]
     if wrong and judge.subject.behavior.draws:
-        random = _moved(judge, reference, replace(reference.variant, seed=1))
+        random = moved(judge, reference, replace(reference.variant, seed=1))
         if all(ref in random and math.isfinite(error) for ref, error in wrong.items()):
             return not_judged(Reason.RANDOM, RANDOM)
     if wrong := {ref: wrong[ref] for ref in wrong.keys() - _at_a_kink(judge, side, reference, wrong)}:

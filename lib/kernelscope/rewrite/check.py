@@ -1,13 +1,15 @@
 """The comparison of a candidate with its reference, in the frame of a check."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
+from torch.utils import _pytree as pytree
 
 from kernelscope.call.sites import Site
 from kernelscope.engine.cause import Cause
@@ -28,8 +30,8 @@ from kernelscope.results import ledger
 from kernelscope.results.ledger import Fault, Reason
 from kernelscope.rewrite import accuracy, findings, inputs, modules
 from kernelscope.rewrite.matching import Match, is_constant, match
-from kernelscope.rewrite.side import Side, Terms
-from kernelscope.rewrite.values import holds_data
+from kernelscope.rewrite.side import OtherCallFails, Side, Terms
+from kernelscope.rewrite.values import UNEVEN, holds_data
 from kernelscope.worker.runner import OutOfTime
 
 # A longer size is tried if, at a cost that grows with its square, it would take at most this share of the allowance.
@@ -40,6 +42,8 @@ CLOSER = 1.5
 
 NO_GRAD = "you called it under no_grad."
 NO_GRADIENT = "the candidate gives none, and your example asks for none."
+IN_PLACE = "it is written in place, and your example asks for none."
+ONLY_TENSORS = "only tensors that are passed as arguments are varied. Pass tensors, or give more examples."
 UNMATCHED = "the other side has no weight with the same values."
 BRIEF = "the call is large, so it got fewer sizes, no other dtype, and gradients on few inputs."
 CONSTANT = "zeros or one constant would have passed too. Use real weights and inputs, or a smaller tolerance."
@@ -53,12 +57,13 @@ class Same(Checking[Side]):
         super().__init__(examination)
         examination.known.was_looked_at = True  # a NaN that both sides give is no difference
         self.vary, subject = vary, self.subject
-        # A buffer of zeros that the call adds to must stay one.
-        buffers = [each for each in subject.arguments if each.path in subject.behavior.written]
-        data = (each for each in subject.arguments if not (each in buffers and is_constant(each.values)))
+        # An output buffer of zeros that the call adds to must stay one.
+        data = list(filter(holds_data, subject.arguments))
+        self.buffers = [each for each in data if each.path in subject.behavior.written and is_constant(each.values)]
         paths = tuple(each.path for each in subject.arguments)
-        terms = Terms(self.matched(), tuple(each.path for each in data if holds_data(each)), paths, tolerance)
+        terms = Terms(self.matched(), tuple(each.path for each in data if each not in self.buffers), paths, tolerance)
         self.example = self.usual = Side(terms=terms, is_candidate=True)
+        self.is_wrong_as_given = True  # until it has been seen to pass
         self.free: list[Dimension] = []
         self.passages: modules.Passages | None = None
 
@@ -86,6 +91,12 @@ class Same(Checking[Side]):
             self.ledger.not_judged("gradients", Reason.NOT_ASKED_FOR, NO_GRAD)
             return
         paths = [path for path in self.differentiable() if path in match.of_reference]
+        # An in-place kernel leaves autograd with a wrong picture of its argument, which matters only if that learns.
+        written = [each for each in subject.arguments if each.path in subject.behavior.written and each.path in paths]
+        if in_place := [each for each in written if not each.requires_grad and not subject.behavior.has_functions]:
+            what = f"the gradient of {some([each.name for each in in_place], 'tensor')}"
+            self.ledger.not_judged(what, Reason.NOT_ASKED_FOR, IN_PLACE)
+            paths = [path for path in paths if subject.operands[path] not in in_place]
         if unmatched := [
             subject.operands[path].name for path in match.unmatched if subject.operands[path].requires_grad
         ]:
@@ -97,7 +108,7 @@ class Same(Checking[Side]):
 
         def is_asked_for(path: str) -> bool:
             operand = subject.operands[path]
-            return operand.requires_grad and not gives_arrays and (operand.is_argument or not subject.is_in_eval_mode)
+            return operand.requires_grad and not gives_arrays and (operand.is_argument or not match.is_for_inference)
 
         missing = [ref.path for ref in theirs.forms if ref.kind == "gradient" and ref not in ours.forms]
         if dropped := [path for path in missing if not (is_asked_for(path) or ours.is_lost)]:
@@ -128,7 +139,7 @@ class Same(Checking[Side]):
         scales = tuple((ref, scale.unit, scale.eps) for ref, scale in main.expected.scales.items())
         self._measure(main)
         self.usual = replace(self.example, terms=replace(self.example.terms, example=scales))
-        is_wrong = self.verdict(self.example).status in FAULTS
+        is_wrong = self.is_wrong_as_given = self.verdict(self.example).status in FAULTS
         if is_wrong and self.vary:  # a failure needs its sizes, to be shrunk by
             self._find_dimensions()
         self.search.run([self.usual if is_wrong else self.example])
@@ -154,6 +165,10 @@ class Same(Checking[Side]):
         joint = [each for each in self.free if any(set(other.axes) < set(each.axes) for other in self.free)]
         free = [each for each in self.free if each not in joint]
         self.search.run(inputs.plan(subject, usual, free, main.seen, is_brief))
+        self.search.run(self._with_state_filled(main))
+        leaves = pytree.tree_flatten((subject.call.args, subject.call.kwargs))[0]
+        if not subject.arguments or any(isinstance(leaf, numpy.ndarray) for leaf in leaves):
+            self.ledger.not_judged("other sizes and values", Reason.UNSUPPORTED, ONLY_TENSORS)
         refused = {
             axis for each in self.search.tried if each.verdict.status == "refuses" for axis in each.variant.resized_axes
         }
@@ -161,6 +176,14 @@ class Same(Checking[Side]):
         self.search.run(side for each in joint for side in inputs.along(subject, usual, each, is_brief))
         for dimension in () if is_brief else free + joint:
             self._lengthen(usual, dimension)
+
+    def _with_state_filled(self, main: Reference[Side]) -> Iterator[Side]:
+        """A constant argument that is written is state, such as a momentum, if the reference reads it."""
+        for each in self.buffers:
+            label = f"{UNEVEN} in {each.name}"
+            side = replace(self.usual, family="values", change=UNEVEN, within=(each.path,), label=label)
+            if accuracy.moved(self.judge, main, side.reference()):
+                yield side
 
     def _cut_down(self) -> Side:
         """The example with its long dimensions shortened, to make the other inputs from, if it passes like that."""
@@ -245,7 +268,14 @@ class Same(Checking[Side]):
         if not variant.is_example and not self._is_accepted(variant):
             return not_judged(Reason.NOT_AN_INPUT, "the reference does not accept it.")
         verdict = self.judge.verdict(variant)
-        return replace(verdict, status="refuses") if verdict.status == "raises" and not variant.is_example else verdict
+        if verdict.status == "raises" and variant.family != "history":
+            return verdict if variant.is_example else replace(verdict, status="refuses")
+        if OtherCallFails.__name__ in verdict.classes:
+            return not_judged(Reason.NOT_AN_INPUT, "the candidate refuses the other call.")
+        # A fault that is accepted must not hide one that another kind of input shows.
+        if verdict.status in OF_VALUES and self.finds_every_cause and not self.is_wrong_as_given:
+            return replace(verdict, why=findings.symptom_of(Tried(variant, verdict)))
+        return verdict
 
     def is_common(self, variant: Side) -> bool:
         return variant.is_example or variant in self.search.left

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 # The smallest input's values are given if it has no more elements than this.
 MAX_QUOTED_ELEMENTS = 64
 
+# Fresh memory is filled with floats of 3e38, and a mean of a few of them is still beyond this.
+POISON = 1e33
+
 ADVICE = {
     "example": "Compare the two formulas on the smallest input.",
     "sizes": "Look at the masks, the loops' bounds and any size that is fixed in the code. Or refuse such sizes.",
@@ -58,6 +61,8 @@ def _in_words(check: "Same", tried: Tried[Side]) -> Verdict:
         return described(verdict, f"is given by the {'candidate' if own else 'reference'} only")
     if own != other and not math.isfinite(first.error):
         return described(verdict, f"is {_form(own)}, and the reference's is {_form(other)}")
+    if POISON < first.error < math.inf:
+        return described(verdict, "is off by over 1e33, the mark of memory that was never written")
     return verdict if math.isfinite(first.error) else described(verdict, "has NaN or infinity in other places")
 
 
@@ -122,6 +127,12 @@ def _advice(check: "Same", tried: Tried[Side]) -> str:
     return OF_A_GRADIENT if first.ref.is_gradient else ADVICE["example"] + IF_LOSSY * is_slight
 
 
+def symptom_of(tried: Tried[Side]) -> str:
+    """Without an op or a module, the kind of input tells one cause from another."""
+    family = tried.variant.family
+    return ":".join(filter(None, [tried.symptom[1].removesuffix(f":{family}"), family]))
+
+
 def of_group(check: "Same", group: Group[Side]) -> Fault:
     shown, subject, tile, where = group.showing[0], check.subject, 0, ""
     first, condition = shown, _condition(shown.variant)
@@ -144,8 +155,6 @@ def of_group(check: "Same", group: Group[Side]) -> Fault:
         shapes = join_words([f"{name} {tuple(shape)}" for name, shape in data["smallest"].items()])
         summary += f" The smallest input that shows it is {shapes}."
     when = When.AS_GIVEN if first.variant.is_example else When.ORDINARY
-    # Without an op or a module, the kind of input tells one cause from another.
-    why = ":".join(filter(None, [first.symptom[1], first.variant.family]))
     return findings.fault_of(
         check.name,
         check.examination,
@@ -153,7 +162,7 @@ def of_group(check: "Same", group: Group[Side]) -> Fault:
         when,
         summary=summary,
         advice=_advice(check, first),
-        why=why,
+        why=symptom_of(first),
         pattern=", ".join(filter(None, [pattern, where])),
         **data,
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.layouts.catalogue import CONTIGUOUS, LAYOUTS
@@ -14,9 +15,18 @@ from kernelscope.engine.dimensions.finder import Dimension, Dimensions
 from kernelscope.engine.dimensions.resizing import Cut
 from kernelscope.engine.observation import Observation
 from kernelscope.quantities import some
-from kernelscope.rewrite.matching import is_constant
+from kernelscope.rewrite.matching import Match, is_constant
 from kernelscope.rewrite.side import Side
-from kernelscope.rewrite.values import BEYOND_THE_RANGE, BOTH_SIGNS, CHANGES, UNEVEN, ZEROS
+from kernelscope.rewrite.values import (
+    BEYOND_THE_RANGE,
+    BOTH_SIGNS,
+    CHANGES,
+    IGNORED,
+    MASKED,
+    UNEVEN,
+    ZEROS,
+    hides_nothing,
+)
 
 # 1, primes, and each side of the usual tiles. A large call gets fewer.
 SIZES, FEW_SIZES = (1, 2, 3, 7, 16, 31, 33, 64, 67), (1, 7, 33)
@@ -82,6 +92,9 @@ def _sizes(subject: Subject, usual: Side, free: Sequence[Dimension], is_brief: b
         for cut, size in zip(sorted(usual.sizes, key=lambda cut: -cut.size), PRIMES, strict=False):
             odd = odd.at(cut.axes, min(size, 2 * cut.size + 1) if is_brief else size)
         yield odd
+        yield replace(
+            usual, family="sizes", label="sizes of 1 throughout", sizes=tuple(Cut(cut.axes, 1) for cut in usual.sizes)
+        )
 
 
 def _groups(subject: Subject, paths: Sequence[str]) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -92,22 +105,46 @@ def _groups(subject: Subject, paths: Sequence[str]) -> Iterator[tuple[tuple[str,
 
 def _values(subject: Subject, usual: Side) -> Iterator[Side]:
     """A lossy rewrite is made for a range of values, and is kept to it."""
-    usual, match = replace(usual, family="values"), usual.terms.match
+    usual = replace(usual, family="values")
     for change in CHANGES if usual.terms.tolerance else CHANGES | BEYOND_THE_RANGE:
         # A root or a norm has no gradient at zero.
         side = replace(usual, change=change, is_forward_only=usual.is_forward_only or change == ZEROS)
         for group, names in _groups(subject, usual.terms.data):
             yield replace(side, within=group, label=f"{change} in {names}")
-    if not any(is_inexact(each.values) for each in subject.operands.values()):
-        signed = [each.path for each in subject.arguments if each.values.dtype.is_signed and each.values.ndim]
-        is_indexing = any(map(INDEXING.search, subject.behavior.op_names))
-        for group, names in _groups(subject, [] if is_indexing else signed):
-            yield replace(usual, change=BOTH_SIGNS, within=group, label=f"{BOTH_SIGNS} in {names}")
-    # A new norm's weights are ones and zeros, which hide what is done with them.
-    weights = [each for each in subject.with_role("parameter") if each.path in match.of_reference]
-    even = tuple(each.path for each in weights if each.values.is_floating_point() and is_constant(each.values))
-    if even and not match.unmatched and not subject.is_in_eval_mode:
+    for change, operands in _other_tensors(subject, usual.terms.data):
+        for group, names in _groups(subject, [each.path for each in operands]):
+            yield replace(usual, change=change, within=group, label=f"{change} in {names}")
+    if even := _even_weights(subject, usual.terms.match):
         yield replace(usual, change=UNEVEN, within=even, label="uneven values in the weights that are constant")
+
+
+def _other_tensors(subject: Subject, data: Sequence[str]) -> Iterator[tuple[str, list[Operand]]]:
+    """The arguments that cannot hold any numbers, with a change that they can take."""
+    others, ops = [each for each in subject.arguments if each.path not in data], subject.behavior.op_names
+    whole = [
+        each for each in others if each.values.dtype.is_signed and each.values.ndim and not is_inexact(each.values)
+    ]
+    if not any(is_inexact(each.values) for each in subject.operands.values()) and not any(map(INDEXING.search, ops)):
+        yield BOTH_SIGNS, whole
+    if any(name.startswith("nll_loss") for name in ops):
+        labels = [each for each in whole if each.values.dtype == torch.int64 and not hides_nothing(each)]
+        yield IGNORED, [each for each in labels if each.values.shape[-1] > 1 and "mask" not in each.name][-1:]
+    yield MASKED, list(filter(hides_nothing, others))
+    scalars = [each for each in others if each.values.is_floating_point() and not each.values.ndim]
+    yield UNEVEN, [each for each in scalars if float(each.values) in (0, 1)]
+
+
+def _even_weights(subject: Subject, match: Match) -> tuple[str, ...]:
+    """A new norm's weights and statistics are ones and zeros, which hide what is done with them.
+
+    They stay as they are where the candidate may hold something that was computed from them.
+    """
+    shares_weights = any(own == other and not subject.operands[own].is_argument for own, other in match.operands)
+    if match.unmatched or (match.is_for_inference and (shares_weights or match.holds_more)):
+        return ()
+    weights = [each for each in subject.with_role("parameter", "buffer") if each.path in match.of_reference]
+    even = [each for each in weights if each.values.is_floating_point() and is_constant(each.values)]
+    return tuple(each.path for each in even if each.role == "parameter" or "running_" in each.name)
 
 
 def _layouts(subject: Subject, usual: Side, seen: Observation) -> Iterator[Side]:
@@ -138,8 +175,11 @@ def _histories(subject: Subject, usual: Side, free: Sequence[Dimension]) -> Iter
 
 
 def plan(subject: Subject, usual: Side, free: Sequence[Dimension], seen: Observation, is_brief: bool) -> list[Side]:
-    """All but the long sizes. `seen` is the reference's run on the example."""
-    planned = [*_sizes(subject, usual, free, is_brief), *_values(subject, usual), *_layouts(subject, usual, seen)]
+    """All but the long sizes. `seen` is the reference's run on the example.
+
+    Values come first, since a fault that is due to them may show at some sizes by chance.
+    """
+    planned = [*_values(subject, usual), *_sizes(subject, usual, free, is_brief), *_layouts(subject, usual, seen)]
     planned += _histories(subject, usual, free[:1] if is_brief else free)
     planned += () if is_brief or usual.terms.tolerance else _dtypes(subject, usual)
     return [side for side in planned if fits(subject, side)]

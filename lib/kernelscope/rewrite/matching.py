@@ -1,22 +1,27 @@
 """Which of the candidate's weights and outputs stand for which of the reference's."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from kernelscope.call.call import Call, Sides
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import same
 from kernelscope.call.walk import walk
-from kernelscope.engine.observation import Observation, workable
+from kernelscope.engine.observation import Observation
 from kernelscope.engine.variant import Ref
 
-# Two independent draws of weights lie 1.4 times their norm apart. Trained or rounded copies lie far closer.
-UNRELATED = 0.8
+# Two independent draws of n weights agree in their spread, and are uncorrelated, to within this many times 1 / √n.
+CHANCE = 5
+
+# That says nothing of fewer weights than this.
+FEW_WEIGHTS = 32
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -30,6 +35,8 @@ class Match:
     unmatched: tuple[str, ...] = ()  # the weights that only one side has
     differing: tuple[str, ...] = ()  # the candidate's weights that have a namesake with other values
     lends_weights: bool = False  # the two were initialised apart, so the candidate runs with the reference's
+    holds_more: bool = False  # the candidate has tensors that the reference lacks
+    is_for_inference: bool = False  # the reference is in eval mode
     only_lent: frozenset[str] = frozenset()  # those of its tensors that nothing but this loan changes
 
     @cached_property
@@ -76,6 +83,11 @@ def _held(subject: Subject, fn: Callable[..., Any] | None) -> list[Operand]:
     return [each for each in subject.operands.values() if id(each.holder) in nodes and not each.is_argument]
 
 
+def is_in_eval_mode(fn: Callable[..., Any] | None) -> bool:
+    modules = [node.value for node in walk(Call(fn, (), {})).of_type(nn.Module)] if fn is not None else []
+    return bool(modules) and not any(module.training for module in modules)
+
+
 def _form(operand: Operand) -> object:
     return operand.values.shape, operand.values.dtype, operand.role == "parameter"
 
@@ -88,15 +100,23 @@ def _namesakes(ours: Sequence[Operand], theirs: Sequence[Operand]) -> list[tuple
     return list(zip(ours, theirs, strict=True)) if is_in_order else pairs
 
 
+def _are_two_draws(ours: Tensor, theirs: Tensor) -> bool:
+    """Of one distribution. Weights that were transposed, permuted or negated on their way keep their norm exactly."""
+    a, b = (each.flatten().to("cpu", torch.float64) for each in (ours, theirs))
+    limit, spread = CHANCE / math.sqrt(len(a)), b.std()
+    gaps = (a.std() / spread).log(), (a.mean() - b.mean()) / (2 * spread), torch.corrcoef(torch.stack([a, b]))[0, 1]
+    return all(abs(gap) < limit for gap in gaps) and not math.isclose(a.norm(), b.norm(), rel_tol=1e-9)
+
+
 def _were_initialised_apart(pairs: Sequence[tuple[Operand, Operand]]) -> bool:
-    drawn = [(a.values, b.values) for a, b in pairs if a.role == "parameter" and not same(a.values, b.values)]
-    kept = [a for a, b in pairs if a.role == "parameter" and same(a.values, b.values) and not is_constant(a.values)]
-    if kept or not drawn or not all(a.is_floating_point() and not is_constant(a) for a, _ in drawn):
+    """Weights that were merged, scaled, trained or loaded into one side only are not."""
+    weights = [(a.values, b.values) for a, b in pairs if a.role == "parameter"]
+    drawn = [(a, b) for a, b in weights if not (is_constant(a) and same(a, b))]
+    if not drawn or any(same(a, b) or not a.is_floating_point() for a, b in drawn):
         return False
-    apart = sum(float((workable(a) - workable(b).to(a.device)).square().sum()) for a, b in drawn)
-    sizes = [sum(float(workable(pair[side]).square().sum()) for pair in drawn) for side in (0, 1)]
-    # Weights that were transposed, permuted or negated on their way keep their norm exactly.
-    return apart > UNRELATED**2 * max(sizes) and abs(sizes[0] - sizes[1]) > 1e-5 * sizes[0]
+    large = [(a, b) for a, b in drawn if a.numel() >= FEW_WEIGHTS]
+    large = large or [tuple(torch.cat([each.flatten() for each in side]) for side in zip(*drawn, strict=True))]
+    return all(_are_two_draws(a, b) for a, b in large)
 
 
 def match(subject: Subject) -> Match:
@@ -117,5 +137,7 @@ def match(subject: Subject) -> Match:
         unmatched=tuple(each.path for each in weights if each not in equal and each not in equal.values()),
         differing=tuple(own.path for own, _ in pairs if own not in equal and own.role != "captured"),
         lends_weights=lends,
+        holds_more=any(each not in equal for each in ours),
+        is_for_inference=is_in_eval_mode(sides.reference),
         only_lent=frozenset(each.path for each in equal if lends) - subject.behavior.written,
     )

@@ -16,7 +16,7 @@ from kernelscope.call.subject import Subject
 from kernelscope.call.walk import walk
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.judge import FEW_JITTER_RUNS, JITTER_RUNS
-from kernelscope.engine.observation import Form, Observation, workable
+from kernelscope.engine.observation import Form, Observation
 from kernelscope.engine.observe import Options, observe
 from kernelscope.engine.references import Reference
 from kernelscope.engine.trail import WATCHED_RUNS
@@ -28,7 +28,7 @@ from kernelscope.rewrite import modules
 from kernelscope.rewrite.check import Same
 from kernelscope.rewrite.matching import Match, inner_name
 from kernelscope.rewrite.saved import Saved, SavedPassage, SavedTensor, SavedValue, decoded
-from kernelscope.rewrite.side import Side
+from kernelscope.rewrite.side import Side, loosened
 
 T = TypeVar("T")
 
@@ -111,7 +111,7 @@ def _observed(seen: Observation, exact: Observation, subject: Subject, side: Sid
         return observe(subject, side, options)
     own, differentiated = exact if options.in_float64 else seen, subject.behavior.differentiated
     refs = [ref for ref in own.values if ref.kind != "gradient" or (options.backward and ref.path in differentiated)]
-    values = {ref: workable(own.values[ref]) if side.terms.tolerance else own.values[ref] for ref in refs}
+    values = {ref: loosened(own.values[ref]) if side.terms.tolerance else own.values[ref] for ref in refs}
     shared = own.shared if side.is_example else frozenset()
     return replace(own, values=values, forms={ref: own.forms[ref] for ref in refs}, shared=shared)
 
@@ -155,6 +155,7 @@ class AgainstRecording(Same):
             ),
             unmatched=tuple(each.path for each in others if each.role == "parameter"),
             differing=tuple(each.path for each in others if _key(each) in digests),
+            is_for_inference=self.subject.is_in_eval_mode,
         )
 
     def forms_of(self, side: Side, backward: bool = False) -> Observation:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernelscope.call.call import Call, Sides
+from kernelscope.call.dispatch import Allocations
 from kernelscope.call.subject import Subject
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
 from kernelscope.engine.compare import Errors
@@ -21,6 +22,7 @@ from kernelscope.engine.observe import folded
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import Verdict
+from kernelscope.errors import describe_exception
 from kernelscope.rewrite import accuracy
 from kernelscope.rewrite.matching import Match
 from kernelscope.rewrite.values import changed, drawn_like, generator_for, nudged
@@ -132,6 +134,12 @@ class Side(Resized):
             return next(each for each in LAYOUTS if each.name == self.layout).geometry(shape) or contiguous(shape)
         return contiguous(shape)
 
+    def guards_new_memory(self, subject: Subject) -> bool:
+        """A store without its mask writes beyond the kernel's own output. Guarded memory cannot grow."""
+        names = subject.behavior.op_names
+        allocates = any(map(Allocations.NAMES.match, names)) and not any("resize" in name for name in names)
+        return allocates and self.is_candidate and self.family == "sizes" and not subject.is_compiled
+
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         sides = call.fn
         assert isinstance(sides, Sides)
@@ -152,7 +160,7 @@ class Side(Resized):
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
         if self.terms.is_recorded and ref.kind != "output" and ref.path not in self.terms.arguments:
             return folded(value, RECORDED_SUMS)
-        return workable(value) if self.terms.tolerance else value  # a lossy rewrite may return a narrower float
+        return loosened(value) if self.terms.tolerance else value
 
     def translated(self, seen: Observation) -> Observation:
         match = self.terms.match
@@ -166,10 +174,26 @@ class Side(Resized):
         fields: dict[str, Any] = {
             name: renamed(getattr(seen, name)) for name in ("values", "forms", "kinds", "steps", "rounding", "incoming")
         }
-        return replace(seen, shared=frozenset(shared if self.is_example else ()), **fields)
+        return replace(seen, shared=frozenset(shared if self.is_example else ()), rounds_bytes=False, **fields)
 
     def closer_look(self, judge: Judge[Any], errors: Errors) -> Verdict:
         return accuracy.verdict(judge, self, errors)
+
+
+def loosened(value: Tensor) -> Tensor:
+    """For a lossy rewrite, which may return a narrower float, or an image that is a level off."""
+    return value.float() if value.dtype in (torch.uint8, torch.int8) else workable(value)
+
+
+class OtherCallFails(Exception):
+    """The call that only prepares or follows the one that is judged has refused its input."""
+
+
+def _make_other(call: Call) -> None:
+    try:
+        call()
+    except Exception as error:
+        raise OtherCallFails(describe_exception(error)) from None
 
 
 def _reseeded(seed: int, call: Call) -> Any:
@@ -191,7 +215,7 @@ def _other_values(call: Call) -> Callable[[Tensor], Tensor]:
 def _before_another(call: Call) -> Any:
     """The later call may overwrite the result, or what was kept for the backward pass."""
     later, output = call.map_tensors(_other_values(call)), call()
-    later()
+    _make_other(later)
     return output
 
 
@@ -202,7 +226,7 @@ def _after_other_values(call: Call) -> Any:
     with torch.no_grad():
         for tensor, values in zip(tensors, before, strict=True):
             tensor.copy_(other(values))
-        call()
+        _make_other(call)
         for tensor, values in zip(tensors, before, strict=True):
             tensor.copy_(values)
     return call()
@@ -216,5 +240,5 @@ def _after_another_size(call: Call, dims: set[tuple[torch.Size, int]], size: int
         return values
 
     with torch.no_grad():
-        call.map_tensors(other)()
+        _make_other(call.map_tensors(other))
     return call()

@@ -32,9 +32,25 @@ def _uniform(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> 
     return torch.rand(tuple(shape), generator=generator, dtype=torch.float32, device="cpu").to(like.device)
 
 
+def _real(values: Tensor) -> Tensor:
+    """The two parts of a complex number lie along a further dimension."""
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def _like(values: Tensor, real: Tensor) -> Tensor:
+    return (torch.view_as_complex(real.contiguous()) if values.is_complex() else real).to(values.dtype)
+
+
+def hides_nothing(operand: Operand) -> bool:
+    """Whether it is a mask that is all ones or all zeros."""
+    is_mask = operand.values.dtype == torch.bool or "mask" in operand.name.lower()
+    is_long_enough = operand.values.ndim > 0 and operand.values.shape[-1] > 1 and operand.values.numel() > 0
+    return is_mask and is_long_enough and is_constant(operand.values) and operand.values.flatten()[0] in (0, 1)
+
+
 def holds_data(operand: Operand) -> bool:
     """Whether any numbers would do there. Masks, labels, indices and single settings keep theirs."""
-    values = operand.values
+    values = _real(operand.values)
     if not values.is_floating_point() or values.element_size() < 2 or not values.ndim or not values.numel():
         return False
     is_binary = bool(((values == 0) | (values == 1)).all()) and not is_constant(values)
@@ -44,6 +60,8 @@ def holds_data(operand: Operand) -> bool:
 
 def drawn_like(values: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """New values of the same distribution and range. Repeated ones would hide a wrong index, and make ties."""
+    if values.is_complex():
+        return _like(values, drawn_like(_real(values), (*shape, 2), generator))
     known = workable(values).flatten()
     known = known[:: 1 + len(known) // 2**16].sort().values
     at = _uniform(shape, values, generator) * (len(known) - 1)
@@ -53,7 +71,8 @@ def drawn_like(values: Tensor, shape: Sequence[int], generator: torch.Generator)
 def nudged(values: Tensor, is_forward: bool, generator: torch.Generator) -> Tensor:
     """Off any kink or tie. Unlike jitter it moves zeros and whole numbers too."""
     step = max(NUDGE, 4 * torch.finfo(values.dtype).eps) * (magnitude(values) or 1) * (1 if is_forward else -1)
-    return (values + step * (2 * _uniform(values.shape, values, generator) - 1)).to(values.dtype)
+    real = _real(values)
+    return _like(values, real + step * (2 * _uniform(real.shape, real, generator) - 1))
 
 
 def _uneven(values: Tensor, noise: Tensor) -> Tensor:
@@ -69,6 +88,18 @@ def _with_zeros(values: Tensor, noise: Tensor) -> Tensor:
     zeros = noise < 0.25
     zeros[(0,) * max(1, values.ndim - 1)] = True
     return values.masked_fill(zeros, 0)
+
+
+def _with_end(values: Tensor, fill: float) -> Tensor:
+    """In the last quarter of the last dimension, as padding is."""
+    values = values.clone()
+    values[..., max(1, values.shape[-1] * 3 // 4) :] = fill
+    return values
+
+
+def _masking(values: Tensor, noise: Tensor) -> Tensor:
+    """A mask of float zeros is one that is added."""
+    return _with_end(values, 0 if values.any() else -MASKING if values.is_floating_point() else 1)
 
 
 def _unit(values: Tensor) -> Tensor:
@@ -92,8 +123,13 @@ BEYOND_THE_RANGE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "values far above zero": lambda values, _: _unit(values) + FAR,
     "values far below zero": lambda values, _: _unit(values) - FAR,
 }
+MASKED, IGNORED = "masked positions", "the ignored label -100"
+OF_OTHER_TENSORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    MASKED: _masking,
+    IGNORED: lambda values, _: _with_end(values, -100),
+}
 
 
 def changed(values: Tensor, change: str, generator: torch.Generator) -> Tensor:
-    noise = _uniform(values.shape, values, generator)
-    return (CHANGES | BEYOND_THE_RANGE)[change](workable(values), noise).to(values.dtype)
+    real, way = _real(workable(values)), (CHANGES | BEYOND_THE_RANGE | OF_OTHER_TENSORS)[change]
+    return _like(values, way(real, _uniform(real.shape, real, generator)))

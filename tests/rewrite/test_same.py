@@ -1,0 +1,295 @@
+import copy
+import math
+
+import numpy
+import pytest
+import torch
+from torch import nn, rand, randn
+from torch.nn import functional
+
+import kernelscope as ks
+from kernelscope.api.same import run_same
+from kernelscope.rewrite.patterns import of_sizes
+
+slow = pytest.mark.slow
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def is_clean(result):
+    return result.ok and all(finding.severity == "note" for finding in result.findings)
+
+
+def tiled_softmax(wrong, x):
+    return functional.pad(x, (0, -x.shape[-1] % 32), value=0 if wrong else -math.inf).softmax(-1)[..., : x.shape[-1]]
+
+
+def in_vectors_of_four(wrong, x):
+    """It reaches its output by the address, as a kernel does."""
+    source, output = x.detach().contiguous(), x.new_empty(x.shape)
+    count = -(-x.numel() // 4) * 4 if wrong else x.numel()
+    beyond = [numpy.lib.stride_tricks.as_strided(each.numpy().reshape(-1), (count,)) for each in (source, output)]
+    if x.dtype == torch.float32 and (not wrong or output.untyped_storage().nbytes() >= 4 * count):
+        numpy.maximum(beyond[0], 0, out=beyond[1])
+        return output
+    return output.copy_(source.relu())
+
+
+def momentum(decay, weight, gradient, average):
+    weight.sub_(average.mul_(decay).add_(gradient), alpha=0.1)
+
+
+def without_ignored_labels(wrong, x, labels):
+    return functional.cross_entropy(x, labels, reduction="sum") / (len(labels) if wrong else (labels >= 0).sum())
+
+
+class Positions(nn.Module):
+    at = None
+
+    def forward(self, wrong, x):
+        if self.at is None or not wrong:
+            self.at = torch.arange(x.shape[-1])
+        return x * self.at
+
+
+# Each has a reference, a candidate that takes `wrong` first, an example, and the kind and the family of its fault.
+PAIRS = {
+    "remainder": (softmax, tiled_softmax, lambda: [randn(2, 64)], "wrong:output:sizes"),
+    "overrun": (torch.relu, in_vectors_of_four, lambda: [randn(8)], "overrun:sizes"),
+    "signs": (torch.relu, lambda w, x: x.abs() if w else x.clamp(0), lambda: [rand(8)], "wrong:output:values"),
+    "overflow": (
+        functional.softplus,
+        lambda w, x: x.exp().log1p() if w else x.logaddexp(x.new_zeros(())),
+        lambda: [randn(8)],
+        "wrong:output:values",
+    ),
+    "complex": (
+        lambda x: x.real.abs(),
+        lambda w, x: x.real + 0 if w else (x + x.conj()).abs() / 2,
+        lambda: [torch.complex(rand(8), rand(8))],
+        "wrong:output:values",
+    ),
+    "gradient": (
+        lambda x: x * x.sigmoid(),
+        lambda w, x: x * x.sigmoid().detach() if w else functional.silu(x),
+        lambda: [randn(8)],
+        "wrong:gradient:example",
+    ),
+    "write": (torch.neg, lambda w, x: x.neg_() + 0 if w else 0 - x, lambda: [randn(8)], "wrong:output:example"),
+    "alias": (torch.clone, lambda w, x: x if w else x + 0, lambda: [randn(8)], "wrong:shared memory:example"),
+    "layout": (
+        lambda x: x + 0,
+        lambda w, x: (x if w else x.contiguous()).as_strided(x.shape, (1,)) + 0,
+        lambda: [randn(8)],
+        "wrong:output:layout",
+    ),
+    "dtype": (
+        torch.sin,
+        lambda w, x: x.float().sin().to(torch.float32 if w else x.dtype),
+        lambda: [randn(8)],
+        "wrong:output:dtype",
+    ),
+    "hidden by bfloat16": (
+        functional.silu,
+        lambda w, x: x * x.sigmoid() * (1.02 if w else 1),
+        lambda: [randn(64).bfloat16()],
+        "wrong:output:dtype",
+    ),
+    "fresh memory": (
+        lambda x: x + 0,
+        lambda w, x: (torch.empty_like if w else torch.zeros_like)(x) + x,
+        lambda: [randn(8)],
+        "wrong:output:example",
+    ),
+    "bytes": (
+        lambda x: (x * 0.37).round().byte(),
+        lambda w, x: (x * 0.37 + (0.25 if w else 0.5)).byte(),
+        lambda: [torch.arange(51, 100, dtype=torch.uint8)],
+        "wrong:output:example",
+    ),
+    "mask of ones": (
+        lambda x, mask: x * mask,
+        lambda w, x, mask: x * (mask | w),
+        lambda: [randn(8), torch.ones(8, dtype=torch.bool)],
+        "wrong:output:values",
+    ),
+    "scale of 1": (
+        torch.mul,
+        lambda w, x, scale: x * scale ** (1 + w),
+        lambda: [randn(8), torch.tensor(1.0)],
+        "wrong:gradient:example",
+    ),
+    "ignored label": (
+        functional.cross_entropy,
+        without_ignored_labels,
+        lambda: [randn(6, 5), torch.randint(5, (6,))],
+        "wrong:output:values",
+    ),
+    "state of zeros": (
+        lambda *tensors: momentum(0.9, *tensors),
+        lambda w, *tensors: momentum(0.99 if w else 0.9, *tensors),
+        lambda: [randn(8), randn(8), torch.zeros(8)],
+        "wrong:output:values",
+    ),
+    "stale cache": (lambda x: x * torch.arange(len(x)), Positions(), lambda: [randn(8)], "raises:mul"),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "signs")) for name in PAIRS])
+def test_a_wrong_rewrite_is_an_error_and_its_twin_is_correct(name):
+    reference, candidate, example, cause = PAIRS[name]
+    wrong, right = (ks.same(reference, lambda *args, w=w: candidate(w, *args), example()) for w in (True, False))
+    assert wrong.findings[0].severity == "error"
+    assert wrong.findings[0].cause.startswith(f"same:{cause}")
+    assert is_clean(right), right
+
+
+@slow
+def test_a_failure_is_shrunk_and_has_its_pattern_in_words_and_in_a_figure():
+    def doubled(x):
+        return torch.where(torch.arange(x.shape[1]) < x.shape[1] // 32 * 32, 2 * x, 0)
+
+    result = ks.same(lambda x: x + x, doubled, (randn(4, 64),))
+    assert result.findings[0].data["pattern"] == "where dim 1 of x is no multiple of 32, in the last tile"
+    assert result.findings[0].data["smallest"] == {"x": [1, 1]}
+    assert result.details["wrong_elements"]["rows"] == ["." * 32 + "#"] * 4
+    assert "<svg" in result._repr_html_() or "<img" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "rule"),
+    [
+        (lambda size: size == 1, "is 1"),
+        (lambda size: size > 32, "is over 32"),
+        (lambda size: size % 2 == 1, "is odd"),
+        (lambda size: size > 16 and size % 16 > 0, "is over 16 and no multiple of 16"),
+        (lambda size: not math.log2(size).is_integer(), "is no power of two"),
+    ],
+)
+def test_the_rule_for_the_sizes(is_wrong, rule):
+    assert of_sizes({size: is_wrong(size) for size in range(1, 70)}, 32)[0] == rule
+
+
+def test_without_varying_only_the_examples_count():
+    positive, mixed = (rand(8),), (randn(8),)
+    assert ks.same(torch.relu, torch.abs, positive, vary=False).ok
+    assert not ks.same(torch.relu, torch.abs, positive, examples=[mixed], vary=False).ok
+
+
+def test_a_clean_refusal_is_a_note_with_the_sizes_that_are_taken():
+    def even(x):
+        return x.view(-1, 2).neg().flatten()
+
+    result = ks.same(torch.neg, even, (randn(8),))
+    assert is_clean(result)
+    assert result.findings[0].data["takes"] == {"dim 0 of input": [2, 8, 16, 64]}
+
+
+def test_either_gradient_is_right_at_a_kink():
+    x = torch.tensor([-1.0, 0, 0, 2], requires_grad=True)
+    assert is_clean(ks.same(torch.relu, lambda x: (x + x.abs()) / 2, (x,), vary=False))
+
+
+def test_a_lossy_rewrite_needs_a_tolerance_and_its_error_is_measured():
+    x, exact, lossy = randn(64), nn.GELU(), nn.GELU("tanh")
+    with torch.no_grad():
+        strict, loose, tight = (ks.same(exact, lossy, (x,), tolerance=t, vary=False) for t in (None, 1e-2, 1e-5))
+    assert (strict.ok, loose.ok, tight.ok) == (False, True, False)
+    assert loose.details["error"] == pytest.approx(float((lossy(x) - exact(x)).abs().max() / exact(x).max()))
+    assert loose.details["more_accurate"] == "reference"
+
+
+def test_a_candidate_that_is_more_accurate_than_its_reference_passes():
+    x = 100 + randn(4, 64)
+    result = ks.same(lambda x: (x * x).mean(1) - x.mean(1) ** 2, lambda x: x.var(1, correction=0), (x,), vary=False)
+    assert is_clean(result)
+    assert result.details["more_accurate"] == "candidate"
+
+
+def test_it_is_undecided_where_a_constant_would_pass():
+    result = ks.same(softmax, lambda x: torch.full_like(x, 1 / 800), (rand(4, 800) / 1000,), tolerance=0.01, vary=False)
+    assert result.details["verdict"] == "NOT CHECKED"
+
+
+def test_other_random_numbers_are_not_judged():
+    result = ks.same(functional.dropout, lambda x: 2 * x * (rand(x.shape) > 0.5), (randn(64),))
+    assert result.details["verdict"] == "NOT CHECKED"
+
+
+def test_a_runtime_that_gives_arrays_is_compared_and_its_gradients_are_listed():
+    result = ks.same(torch.tanh, lambda x: numpy.tanh(x.numpy()), (randn(8),), vary=False)
+    assert is_clean(result)
+    assert [item.code for item in result.untested] == ["not asked for"]
+
+
+def test_arguments_that_cannot_be_varied_are_listed():
+    result = ks.same(numpy.abs, numpy.copy, (numpy.arange(8.0),))
+    assert "unsupported" in [item.code for item in result.untested]
+
+
+def test_an_in_place_kernel_needs_a_gradient_only_if_the_example_does():
+    def doubled(x):
+        x.detach().numpy()[:] *= 2
+        return x
+
+    assert is_clean(ks.same(lambda x: x.mul_(2), doubled, (randn(8),), vary=False))
+    assert not ks.same(lambda x: x.mul_(2), doubled, (randn(8, requires_grad=True) + 0,), vary=False).ok
+
+
+def perceptron(activation=nn.GELU):
+    return nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), activation(), nn.Linear(16, 3))
+
+
+def test_models_that_were_initialised_apart_are_compared_on_one_set_of_weights_and_keep_their_own():
+    reference, right, wrong, x = perceptron(), perceptron(), perceptron(nn.SiLU), randn(4, 8)
+    before = copy.deepcopy(right.state_dict())
+    result = ks.same(reference, right, (x,), vary=False)
+    assert is_clean(result)
+    assert result.findings[0].kind == "other_weights"
+    torch.testing.assert_close(right.state_dict(), before, rtol=0, atol=0)
+    assert ks.same(reference, wrong, (x,), vary=False).findings[0].data["module"].endswith(".2")
+
+
+@pytest.mark.parametrize("edit", [lambda w: 8 * w, lambda w: w + randn(8, 8), torch.t, torch.neg, torch.randn_like])
+def test_weights_that_were_converted_wrongly_are_not_replaced(edit):
+    reference = nn.Linear(8, 8, bias=False)
+    candidate = copy.deepcopy(reference)
+    candidate.weight.data = edit(candidate.weight.data)
+    assert not ks.same(reference, candidate, (randn(4, 8),), vary=False).ok
+
+
+@slow
+def test_the_ones_and_zeros_of_a_new_norm_hide_nothing():
+    class WithoutStatistics(nn.BatchNorm1d):
+        def forward(self, x):
+            return x / math.sqrt(1 + self.eps) * self.weight + self.bias
+
+    assert not ks.same(nn.BatchNorm1d(4).eval(), WithoutStatistics(4).eval(), (randn(2, 4),)).ok
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("export", [torch.export.export, torch.jit.trace])
+def test_an_export_is_the_same_as_its_model(export):
+    model, args = perceptron().eval(), (randn(4, 8),)
+    assert is_clean(ks.same(model, export(model, args), args))
+
+
+@slow
+def test_an_accepted_kind_of_input_cannot_hide_another():
+    def twice_wrong(x):
+        return x.abs() * (len(x) != 3)
+
+    result = run_same(torch.relu, twice_wrong, (rand(8),), None, None, True, None, None, None, finds_every_cause=True)
+    assert {"same:wrong:output:values", "same:wrong:output:sizes"} <= {finding.cause for finding in result.findings}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"args": None}, {"args": randn(3)}, {"tolerance": "1%"}, {"tolerance": 5}, {"examples": [randn(3)]}],
+)
+def test_mistaken_arguments_are_refused(mistake):
+    with pytest.raises(ks.KernelscopeError):
+        ks.same(torch.relu, torch.relu, **{"args": (randn(3),)} | mistake)
