@@ -102,7 +102,8 @@ def run_same(
     reference, candidate = _runnable(reference), _runnable(candidate)
     if not callable(candidate):
         raise UsageError(f"The candidate must be a function or a module, not a {type(candidate).__name__}.")
-    check, options = Same, dict[str, Any](tolerance=_share(tolerance))
+    check: type[Same] = Same
+    options: dict[str, Any] = {"tolerance": _share(tolerance)}
     if callable(reference):
         calls, options["vary"] = _calls(Sides(reference, candidate), args, kwargs, examples), vary
     elif isinstance(reference, str | os.PathLike):

@@ -115,8 +115,9 @@ def _were_initialised_apart(pairs: Sequence[tuple[Operand, Operand]]) -> bool:
     if not drawn or any(same(a, b) or not a.is_floating_point() for a, b in drawn):
         return False
     large = [(a, b) for a, b in drawn if a.numel() >= FEW_WEIGHTS]
-    large = large or [tuple(torch.cat([each.flatten() for each in side]) for side in zip(*drawn, strict=True))]
-    return all(_are_two_draws(a, b) for a, b in large)
+    if large:
+        return all(_are_two_draws(a, b) for a, b in large)
+    return _are_two_draws(*(torch.cat([each.flatten() for each in side]) for side in zip(*drawn, strict=True)))
 
 
 def match(subject: Subject) -> Match:

@@ -55,8 +55,8 @@ def _is_untrained(use: Use, at: int) -> bool:
 def _moved(use: Use, at: int) -> Tensor:
     """Towards 0, and from there upwards, so that probabilities and lengths stay valid."""
     value, share = use.values[at], AS_IF_TRAINED if _is_untrained(use, at) else OFF_TIES
-    away = torch.where(value == 0, -1, value.sgn())
-    return value.sub(away * reach_of(value) * noise_like(value, -1 - at).abs(), alpha=share).to(value.dtype)
+    away = torch.where(value == 0, -1, value.sgn()) * reach_of(value) * noise_like(value, -1 - at).abs()
+    return torch.sub(value, away, alpha=share).to(value.dtype)
 
 
 def _differing(point: Point, at: int, gap: Gap, is_missing: bool, when: str = "") -> Verdict:
