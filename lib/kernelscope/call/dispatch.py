@@ -94,11 +94,12 @@ def _name(op: Any) -> str:
     return str(getattr(op, "__name__", "")).partition(".")[0]
 
 
-def _is_causal_attention(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if "attention" not in _name(op) or not hasattr(op, "_schema"):
+def _masks_the_future(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    name = _name(op).rstrip("_")
+    if not ("attention" in name or name in ("tril", "triu")) or not hasattr(op, "_schema"):
         return False
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    return given.get("is_causal") is True
+    return given.get("is_causal") is True or (name, given.get("diagonal", 0)) in (("tril", 0), ("triu", 1))
 
 
 def _allows_tf32(name: str) -> bool:
@@ -162,7 +163,7 @@ class OpWatcher(Mode):
             self.draws = True
             self.draws_unseen |= not _may_draw(op)
             self.draws_in_attention |= "attention" in _name(op) and not is_foreign
-        self.masks_the_future |= _is_causal_attention(op, args, kwargs)
+        self.masks_the_future |= _masks_the_future(op, args, kwargs)
         self._note(op, inputs, dense_tensors(output))
         return output
 

@@ -73,7 +73,7 @@ class Behavior:
     draws_outside_torch: bool = False
     uses_tf32: bool = False
     draws_in_attention: bool = False  # in one fused op
-    masks_the_future: bool = False  # in a fused attention op
+    masks_the_future: bool = False  # in a fused attention op, or it makes the triangle of such a mask
     op_names: frozenset[str] = frozenset()
     ops: int = 0
     work: int = 0

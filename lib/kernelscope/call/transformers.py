@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ def _decodes(model: Any) -> bool:
     if getattr(model.config, "is_causal", True) is False or getattr(model.config, "use_bidirectional_attention", False):
         return False
     if model.config.is_encoder_decoder:
-        return hasattr(model, "get_encoder")
+        return TARGET_TOKENS[0] in inspect.signature(model.forward).parameters
     flags = [module.is_causal for module in model.modules() if isinstance(getattr(module, "is_causal", None), bool)]
     if flags:
         return any(flags)
@@ -115,19 +116,39 @@ def context_in(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if side_of(name) != "target" and name != "labels"}
 
 
+class _Reached(Exception):
+    """Ends a call that has come to the model."""
+
+
+def arguments_given(model: Any, run: Callable[[], Any]) -> dict[str, Any]:
+    """What a function around the model passes to it. Nothing if it calls only the model's parts."""
+    given: dict[str, Any] = {}
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given.update(zip(inspect.signature(model.forward).parameters, args, strict=False), **kwargs)
+        raise _Reached
+
+    with model.register_forward_pre_hook(note, with_kwargs=True, prepend=True), suppress(_Reached):
+        run()
+    return given
+
+
+class CannotDecode(Exception):
+    """The model returns no cache, or no score for each token."""
+
+
 def _forward(model: Any, tokens: Tensor, **keywords: Any) -> tuple[Tensor, Any]:
     of_ids, of_embeddings = token_names(model)[:2]
     given = {of_embeddings: tokens} if tokens.is_floating_point() else {of_ids: tokens}
     output = model(**given, **keywords, return_dict=True)
-    return output["logits" if "logits" in output else "last_hidden_state"], output
+    scores = output.get("logits", output.get("last_hidden_state"))
+    if scores is None or scores.ndim < 3:
+        raise CannotDecode("it gives no score for each token")
+    return scores, output
 
 
 def in_one_pass(model: Any, tokens: Tensor, context: Mapping[str, Any]) -> Tensor:
     return _forward(model, tokens, **context)[0]
-
-
-class NoCache(Exception):
-    """The model returns none."""
 
 
 def in_pieces(model: Any, pieces: Sequence[Tensor], context: Mapping[str, Any], *, counts: bool) -> Iterator[Tensor]:
@@ -138,7 +159,7 @@ def in_pieces(model: Any, pieces: Sequence[Tensor], context: Mapping[str, Any], 
             keywords[POSITIONS] = torch.arange(start, start := start + piece.shape[1], device=piece.device)[None]
         scores, output = _forward(model, piece, **keywords, use_cache=True)
         if not (caches := {name: output[name] for name in output if name in ("cache", "cache_params", *CACHE_FIELDS)}):
-            raise NoCache("it returns no cache")
+            raise CannotDecode("it returns no cache")
         keywords |= caches
         if model.config.is_encoder_decoder:
             keywords.setdefault("encoder_outputs", (output["encoder_last_hidden_state"],))

@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
-
-import torch
 
 from kernelscope.call import transformers
 from kernelscope.call.call import Call, signature
 from kernelscope.call.subject import Subject
-from kernelscope.checks.sequence import findings, plan, positions, signs
+from kernelscope.checks.sequence import findings, locating, plan, positions, signs
 from kernelscope.checks.sequence.causes import cause_of, writer_of
-from kernelscope.checks.sequence.positions import Dependence, Profile
-from kernelscope.checks.sequence.variants import Decode, Decoded, Reading, Way, with_decode
+from kernelscope.checks.sequence.positions import Profile
+from kernelscope.checks.sequence.variants import Decode, Decoded, Packing, Reading, Way, with_decode
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import CACHE, Checking
 from kernelscope.engine.dimensions import sequence as sequences
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.judge import slight
 from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.search import Group, Tried
@@ -28,22 +26,19 @@ from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged
 from kernelscope.errors import UsageError
 from kernelscope.results.ledger import Fault, Reason, When
 
-FLOAT32_EPS = torch.finfo(torch.float32).eps
-
-# A model that sees further ahead than this, or half as far as it sees back, is taken to do so on purpose.
+# A model that sees further ahead than this is taken to do so on purpose.
 FEW_AHEAD = 8
 
 # A longer window is not passed, since attention's memory grows with its square.
 MAX_WINDOW, MAX_WINDOW_OF_LARGE = 1024, 256
-
-# Buffers and tables are often made anew beyond some power of two. The call before this one is at least so long.
-LONGER = 70
 
 NO_SEQUENCE = "no output has an item for each position of a sequence. Check the part of the model that has."
 TOO_SHORT = "the example has one position. Give a longer one."
 AN_ENCODER = "it sees later tokens, as an encoder does. If it should not, pass causal=True."
 NO_DECODE = "pass decode, a function from (piece, state) to (output, state)."
 LEAKS = "a model that sees later tokens cannot be decoded."
+ONE_LENGTH = "the call takes only one length, so no document can be run alone."
+SEGMENTS = "the answer changes with the numbers themselves, so they are taken for kinds of token and not documents."
 RANDOM = "it draws random numbers in eval mode, so another length gets different ones."
 SHORTER = "it has fewer items than there are tokens, so it may look ahead by that difference unseen."
 
@@ -55,7 +50,7 @@ class SequenceCheck(Checking[Reading]):
     model says that it is causal. One that sees the past and a few tokens ahead gets a warning, and an encoder nothing.
 
     `decode(piece, state)` returns `(output, state)`, and starts from a state of None. A transformers model needs none.
-    The same input must also give the same answer after a longer one. All is run in eval mode, without gradients.
+    The same input must also give the same answer after a longer one. All is run without gradients, and in eval mode. A model in training mode is held to causality in that mode too.
 
     `data["why"]` is `sees the future`, `cache`, `documents mixed` or `state kept`, and `data["position"]` the first
     that differs. `details["sequence"]` says which dimension was taken for the sequence, and `details["can_be_packed"]`
@@ -76,8 +71,6 @@ class SequenceCheck(Checking[Reading]):
         self.causal, self.has_decode = causal, has_decode
         self.is_declared = has_decode or signs.declares_causal(self.subject) if causal is None else causal
         self.decoder = transformers.decoder_in(self.subject.reached)
-        self.can_cut = False
-        self.dependence = Dependence({})
         self.profiles: dict[Reading, Profile] = {}
         self.notes: list[Fault] = []
 
@@ -106,12 +99,27 @@ class SequenceCheck(Checking[Reading]):
 
     @staticmethod
     def is_in_use(subject: Subject) -> bool | None:
-        return None if signs.seems_causal(subject) else False
+        return None if signs.may_be_causal(subject) else False
+
+    @cached_property
+    def located(self) -> locating.Located:
+        return locating.locate(self.dimensions)
+
+    def _changes_nothing(self, variant: Reading) -> bool:
+        screened = self.judge.screen(variant)
+        return isinstance(screened, Verdict) and screened.status == "ok"
+
+    @cached_property
+    def _is_random(self) -> bool:
+        return self.subject.behavior.draws and not self._changes_nothing(replace(self.located.whole, seed=1))
 
     def verdict(self, variant: Reading) -> Verdict:
         verdict, is_decoded = self.judge.verdict(variant), isinstance(variant, Decoded)
         is_made_up = variant.span[1] > variant.sequence.length and variant.way is Way.LONG
-        if (verdict.why == Reason.REFERENCE_FAILS and is_made_up) or "NoCache" in verdict.classes:
+        # Only a model that generates is sure to run on its tokens alone.
+        is_no_decoder = is_decoded and not self.has_decode and not self._generates
+        cannot_run = verdict.why == Reason.REFERENCE_FAILS and (is_made_up or is_no_decoder)
+        if cannot_run or transformers.CannotDecode.__name__ in verdict.classes:
             return not_judged(Reason.NOT_AN_INPUT, verdict.detail)
         # A decoder may rightly refuse all but single tokens, and transformers' models take only some kinds of cache.
         if verdict.status == "raises" and not (self.has_decode and variant.way is Way.STEPS):
@@ -119,19 +127,24 @@ class SequenceCheck(Checking[Reading]):
             return not_judged(Reason.UNSUPPORTED, f"it raises {verdict.detail}") if may_refuse else verdict
         if verdict.status not in OF_VALUES:
             return verdict
-        if self.subject.behavior.draws and not variant.evaluated and (is_decoded or variant.against):
+        if (is_decoded or variant.against) and self._is_random:
             return not_judged(Reason.RANDOM, RANDOM)
         return replace(verdict, status="wrong", why=findings.why(variant))
 
-    def is_common(self, variant: Reading) -> bool:
-        """Each of the others is a way that the model may not offer. It is essential unless it is refused."""
-        refused = (each.variant for each in self.search.tried if each.verdict.why == Reason.UNSUPPORTED)
-        if variant in refused:
-            return variant.way in (Way.STEPS, Way.GENERATE) and not self._has_judged(Way.STEPS, Way.GENERATE)
-        return True
+    @property
+    def _generates(self) -> bool:
+        return bool(self.decoder and transformers.can_generate(self.decoder[1]))
 
-    def _has_judged(self, *ways: Way) -> bool:
-        return any(each.variant.way in ways and each.verdict.status in ("ok", "wrong") for each in self.search.tried)
+    def is_common(self, variant: Reading) -> bool:
+        """A way that the model refuses is not essential, as long as it decodes in some way."""
+        refused = (each.variant for each in self.search.tried if each.verdict.why == Reason.UNSUPPORTED)
+        if variant not in refused:
+            return True
+        basic = [each.variant for each in self.search.tried if each.variant.way in (Way.STEPS, Way.GENERATE)]
+        return variant in basic and not any(map(self._has_judged, basic))
+
+    def _has_judged(self, variant: Reading) -> bool:
+        return any(each.variant == variant and each.verdict.status in ("ok", "wrong") for each in self.search.tried)
 
     def may_share_a_cause(self, group: Group[Reading], tried: Tried[Reading]) -> bool:
         return group.smallest.variant.way in (tried.variant.way, Way.STEPS)
@@ -143,7 +156,8 @@ class SequenceCheck(Checking[Reading]):
         along = self.runner.run(partial(positions.along, self.subject, variant, first.ref), runs=self._runs(variant))
         profile = self.profiles[variant] = along.value or {}
         position = positions.first_off(profile) or 0
-        probe = partial(cause_of, self.subject, variant, position, profile.get(position, first.share), self.can_cut)
+        share = profile.get(position, first.share)
+        probe = partial(cause_of, self.subject, variant, position, share, self.located.can_cut)
         cause = self.runner.run(probe, runs=WATCHED_RUNS * self._runs(variant), confirm=False).value
         return [cause] if cause else []
 
@@ -154,140 +168,146 @@ class SequenceCheck(Checking[Reading]):
     def why_not_observed(self, ref: Ref, main: Reference[Reading]) -> tuple[Reason, str] | None:
         return (Reason.NOT_AN_INPUT, CACHE) if ref.kind != "output" or main.seen.is_in_a_cache(ref) else None
 
-    def _widened(self, whole: Reading) -> Reading:
-        """Rounding in 16 bits would hide a small leak, so a call that runs in float32 too is judged there first."""
-        widened = replace(whole, is_widened=True)
-        is_narrow = any(each.values.dtype in (torch.float16, torch.bfloat16) for each in self.subject.operands.values())
-        return widened if is_narrow and not self.dimensions.run(widened).error else whole
+    def _longer(self) -> Iterator[int]:
+        return locating.longer(self.dimensions, self.located)
 
-    def _depends(self, whole: Reading) -> Dependence:
-        tokens = plan.tokens_to_change(self.subject, whole.span[1])
-        probe = partial(positions.dependence, self.subject, self._widened(whole), tokens)
-        return (whole.sequence.outputs and self.runner.run(probe, runs=len(tokens) + 1).value) or Dependence({})
+    def _is_meant_to_be_causal(self) -> bool:
+        """With a second input it may be an encoder-decoder, whose first is rightly seen whole."""
+        seen = self.located.dependence
+        if self.is_declared or not seen.ahead or (seen.is_mostly_backward and seen.ahead <= FEW_AHEAD):
+            return True
+        contents = [each for each in self.subject.arguments if each.values.ndim > 1 and not sequences.marks(each)]
+        return not self.decoder and len(contents) == 1 and signs.looks_causal(self.subject)
 
-    def _find(self) -> Reading | None:
-        """Along a batch nothing depends on anything, so it would pass for causal. The sequence is where tokens mix."""
-        found: list[tuple[Reading, bool, Dependence]] = []
-        for tokens, can_cut in sequences.candidates(self.dimensions):
-            if found and not can_cut:
-                continue
-            whole, (path, dim) = plan.reading(tokens), tokens.sequence.axes[0]
-            seen = self._depends(whole)
-            values = self.subject.operands[path].values
-            may_be_features = values.is_floating_point() and dim == values.ndim - 1 and any(cut for _, cut, _ in found)
-            mixes = seen.back > seen.ahead if may_be_features else bool(seen.back or seen.ahead)
-            found.insert(0 if can_cut and mixes else len(found), (whole, can_cut, seen))
-            if self.decoder or (can_cut and mixes):
-                break
-        if not found:
-            return None
-        whole, self.can_cut, self.dependence = found[0]
-        return whole
-
-    def _causality(self, whole: Reading) -> None:
-        seen, is_wanted = self.dependence, self.causal is True or self.has_decode
+    def _causality(self) -> None:
+        located, whole, seen = self.located, self.located.whole, self.located.dependence
         if whole.span[1] < 2 or not seen.moved:
             reason = Reason.UNSUPPORTED if self.is_declared else Reason.DOES_NOT_APPLY
             detail = TOO_SHORT if whole.span[1] < 2 else NO_SEQUENCE
-            self.ledger.not_judged("causality", reason, detail, essential=is_wanted)
+            self.ledger.not_judged("causality", reason, detail, essential=self.causal is True or self.has_decode)
             return
-        is_nearly_causal = seen.ahead <= FEW_AHEAD and seen.back > 2 * seen.ahead
-        if seen.ahead and not (self.is_declared or is_nearly_causal or self._has_only_causal_attention()):
+        if not self._is_meant_to_be_causal():
             self.ledger.not_judged("causality", Reason.DOES_NOT_APPLY, AN_ENCODER)
             return
-        variants = list(plan.causal(widened := self._widened(whole), seen.first_leaked, self.can_cut))
-        in_its_dtype = [replace(each, is_widened=False) for each in variants[:1] if widened.is_widened]
-        self.search.run(variants + [replace(each, label=f"{each.label}, in 16 bits") for each in in_its_dtype])
+        variants = list(plan.causal(located.widened, seen.first_leaked, located.can_cut))
+        for first in variants[:1]:
+            if first.is_widened:
+                variants.append(replace(first, is_widened=False, label=f"{first.label}, in 16 bits"))
+            if first.evaluated:
+                variants.append(replace(first, evaluated=(), label=f"{first.label}, in training mode"))
+        if not self.subject.is_large and (self.is_declared or seen.back):
+            variants += [plan.causal_when_longer(located.widened, size) for size in islice(self._longer(), 1)]
+        self.search.run(variants)
         for output in whole.sequence.outputs:
             if whole.span[1] // output.step > output.shape[output.dims[0]]:
                 self.ledger.not_judged(f"the alignment of {output.path}", Reason.UNSUPPORTED, SHORTER)
 
-    def _has_only_causal_attention(self) -> bool:
-        """With a second input it may be an encoder-decoder, whose first is rightly seen whole."""
-        contents = [each for each in self.subject.arguments if each.values.ndim > 1 and not sequences.marks(each)]
-        return not self.decoder and len(contents) == 1 and signs.seems_causal(self.subject)
-
-    def _plan_decoding(self, whole: Reading) -> Iterator[Reading]:
-        subject, sequence = self.subject, whole.sequence
+    def _decode(self) -> None:
+        subject, sequence = self.subject, self.located.whole.sequence
         name, model = ("", None) if self.has_decode or not self.decoder else self.decoder
-        base = plan.reading(replace(self._widened(whole), is_unpadded=True), Decoded)
-        assert isinstance(base, Decoded)
+        base = plan.reading(replace(self.located.widened, is_one_document=True), Decoded)
         base = replace(base, model=name, sequence=replace(sequence, outputs=()) if model else sequence)
         is_of_ids = not subject.operands[sequence.axes[0].path].values.is_floating_point()
-        generates = model is not None and transformers.can_generate(model) and is_of_ids
+        generates = model is not None and self._generates and is_of_ids
         pads = generates and transformers.takes_padding(model)
         length = max(sequence.length // base.sequence.step, plan.MIN_DECODED if model else 1)
         variants = list(plan.decoded(subject, base, length, generates=generates, pads=pads))
-        yield from variants
         if base.is_widened:
-            yield replace(variants[0], is_widened=False, label=f"{variants[0].label}, in 16 bits")
-        windows = signs.windows(subject) or ({} if model or subject.is_large else {max(LONGER, 2 * length): ""})
-        for window, setting in windows.items() if model or (self.can_cut and not sequence.has_a_square) else ():
+            variants.append(replace(variants[0], is_widened=False, label=f"{variants[0].label}, in 16 bits"))
+        for window, setting in signs.windows(subject).items() if model or self.located.can_cut else ():
             if window <= max(length, MAX_WINDOW_OF_LARGE if subject.is_large else MAX_WINDOW):
-                yield from plan.beyond(subject, base, window, setting, generates=generates)
+                variants += plan.beyond(subject, base, window, f"beyond {setting}={window}", generates=generates)
             else:
                 detail = f"it takes over {window:,} tokens. Give an example as long, or lower {setting}."
                 self.ledger.not_judged(f"lengths beyond {setting}", Reason.CUT_DOWN, detail)
+        self.search.run(list(dict.fromkeys(variants)))
+        # A window of the user's own may have any name, and their cache may hold less than the model takes.
+        for size in () if model else self._longer():
+            window = size // sequence.step - plan.GENERATED
+            variants = list(plan.beyond(subject, base, window, f"up to {size} tokens", generates=False))
+            self.search.run(variants if window > 0 else [])
+            if self.search.left or self._has_judged(variants[0]):
+                break
 
-    def _decoding(self, whole: Reading) -> None:
-        leaks = any(group.smallest.variant.changed[0] for group in self.search.groups)
-        if self.has_decode and not whole.sequence.outputs:
+    def _decoding(self) -> None:
+        has_outputs = bool(self.located.whole.sequence.outputs)
+        leaks = (group.smallest.variant for group in self.search.groups if group.smallest.variant.changed[0])
+        if self.has_decode and not has_outputs:
             self.leave_out("decode", Reason.UNSUPPORTED, NO_SEQUENCE)
-        elif leaks and (self.has_decode or self.decoder):
+        elif (self.has_decode or self.decoder) and any(
+            each.evaluated == self.located.whole.evaluated for each in leaks
+        ):
             self.ledger.not_judged("decoding", Reason.DOES_NOT_APPLY, LEAKS)
-        elif self.has_decode or (self.decoder and (whole.sequence.outputs or self.is_declared)):
-            self.search.run(list(dict.fromkeys(self._plan_decoding(whole))))
-        elif self.examination.by_name and not self.dependence.ahead:
+        elif self.has_decode or (self.decoder and (has_outputs or self.is_declared or self._generates)):
+            self._decode()
+        elif (self.examination.by_name or signs.takes_a_cache(self.subject)) and not self.located.dependence.ahead:
             self.ledger.not_judged("decoding", Reason.DOES_NOT_APPLY, NO_DECODE)
 
-    def _packing(self, whole: Reading) -> None:
-        sequence, known = whole.sequence, signature(self.subject.call.fn)
-        if variants := list(plan.packed(self.subject, self._widened(whole))):
-            if sequence.outputs and self.can_cut:
-                self.search.run(variants)
-            elif not ("segment" in sequence.documents and self.dependence.ahead):
-                self.leave_out("packed documents", Reason.UNSUPPORTED, NO_SEQUENCE)
-            return
-        names = [name for name in (known.parameters if known else ()) if sequences.POSITIONS_NAME.search(name)]
-        name = next((name for name in names if not transformers.side_of(name) and "emb" not in name), None)
-        length, middle = sequence.length, sequence.length // 2
-        if name and self.examination.by_name and sequence.outputs and self.can_cut and sequence.axes[0].dim == 1:
-            arguments = transformers.FOR_PACKING if self.decoder else ()
-            variant = replace(self._widened(whole), restarts=(name, middle), arguments=arguments, is_unpadded=True)
-            variant = replace(
-                variant, against=(middle, length), kept=(middle, length), sequence=replace(sequence, real=())
-            )
-            self.judge.screen(variant)
-            if (error := self.judge.output_errors.get(variant)) is not None:
-                eps = FLOAT32_EPS if variant.is_widened else self.subject.behavior.eps
-                self.details["can_be_packed"] = is_apart = error < slight(eps) / 10
-                self.notes.append(findings.of_packing(self.examination.name, variant, is_apart))
+    def _packing(self) -> None:
+        located, sequence = self.located, self.located.whole.sequence
+        variants, can_be_parted = list(plan.packed(self.subject, located.widened)), sequence.outputs and located.can_cut
+        if not variants:
+            if self.examination.by_name and can_be_parted and located.dependence.is_mostly_backward:
+                self._try_to_pack()
+        elif sequence.documents and not self._changes_nothing(replace(located.widened, is_renumbered=True)):
+            self.ledger.not_judged("packed documents", Reason.DOES_NOT_APPLY, SEGMENTS)
+        elif can_be_parted:
+            self.search.run(variants)
+        else:
+            self.leave_out("packed documents", Reason.UNSUPPORTED, NO_SEQUENCE if located.can_cut else ONE_LENGTH)
 
-    def _state(self, whole: Reading) -> None:
-        subject, length = self.subject, whole.span[1]
+    def _try_to_pack(self) -> None:
+        whole, names = self.located.widened, signs.parameter_names(self.subject)
+        names = [name for name in names if not transformers.side_of(name) and "emb" not in name]
+        counted, numbered, bounded = (
+            next(filter(pattern.search, names), "")
+            for pattern in (sequences.POSITIONS_NAME, sequences.DOCUMENTS_NAME, sequences.BOUNDARIES_NAME)
+        )
+        second = whole.span[1] // 2, whole.span[1]
+        variant, is_apart = None, False
+        if bounded or ((counted or numbered) and whole.sequence.axes[0].dim != 1):
+            return
+        if counted or numbered:
+            variant = replace(
+                whole,
+                sequence=replace(whole.sequence, real=()),
+                packing=Packing(counted, numbered, second[0]),
+                arguments=transformers.FOR_PACKING if self.decoder else (),
+                is_one_document=True,
+                against=second,
+                kept=second,
+            )
+            if (status := self.judge.verdict(variant).status) not in ("ok", *OF_VALUES):
+                return
+            is_apart = status == "ok"
+        self.details["can_be_packed"] = is_apart
+        self.notes.append(findings.of_packing(self.examination.name, variant, is_apart))
+
+    def _state(self) -> None:
+        subject, whole = self.subject, self.located.whole
         if signs.is_given_state(subject):
             return
         for operand in signs.written_arguments(subject)[:1] if not whole.evaluated else ():
             place = self.runner.run(partial(writer_of, subject, operand.path), runs=WATCHED_RUNS).value
             self.notes.append(findings.of_overwriting(self.examination.name, operand, place))
-        sizes = [*[max(LONGER, 2 * length)] * (not subject.is_large), 2 * length, length + 1] if self.can_cut else []
-        longer = (replace(whole, span=(0, size), is_unpadded=True) for size in sizes)
-        size = next((each.span[1] for each in longer if not self.dimensions.run(each).error), length)
+        size = next(self._longer(), whole.span[1])
         self.search.run([replace(whole, way=Way.STATE, after=size, label=f"after a call on {size} other tokens")])
 
     def explore(self) -> None:
-        whole = self._find()
-        if not whole or not (self.examination.by_name or whole.sequence.outputs or self.is_declared):
+        whole, seen = self.located.whole, self.located.dependence
+        if not (self.examination.by_name or whole.sequence.outputs or self.is_declared or self._generates):
             self.leave_out(self.title, Reason.DOES_NOT_APPLY, NO_SEQUENCE)
             return
         path, dim = whole.sequence.axes[0]
-        self.details |= {"sequence": f"dim {dim} of {self.subject.operands[path].name}", "can_be_packed": None}
+        sequence = f"dim {dim} of {self.subject.operands[path].name}"
+        self.details |= {"sequence": sequence, "can_be_packed": None, "dependence": [*map(list, seen.cells())]}
+        self.ledger.basis = findings.basis(sequence, mixes=seen.mixes or not seen.moved)
         if self.main_reference(whole):
             if self.causal is not False:
-                self._causality(whole)
-            self._packing(whole)
-            self._decoding(whole)
-            self._state(whole)
+                self._causality()
+            self._packing()
+            self._decoding()
+            self._state()
 
     def remedies(self, group: Group[Reading]) -> Iterator[tuple[str, Reading]]:
         return findings.remedies(self.subject, group.smallest.variant)
@@ -322,9 +342,6 @@ class SequenceCheck(Checking[Reading]):
         return super().row(tried) | {"way": str(tried.variant.way)}
 
     def rows(self) -> list[dict[str, Any]]:
-        self.details["dependence"] = [
-            [token, *pair] for token, each in self.dependence.moved.items() for pair in each.items()
-        ]
         shown = (group.smallest.variant for group in self.search.groups)
         self.details["errors"] = {each.name: [*map(list, self.profiles.get(each, {}).items())] for each in shown}
         return super().rows()

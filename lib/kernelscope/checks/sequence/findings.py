@@ -1,6 +1,5 @@
 """What a fault of a sequence model is called, what it takes to meet it, and the remedy that was seen to mend it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,9 +9,11 @@ from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence.variants import Decoded, Reading, Way, arguments_of
 from kernelscope.engine import findings
+from kernelscope.engine.dimensions.batch import training_modules
 from kernelscope.engine.search import Tried
 from kernelscope.engine.trail import Place
-from kernelscope.results.ledger import Fault, When
+from kernelscope.quantities import join_words
+from kernelscope.results.ledger import WITH_ITSELF, Fault, When
 
 LEAK, CACHE, PACKING, STATE = "sees the future", "cache", "documents mixed", "state kept"
 
@@ -36,17 +37,26 @@ def why(variant: Reading) -> str:
     return {Way.CAUSAL: LEAK, Way.PACKED: PACKING, Way.STATE: STATE}.get(variant.way, CACHE)
 
 
+def _opening(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
 def summary(subject: Subject, tried: Tried[Reading], position: int | None, *, is_doubtful: bool) -> str:
     condition = "if it is meant to be causal, it is not: " if is_doubtful else ""
     where = "" if position is None else f", first at position {position}"
     differs = findings.what_differs(subject, replace(tried.verdict, differences=tried.verdict.differences[:1]))
-    text = f"{condition}{WHAT[why(tried.variant)]}{where}. {tried.variant.name.capitalize()}, {differs}."
-    return re.sub(r"^\w", lambda first: first[0].upper(), text)
+    text = f"{condition}{WHAT[why(tried.variant)]}{where}. {_opening(tried.variant.name)}, {differs}."
+    return _opening(text)
 
 
 def remedies(subject: Subject, variant: Reading) -> Iterator[tuple[str, Reading]]:
     if isinstance(variant, Decoded) and variant.model and not variant.cache:
         yield "Pass position_ids with each piece, as generate does.", replace(variant, counts=True)
+    if variant.way is Way.CAUSAL and not variant.evaluated and (training := tuple(training_modules(subject))):
+        yield (
+            "It does so only in training mode. Use a layer that works on each position.",
+            replace(variant, evaluated=training),
+        )
     if variant.way is Way.PACKED and transformers.decoder_in(subject.reached):
         has_a_mask = arguments_of(subject.call).get(transformers.MASK) is not None
         for changes in (transformers.FOR_PACKING[:has_a_mask], transformers.FOR_PACKING[not has_a_mask :]):
@@ -77,13 +87,24 @@ def of_overwriting(name: str, operand: Operand, place: Place | None) -> Fault:
     )
 
 
-def of_packing(name: str, variant: Reading, can_be_packed: bool) -> Fault:
-    assert variant.restarts
-    if can_be_packed:
+def of_packing(name: str, variant: Reading | None, can_be_packed: bool) -> Fault:
+    """`variant` told the call of two documents. There is none if the call cannot be told."""
+    advice = "Pad, and do not pack."
+    if not (variant and variant.packing):
+        text = "It could not be packed as it is: it takes no positions or boundaries, and tokens see those before."
+    elif can_be_packed:
         text = "It could be packed: each document equals itself alone."
-        more = "".join(f", and pass {keyword}={value}" for keyword, value in variant.arguments)
-        advice = f"To pack, start {variant.restarts[0]} again at each document{more}."
+        positions, documents, _ = variant.packing
+        steps = [f"start {positions} again at each document"] * bool(positions)
+        steps += [f"number the documents in {documents}"] * bool(documents)
+        advice = f"To pack, {join_words([*steps, *(f'pass {key}={value}' for key, value in variant.arguments)])}."
     else:
-        text = f"It could not be packed by {variant.restarts[0]} alone: a document would see the one before."
-        advice = "Pad, and do not pack."
+        names = join_words(list(filter(None, variant.packing[:2])))
+        text = f"It could not be packed by {names} alone: a document would differ from itself alone."
     return _plain(name, "packing", When.REMARK, text, advice, can_be_packed=can_be_packed)
+
+
+def basis(sequence: str, *, mixes: bool) -> str:
+    """What a pass rests on."""
+    idle = "" if mixes else ", along which no output was seen to depend on another position"
+    return f"The sequence is {sequence}{idle}. {WITH_ITSELF}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from itertools import accumulate, cycle, takewhile
+from typing import TypeVar
 
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence.variants import Decoded, Reading, Way
@@ -22,8 +23,10 @@ MAX_DOCUMENTS = 4
 # A decoder gets at least this many tokens, however short the example is.
 MIN_DECODED = 8
 
+R = TypeVar("R", bound=Reading)
 
-def reading(whole: Tokens, kind: type[Reading] = Reading) -> Reading:
+
+def reading(whole: Tokens, kind: type[R]) -> R:
     return kind(**{field.name: getattr(whole, field.name) for field in fields(Tokens)})
 
 
@@ -42,6 +45,13 @@ def causal(whole: Reading, leaked: int | None, can_cut: bool) -> Iterator[Readin
     is_emptied = any(start >= at for start, _ in whole.sequence.real)
     if can_cut and at and not is_emptied:
         yield replace(whole, span=(0, at), against=whole.span, kept=(0, at), label=f"cut off after {at} tokens")
+
+
+def causal_when_longer(whole: Reading, length: int) -> Reading:
+    """A model may work in chunks only from some length on. An odd place lies inside one."""
+    at = (length // whole.sequence.step * 3 // 4 | 1) * whole.sequence.step
+    label = f"with other tokens from position {at} on, of {length}"
+    return replace(whole, span=(0, length), changed=(at, length), kept=(0, at), is_one_document=True, label=label)
 
 
 def packed(subject: Subject, whole: Reading) -> Iterator[Reading]:
@@ -80,9 +90,9 @@ def decoded(subject: Subject, base: Decoded, length: int, *, generates: bool, pa
             yield _generated(base, Way.PADDED, "in generate with padding on the left", prompt, padding=PADDING)
 
 
-def beyond(subject: Subject, base: Decoded, window: int, name: str, *, generates: bool) -> Iterator[Decoded]:
+def beyond(subject: Subject, base: Decoded, window: int, where: str, *, generates: bool) -> Iterator[Decoded]:
     """Across the window's edge, and from a prompt that is past it."""
-    before, where = max(1, window - 2), f"beyond {name}={window}" if name else f"beyond {window} tokens"
+    before = max(1, window - 2)
     if not base.model and window <= 4 * STEPS and not subject.is_large:  # `decode` may take only single tokens
         yield _in(base, Way.LONG, f"one token at a time, {where}", *[1] * (window + GENERATED))
     else:

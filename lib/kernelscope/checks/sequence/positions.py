@@ -1,5 +1,6 @@
 """Where along the sequence two runs differ, and which outputs depend on which tokens. For a probe's own process."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -63,6 +64,24 @@ class Dependence:
     @property
     def back(self) -> int:
         return max([0, *(-offset for _, offset in self._offsets())])
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.ahead or self.back)
+
+    @property
+    def is_mostly_backward(self) -> bool:
+        """An encoder sees as far ahead as it sees back."""
+        return self.back > 2 * self.ahead
+
+    def cells(self) -> list[tuple[int, int, float]]:
+        """For a map with a row for each changed token, which stands for the positions up to the next of them."""
+        tokens, cells = sorted(self.moved), dict[tuple[int, int], float]()
+        for token, profile in self.moved.items():
+            for position, share in profile.items():
+                cell = token, tokens[bisect_right(tokens, position + self.step - 1) - 1]
+                cells[cell] = max(share, cells.get(cell, 0))
+        return [(*cell, share) for cell, share in cells.items()]
 
     @property
     def first_leaked(self) -> int | None:

@@ -1,19 +1,19 @@
 """What a call says of itself, with no further run: whether it is causal, its windows, and what it overwrites."""
 
-import inspect
 import re
-from functools import partial
-from typing import Any
 
 from torch import nn
 
 from kernelscope.call import transformers
+from kernelscope.call.call import signature
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
-from kernelscope.checks.sequence.variants import arguments_of
-from kernelscope.engine.dimensions.sequence import tokens_in
+from kernelscope.checks.sequence.variants import arguments_of, is_called_directly
+from kernelscope.engine.dimensions.sequence import is_read_by_the_decoder, tokens_in
 
 CAUSAL_NAMES = ("causal", "is_causal", "tgt_is_causal")
+CAUSAL_CLASS = re.compile(r"(?<!Non)(?<!Anti)Causal")
+CACHE_NAME = re.compile(r"(\w+_)?caches?|past(_kvs?|_key_values?)?|layer_past")
 WINDOW_NAME = re.compile(r"(\w+_)?(window|chunk)(_size|_len|_length)?")
 STATE_NAME = re.compile(r"cache|state(?!s)|past|kv|mem|carry|buffer|workspace")
 
@@ -25,11 +25,9 @@ def _modules(subject: Subject) -> list[nn.Module]:
     return [node.value for node in subject.reached.of_type(nn.Module)]
 
 
-def _is_called_directly(fn: Any, model: nn.Module) -> bool:
-    if isinstance(fn, partial):
-        return _is_called_directly(fn.func, model)
-    fn = fn.__self__ if inspect.ismethod(fn) and fn.__name__ == "forward" else fn
-    return getattr(fn, "_orig_mod", fn) is model
+def parameter_names(subject: Subject) -> list[str]:
+    known = signature(subject.call.fn)
+    return list(known.parameters) if known else []
 
 
 def declares_causal(subject: Subject) -> bool:
@@ -38,12 +36,16 @@ def declares_causal(subject: Subject) -> bool:
     if decoder := transformers.decoder_in(subject.reached):
         has_own_mask = getattr(arguments.get(transformers.MASK), "ndim", 0) > 2
         opens = has_own_mask or any(arguments.get(name) is not None for name in transformers.OPEN_THE_MASK)
-        return _is_called_directly(subject.call.fn, decoder[1]) and not opens
-    if any(arguments.get(name) is True for name in CAUSAL_NAMES):
-        return True
+        is_given_tokens = is_read_by_the_decoder(decoder[1], tokens_in(subject)[0])
+        is_as_usual = is_given_tokens and not opens and arguments.get("is_causal") is not False
+        return is_as_usual and is_called_directly(subject.call.fn, decoder[1])
+    if said := [arguments[name] for name in CAUSAL_NAMES if isinstance(arguments.get(name), bool)]:
+        return any(said)
     modules = _modules(subject)
-    flags = [vars(module)[name] for module in modules for name in CAUSAL_NAMES if name in vars(module)]
-    return bool(flags) and all(flag is True for flag in flags) and _is_called_directly(subject.call.fn, modules[0])
+    if not (modules and is_called_directly(subject.call.fn, modules[0])):
+        return False
+    flags = [[vars(module)[name] is True for name in CAUSAL_NAMES if name in vars(module)] for module in modules]
+    return any(flags) and all(map(all, flags[:1] if flags[0] else flags))
 
 
 def _is_a_triangle(operand: Operand) -> bool:
@@ -55,18 +57,34 @@ def _is_a_triangle(operand: Operand) -> bool:
     return is_like_the_first.equal(is_like_the_first.new_ones(corner.shape).tril())
 
 
-def seems_causal(subject: Subject) -> bool:
-    """Whether it says so, holds a model that does, or has attention under a triangular mask."""
+def _has_attention(subject: Subject) -> bool:
+    return any(word in name for name in subject.behavior.op_names for word in ("softmax", "attention", "transformer"))
+
+
+def looks_causal(subject: Subject) -> bool:
+    """Whether it has attention under a triangular mask, or its class is called so."""
+    if CAUSAL_CLASS.search(type(subject.call.fn).__name__):
+        return True
+    tensors = subject.with_role("buffer", "argument", "captured")
+    return _has_attention(subject) and (subject.behavior.masks_the_future or any(map(_is_a_triangle, tensors)))
+
+
+def takes_a_cache(subject: Subject) -> bool:
+    return any(map(CACHE_NAME.fullmatch, parameter_names(subject)))
+
+
+def may_be_causal(subject: Subject) -> bool:
+    """By any sign at all. A mask of the wrong triangle is one, and so is a single causal layer."""
     if not tokens_in(subject):
         return False
-    if transformers.decoder_in(subject.reached) or declares_causal(subject) or subject.behavior.masks_the_future:
+    if transformers.decoder_in(subject.reached) or declares_causal(subject) or looks_causal(subject):
         return True
-    ops = subject.behavior.op_names
-    if not any("softmax" in name or "attention" in name or "transformer" in name for name in ops):
+    modules = _modules(subject)
+    if any(map(transformers.takes_a_batch, modules)):  # such a model says so if it decodes
         return False
-    return any(name.startswith(("tril", "triu")) for name in ops) or any(
-        map(_is_a_triangle, subject.with_role("buffer", "argument", "captured"))
-    )
+    has_a_triangle = any(name.startswith(("tril", "triu")) for name in subject.behavior.op_names)
+    has_such_a_layer = any(CAUSAL_CLASS.search(type(module).__name__) for module in modules)
+    return (has_a_triangle and _has_attention(subject)) or has_such_a_layer or takes_a_cache(subject)
 
 
 def windows(subject: Subject) -> dict[int, str]:

@@ -1,10 +1,11 @@
 """A sequence read in another way, and which positions of its answer must agree with the plain way's."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from kernelscope.call.keywords import position_in
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import held_tensors
 from kernelscope.engine.dimensions.padding import Span
+from kernelscope.engine.dimensions.resizing import resized
 from kernelscope.engine.dimensions.sequence import Followed, Tokens
 from kernelscope.engine.variant import Ref
 
@@ -33,6 +35,14 @@ class Way(StrEnum):
     STATE = "between calls"
 
 
+class Packing(NamedTuple):
+    """The names of the arguments that are told of two documents, and where the second starts."""
+
+    positions: str
+    documents: str
+    start: int
+
+
 def with_decode(model: Callable[..., Any], decode: Decode) -> Callable[..., Any]:
     """The same callable, from which a walk reaches whatever `decode` holds too."""
 
@@ -45,7 +55,15 @@ def with_decode(model: Callable[..., Any], decode: Decode) -> Callable[..., Any]
 
 
 def arguments_of(call: Call) -> dict[str, Any]:
-    return dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
+    bound = call.fn.keywords if isinstance(call.fn, partial) else {}
+    return bound | dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
+
+
+def is_called_directly(fn: Any, model: nn.Module) -> bool:
+    if isinstance(fn, partial):
+        return is_called_directly(fn.func, model)
+    fn = fn.__self__ if inspect.ismethod(fn) and fn.__name__ == "forward" else fn
+    return getattr(fn, "_orig_mod", fn) is model
 
 
 def _with_argument(call: Call, name: str, value: Any) -> Call:
@@ -58,6 +76,11 @@ def _tensor_at(subject: Subject, call: Call, path: str) -> Tensor:
     """As this run's call has it."""
     given = held_tensors(call.args, "args") | held_tensors(call.kwargs, "kwargs")
     return given.get(path, subject.operands[path].holder)
+
+
+def _with_seed(seed: int, call: Call) -> Any:
+    torch.manual_seed(seed)
+    return call()
 
 
 @dataclass(frozen=True)
@@ -73,24 +96,28 @@ class Reading(Tokens):
     kept: Span | None = None  # with None, all of every output must agree
     row: int | None = None
     arguments: tuple[tuple[str, Any], ...] = ()  # these take the place of the user's
-    restarts: tuple[str, int] | None = None  # the argument that gets positions, and where they start again
+    packing: Packing | None = None
+    seed: int = 0
     after: int = 0  # the length of a call that is made before it
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         for name, value in self.arguments:
             call = _with_argument(call, name, value)
-        if self.restarts:
-            (name, restart), at = self.restarts, torch.arange(*self.span, device=subject.device)
+        if self.packing:
             rows = len(subject.operands[self.sequence.axes[0].path].values)
-            call = _with_argument(call, name, (at - restart * (at >= restart)).repeat(rows, 1))
+            at = torch.arange(*self.span, device=subject.device).repeat(rows, 1)
+            is_second = (at >= self.packing.start).long()
+            marks = {self.packing.positions: at - self.packing.start * is_second, self.packing.documents: 1 + is_second}
+            for name in filter(None, marks):
+                call = _with_argument(call, name, marks[name])
         if self.after:
             self._call_before(subject, call)
-        return super().run(subject, call)
+        return super().run(subject, Call(_with_seed, (self.seed, call), {}) if self.seed else call)
 
     def _call_before(self, subject: Subject, call: Call) -> None:
         sequence = self.sequence
-        longer = replace(self, span=(0, self.after), changed=(0, self.after), is_unpadded=True)
-        paths = {*dict(sequence.axes), sequence.lengths, sequence.boundaries} - {""}
+        longer = replace(self, span=(0, self.after), changed=(0, self.after), is_one_document=True)
+        paths = {*dict(sequence.axes), sequence.lengths, *sequence.boundaries} - {""}
         tensors = {path: _tensor_at(subject, call, path) for path in paths}
         own = {path: tensor.data for path, tensor in tensors.items()}
         try:
@@ -121,7 +148,7 @@ class Reading(Tokens):
         return value if self.row is None else value.narrow(0 if output.dims[0] else 1, self.row, 1)
 
     def reference(self) -> Self:
-        plain = replace(self, way=Way.CAUSAL, label="as given", changed=(0, 0), after=0)
+        plain = replace(self, way=Way.CAUSAL, label="as given", changed=(0, 0), after=0, seed=0, is_renumbered=False)
         return replace(plain, span=self.against or self.span, against=None)
 
     @property
@@ -148,10 +175,17 @@ class Decoded(Reading):
         contents = [_tensor_at(subject, call, path) for path in self.sequence.contents]
         if self.model:
             model = next(node.value for node in subject.reached.of_type(nn.Module) if node.name == self.model)
-            run = partial(self._by_transformers, model, contents[0], transformers.context_in(model, arguments_of(call)))
+            given = {} if is_called_directly(call.fn, model) else self._given_to(model, subject, call)
+            named = (given[name] for name in transformers.token_names(model) if given.get(name) is not None)
+            tokens = resized(next(named, contents[0]), 1, self.span[1])
+            context = transformers.context_in(model, given or arguments_of(call))
+            run = partial(self._by_transformers, model, tokens, context)
         else:
             run = partial(self._by_decode, call, contents)
         return super().run(subject, Call(run, (), {}))
+
+    def _given_to(self, model: Any, subject: Subject, call: Call) -> dict[str, Any]:
+        return transformers.arguments_given(model, super().run(subject, call))
 
     def _by_transformers(self, model: Any, tokens: Tensor, context: dict[str, Any]) -> Tensor:
         if not self.pieces:

@@ -1,7 +1,8 @@
 """Which inputs hold a sequence, which outputs follow it, and a call on other tokens of it."""
 
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -23,10 +24,14 @@ from kernelscope.engine.variant import Ref
 MASK_NAME = re.compile(r"mask|bias")
 POSITIONS_NAME = re.compile(r"(?<![a-z])pos(ition)?s?(?![a-z])")
 DOCUMENTS_NAME = re.compile(r"doc|seq(uence)?_?id|segment")
-BOUNDARIES_NAME = re.compile(r"cu_?seq|offsets|boundaries")
+BOUNDARIES_NAME = re.compile(r"cu_?seq|cu_?len|offsets|boundaries")
+KEYS_NAME = re.compile(r"(k|v|kv|keys?|values?)(_states)?")
 
 # Where the sequence may lie, the likeliest first, by whether a tensor holds floats and by its number of dimensions.
 LIKELY_DIMS = {(False, 2): (1, 0), (False, 3): (2, 1), (True, 2): (1, 0), (True, 3): (1, 2, 0), (True, 4): (2, 1)}
+
+# Of a call's inputs, so many are tried as the context of the others.
+MAX_CONTEXTS = 3
 
 
 class Followed(NamedTuple):
@@ -48,7 +53,7 @@ class Sequence:
     contents: tuple[str, ...] = ()  # the tokens, and whatever else holds values and does not merely mark them
     positions: str = ""
     documents: str = ""  # each token's document, by its number
-    boundaries: str = ""  # where each document starts, as `cu_seqlens` has it
+    boundaries: tuple[str, ...] = ()  # where each document starts, as `cu_seqlens` has it
     lengths: str = ""
     mask: str = ""
     keep: int = 1  # what the mask holds at a real token
@@ -83,29 +88,46 @@ class Sequence:
 
     def packed(self, subject: Subject) -> list[tuple[int, Span]]:
         """Each document with its row, in the rows that hold several."""
+        rows: list[list[Span]] = []
         if self.boundaries:
-            rows = [subject.operands[self.boundaries].values.tolist()]
+            edges = subject.operands[self.boundaries[0]].values.unique().tolist()
+            rows = [list(pairwise(edges if edges[-1] == self.length else [*edges, self.length]))]
         elif path := self.documents or self.positions:
             marks = subject.operands[path].values.movedim(dict(self.axes)[path], -1).reshape(-1, self.length)
-            rows = []
             for number, row in enumerate(marks.tolist()):
                 start, stop = self.real[number] if len(self.real) == len(marks) else (0, self.length)
-                pairs = enumerate(pairwise(row[start:stop]), start + 1)
-                starts = [at for at, (last, own) in pairs if (own != last if self.documents else own < last)]
-                rows.append([start, *starts, stop])
-        else:
-            return []
-        spans = [(row, span) for row, edges in enumerate(rows) if len(edges) > 2 for span in pairwise(edges)]
-        return [(row, (start, stop)) for row, (start, stop) in spans if stop - start > 1]
+                spans = (_numbered if self.documents else _counted)(row[start:stop]) if start < stop else []
+                rows.append([(start + first, start + last) for first, last in spans])
+        documents = [(row, span) for row, spans in enumerate(rows) if len(spans) > 1 for span in spans]
+        return [(row, (start, stop)) for row, (start, stop) in documents if stop - start > 1]
+
+
+def _runs(marks: list[int], goes_on: Callable[[int, int], bool]) -> list[Span]:
+    starts = (at for at, pair in enumerate(pairwise(marks), 1) if not goes_on(*pair))
+    return list(pairwise([0, *starts, len(marks)]))
+
+
+def _numbered(numbers: list[int]) -> list[Span]:
+    """A number below 0 marks padding, as does a 0 that follows documents which are counted from 1."""
+    runs = _runs(numbers, operator.eq)
+    return [(start, stop) for start, stop in runs if numbers[start] >= (1 if start and numbers[0] == 1 else 0)]
+
+
+def _counted(positions: list[int]) -> list[Span]:
+    """Only a return to the lowest position starts a document. The branches of a tree of drafts go back less far."""
+    runs = [(start, stop) for start, stop in _runs(positions, operator.lt) if stop - start > 1 or not start]
+    return [(start, stop) for start, stop in runs if not start or positions[start] == min(positions)]
 
 
 def _other_values(values: Tensor, dim: int, is_padding: Tensor | None) -> Tensor:
     """Each differs from what stood there. A token is replaced by another of the user's own, which is surely valid."""
     if values.is_floating_point() or values.is_complex():
-        return 0.6 * values.roll(1, dim) + 0.2 * values.roll(1, -1) + 0.1 * values.abs().mean()
+        noise = torch.rand(values.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0), device="cpu")
+        size = float(values.abs().nan_to_num(0, 0, 0).mean()) or 1
+        return 0.6 * values.roll(1, dim) + 0.4 * size * noise.to(values)
     real = values if is_padding is None else values.masked_select(~is_padding.to(values.device))
     if len(known := real[real >= 0].unique()) < 2:
-        return (values - 1).abs()
+        return torch.where(values > 0, values - 1, 1)
     return known[torch.searchsorted(known, values.contiguous(), right=True) % len(known)]
 
 
@@ -113,7 +135,8 @@ def _other_values(values: Tensor, dim: int, is_padding: Tensor | None) -> Tensor
 class Tokens(Samples):
     """The call on a `span` of the sequence, which may reach past its end, with the tokens in `changed` replaced.
 
-    If it `is_unpadded`, tokens take the place of the padding. If it `is_widened`, 16-bit floats are float32.
+    If it `is_one_document`, tokens take the place of the padding, and nothing is packed. If it `is_widened`, 16-bit
+    floats are float32. If it `is_renumbered`, the last two documents swap their numbers.
     """
 
     batch: Batch = Batch((), 0)  # noqa: RUF009
@@ -121,16 +144,20 @@ class Tokens(Samples):
     sequence: Sequence = Sequence()
     span: Span = (0, 0)
     changed: Span = (0, 0)
-    is_unpadded: bool = False
+    is_one_document: bool = False
     is_widened: bool = False
+    is_renumbered: bool = False
 
     def _content(self, values: Tensor, dim: int) -> Tensor:
         is_padding = self.sequence.is_padding(tuple(values.shape), dim)
         at = torch.arange(values.shape[dim], device="cpu").view(-1, *[1] * (values.ndim - dim - 1))
+        if (values == values.narrow(dim, 0, 1)).all():  # where all tokens are alike, it cannot matter which are seen
+            is_other = (at * at // 3 % 2).bool().to(values.device)
+            values = torch.where(is_other, _other_values(values, dim, is_padding), values)
         replaced = (at >= self.changed[0]) & (at < self.changed[1])
         if is_padding is not None:
-            replaced = replaced | is_padding if self.is_unpadded else replaced & ~is_padding
-        if self.is_unpadded and not values.is_floating_point():  # labels that are ignored
+            replaced = replaced | is_padding if self.is_one_document else replaced & ~is_padding
+        if self.is_one_document and not values.is_floating_point():  # labels that are ignored
             replaced = replaced | (values.cpu() < 0)
         return torch.where(replaced.to(values.device), _other_values(values, dim, is_padding), values)
 
@@ -138,15 +165,22 @@ class Tokens(Samples):
         sequence, (start, stop) = self.sequence, self.span
         if self.is_widened and values.dtype in (torch.float16, torch.bfloat16):
             values = values.float()
-        if ref.path == sequence.boundaries:
-            return torch.cat([values[:-1] - start, values.new_tensor([stop - start])]).clamp(0, stop - start).unique()
+        if ref.path in sequence.boundaries:
+            is_inside = (values > start) & (values < stop) & (not self.is_one_document)
+            end = [stop - start] if values[-1] == sequence.length else []
+            return torch.cat([values.new_zeros(1), values[is_inside] - start, values.new_tensor(end)])
+        if ref.path == sequence.documents and self.is_one_document:
+            values = torch.full_like(values, int(values.max()))
+        if ref.path == sequence.documents and self.is_renumbered:
+            second, last = values.unique()[-2:]
+            values = torch.where(values >= second, second + last - values, values)
         if ref.path == sequence.lengths:
-            return (values - start).clamp(stop - start if self.is_unpadded else 1, stop - start)
-        if ref.path == sequence.mask and self.is_unpadded:
+            return (values - start).clamp(stop - start if self.is_one_document else 1, stop - start)
+        if ref.path == sequence.mask and self.is_one_document:
             values = torch.full_like(values, sequence.keep)
         for dim in (dim for path, dim in sequence.axes if path == ref.path):
             values = resized(self._content(values, dim) if ref.path in sequence.contents else values, dim, stop)
-            if ref.path == sequence.positions and self.is_unpadded:
+            if ref.path == sequence.positions and self.is_one_document:
                 counted = torch.arange(stop, device=values.device).view(-1, *[1] * (values.ndim - dim - 1))
                 values = torch.empty_like(values).copy_(counted)
             values = values.narrow(dim, start, stop - start).contiguous()
@@ -169,14 +203,23 @@ def marks(operand: Operand) -> bool:
     return operand.values.dtype == torch.bool or any(_is_called(operand, name) for name in names)
 
 
-def tokens_in(subject: Subject) -> Operand | None:
-    """The input that is likeliest to be the sequence. Of an encoder-decoder it is the decoder's."""
+def is_read_by_the_decoder(model: Any, operand: Operand) -> bool:
+    return any(re.search(rf"\b{name}\b", operand.name) for name in transformers.token_names(model))
+
+
+def tokens_in(subject: Subject) -> list[Operand]:
+    """The inputs that may be the sequence. Of an encoder-decoder it is the decoder's, if their names tell."""
     operands = [each for each in inputs(subject) if each.values.ndim and each.values.numel() and not marks(each)]
     if decoder := transformers.decoder_in(subject.reached):
-        names = transformers.token_names(decoder[1])
-        if named := [each for name in names for each in operands if re.search(rf"\b{name}\b", each.name)]:
-            return named[0]
-    return next(iter([each for each in operands if transformers.side_of(each.name) == "target"] + operands), None)
+        named = [each for each in operands if is_read_by_the_decoder(decoder[1], each)]
+        if named:
+            return [min(named, key=lambda each: "labels" in each.name)]
+    return [each for each in operands if transformers.side_of(each.name) == "target"][:1] or operands
+
+
+def _are_boundaries(operand: Operand, length: int) -> bool:
+    edges = operand.values.tolist() if operand.values.ndim == 1 and _is_called(operand, BOUNDARIES_NAME) else []
+    return edges[:1] == [0] and edges == sorted(edges) and 0 < edges[-1] <= length
 
 
 def _with_padding(subject: Subject, sequence: Sequence, others: list[Operand]) -> Sequence:
@@ -197,28 +240,27 @@ def _with_padding(subject: Subject, sequence: Sequence, others: list[Operand]) -
     return sequence
 
 
-def _guesses(subject: Subject, first: Axis) -> Iterator[Sequence]:
+def _guesses(subject: Subject, first: Axis, context: list[Operand]) -> Iterator[Sequence]:
     tokens = subject.operands[first.path]
     length, side = tokens.values.shape[first.dim], transformers.side_of(tokens.name)
     side = "target" if "labels" in tokens.name else side
-    others = [
-        each for each in subject.operands.values() if each.role in ("argument", "captured") and each is not tokens
-    ]
+    left_out = {each.path for each in (tokens, *context)}
+    others = [each for each in subject.with_role("argument", "captured") if each.path not in left_out]
     others = [each for each in others if transformers.side_of(each.name) == side or "label" in each.name]
     whole = [each for each in others if not each.values.is_floating_point() and each.values.dtype != torch.bool]
 
-    def marker(name: re.Pattern[str], *, follows: bool = True) -> str:
-        fitting = (each for each in whole if (length in each.values.shape if follows else each.values.ndim == 1))
-        return next((each.path for each in fitting if _is_called(each, name)), "")
+    def marker(name: re.Pattern[str]) -> str:
+        return next((each.path for each in whole if length in each.values.shape and _is_called(each, name)), "")
 
-    marked = Sequence((first,), length, (), marker(POSITIONS_NAME), marker(DOCUMENTS_NAME))
-    marked = _with_padding(subject, replace(marked, boundaries=marker(BOUNDARIES_NAME, follows=False)), others)
+    boundaries = tuple(each.path for each in whole if _are_boundaries(each, length))
+    marked = Sequence((first,), length, (), marker(POSITIONS_NAME), marker(DOCUMENTS_NAME), boundaries)
+    marked = _with_padding(subject, marked, others)
     certain = []
-    for each in (each for each in others if marks(each) and each.path != marked.boundaries):
+    for each in (each for each in others if marks(each) and each.path not in boundaries):
         dims = [dim for dim, size in enumerate(each.values.shape) if size == length]
         is_square = _is_called(each, MASK_NAME) and each.path != marked.mask and len(dims) > 1
         certain += [Axis(each.path, dim) for dim in dims[-2 if is_square else -1 :]] if each.is_argument else []
-    free = {each.path: each for each in others if each.path not in (*dict(certain), marked.boundaries, marked.lengths)}
+    free = {each.path: each for each in others if each.path not in (*dict(certain), *boundaries, marked.lengths)}
     for guess in guesses(subject, first):
         partners = [axis for axis in guess if axis.path in free]
         floats = (path for path, _ in partners if free[path].values.is_floating_point() and not marks(free[path]))
@@ -238,29 +280,50 @@ def _followed(
     return Followed(path, dims, shape, max(1, round(1 / rate)), max(1, round(rate)))
 
 
+def _likely_dims(values: Tensor) -> tuple[int, ...]:
+    return LIKELY_DIMS.get((values.is_floating_point(), values.ndim), (min(1, values.ndim - 1),))
+
+
+def _shapes(dimensions: Dimensions[Resized], variant: Tokens) -> dict[str, tuple[int, ...]]:
+    return {ref.path: form.shape for ref, form in dimensions.run(variant).forms.items() if ref.kind == "output"}
+
+
+def _along(dimensions: Dimensions[Resized], usual: Tokens, axis: Axis, context: list[Operand]) -> tuple[Tokens, bool]:
+    """The whole call with this axis as its sequence, and whether the call takes another length there."""
+    length, shapes = dimensions.subject.operands[axis.path].values.shape[axis.dim], _shapes(dimensions, usual)
+    guessed = list(dict.fromkeys(_guesses(dimensions.subject, axis, context)))
+    sizes = [size for size in dict.fromkeys((length // 2, length - 1)) if size > 1] or [2 * length]
+    cuts = (replace(usual, sequence=sequence, span=(0, size)) for size in sizes for sequence in guessed)
+    found: list[Followed | None]
+    if cut := next((each for each in cuts if not dimensions.run(each).error), None):
+        sequence, seen, less = cut.sequence, _shapes(dimensions, cut), length - cut.span[1]
+        found = [_followed(sequence, path, shapes[path], seen[path], less) for path in shapes if path in seen]
+    else:
+        sequence = guessed[0]
+        places = {path: [at for at, size in enumerate(shape) if size == length] for path, shape in shapes.items()}
+        found = [
+            Followed(path, (axis.dim if axis.dim in at else at[-1],), shapes[path]) for path, at in places.items() if at
+        ]
+    sequence = replace(sequence, outputs=tuple(filter(None, found)))
+    return replace(usual, sequence=sequence, span=(0, length)), cut is not None
+
+
+def _is_context(dimensions: Dimensions[Resized], usual: Tokens, operand: Operand, others: list[Operand]) -> bool:
+    """Whether it is what a decoder attends to, and rightly sees whole: its length is its own, and no output's."""
+    if KEYS_NAME.fullmatch(operand.name) or operand.values.ndim < 2:
+        return False
+    alone = (_along(dimensions, usual, Axis(operand.path, dim), others) for dim in _likely_dims(operand.values))
+    return any(can_cut and not whole.sequence.outputs for whole, can_cut in alone)
+
+
 def candidates(dimensions: Dimensions[Resized]) -> Iterator[tuple[Tokens, bool]]:
     """The whole call for each dimension that may be the sequence, and whether the call takes another length there."""
-    subject = dimensions.subject
-    if not (tokens := tokens_in(subject)):
-        return
-    values = tokens.values
-    for dim in LIKELY_DIMS.get((values.is_floating_point(), values.ndim), (min(1, values.ndim - 1),)):
-        length, usual = values.shape[dim], Tokens(evaluated=tuple(training_modules(subject)))
-        guessed = dict.fromkeys(_guesses(subject, Axis(tokens.path, dim)))
-        wholes = [replace(usual, sequence=sequence, span=(0, length)) for sequence in guessed]
-        shapes = {ref.path: form.shape for ref, form in dimensions.run(usual).forms.items() if ref.kind == "output"}
-        sizes = [size for size in dict.fromkeys((length // 2, length - 1)) if size > 1] or [2 * length]
-        cuts = (replace(whole, span=(0, size)) for size in sizes for whole in wholes)
-        if cut := next((each for each in cuts if not dimensions.run(each).error), None):
-            seen = {ref.path: form.shape for ref, form in dimensions.run(cut).forms.items() if ref.path in shapes}
-            found = (_followed(cut.sequence, path, shapes[path], seen[path], length - cut.span[1]) for path in seen)
-            yield (
-                replace(cut, sequence=replace(cut.sequence, outputs=tuple(filter(None, found))), span=(0, length)),
-                True,
-            )
-        else:
-            places = {path: [at for at, size in enumerate(shape) if size == length] for path, shape in shapes.items()}
-            outputs = (
-                Followed(path, (dim if dim in at else at[-1],), shapes[path]) for path, at in places.items() if at
-            )
-            yield replace(wholes[0], sequence=replace(wholes[0].sequence, outputs=tuple(outputs))), False
+    operands, usual = tokens_in(dimensions.subject), Tokens(evaluated=tuple(training_modules(dimensions.subject)))
+    context = [
+        each
+        for each in (operands[:MAX_CONTEXTS] if operands[1:] else ())
+        if _is_context(dimensions, usual, each, [other for other in operands if other is not each])
+    ]
+    tokens = next((each for each in operands if not any(each is other for other in context)), operands[0])
+    for dim in _likely_dims(tokens.values):
+        yield _along(dimensions, usual, Axis(tokens.path, dim), context)

@@ -17,6 +17,7 @@ from kernelscope.report.figures import (
     plans,
     rewrite,
     runs,
+    sequence,
     style,
     sweeps,
     training,
@@ -43,6 +44,7 @@ def _draw_compare(result: Result, figure: FigureBase) -> None:
 DRAWINGS = dict.fromkeys(("compare", "try_layouts"), Drawing(_draw_compare, INTERVALS, 1.0, 0.45))
 for _figures in (answers, chunks, empty, grains, layouts, models, overlap, plans, rewrite, runs, sweeps, training):
     DRAWINGS |= _figures.DRAWINGS
+DRAWINGS |= sequence.DRAWINGS
 
 
 def drawing_of(result: Result) -> Drawing | None:
