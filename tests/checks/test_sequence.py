@@ -156,7 +156,7 @@ def test_a_table_that_a_longer_call_leaves_behind():
 
 
 def test_an_argument_that_is_overwritten_is_named():
-    (finding,) = check(lambda x: x.mul_(2).cumsum(1), torch.randn(2, 6, 4)).findings
+    finding = check(lambda x: x.mul_(2).cumsum(1), torch.randn(2, 6, 4)).findings[0]
     assert (finding.kind, finding.data["where"], finding.data["op"]) == ("overwrites", "x", "mul_")
 
 

@@ -50,7 +50,8 @@ class SequenceCheck(Checking[Reading]):
     model says that it is causal. One that sees the past and a few tokens ahead gets a warning, and an encoder nothing.
 
     `decode(piece, state)` returns `(output, state)`, and starts from a state of None. A transformers model needs none.
-    The same input must also give the same answer after a longer one. All is run without gradients, and in eval mode. A model in training mode is held to causality in that mode too.
+    The same input must also give the same answer after a longer one. All is run without gradients, and in eval mode. A
+    model in training mode is held to causality in that mode too.
 
     `data["why"]` is `sees the future`, `cache`, `documents mixed` or `state kept`, and `data["position"]` the first
     that differs. `details["sequence"]` says which dimension was taken for the sequence, and `details["can_be_packed"]`

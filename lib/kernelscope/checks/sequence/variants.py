@@ -140,7 +140,8 @@ class Reading(Tokens):
         sequence, (start, stop) = self.sequence, self.span
         if value.ndim != len(output.shape):
             return value
-        if (is_padding := sequence.is_padding(output.shape, output.dims[0])) is not None:
+        is_padding = None if self.is_one_document else sequence.is_padding(output.shape, output.dims[0])
+        if is_padding is not None:
             value = value.masked_fill(is_padding.narrow(output.dims[0], start, stop - start), 0)
         first, last, skipped = (sequence.items(output, tokens) for tokens in (*self.kept, start))
         for dim in output.dims:

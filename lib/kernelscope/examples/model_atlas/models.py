@@ -104,7 +104,7 @@ def _empty_row(name: str) -> dict[str, Any]:
 
 
 def _checked(name: str) -> AtlasEntry:
-    start, entry = time.process_time(), AtlasEntry(_empty_row(name))
+    entry = AtlasEntry(_empty_row(name))
     try:
         call, small, larger = _built(name)
     except Exception as error:
@@ -126,12 +126,19 @@ def _checked(name: str) -> AtlasEntry:
     for way in WAYS:
         statuses = {row["status"] for row in results["sequence"].rows if row["way"] == way}
         entry.row[way] = _cell(statuses, any(way in each.data.get("ways", ()) for each in entry.findings))
-    entry.row.update(packs=results["sequence"].details.get("can_be_packed"), cpu_seconds=time.process_time() - start)
+    entry.row["packs"] = results["sequence"].details.get("can_be_packed")
+    return entry
+
+
+def _timed(name: str) -> AtlasEntry:
+    start, cpu_start = time.perf_counter(), time.process_time()
+    entry = _checked(name)
+    entry.row.update(seconds=time.perf_counter() - start, cpu_seconds=time.process_time() - cpu_start)
     return entry
 
 
 def examine(name: str, checks: Sequence[str], processes: Processes) -> AtlasEntry:
-    outcome = processes.run_apart(partial(_checked, name), Limits(timeout=2 * CHECK_SECONDS))
+    outcome = processes.run_apart(partial(_timed, name), Limits(timeout=2 * CHECK_SECONDS))
     return outcome.value or AtlasEntry(_empty_row(name), untested=[Untested(name, f"its check {outcome.message}.")])
 
 
