@@ -1,6 +1,7 @@
 """Each backward pass has a right form, derived on paper, and with `slip` a wrong one."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
+from kernelscope.kernels import build
 from kernelscope.results.ledger import Reason
 from support import kinds, only_error
 
@@ -342,3 +344,12 @@ def test_a_call_without_a_backward_pass_of_its_own_hears_nothing_of_the_check():
         assert result.ok
         assert "check_gradients" not in [part.investigation for part in result.parts]
     assert only_error(ks.check(new_style(slip=True), (randn(2, 3),), skip=skip)).cause == "gradients:wrong:Cube"
+
+
+@pytest.mark.slow
+@twins
+def test_an_op_whose_backward_pass_is_in_cpp(slip):
+    build.load(str(Path(__file__).with_name("cube.cpp")), libraries=("c10",))
+    result = check(lambda x: torch.ops.by_hand.cube(x, 2 if slip else 3).tanh(), randn(4, 5))
+    assert_judged(result, slip)
+    assert [finding.data["op"] for finding in result.findings] == ["by_hand.cube"] * slip

@@ -293,3 +293,37 @@ def test_an_accepted_kind_of_input_cannot_hide_another():
 def test_mistaken_arguments_are_refused(mistake):
     with pytest.raises(ks.KernelscopeError):
         ks.same(torch.relu, torch.relu, **{"args": (randn(3),)} | mistake)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(RuntimeError, "NOT CHECKED"), (NotImplementedError, "Correct")])
+def test_a_written_backward_pass_that_raises_is_no_pass(error, verdict):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + x
+
+        @staticmethod
+        def backward(ctx, incoming):
+            raise error
+
+    assert ks.same(lambda x: 2 * x, Doubled.apply, (randn(8),), vary=False).details["verdict"] == verdict
+
+
+def test_state_that_has_no_counterpart_is_listed():
+    def without_statistics(x):
+        return functional.batch_norm(x, None, None, training=True)
+
+    norm, args = nn.BatchNorm1d(4, affine=False), (randn(8, 4),)
+    ks.record(norm, args, path="norm.json")
+    for result in (ks.same(norm, without_statistics, args, vary=False), ks.same("norm.json", without_statistics)):
+        assert [item.code for item in result.untested if "running_mean" in item.what] == ["unsupported"]
+
+
+@slow
+def test_a_scale_of_one_hides_nothing():
+    def scaled(x, scale):
+        return x * scale
+
+    assert not ks.same(scaled, lambda x, scale: x / scale, (randn(8), 1.0)).ok
+    assert not ks.same(scaled, lambda x, scale: x + 0, (randn(8),), {"scale": 1.0}).ok
+    assert is_clean(ks.same(scaled, lambda x, scale: x / (1 / scale), (randn(8), 1.0)))

@@ -1,10 +1,12 @@
-"""Finding the backward passes that are written by hand, in an `autograd.Function` or for an op of `torch.library`."""
+"""Finding the backward passes that are written by hand, in an `autograd.Function` or for a registered op."""
 
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -16,6 +18,10 @@ from kernelscope.call.call import Call
 from kernelscope.cells import cite
 
 _TORCH = f"{Path(torch.__file__).parent}/"
+
+# In the dispatcher's account of an op. The same line with another kind of file is a registration from Python.
+_AUTOGRAD_IN_CPP = re.compile(r"^Autograd\S*: registered at (.+\.(?:cpp|cc|cxx|cu|mm)):(\d+) ::", re.MULTILINE)
+_OF_TORCH = ("aten", "prims", "profiler", "c10d", "_c10d_functional", "_c10d_functional_autograd", "inductor")
 
 
 class Backward(NamedTuple):
@@ -65,3 +71,33 @@ def applications(handle: Callable[[Backward, Call, Call], Any] | None = None) ->
 
     with mock.patch.object(base, "apply", classmethod(apply)):
         yield met
+
+
+@cache
+def _backward_in_cpp(name: str) -> Backward | None:
+    """Of the op `namespace::name`, in any of its overloads. Its source is the line that registers it."""
+    namespace, _, op = name.partition("::")
+    with suppress(AttributeError, RuntimeError):  # TorchScript's own ops are unknown to the dispatcher
+        for overload in () if namespace in _OF_TORCH else getattr(getattr(torch.ops, namespace), op).overloads():
+            account = torch._C._dispatch_dump(f"{name}.{overload}".removesuffix(".default"))
+            if found := _AUTOGRAD_IN_CPP.search(account):
+                return Backward(f"{namespace}.{op}", cite(found[1], int(found[2])))
+    return None
+
+
+@contextmanager
+def ops_with_a_backward_in_cpp(handle: Callable[[Backward, Call, Call], Any]) -> Iterator[None]:
+    """`handle` gets each call of one through `torch.ops`, as it does from `applications`."""
+
+    def watched(kind: type) -> Any:
+        plain = kind.__call__
+
+        def call(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            make = Call(plain, (op, *args), kwargs)
+            backward = _backward_in_cpp(getattr(op, "overloadpacket", op)._qualified_op_name)
+            return handle(backward, Call(op, args, kwargs), make) if backward else make()
+
+        return mock.patch.object(kind, "__call__", call)
+
+    with watched(torch._ops.OpOverload), watched(torch._ops.OpOverloadPacket):
+        yield

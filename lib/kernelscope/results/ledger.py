@@ -204,7 +204,7 @@ def with_the_reference(measured: Mapping[str, Any]) -> str:
     if measured.get("tolerance"):
         return f"{off}, within your tolerance."
     if error >= UNEXPLAINED:
-        return f"{off}, which rounding or a tie explains."
+        return f"{off}, as much as rounding or a tie can give."
     closer = measured.get("more_accurate")
     return f"{off}, and the {closer} is the closer to float64." if closer else f"{off}."
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.call.sites import Site
 from kernelscope.engine.cause import Cause
-from kernelscope.engine.checking import CACHE, Checking
+from kernelscope.engine.checking import CACHE, FOR_INFERENCE, Checking
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import briefly
@@ -45,6 +45,7 @@ NO_GRADIENT = "the candidate gives none, and your example asks for none."
 IN_PLACE = "it is written in place, and your example asks for none."
 ONLY_TENSORS = "only tensors that are passed as arguments are varied. Pass tensors, or give more examples."
 UNMATCHED = "the other side has no weight with the same values."
+UNMATCHED_STATE = "the candidate has no tensor of that name, with the same values to start from."
 BRIEF = "the call is large, so it got fewer sizes, no other dtype, and gradients on few inputs."
 CONSTANT = "zeros or one constant would have passed too. Use real weights and inputs, or a smaller tolerance."
 
@@ -114,7 +115,12 @@ class Same(Checking[Side]):
         if dropped := [path for path in missing if not (is_asked_for(path) or ours.is_lost)]:
             what = f"the gradient of {some([subject.operands[path].name for path in dropped], 'tensor')}"
             detail = f"the candidate raises {briefly(ours.error)}." if ours.error else NO_GRADIENT
-            self.ledger.not_judged(what, Reason.NOT_ASKED_FOR, detail)
+            # A backward pass that somebody wrote is meant to run, unless it says that it is not there.
+            is_broken = bool(ours.error) and subject.behavior.has_functions and not gives_arrays
+            if is_broken and NotImplementedError.__name__ not in ours.error_classes:
+                self.ledger.not_judged(what, Reason.RUN_FAILED, detail + FOR_INFERENCE, essential=True)
+            else:
+                self.ledger.not_judged(what, Reason.NOT_ASKED_FOR, detail)
         self._differentiate([path for path in paths if path not in dropped and Ref("gradient", path) in theirs.forms])
 
     def _differentiate(self, paths: Sequence[str]) -> None:
@@ -130,6 +136,8 @@ class Same(Checking[Side]):
         self.agree_on(match=self.example.terms.match.with_outputs(ours, theirs))
         for path in theirs.caches:
             self.ledger.not_judged(path, Reason.STATE, CACHE, is_value=True)
+        if state := self.example.terms.match.unmatched_state:
+            self.ledger.not_judged(f"what is written to {some(state, 'tensor')}", Reason.UNSUPPORTED, UNMATCHED_STATE)
         self._choose_gradients()
 
     def explore(self) -> None:

@@ -188,7 +188,8 @@ def _refusals(check: "Same") -> list[Fault]:
     labels = [each.variant.label for each in refused]
     if others := [each.variant.label for each in refused if not each.variant.resized_axes]:
         sentences.append(f"It does not take: {some(others, 'input')}.")
-    first = findings.sentence(f"The candidate refuses some inputs: {findings.briefly(refused[0].verdict.detail)}")
+    exception = findings.briefly(refused[0].verdict.detail).rstrip(": ")  # a bare assertion has no message
+    first = findings.sentence(f"The candidate refuses some inputs: {exception}")
     advice = "Nothing, if it never gets such inputs."
     return [_note(check, "refuses", " ".join([first, *sentences]), advice, takes=takes, refused=labels)]
 

@@ -16,7 +16,7 @@ from kernelscope.engine.dimensions.resizing import Cut
 from kernelscope.engine.observation import Observation
 from kernelscope.quantities import some
 from kernelscope.rewrite.matching import Match, is_constant
-from kernelscope.rewrite.side import Side
+from kernelscope.rewrite.side import OTHER_FACTOR, Side
 from kernelscope.rewrite.values import (
     BEYOND_THE_RANGE,
     BOTH_SIGNS,
@@ -114,8 +114,18 @@ def _values(subject: Subject, usual: Side) -> Iterator[Side]:
     for change, operands in _other_tensors(subject, usual.terms.data):
         for group, names in _groups(subject, [each.path for each in operands]):
             yield replace(usual, change=change, within=group, label=f"{change} in {names}")
+    yield from _factors(subject, usual)
     if even := _even_weights(subject, usual.terms.match):
         yield replace(usual, change=UNEVEN, within=even, label="uneven values in the weights that are constant")
+
+
+def _factors(subject: Subject, usual: Side) -> Iterator[Side]:
+    """A scale or a temperature of 1.0 hides what is done with it."""
+    call, names = subject.call, subject.call.argument_names()
+    for at, value in [*enumerate(call.args), *call.kwargs.items()]:
+        if type(value) is float and value == 1:
+            label = f"{names[at] if isinstance(at, int) else at} at {OTHER_FACTOR}"
+            yield replace(usual, factor_at=at, label=label)
 
 
 def _other_tensors(subject: Subject, data: Sequence[str]) -> Iterator[tuple[str, list[Operand]]]:

@@ -33,6 +33,7 @@ class Match:
     operands: Pairs = ()
     outputs: Pairs = ()  # only where the two return them in different containers
     unmatched: tuple[str, ...] = ()  # the weights that only one side has
+    unmatched_state: tuple[str, ...] = ()  # the names of what the reference writes to, and the candidate lacks
     differing: tuple[str, ...] = ()  # the candidate's weights that have a namesake with other values
     lends_weights: bool = False  # the two were initialised apart, so the candidate runs with the reference's
     holds_more: bool = False  # the candidate has tensors that the reference lacks
@@ -133,9 +134,11 @@ def match(subject: Subject) -> Match:
     for own in (each for each in ours if each not in equal and not is_constant(each.values)):  # it was renamed
         alike = [each for each in theirs if _form(each) == _form(own) and same(each.values, own.values)]
         equal |= {own: alike[0]} if len(alike) == 1 and alike[0] not in equal.values() else {}
+    state = [each for each in theirs if each.path in subject.behavior.written]
     return Match(
         operands=tuple((a.path, b.path) for a, b in [*zip(shared, shared, strict=True), *equal.items()]),
         unmatched=tuple(each.path for each in weights if each not in equal and each not in equal.values()),
+        unmatched_state=tuple(each.name for each in state if each not in equal.values()),
         differing=tuple(own.path for own, _ in pairs if own not in equal and own.role != "captured"),
         lends_weights=lends,
         holds_more=any(each not in equal for each in ours),

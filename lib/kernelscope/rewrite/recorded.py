@@ -149,10 +149,11 @@ class AgainstRecording(Same):
     def matched(self) -> Match:
         weights, digests = self.subject.with_role("parameter", "buffer"), self.saved.weights
         others = [each for each in weights if digests.get(_key(each)) != _digest(each.values)]
+        kept = [each for each in (*self.subject.arguments, *weights) if each not in others]
+        written = [each.path for each in self.saved.values if each.kind == "tensor"]
         return Match(
-            operands=tuple(
-                (each.path, each.path) for each in (*self.subject.arguments, *weights) if each not in others
-            ),
+            operands=tuple((each.path, each.path) for each in kept),
+            unmatched_state=tuple(key for key in written if key not in map(_key, kept)),
             unmatched=tuple(each.path for each in others if each.role == "parameter"),
             differing=tuple(each.path for each in others if _key(each) in digests),
             is_for_inference=self.subject.is_in_eval_mode,

@@ -30,6 +30,9 @@ from kernelscope.rewrite.values import changed, drawn_like, generator_for, nudge
 # A recording keeps a weight's gradient, and each module's output, as this many sums. The number is a prime.
 RECORDED_SUMS = 2039
 
+# In the place of a 1.0. It is a valid scale, temperature and probability.
+OTHER_FACTOR = 0.75
+
 Family = Literal["example", "sizes", "values", "layout", "dtype", "history", "probe"]
 History = Literal["", "after another call", "before another call"]
 
@@ -68,6 +71,9 @@ class Side(Resized):
     layout: str = ""
     within: tuple[str, ...] = ()
     dtypes: tuple[torch.dtype, torch.dtype] | None = None  # the example's, and the one that takes its place
+    factor_at: int | str | None = (
+        None  # the place or the keyword of a 1.0 among the arguments, which gets another value
+    )
     history: History = ""
     other_size: Cut | None = None  # of that other call, which otherwise has other values
     is_forward_only: bool = False
@@ -147,7 +153,9 @@ class Side(Resized):
         for own, other in self.terms.match.operands if self.is_candidate and self.terms.match.lends_weights else ():
             if own != other:  # the run's end gives it back its own memory
                 subject.operands[own].holder.data = subject.operands[other].holder.data.clone()
-        call = Call(fn, call.args, call.kwargs)
+        args = tuple(OTHER_FACTOR if at == self.factor_at else each for at, each in enumerate(call.args))
+        kwargs = {key: OTHER_FACTOR if key == self.factor_at else each for key, each in call.kwargs.items()}
+        call = Call(fn, args, kwargs)
         if self.seed:
             return partial(_reseeded, self.seed, call)
         if self.history == "before another call":

@@ -20,7 +20,7 @@ from kernelscope.results.ledger import Fault, Reason, When
 # About so many runs of the call go into the verdict on one Function.
 RUNS = 400
 
-NONE_USED = "no gradient goes through a backward pass that is written by hand in Python."
+NONE_USED = "no gradient goes through a Function in Python, or an op with a backward pass of its own."
 NOT_GIVEN = "it gives none, and your call asks for none. If it should, pass a tensor that requires a gradient."
 
 
@@ -46,8 +46,9 @@ def _advice(evidence: Evidence) -> str:
 class GradientsCheck(Checking[OneBackward]):
     """Hold each hand-written backward pass that the call uses against the slope of its own forward pass.
 
-    That is each `autograd.Function` other than torch's own, and each op with `torch.library.register_autograd`. It
-    gets the arguments that the call gives it, and uneven incoming gradients. It needs no float64.
+    That is each `autograd.Function` other than torch's own, and each op of `torch.ops` with a backward pass from
+    `register_autograd` or in C++. It gets the arguments that the call gives it, and uneven incoming gradients. It needs
+    no float64.
 
     A gradient is `wrong`, or if it is slightly off `imprecise`. The warning `surrogate` is for one that seems to differ
     on purpose, as a straight-through estimator does. `data` has the Function as `op`, its line as `source`, and the

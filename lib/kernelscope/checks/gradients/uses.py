@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.call.call import Call, signature
 from kernelscope.call.dispatch import eagerly
-from kernelscope.call.functions import Backward, applications
+from kernelscope.call.functions import Backward, applications, ops_with_a_backward_in_cpp
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import is_dense, is_inexact
 from kernelscope.engine.observe import Options, forms, run_backward, seed_generators
@@ -50,6 +50,8 @@ class Use:
     def name_of(self, at: int) -> str:
         """As the forward pass calls that argument."""
         fn, args = self.call.fn, self.call.args
+        if isinstance(fn, torch._ops.OpOverloadPacket):
+            fn = getattr(fn, fn.overloads()[0])
         if schema := getattr(fn, "_schema", None):
             names = [argument.name for argument in schema.arguments]
         else:
@@ -149,7 +151,8 @@ class Recorder:
     @contextmanager
     def _around(self, as_given: bool) -> Iterator[None]:
         with eagerly():
-            with applications(partial(self._handle, as_given)):
+            handle = partial(self._handle, as_given)
+            with applications(handle), ops_with_a_backward_in_cpp(handle):
                 yield
             for form, uses in self._uses.items():
                 for use in uses:
