@@ -59,9 +59,9 @@ def _pair(variant: Reading, position: int, rows: int, can_cut: bool) -> Overlap:
     if isinstance(variant, Decoded):  # it ends with the piece that first goes wrong
         ends = [end for end in accumulate(variant.pieces) if end <= position]
         pieces = variant.pieces[: len(ends) + 1]
-        ours, stop, last = replace(variant, pieces=pieces, span=(0, sum(pieces))), sum(pieces), pieces[-1]
+        cut, stop, last = replace(variant, pieces=pieces, span=(0, sum(pieces))), sum(pieces), pieces[-1]
         padding = 0 if ends else variant.padding
-        return Overlap(ours, ours.reference(), (last + padding, stop), (padding, stop - last), last, rows)
+        return Overlap(cut, cut.reference(), (last + padding, stop), (padding, stop - last), last, rows)
     ours, theirs, (start, stop) = variant, variant.reference(), variant.kept or variant.span
     if can_cut and variant.changed[0]:  # two lengths tell which dimensions are the tokens'
         theirs = replace(theirs, span=(0, stop))

@@ -222,8 +222,8 @@ class SequenceCheck(Checking[Reading]):
                 detail = f"it takes over {window:,} tokens. Give an example as long, or lower {setting}."
                 self.ledger.not_judged(f"lengths beyond {setting}", Reason.CUT_DOWN, detail)
         self.search.run(list(dict.fromkeys(variants)))
-        # A window of the user's own may have any name, and their cache may hold less than the model takes.
-        for size in () if model else self._longer():
+        # A window may have any name or none, and a user's cache may hold less than the model takes.
+        for size in () if model and subject.is_large else self._longer():
             window = size // sequence.step - plan.GENERATED
             variants = list(plan.beyond(subject, base, window, f"up to {size} tokens", generates=False))
             self.search.run(variants if window > 0 else [])

@@ -174,6 +174,7 @@ class Decoded(Reading):
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         contents = [_tensor_at(subject, call, path) for path in self.sequence.contents]
+        run: Callable[[], Any]
         if self.model:
             model = next(node.value for node in subject.reached.of_type(nn.Module) if node.name == self.model)
             given = {} if is_called_directly(call.fn, model) else self._given_to(model, subject, call)

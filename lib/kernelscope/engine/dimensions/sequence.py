@@ -82,7 +82,7 @@ class Sequence:
             torch.tensor(self.real, device="cpu").T[..., None],
             torch.arange(self.length, device="cpu"),
         )
-        padded = (at < starts) | (at >= stops)
+        padded: Tensor = (at < starts) | (at >= stops)
         sizes = [size if each in (batch_dim, dim) else 1 for each, size in enumerate(shape)]
         return (padded if dim else padded.T).reshape(sizes)
 
@@ -128,7 +128,7 @@ def _other_values(values: Tensor, dim: int, is_padding: Tensor | None) -> Tensor
     real = values if is_padding is None else values.masked_select(~is_padding.to(values.device))
     if len(known := real[real >= 0].unique()) < 2:
         return torch.where(values > 0, values - 1, 1)
-    return known[torch.searchsorted(known, values.contiguous(), right=True) % len(known)]
+    return torch.take(known, torch.searchsorted(known, values.contiguous(), right=True) % len(known))
 
 
 @dataclass(frozen=True)

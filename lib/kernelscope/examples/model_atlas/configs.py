@@ -40,8 +40,25 @@ FIXED: dict[str, Any] = {
     "attn_layer_period": 2,
     "attn_layer_indices": [1],
     "num_kv_shared_layers": 0,
-    "attn_type": "uni",
 }
+
+# Some default configs leave these unset, and then build no model.
+UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts|n_shared_experts"
+
+
+def _own(model_type: str, scale: int) -> dict[str, Any]:
+    """What one architecture needs, where sizes are tied to each other or a name has another meaning."""
+    settings: dict[str, dict[str, Any]] = {
+        "granitemoehybrid": {"layer_types": ["mamba", "attention"] * scale, "num_hidden_layers": 2 * scale},
+        "lfm2_moe": {"layer_types": ["conv", "full_attention"] * scale, "num_hidden_layers": 2 * scale},
+        "mamba2": {"num_heads": 8 * scale},
+        "rwkv": {"attention_hidden_size": 64 * scale},
+        "xlnet": {"attn_type": "uni"},
+        "xlstm": {"hidden_size": 128 * scale, "embedding_dim": 128 * scale},
+        "xmod": {"default_language": "en_XX"},
+        "zaya": {"num_experts_per_tok": 1},
+    }
+    return settings.get(model_type, {})
 
 
 def _size(name: str, value: Any, is_larger: bool) -> Any:
@@ -80,10 +97,18 @@ def _shrunk(config: Any, layers: int | None, cuts_lists: bool, is_larger: bool) 
     depth = next((value for name, value in settings.items() if re.fullmatch(LAYERS, name) and value), 0)
     if layers:
         changed |= _of_each_kind(settings, depth if cuts_lists else -1, layers * (2 if is_larger else 1))
-    return dict(sorted(changed.items()))
+    return dict(sorted((changed | _own(config.model_type, WIDER if is_larger else 1)).items()))
+
+
+def _with_unset(default: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    unset = (name for name, value in vars(default).items() if value is None and re.fullmatch(UNSET, name))
+    return keywords | {name: _size(name, 2, is_larger=False) for name in unset}
 
 
 def attempts(default: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Keywords for a small config, with those for a larger one. Not every architecture takes the first."""
     for layers, cuts_lists in ((2, True), (MAX_LAYERS, False), (None, False)):
-        yield _shrunk(default, layers, cuts_lists, False), _shrunk(default, layers, cuts_lists, True)
+        small, larger = (_shrunk(default, layers, cuts_lists, is_larger) for is_larger in (False, True))
+        yield small, larger
+        if _with_unset(default, small) != small:
+            yield _with_unset(default, small), _with_unset(default, larger)

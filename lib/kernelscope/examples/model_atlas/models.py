@@ -2,6 +2,7 @@
 
 import fnmatch
 import importlib.metadata
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -76,7 +77,7 @@ def _built(name: str) -> tuple[Call, Keywords, Keywords]:
 def _prepare(checks: Sequence[str]) -> None:
     import transformers
 
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     call = _built("llama")[0]
     call.fn.generate(*call.args, max_new_tokens=2)  # type: ignore[attr-defined]
 
