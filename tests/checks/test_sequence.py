@@ -178,6 +178,7 @@ def test_our_own_cache_equals_the_full_pass():
 def test_what_cannot_be_judged_is_no_pass():
     model = Decoder()
     assert check(lambda x: model(x)[:, -1], ids(), causal=True).exit_status == 3
+    assert check(lambda x: model(x).mean(), ids()).exit_status == 3
     assert not check(model, ids(), decode=lambda piece, state: model(piece)).ok
     for options in ({"causal": "yes"}, {"decode": 3}, {"decode": lambda piece: piece}):
         with pytest.raises(ks.KernelscopeError, match=next(iter(options))):
@@ -193,6 +194,11 @@ def test_it_joins_check_only_for_a_call_that_is_evidently_causal():
         return [part.investigation for part in result.parts]
 
     assert ["check_sequence" in parts(is_causal) for is_causal in (True, False)] == [True, False]
+
+
+def test_a_mask_that_is_made_by_comparing_positions_joins_check():
+    result = ks.check(Decoder("ahead"), (ids(),), skip="layouts, empty, batch, precision, repeat")
+    assert [each[:3] for each in alarms(result)] == [("warning", "sees the future", 0)]
 
 
 def built(kind, auto="AutoModelForCausalLM", **more):
@@ -217,6 +223,26 @@ def test_models_of_transformers_need_no_help(kind):
         result = check(built(kind, intermediate_size=32, num_key_value_heads=1, sliding_window=12), ids())
     assert (result.ok, alarms(result)) == (True, [])
     assert agreed(result) >= {"causal", "token by token", "in pieces", "generate", "static cache"}
+
+
+@pytest.mark.slow
+def test_no_length_is_made_up_at_which_positions_are_rescaled():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    result = check(built("llama", intermediate_size=32, max_position_embeddings=32, rope_parameters=rope), ids())
+    assert (result.ok, "long" in agreed(result)) == (True, True)
+
+
+@pytest.mark.slow
+def test_our_cache_for_transformers_equals_the_full_pass():
+    model = built("llama", intermediate_size=32)
+
+    def decode(piece, cache):
+        cache = ks.kernels.KVCache.for_transformers(model) if cache is None else cache
+        return model(piece, past_key_values=cache).logits, cache
+
+    result = check(model, ids(), decode=decode)
+    assert result.ok
+    assert agreed(result) >= {"token by token", "in pieces", "long"}
 
 
 @pytest.mark.slow

@@ -102,6 +102,18 @@ def _masks_the_future(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return given.get("is_causal") is True or (name, given.get("diagonal", 0)) in (("tril", 0), ("triu", 1))
 
 
+def _compares_positions(op: Any, inputs: list[Tensor]) -> bool:
+    """Whether it orders a column of whole numbers against a row as long, as a causal mask is often made."""
+    if (
+        _name(op) not in ("le", "lt", "ge", "gt")
+        or len(inputs) != 2
+        or any(each.is_floating_point() for each in inputs)
+    ):
+        return False
+    column, row = sorted(((1, 1, *each.shape)[-2:] for each in inputs), reverse=True)
+    return column == row[::-1] and column[0] > column[1] == 1
+
+
 def _allows_tf32(name: str) -> bool:
     if CONVOLUTIONS.search(name):
         newer, older = getattr(torch.backends.cudnn, "conv", None), torch.backends.cudnn
@@ -126,7 +138,7 @@ class OpWatcher(Mode):
         self.eps = FLOAT64_EPS  # of the narrowest float that an op made
         self.narrowed_eps = FLOAT64_EPS  # the same, among ops that were given something else
         self.draws = self.draws_unseen = self.draws_in_attention = self.has_custom_ops = self.uses_tf32 = False
-        self.masks_the_future = False
+        self.masks_the_future = self.compares_positions = False
         self.names: set[str] = set()
         self._rounding: dict[int, float] = {}  # by storage
         self._rounding_of_numbers = 0.0  # of what has left torch as a Python number, and may come back anywhere
@@ -164,6 +176,7 @@ class OpWatcher(Mode):
             self.draws_unseen |= not _may_draw(op)
             self.draws_in_attention |= "attention" in _name(op) and not is_foreign
         self.masks_the_future |= _masks_the_future(op, args, kwargs)
+        self.compares_positions |= _compares_positions(op, inputs)
         self._note(op, inputs, dense_tensors(output))
         return output
 

@@ -74,6 +74,7 @@ class Behavior:
     uses_tf32: bool = False
     draws_in_attention: bool = False  # in one fused op
     masks_the_future: bool = False  # in a fused attention op, or it makes the triangle of such a mask
+    compares_positions: bool = False  # each with each, as for such a mask
     op_names: frozenset[str] = frozenset()
     ops: int = 0
     work: int = 0
@@ -366,6 +367,7 @@ def _watched(subject: Subject, *, watching: bool = True, contiguous: bool = Fals
         uses_tf32=watch.uses_tf32,
         draws_in_attention=watch.draws_in_attention,
         masks_the_future=watch.masks_the_future,
+        compares_positions=watch.compares_positions,
         op_names=frozenset(watch.names),
         ops=watch.ops,
         work=max(watch.work, laid_out) + ELEMENTS_PER_OPERAND * len(operands),

@@ -40,6 +40,8 @@ NO_PADDING_MASKS = (
     *("loss_mask", "completion", "assistant", "masked_pos", "mask_time", "observed", "_ids"),
 )
 
+LENGTH_LIMITS = ("max_position_embeddings", "original_max_position_embeddings")
+
 CACHE_FIELDS = ("state", "mems", "past_key_values", "past_buckets_states")
 
 # An argument whose name has one of these belongs to that side of an encoder-decoder.
@@ -102,6 +104,14 @@ def decoder_in(reached: Reached) -> tuple[str, Any] | None:
 
 def token_names(model: Any) -> tuple[str, ...]:
     return TARGET_TOKENS if model.config.is_encoder_decoder else TOKENS
+
+
+def longest_sequence(model: Any) -> float:
+    """Beyond it, some kinds of rotary positions are rescaled, so that they rightly depend on the length."""
+    config = model.config.get_text_config(decoder=True)
+    settings = (vars(config), vars(config).get("rope_parameters") or {})
+    limits = (each.get(name) for each in settings for name in LENGTH_LIMITS)
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=math.inf)
 
 
 def can_generate(model: Any) -> bool:

@@ -1,5 +1,6 @@
 """The check of sequence models: causality, caches, packed documents, and state between calls."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -185,7 +186,10 @@ class SequenceCheck(Checking[Reading]):
         if whole.span[1] < 2 or not seen.moved:
             reason = Reason.UNSUPPORTED if self.is_declared else Reason.DOES_NOT_APPLY
             detail = TOO_SHORT if whole.span[1] < 2 else NO_SEQUENCE
-            self.ledger.not_judged("causality", reason, detail, essential=self.causal is True or self.has_decode)
+            # A model of transformers is decoded all the same, which would show a leak.
+            is_asked = self.examination.by_name and not self.decoder and signs.may_be_causal(self.subject)
+            essential = self.causal is True or self.has_decode or is_asked
+            self.ledger.not_judged("causality", reason, detail, essential=essential)
             return
         if not self._is_meant_to_be_causal():
             self.ledger.not_judged("causality", Reason.DOES_NOT_APPLY, AN_ENCODER)
@@ -223,7 +227,8 @@ class SequenceCheck(Checking[Reading]):
                 self.ledger.not_judged(f"lengths beyond {setting}", Reason.CUT_DOWN, detail)
         self.search.run(list(dict.fromkeys(variants)))
         # A window may have any name or none, and a user's cache may hold less than the model takes.
-        for size in () if model and subject.is_large else self._longer():
+        limit = transformers.longest_sequence(self.decoder[1]) if self.decoder else math.inf
+        for size in () if model and subject.is_large else (size for size in self._longer() if size <= limit):
             window = size // sequence.step - plan.GENERATED
             variants = list(plan.beyond(subject, base, window, f"up to {size} tokens", generates=False))
             self.search.run(variants if window > 0 else [])
@@ -302,7 +307,7 @@ class SequenceCheck(Checking[Reading]):
         path, dim = whole.sequence.axes[0]
         sequence = f"dim {dim} of {self.subject.operands[path].name}"
         self.details |= {"sequence": sequence, "can_be_packed": None, "dependence": [*map(list, seen.cells())]}
-        self.ledger.basis = findings.basis(sequence, mixes=seen.mixes or not seen.moved)
+        self.ledger.basis = findings.basis(sequence, seen)
         if self.main_reference(whole):
             if self.causal is not False:
                 self._causality()

@@ -7,6 +7,7 @@ from typing import Any
 from kernelscope.call import transformers
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
+from kernelscope.checks.sequence.positions import Dependence
 from kernelscope.checks.sequence.variants import Decoded, Reading, Way, arguments_of
 from kernelscope.engine import findings
 from kernelscope.engine.dimensions.batch import training_modules
@@ -104,7 +105,8 @@ def of_packing(name: str, variant: Reading | None, can_be_packed: bool) -> Fault
     return _plain(name, "packing", When.REMARK, text, advice, can_be_packed=can_be_packed)
 
 
-def basis(sequence: str, *, mixes: bool) -> str:
+def basis(sequence: str, seen: Dependence) -> str:
     """What a pass rests on."""
-    idle = "" if mixes else ", along which no output was seen to depend on another position"
+    idle = "" if seen.mixes else ", along which no output was seen to depend on another position"
+    idle = idle if seen.moved else ", which no output follows, so nothing is known of causality"
     return f"The sequence is {sequence}{idle}. {WITH_ITSELF}"

@@ -31,8 +31,9 @@ def reading(whole: Tokens, kind: type[R]) -> R:
 
 
 def tokens_to_change(subject: Subject, length: int) -> list[int]:
+    """Evenly spread, and the second, which is the first that a wrong mask lets through."""
     count = min(length, CHANGED_OF_LARGE if subject.is_large else CHANGED)
-    return sorted({round(at * (length - 1) / max(1, count - 1)) for at in range(count)})
+    return sorted({min(1, length - 1), *(round(at * (length - 1) / max(1, count - 1)) for at in range(count))})
 
 
 def causal(whole: Reading, leaked: int | None, can_cut: bool) -> Iterator[Reading]:

@@ -83,6 +83,7 @@ def may_be_causal(subject: Subject) -> bool:
     if any(map(transformers.takes_a_batch, modules)):  # such a model says so if it decodes
         return False
     has_a_triangle = any(name.startswith(("tril", "triu")) for name in subject.behavior.op_names)
+    has_a_triangle |= subject.behavior.compares_positions
     has_such_a_layer = any(CAUSAL_CLASS.search(type(module).__name__) for module in modules)
     return (has_a_triangle and _has_attention(subject)) or has_such_a_layer or takes_a_cache(subject)
 
