@@ -83,13 +83,25 @@ def attributes(value: Any) -> dict[str, Any]:
     return in_slots | dict(getattr(value, "__dict__", {}))
 
 
+def is_stale(value: object) -> bool:
+    """A view that autograd refuses to use, since its base has changed. The first FSDP leaves such views of weights."""
+    try:
+        _ = isinstance(value, Tensor) and value.is_leaf
+    except RuntimeError:
+        return True
+    return False
+
+
 def parts_of(value: Any) -> Parts:
     """Through containers and attributes."""
     if isinstance(value, Tensor) and value.is_nested:
         return [(".unbind()", value.unbind())]
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return [(f"[{key!r}]", item) for key, item in items]
+        # An optimizer's state is keyed by the weights, whose repr is slow and changes with their values.
+        return [
+            (f"[<key {at}>]" if isinstance(key, Tensor) else f"[{key!r}]", item) for at, (key, item) in enumerate(items)
+        ]
     if isinstance(value, ENDS) or callable(value) or inspect.ismodule(value):
         return None
     return [(f".{name}", item) for name, item in attributes(value).items()]

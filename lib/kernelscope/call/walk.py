@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
 from kernelscope.call.call import Call, Sides
-from kernelscope.call.tensors import attributes
+from kernelscope.call.tensors import attributes, is_stale
 
 # Steps through containers, closures and attributes. A module with all its layers is one step.
 MAX_DEPTH = 10
@@ -212,7 +212,7 @@ class _Walk:
 
     def _add(self, node: Node, holder: Node | None = None) -> None:
         value, reached = node.value, self.reached
-        if isinstance(value, _ATOMS):
+        if isinstance(value, _ATOMS) or is_stale(value):
             return
         if holder:
             reached.holders.setdefault(id(value), []).append(id(holder.value))
