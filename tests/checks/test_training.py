@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.utils.checkpoint import checkpoint
 
 import kernelscope as ks
-from support import alarms, replayed
+from support import alarms, only_error, replayed
 
 
 def mlp(*middle):
@@ -61,7 +61,7 @@ def unused_head():
     model = nn.ModuleList([mlp(), nn.Linear(3, 2)])
 
     def loss(x, y):
-        model[1](scores := model[0](x)).detach().mean()
+        model[1](scores := model[0](x)).detach().mean().item()
         return functional.cross_entropy(scores, y)
 
     return looping(model, loss=loss)
@@ -86,6 +86,34 @@ def zero_last_layer():
 def contrastive():
     model = mlp()
     return looping(model, loss=lambda x, y: functional.cross_entropy(model(x) @ model(x.flip(1)).T, torch.arange(4)))
+
+
+def of_scores(loss, *middle, size=4):
+    model = mlp(*middle)
+    return looping(model, loss=lambda x, y: loss(model(x), y), size=size)
+
+
+def dice(scores, y):
+    return -(scores.sigmoid() * functional.one_hot(y, 3)).sum() / scores.sigmoid().sum()
+
+
+def hardest(scores, y):
+    return functional.cross_entropy(scores, y, reduction="none").topk(1).values.mean()
+
+
+def spectral_norm():
+    return of_scores(functional.cross_entropy, nn.utils.spectral_norm(nn.Linear(8, 8)))
+
+
+def rounded_straight_through():
+    model = mlp()
+    nn.init.zeros_(model[2].weight).requires_grad_(False)  # so that the first layer's gradient is 0
+
+    def loss(x, y):
+        hidden = model[0](x)
+        return functional.cross_entropy(model[2](hidden + (hidden.round() - hidden).detach()), y)
+
+    return looping(model, loss=loss)
 
 
 def noisy():
@@ -195,6 +223,10 @@ HEALTHY = {
     "only_the_head": (only_the_head, ["training:not_optimized"]),
     "frozen_by_no_grad": (frozen_by_no_grad, ["training:graph_cut::model.0"]),
     "contrastive": (contrastive, ["training:samples_meet:matmul"]),
+    "dice": (lambda: of_scores(dice), ["training:samples_meet:div"]),
+    "hardest": (lambda: of_scores(hardest, size=2), ["training:samples_meet:topk"]),
+    "spectral_norm": (spectral_norm, ["training:samples_meet:normalize:model.1"]),
+    "rounded_straight_through": (rounded_straight_through, []),
     "batch_norm": (lambda: looping(mlp(nn.BatchNorm1d(8))), ["training:samples_meet:batch_norm:model.1"]),
     "checkpoint": (lambda: checkpointed(nn.Dropout(), use_reentrant=False), []),
     "reentrant": (lambda: checkpointed(nn.Dropout(), use_reentrant=True), []),
@@ -206,7 +238,8 @@ def test_a_healthy_step_passes(name):
     make, notes = HEALTHY[name]
     result = checked(make())
     assert (result.ok, alarms(result), [finding.cause for finding in result.findings]) == (True, [], notes), result
-    assert bool(result.untested) == (name in ("warm_up_outside", "noisy", "contrastive", "two_updates", "adversarial"))
+    samples_meet = ("contrastive", "dice", "hardest", "spectral_norm")
+    assert bool(result.untested) == (name in ("warm_up_outside", "noisy", "two_updates", "adversarial", *samples_meet))
 
 
 def scripted(lines, model=None, optimizer=None):
@@ -237,9 +270,15 @@ def replaced_head():
     return scripted(RIGHT, model, optimizer)
 
 
-def detached():
+def cut_by(cut):
     model = mlp()
-    return looping(model, loss=lambda x, y: functional.cross_entropy(model[2](model[0](x).detach()), y))
+    return looping(model, loss=lambda x, y: functional.cross_entropy(model[2](cut(model[0](x))), y))
+
+
+def in_a_plain_list():
+    model = mlp()
+    model.layers = [nn.Linear(6, 6)]
+    return looping(model, loss=lambda x, y: functional.cross_entropy(model(model.layers[0](x)), y))
 
 
 def rounded_away():
@@ -269,7 +308,10 @@ FAULTY = {
     "replaced head": (replaced_head, "other_weights:optimizer.step"),
     "rate of 0": (lambda: looping(model := mlp(), SGD(model.parameters(), 0)), "stuck:optimizer.step"),
     "rounded away": (rounded_away, "stuck:optimizer.step"),
-    "detached": (detached, "graph_cut:detach"),
+    "detached": (lambda: cut_by(lambda hidden: hidden.detach()), "graph_cut:detach"),
+    "through a list": (lambda: cut_by(lambda hidden: torch.tensor(hidden.tolist())), "graph_cut:tolist"),
+    "rounded": (lambda: cut_by(lambda hidden: (4 * hidden).round()), "graph_cut:round"),
+    "in a plain list": (in_a_plain_list, "not_optimized"),
     "the critic keeps the generator's": (lambda: adversarial(clears_first=False), "left_over:of_critic.step"),
     "each micro-step clears": (lambda: micro_step(clears_always=True), "samples_dropped:zero_grad"),
     "statistics twice": (lambda: checkpointed(nn.BatchNorm1d(8), use_reentrant=False), "wrong:batch_norm:model.1"),
@@ -313,6 +355,46 @@ def test_samples_change_places_between_micro_batches_that_come_as_a_list(sizes):
 
     result = checked(step, ([batch(size) for size in sizes],))
     assert (result.ok, len(weights_in(result))) == (sizes == (2, 2), sum(sizes))
+
+
+def test_micro_batches_of_other_lengths_show_a_mean_of_means():
+    optimizer = SGD((model := mlp()).parameters(), 0.1)
+
+    def step(parts):
+        optimizer.zero_grad()
+        for x in parts:
+            model(x).square().mean().backward()
+        optimizer.step()
+
+    assert only_error(checked(step, ([randn(2, 3, 6), randn(2, 9, 6)],))).kind == "mean_of_means"
+
+
+@pytest.mark.parametrize("size", [8, 80])
+def test_cleared_samples_are_found_though_they_count_in_the_divisor(size):
+    optimizer = SGD((model := mlp()).parameters(), 0.1)
+
+    def step(x, y):
+        for part, labels in zip(x.chunk(2), y.chunk(2), strict=True):
+            optimizer.zero_grad()
+            (functional.cross_entropy(model(part), labels, reduction="sum") / x.abs().sum()).backward()
+        optimizer.step()
+
+    assert only_error(checked(step, batch(size))).cause == "training:samples_dropped:zero_grad"
+
+
+def test_an_optimizer_that_never_steps_is_not_passed_in_silence():
+    model = mlp()
+    first, second = SGD(model[0].parameters(), 0.1), SGD(model[2].parameters(), 0.1)
+    result = checked(looping(model, first, after=second.zero_grad))
+    assert (result.findings, [each.code for each in result.untested]) == ([], ["unsupported"])
+
+
+def test_gradients_that_are_always_0_are_no_pass_and_were_not_cleared():
+    model = nn.Sequential(nn.Linear(6, 2, bias=False), nn.Linear(2, 3, bias=False))
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    result = checked(looping(model))
+    assert (result.exit_status, result.findings) == (3, [])
 
 
 def test_the_remedy_for_a_checkpoint_is_one_that_works_and_the_repro_shows_the_fault():

@@ -14,6 +14,7 @@ from kernelscope.call.subject import Subject
 from kernelscope.checks.training import findings, samples
 from kernelscope.checks.training.checkpoints import checkpoints_of, first_draw
 from kernelscope.checks.training.findings import CLEAR_ONCE, StepFaults, is_warming_up
+from kernelscope.checks.training.samples import Weights
 from kernelscope.checks.training.updates import UPDATES, Steps, watch
 from kernelscope.checks.training.variants import Checkpointing, Step
 from kernelscope.engine.as_given import uses_a_generator
@@ -43,6 +44,8 @@ RANDOM = "it draws random numbers, so a sample gets different ones in another pl
 UNEXPLAINED = "the update changes with their order, so the rows of its arguments may not be separate samples."
 SEVERAL = "the call makes several updates, so a sample rightly counts in one only. Check a call that makes one."
 NO_OPTIMIZER = "it steps no torch.optim.Optimizer. Give it the whole step."
+ALL_ZERO = "every gradient is 0, so nothing trains. Look for inputs of 0, or for two factors that both start at 0."
+SET_BY_HAND = "it sets the gradients itself, where only those that backward() leaves are compared."
 NO_BATCH = "no argument was found to hold several different samples. Pass the batch as an argument."
 
 
@@ -107,9 +110,12 @@ class TrainingCheck(Checking[Step]):
         fed = [update for update in steps.updates if update.with_gradient]
         gradients = list(faults.gradients())
         if not (fed or gradients):
-            self.ledger.not_judged(self.title, Reason.NO_VALUES, "every gradient is 0. Use real weights and inputs.")
+            self.ledger.not_judged(self.title, Reason.NO_VALUES, ALL_ZERO)
             return
         self._claim(GRADIENTS, gradients)
+        for name in faults.idle_optimizers():
+            detail = f"they get gradients, but it makes no step in {plural(steps.calls, 'call')}."
+            self.ledger.not_judged(f"whether the weights of {name} move", Reason.UNSUPPORTED, detail)
         if fed:
             is_held_back = any(map(is_warming_up, {each.optimizer: each for each in fed}.values()))
             self._claim(MOVEMENT, faults.movement(), "its schedule holds the learning rate near 0." * is_held_back)
@@ -144,13 +150,13 @@ class TrainingCheck(Checking[Step]):
         donors = [at for at in numbers if at not in dropped][:MAX_DONORS] if dropped else []
         return dropped if donors and not any(counts(dropped, donor) for donor in donors) else []
 
-    def _weigh(self, given: Step, other: Step) -> list[list[float]] | None:
-        count, shares = len(given.samples), None
+    def _weigh(self, given: Step, *others: Step) -> Weights | None:
+        count, weights = len(given.samples), None
         if count <= (MAX_SAMPLES_OF_LARGE if self.subject.is_large else MAX_SAMPLES):
-            shares = self.runner.run(partial(samples.weights, self.subject, (given, other)), runs=5 * count).value
-        for at, (weight, elsewhere) in enumerate(zip(*shares, strict=True) if shares else ()):
+            weights = self.runner.run(partial(samples.weights, self.subject, (given, *others)), runs=5 * count).value
+        for at, (weight, elsewhere) in enumerate(zip(*weights.shares[:2], strict=True) if weights else ()):
             self.table.append({"check": "weight", "sample": at, "weight": weight, "weight_elsewhere": elsewhere})
-        return shares
+        return weights
 
     def _uneven_mean(self) -> tuple[Site, str] | None:
         """A mean that each micro-batch takes of another number of items, and that counts the same in each."""
@@ -160,27 +166,28 @@ class TrainingCheck(Checking[Step]):
                 return site, f"The micro-batches count the same, but average over {min(counts)} to {max(counts)} items."
         return None
 
-    def _blame_the_order(self, given: Step, tried: Tried[Step]) -> bool:
+    def _blame_the_order(self, given: Step, tried: Tried[Step], weights: Weights | None) -> bool:
         """Report why the update depends on the samples' places. False if that is not known."""
         steps, step = self.steps, tried.variant
         report = partial(self._report, variant=step.name, difference=tried.verdict.differences[0].share)
         differs = f"{step.name.capitalize()}, {what_differs(self.subject, tried.verdict)}."
         loss = max(steps.reductions, key=lambda site: site.op.endswith(("loss", "entropy")), default=None)
-        if dropped := self._dropped(given):
-            cleared = next(iter(steps.updates[0].cleared.values()), None)
+        cleared = next(iter(steps.updates[0].cleared.values()), None)
+        if dropped := weights.ignored_places() if weights and weights.shares else self._dropped(given):
             is_batch = steps.micro_batches > 1 or cleared or has_signs_of_a_batch(self.subject)
-            which = (
-                join_words(list(map(str, dropped)))
-                if len(dropped) <= MAX_SAMPLES_OF_LARGE
-                else f"{dropped[0]} and others"
-            )
+            is_long = len(dropped) > MAX_SAMPLES_OF_LARGE
+            which = f"{dropped[0]} and others" if is_long else join_words(list(map(str, dropped)))
             summary = f"The update ignores {len(dropped)} of {len(given.samples)} samples, by their place: {which}."
             advice = CLEAR_ONCE if cleared else "See that the loop covers the batch, and each loss gets to backward()."
             when = When.AS_GIVEN if is_batch else When.IF_A_BATCH
             report("samples_dropped", when, cleared or loss, summary, advice, samples=dropped)
-            self._weigh(given, step)
             return True
-        shares, uneven = self._weigh(given, step), self._uneven_mean()
+        if cleared and not weights:  # each sample still counts in a total that the loss is divided by
+            summary = f"Gradients are cleared between micro-batches, so some samples do not count. {differs}"
+            report("samples_dropped", When.AS_GIVEN, cleared, summary, CLEAR_ONCE)
+            return True
+        uneven = self._uneven_mean()
+        shares = weights.shares if weights and weights.explain_the_difference and not any(weights.ignored()) else []
         if steps.micro_batches > 1 and (uneven or (shares and not steps.edited)):
             summary = "A mean of means: a sample's weight in the update depends on its micro-batch."
             if shares:
@@ -196,9 +203,15 @@ class TrainingCheck(Checking[Step]):
             return True
         return False
 
-    def _where_samples_meet(self, given: Step) -> Site | None:
-        probe = partial(samples.where_samples_meet, self.subject, given)
-        return self.runner.run(probe, runs=2 * WATCHED_RUNS, confirm=False).value
+    def _where_samples_meet(self, given: Step, weights: Weights | None = None) -> Site | None:
+        """A mean of means is no plain sum either, so that is only looked for where the weights have ruled it out."""
+        finders = [samples.where_samples_meet]
+        if weights and (not weights.shares or any(weights.ignored())):
+            finders.append(samples.where_it_is_no_sum)
+        for find in finders:
+            if site := self.runner.run(partial(find, self.subject, given), runs=4 * WATCHED_RUNS, confirm=False).value:
+                return site
+        return None
 
     def _note_that_samples_meet(self, site: Site) -> None:
         summary = "Samples of one micro-batch affect each other, so the update rightly depends on how they are grouped."
@@ -217,7 +230,7 @@ class TrainingCheck(Checking[Step]):
         return tried
 
     def _that_samples_count(self, step: Step) -> None:
-        steps, first = self.steps, None
+        steps, first, weights = self.steps, None, None
         is_one_update = (
             sum(each.call == step.calls and each.optimizer == steps.updates[0].optimizer for each in steps.updates) == 1
         )
@@ -230,24 +243,25 @@ class TrainingCheck(Checking[Step]):
                     if self.examination.by_name:
                         self._weigh(given, tried[0].variant)
                 return
-            differs = tried[-1].verdict.status in OF_VALUES
-            if differs and is_one_update and not first and self._blame_the_order(given, tried[-1]):
-                self.search.tried += tried
-                return
+            if tried[-1].verdict.status in OF_VALUES and is_one_update and not first:
+                weights = self._weigh(given, *dict.fromkeys([tried[-1].variant, *samples.other_orders(given)]))
+                if self._blame_the_order(given, tried[-1], weights):
+                    self.search.tried += tried
+                    return
             first = first or (given, tried[-1])
         if not first:
-            self.ledger.not_judged(SAMPLES, Reason.UNSUPPORTED, NO_BATCH)
+            self.ledger.not_judged(SAMPLES, Reason.UNSUPPORTED, NO_BATCH if steps.received else SET_BY_HAND)
         elif first[1].verdict.status not in OF_VALUES:
             self.ledger.not_judged(SAMPLES, Reason.UNSUPPORTED, f"in another order, {first[1].verdict.detail}")
         elif not is_one_update:
             self.ledger.not_judged(SAMPLES, Reason.UNSUPPORTED, SEVERAL)
         else:
-            self._with_no_fault_known(*first)
+            self._with_no_fault_known(*first, weights)
 
-    def _with_no_fault_known(self, given: Step, tried: Tried[Step]) -> None:
+    def _with_no_fault_known(self, given: Step, tried: Tried[Step], weights: Weights | None) -> None:
         """The update depends on the order of the samples, and may be meant to."""
         is_split = self.steps.micro_batches > 1
-        if is_split and (site := self._where_samples_meet(given)):
+        if is_split and (site := self._where_samples_meet(given, weights) or self.steps.keeps_statistics):
             self._note_that_samples_meet(site)
             verdict = not_judged(Reason.UNSUPPORTED, f"its samples meet at {site}.")
         elif self.runner.run(partial(uses_a_generator, self.subject, given), runs=WATCHED_RUNS).value:
@@ -298,7 +312,9 @@ class TrainingCheck(Checking[Step]):
             self._that_samples_count(step)
         is_told = any(fault.kind == "mean_of_means" for fault in self.ledger.faults)
         if (uneven := self._uneven_mean()) and steps.passes > 1 and not is_told:
-            self._report("mean_of_means", When.DOUBTFUL, uneven[0], f"A mean of means. {uneven[1]}", DIVIDE_ONCE)
+            # Otherwise the means may be of separate losses, which are meant to count the same.
+            when = When.AS_GIVEN if samples.come_as_a_list(self.subject, steps.micro_batches) else When.DOUBTFUL
+            self._report("mean_of_means", when, uneven[0], f"A mean of means. {uneven[1]}", DIVIDE_ONCE)
         if steps.batch_norms and max(steps.passes, step.calls) > 1:
             self._note_that_samples_meet(steps.batch_norms[0])
         return self._that_checkpoints_change_nothing(step)

@@ -1,15 +1,17 @@
 """The faults that a few steps in a row show by themselves: no gradient, an old one, or weights that do not move."""
 
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from kernelscope.call.sites import Site
-from kernelscope.checks.training.cuts import cuts
+from kernelscope.call.subject import Subject
+from kernelscope.checks.training.cuts import Cuts, cuts, flat_spots
 from kernelscope.checks.training.updates import Steps, Update, weights_of
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import cause, cause_sentence, place_data
@@ -63,6 +65,24 @@ class StepFaults:
         owned = {id(weight) for each in optimizers if "param_groups" in vars(each) for weight in weights_of(each)}
         return {path for path in paths if id(operands[path].holder) not in owned}
 
+    def _unregistered(self, paths: set[str], fed: set[str]) -> set[str]:
+        """Those that a model in training holds in a plain list or dict."""
+        subject, found = self.examination.subject, set[str]()
+        trained = {id(subject.operands[path].holder) for path in fed}
+        for node in subject.reached.of_type(nn.Module) if paths else ():
+            if trained & (registered := set(map(id, node.value.parameters()))):
+                inside = (path for path in paths if subject.operands[path].name.startswith(f"{node.name}."))
+                found.update(path for path in inside if id(subject.operands[path].holder) not in registered)
+        return found
+
+    def idle_optimizers(self) -> list[str]:
+        """They may step less often, or in another call."""
+        subject, stepped = self.examination.subject, {update.optimizer for update in self.steps.updates}
+        waiting = {id(subject.operands[path].holder) for path in self.steps.received - self.steps.written}
+        waiting -= {id(subject.operands[path].holder) for update in self.steps.updates for path in update.weights}
+        optimizers = (node for node in subject.reached.of_type(Optimizer) if node.name not in stepped)
+        return [node.name for node in optimizers if waiting.intersection(map(id, weights_of(node.value)))]
+
     def gradients(self) -> Iterator[Fault]:
         steps, unowned = self.steps, self._unowned()
         fed = {path for update in steps.updates for path in update.with_gradient}
@@ -87,18 +107,23 @@ class StepFaults:
                 f"{update.optimizer} holds weights that get no gradient, and not {{}}, which the loss is computed from."
             )
             yield self._fault("other_weights", When.AS_GIVEN, update.site, unowned, text, ADD_THEM)
+        elif unregistered := self._unregistered(unowned, fed):
+            text = "The model's parameters() leave out {}, so the gradients that are computed there train nothing."
+            advice = "Keep layers in an nn.ModuleList or nn.ModuleDict, and weights in an nn.ParameterList."
+            yield self._fault("not_optimized", When.AS_GIVEN, None, unregistered, text, advice)
         elif unowned:
             # To train a small part of a model and leave the rest unfrozen only wastes time.
             when = When.DOUBTFUL if self._elements(unowned) < self._elements(fed) else When.REMARK
             text = "No optimizer holds {}, so the gradients that are computed there train nothing."
             advice = f"{ADD_THEM} If they are meant to stay, call requires_grad_(False) on them."
             yield self._fault("not_optimized", when, None, unowned, text, advice)
-        yield from self._cut_off(starved - steps.received)
+        yield from self._cut_off(cuts, starved - steps.received)
+        yield from self._cut_off(flat_spots, starved & steps.received if steps.has_flat_ops else set())
 
-    def _cut_off(self, paths: set[str]) -> Iterator[Fault]:
+    def _cut_off(self, find: Callable[[Subject, set[str]], Cuts], paths: set[str]) -> Iterator[Fault]:
         """A head that the loss does not depend on is no fault, and no_grad is a way to freeze."""
-        probe = partial(cuts, self.examination.subject, paths)
-        found = self.examination.runner.run(probe, runs=WATCHED_RUNS).value if paths else None
+        probe = partial(find, self.examination.subject, paths)
+        found = self.examination.runner.run(probe, runs=2 * WATCHED_RUNS).value if paths else None
         for site, weights in (found or {}).items():
             text = f"The loss depends on {{}}, but no gradient gets there{'' if site.op else ': gradients are off'}."
             advice = "Keep the graph whole there. If they are meant to stay, call requires_grad_(False) on them."

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -16,6 +16,7 @@ from kernelscope.call.call import Call
 from kernelscope.call.sites import Site, from_the_top, intercepted, op_name, site_of
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import is_inexact, memory_of
+from kernelscope.checks.training.cuts import FLAT
 from kernelscope.errors import describe_exception
 from kernelscope.worker import child
 
@@ -108,10 +109,12 @@ class Steps:
     received: set[str] = field(default_factory=set)  # the weights that a backward pass has reached
     written: set[str] = field(default_factory=set)  # those of them that have changed
     steps_a_scheduler: bool = False
+    has_flat_ops: bool = False  # whose gradient is always 0
     passes: int = 0
     micro_batches: int = 0
     edited: Site | None = None  # it changes a gradient between two backward passes
     batch_norms: list[Site] = field(default_factory=list)  # in training mode
+    keeps_statistics: Site | None = None  # another layer writes to its buffer, which the next micro-batch then meets
     reductions: dict[Site, list[Mean]] = field(default_factory=lambda: defaultdict(list))  # to one number
 
 
@@ -140,6 +143,7 @@ class _Watch:
         self.subject, self.weights, self.steps = subject, weights, Steps()
         self.paths = {id(weight): path for path, weight in weights.items()}
         self.names = {id(node.value): node.name for node in subject.reached.of_type(Optimizer)}
+        self.buffers = {id(each) for node in subject.reached.of_type(nn.Module) for each in node.value.buffers(False)}
         self.held: dict[str, _Held] = {}
         self.by_address: dict[int, str] = {}  # of each gradient
         self.lost: dict[str, _Held] = {}
@@ -166,7 +170,7 @@ class _Watch:
 
     def arrived(self, path: str, weight: Tensor) -> None:
         self.steps.received.add(path)
-        if weight.grad is not None:
+        if weight.grad is not None and _has_gradient(weight):
             own = (each for each in self.steps.updates if each.call == self.steps.calls and path in each.weights)
             self.held.setdefault(path, _Held(self.steps.calls, next((each.optimizer for each in own), "")))
             if not weight.grad.is_sparse:
@@ -232,9 +236,15 @@ class _Watch:
         for held in touched:
             held.touched_at = site
 
+    def _writes_a_buffer(self, name: str, op: Call) -> bool:
+        """A count, such as batch norm's, is left out."""
+        target = op.args[0] if name.endswith("_") and op.args else op.kwargs.get("out")
+        return isinstance(target, Tensor) and id(target) in self.buffers and is_inexact(target)
+
     def _note_forward(self, name: str, op: Call, output: Tensor) -> None:
         inputs = memory_of((op.args, op.kwargs))
         self.uses.update(self.paths[id(each)] for each in inputs if id(each) in self.paths)
+        self.steps.has_flat_ops |= name in FLAT
         if name == "batch_norm" and op.kwargs.get("training"):
             self.steps.batch_norms.append(self._site(op, name))
         if not output.ndim and op.args and isinstance(op.args[0], Tensor) and op.args[0].ndim:
@@ -249,6 +259,8 @@ class _Watch:
         output = op()
         if not self.steps.updates:
             self.steps.passes += name == "backward"
+            if not self.steps.keeps_statistics and self._writes_a_buffer(name, op):
+                self.steps.keeps_statistics = self._site(op, name)
             if isinstance(output, Tensor) and output.grad_fn and torch.is_grad_enabled():
                 self._note_forward(name, op, output)
         return output
