@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import sys
 from datetime import timedelta
@@ -36,6 +37,12 @@ def sharded(model):
     return fully_shard(model)
 
 
+def flat_sharded(model):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+
+
 def training(wrap=DDP, loss=over_all_ranks, middle=nn.Tanh, then=lambda optimizer: None, autocast=False):
     """It is not seeded."""
 
@@ -66,10 +73,11 @@ def on_rank_1(act):
     [
         {},
         {"wrap": sharded},
+        {"wrap": flat_sharded},
         {"middle": lambda: nn.Sequential(nn.BatchNorm1d(16), nn.Dropout())},
         {"middle": lambda: nn.LayerNorm(16), "autocast": True},
     ],
-    ids=["DDP", "FSDP", "batch norm and dropout", "bfloat16"],
+    ids=["DDP", "FSDP", "the first FSDP", "batch norm and dropout", "bfloat16"],
 )
 def test_a_healthy_step_passes(options):
     result = ks.check_ranks(training(**options), batches())
@@ -96,6 +104,21 @@ def test_each_fault_has_its_cause(options, why):
     assert result.plot().axes
 
 
+@pytest.mark.slow
+def test_autocast_does_not_hide_a_count_that_is_a_little_off():
+    labels = torch.randint(5, (100,)).masked_fill(torch.arange(100) >= 98, -100)  # 50 on one rank, and 48 on the other
+    result = ks.check_ranks(
+        training(loss=F.cross_entropy, autocast=True), [{"x": torch.randn(100, 6), "labels": labels}]
+    )
+    assert only_error(result).data["why"] == "own count"
+
+
+@pytest.mark.slow
+def test_a_step_that_needs_its_autocast_keeps_it():
+    given = [{**batch, "x": batch["x"].bfloat16()} for batch in batches()]
+    assert ks.check_ranks(training(autocast=True), given).ok
+
+
 def waits(optimizer):
     dist.barrier()
 
@@ -104,12 +127,22 @@ def aborts(optimizer):
     os.abort()
 
 
+def exits(optimizer):
+    os._exit(1)
+
+
+def kills_itself(optimizer):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def raises(optimizer):
     raise KeyError
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("act", "kind"), [(waits, "hang"), (aborts, "crash"), (raises, "raises")])
+@pytest.mark.parametrize(
+    ("act", "kind"), [(waits, "hang"), (aborts, "crash"), (exits, "crash"), (kills_itself, "crash"), (raises, "raises")]
+)
 def test_a_rank_that_waits_or_dies_is_found_with_its_line_and_no_process_is_left(act, kind):
     before = psutil.Process().children(recursive=True)
     finding = only_error(ks.check_ranks(training(then=on_rank_1(act)), batches()))
@@ -139,19 +172,22 @@ def test_a_rank_may_connect_to_no_other_server_on_loopback():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", [None, "cannot_fork"])
-def test_in_a_live_process_group_check_names_check_ranks_and_that_works(route, request, monkeypatch):
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize(("route", "wrap"), [(None, DDP), (None, flat_sharded), ("cannot_fork", DDP)])
+def test_in_a_live_process_group_check_names_check_ranks_and_that_works(route, wrap, request, monkeypatch):
     if route:
         request.getfixturevalue(route)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        step = training(loss=F.cross_entropy)()
+        step = training(wrap)()
+        step(batches()[0])
         result = ks.check(step, (batches()[0],), max_seconds=600)
         assert result.exit_status == 3
         assert "check_ranks" in result.untested[0].reason
         step(batches()[0])
-        assert route or ks.check_ranks(training(), batches()).ok
+        if wrap is DDP and not route:
+            assert ks.check_ranks(training(), batches()).ok
     finally:
         dist.destroy_process_group()
 

@@ -143,6 +143,16 @@ def test_an_iterator_that_starts_again_is_a_suspect():
     assert "counter" in only_error(result).data["suspects"]
 
 
+def test_data_that_starts_again_is_named():
+    def build():
+        step, save, load = small()()
+        loader = iter(torch.utils.data.DataLoader(data, batch_size=None))
+        return lambda _: step(next(loader)), save, load
+
+    data = batches(2)
+    assert only_error(ks.check_resume(build, range(2))).data["why"] == "other data"
+
+
 def test_a_load_that_raises_is_a_finding():
     assert only_error(ks.check_resume(small(after_load=lambda model: 1 / 0), batches(2))).kind == "raises"
 

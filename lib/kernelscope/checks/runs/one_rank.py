@@ -1,6 +1,7 @@
 """In a worker: the run of one rank, on its share of each batch."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -38,6 +39,7 @@ class Setting:
     store: Path = Path()
     is_calm: bool = True
     same_seeds: bool = True
+    autocasts: bool = False  # its rounding hides a fault of a few percent
     jitter: float = 0  # the weights start this much off, in a way that `jitter_seed` picks
     jitter_seed: int = 0
     watches_step: int = 0  # in this step, what the loss is divided by is noted
@@ -45,7 +47,7 @@ class Setting:
 
 @dataclass
 class RankRun(Run):
-    calmed: set[str] = field(default_factory=set)  # what `is_calm` has changed
+    calmed: set[str] = field(default_factory=set)  # what the setting has switched off
     eps: float = 0  # of the narrowest float that a layer gave
     trained: set[str] = field(default_factory=set)  # the owners of the weights that an optimizer holds
     divisors: dict[str, list[float]] = field(default_factory=dict)  # by the site of the op
@@ -105,6 +107,23 @@ def _join(rank: int, setting: Setting) -> None:
     vars(dist).update(init_process_group=lambda *_, **__: None)  # a script sets up its own
 
 
+def _leave_a_stack_at_exit() -> None:
+    """A crash leaves one by itself. A rank that ends its own process would leave no line."""
+    rank, leave, kill = os.getpid(), os._exit, os.kill
+
+    def leaving(status: int) -> None:
+        if os.getpid() == rank:  # and no worker of a DataLoader
+            signal.raise_signal(child.DUMP_STACK)
+        leave(status)
+
+    def killing(pid: int, number: int) -> None:
+        if pid == rank == os.getpid() and number == signal.SIGKILL:
+            leaving(128 + number)  # as a shell gives it, and so that it is not taken for a lack of memory
+        kill(pid, number)
+
+    vars(os).update(_exit=leaving, kill=killing)
+
+
 def _calm(calmed: set[str]) -> None:
     """For the rest of this process, and in any thread. Both rightly depend on how the batch is split."""
     batch_norm, attention = F.batch_norm, F.scaled_dot_product_attention
@@ -149,6 +168,17 @@ def _calm(calmed: set[str]) -> None:
         dict.fromkeys(DROPOUTS, no_dropout), batch_norm=fixed_norm, scaled_dot_product_attention=plain_attention
     )
     nn.modules.module.register_module_forward_pre_hook(before_a_layer)
+
+
+def _without_autocast(calmed: set[str]) -> None:
+    enter = torch.autocast.__enter__
+
+    def disabled(context: torch.autocast) -> Any:
+        calmed.update(["autocast"] if context._enabled else [])
+        context._enabled = False
+        return enter(context)
+
+    torch.autocast.__enter__ = disabled  # type: ignore[method-assign, assignment]
 
 
 def _note_divisor(divisors: dict[str, list[float]], op: Call) -> Any:
@@ -224,9 +254,12 @@ def _jitter(state: State, setting: Setting) -> None:
 def run_rank(job: Job, setting: Setting, rank: int) -> RankRun:
     run, start = RankRun(), time.perf_counter()
     _join(rank, setting)
+    _leave_a_stack_at_exit()
     with run.recording(seed=0 if setting.same_seeds else rank):
         if setting.is_calm:
             _calm(run.calmed)
+        if not setting.autocasts:
+            _without_autocast(run.calmed)
         if not callable(step := job.build()):
             raise UsageError(f"build must return one function, step(batch), and returned a {type(step).__name__}.")
         own = _Rank(run, step)
@@ -242,6 +275,6 @@ def run_rank(job: Job, setting: Setting, rank: int) -> RankRun:
             run.states[count] = own.snapshot()
     run.seconds = time.perf_counter() - start
     if run.error:  # the probe must fail, so that the other ranks are not waited for
-        child.leave_note(RankRun(doing=run.doing, error=run.error, is_misuse=run.is_misuse))
+        child.leave_note(RankRun(doing=run.doing, error=run.error, is_misuse=run.is_misuse, calmed=run.calmed))
         raise RuntimeError(run.error)
     return run

@@ -67,9 +67,11 @@ class RanksCheck(RunsCheck):
     name, has_peers = "ranks", True
     ranks = 2
     patience = math.inf
+    autocasts = False  # the step does not run without it
 
     def _run(self, setting: Setting) -> list[RankRun]:
-        setting = replace(setting, store=Path(mkdtemp(dir=self.folder)) / "store")
+        store = Path(mkdtemp(dir=self.folder)) / "store"
+        setting = replace(setting, store=store, autocasts=setting.autocasts or self.autocasts)
         self.runner.progress(self.allowance.spent / self.allowance.seconds)
         probes = [partial(run_rank, self.job, setting, rank) for rank in range(setting.ranks)]
         endings = run_together(self.processes, probes, self.allowance, self.patience)
@@ -90,11 +92,21 @@ class RanksCheck(RunsCheck):
         except _Failed as failed:
             self._report_failure(failed.args)
 
+    def _one_rank(self) -> RankRun:
+        try:
+            return self._run(Setting(1))[0]
+        except _Failed as failed:
+            outcome = failed.args[0].outcome
+            if not (outcome and outcome.note and "autocast" in outcome.note.calmed):
+                raise
+        self.autocasts = True
+        return self._run(Setting(1))[0]
+
     def _first_runs(self) -> tuple[RankRun | None, list[RankRun]]:
         """One rank alone, if the code can run so, and then the ranks as a launcher would start them."""
-        as_given = Setting(self.ranks, is_calm=False, same_seeds=False)
+        as_given = Setting(self.ranks, is_calm=False, same_seeds=False, autocasts=True)
         try:
-            (one,) = self._run(Setting(1))
+            one = self._one_rank()
         except _Failed as failed:
             alone: Ending[RankRun] = failed.args[0]
         else:
@@ -171,7 +183,7 @@ class RanksCheck(RunsCheck):
             return
         if one.calmed:
             what = f"what {join_words(sorted(one.calmed))} would do on one rank"
-            detail = "that rightly depends on the split, so it was switched off for the comparison with one rank."
+            detail = "its effect rightly depends on the split, so it was switched off for the comparison with one rank."
             self.ledger.not_judged(what, Reason.DOES_NOT_APPLY, detail)
         found = rounding.gaps(runs[0], with_gradients=rank_gaps.gradients_decide(one, runs))
         for seed in range(JITTER_RUNS):
@@ -203,7 +215,8 @@ class RanksCheck(RunsCheck):
             each_rank = join_words([f"{count:g} on rank {rank}" for rank, count in enumerate(counts)])
             self._report("own count", f"{summary} Cause: {site} divides by {each_rank}.", gap, source=site)
         else:
-            self._report("gradients" if of_gradients else "update", summary, gap)
+            gradients_agree = of_kind(expected, "gradient") and not of_gradients
+            self._report("update" if gradients_agree else "gradients", summary, gap)
 
     def _own_count(self, step: int) -> tuple[str, tuple[float, ...]] | None:
         """The first op on the way to the loss that divides by another number on each rank."""
@@ -230,6 +243,8 @@ def _what_became_of(ending: Ending[RankRun]) -> str:
         return f"{'waits' if ending.is_blocked else 'is still'}{place or ' after a step'}"
     if outcome.note:
         return f"fails in {outcome.note.doing}: {outcome.note.error}"
+    if outcome.status == "raised":
+        return f"raises {outcome.message}"
     return "has made all its steps" if outcome.value else f"{outcome.message}{place}"
 
 
@@ -246,8 +261,8 @@ def check_ranks(
     `build()` runs in each rank, with the process group set up, and returns `step(batch)`. Each tensor of a batch is
     split evenly along dimension 0. The group uses gloo on loopback, and NCCL if there is a GPU for each rank.
 
-    The weights and the gradients that the optimizer is given must agree. For the comparison with one rank, dropout is
-    off and batch norm uses its running statistics. A rank that dies or waits for ever is a finding.
+    The weights and the gradients that the optimizer is given must agree. For the comparison with one rank, dropout and
+    autocast are off, and batch norm uses its running statistics. A rank that dies or waits for ever is a finding.
     """
     if not torch.distributed.is_available():
         raise UsageError("check_ranks needs torch.distributed, which this build of torch lacks.")

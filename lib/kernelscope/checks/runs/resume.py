@@ -12,7 +12,17 @@ from torch import Size, Tensor
 
 from kernelscope.checks.runs.frame import Job, NotRun, RunsCheck
 from kernelscope.checks.runs.resumed_run import LATER_RATE, Course, ResumedRun, run_course
-from kernelscope.checks.runs.values import Gap, Snapshot, Value, contrast, differing, first_of, gaps, size, update_of
+from kernelscope.checks.runs.values import (
+    Gap,
+    Snapshot,
+    Value,
+    contrast,
+    differing,
+    first_of,
+    gaps,
+    size,
+    update_of,
+)
 from kernelscope.engine.judge import NARROW, SLIGHT
 from kernelscope.quantities import some
 from kernelscope.results.ledger import Entry, Reason, When
@@ -27,6 +37,9 @@ ADVICE = {
     "torch's generator": "Save torch.get_rng_state(), and give it to torch.set_rng_state() at the end of load.",
     "Python's generator": "Save random.getstate(), and give it to random.setstate() at the end of load.",
     "NumPy's generator": "Save numpy.random.get_state(), and give it to numpy.random.set_state() at the end of load.",
+    "other data": "Save the place in the data and the seed that shuffles it. When you load, skip what has been read.",
+    "hidden state": "Restoring all the state that can be read did not mend it. Look for an iterator, a file or a "
+    "library's own state, and for a load that makes new objects which step does not use.",
 }
 BY_KIND = {
     "optimizer": "Save the optimizer's state_dict(), and load it after the optimizer and its scheduler are made.",
@@ -188,7 +201,8 @@ class ResumeCheck(RunsCheck):
             if not (causes and mends(causes)):
                 new = [owner for owner in lost if owner not in causes]
                 if not mends(causes + new):
-                    repeats = self._learn_noise(resumed(causes + new), resumed(causes + new), kept.states[0])
+                    run_with_all = resumed(causes + new)
+                    repeats = self._learn_noise(run_with_all, resumed(causes + new), kept.states[0])
                     new = new if repeats and self.noise and mends(causes + new) else None
             del self.ledger.entries[first_entry]
             if not repeats:
@@ -200,7 +214,7 @@ class ResumeCheck(RunsCheck):
                 continue
             gap = first_of([each for each in faulty if saved.states[each.step][each.name].kind == "weight"] or faulty)
             if new is None:
-                self._report_unexplained(stop, gap, [*run.iterators, *lost])
+                self._report_unexplained(stop, gap, [*run.iterators, *lost], self._other_data(run_with_all, kept))
             for owner in _needed(new, causes, mends) if new else ():
                 causes.append(owner)
                 self._report(stop, gap, owner, lost[owner], run.states[stop], saved.after_saving[stop])
@@ -222,14 +236,21 @@ class ResumeCheck(RunsCheck):
             **gap.figures(),
         )
 
-    def _report_unexplained(self, stop: int, gap: Gap, suspects: list[str]) -> None:
-        among = f" Look first at {some(suspects, 'value')}." if suspects else ""
-        advice = (
-            "Restoring all the state that can be read did not mend it. Look for an iterator, a file or a library's own "
-            f"state, and for a load that makes new objects which step does not use.{among}"
-        )
-        summary = f"A run that is {_label(stop)} goes another way: after step {gap.step}, {gap}."
-        self.fault("wrong", "hidden state", summary, advice, stop=stop, suspects=suspects, **gap.figures())
+    def _other_data(self, run: ResumedRun, expected: ResumedRun) -> str:
+        """In words, if the model is given another input while the weights are still the same."""
+        last = min((gap.step for gap in self._beyond_noise(self._gaps(run, expected))), default=0)
+        for step, given in run.inputs.items():
+            if step <= last and given != expected.inputs.get(step, given):
+                same = next((at for at, each in expected.inputs.items() if each == given), None)
+                return f"in step {step}, the model is given {f'the input of step {same}' if same else 'another input'}"
+        return ""
+
+    def _report_unexplained(self, stop: int, gap: Gap, suspects: list[str], other_data: str) -> None:
+        why = "other data" if other_data else "hidden state"
+        advice = ADVICE[why] + (f" Look first at {some(suspects, 'value')}." if suspects else "")
+        cause = f"reads other data: {other_data}. After" if other_data else "goes another way: after"
+        summary = f"A run that is {_label(stop)} {cause} step {gap.step}, {gap}."
+        self.fault("wrong", why, summary, advice, stop=stop, suspects=suspects, **gap.figures())
 
 
 def _label(stop: int) -> str:

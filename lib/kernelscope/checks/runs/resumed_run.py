@@ -11,12 +11,13 @@ from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from kernelscope.checks.runs.frame import Job, Run
 from kernelscope.checks.runs.state import State
 from kernelscope.checks.runs.trainers import paused
-from kernelscope.checks.runs.values import Snapshot, Value
+from kernelscope.checks.runs.values import Snapshot, Value, folded
 from kernelscope.errors import UsageError
 
 # A schedule that was not saved may show only long after the batches end, so it is played on for this many steps.
@@ -41,6 +42,14 @@ class Course:
 class ResumedRun(Run):
     after_saving: dict[int, Snapshot] = field(default_factory=dict)
     iterators: list[str] = field(default_factory=list)  # their state cannot be read
+    inputs: dict[int, int] = field(default_factory=dict)  # a hash of the first tensor that a module gets in each step
+
+    def note_input(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or not (module.training and args and type(args[0]) is Tensor):
+            return
+        if self.states and (step := max(self.states) + 1) not in self.inputs:
+            with suppress(RuntimeError):  # under vmap, a tensor has no values of its own
+                self.inputs[step] = hash(tuple(folded(args[0]).nan_to_num().tolist()))
 
 
 class _Functions(NamedTuple):
@@ -84,6 +93,7 @@ def _later_rates(state: State) -> Snapshot:
 def run_course(job: Job, course: Course) -> ResumedRun:
     run, start = ResumedRun(), course.start
     with run.recording(seed=start):
+        nn.modules.module.register_module_forward_pre_hook(run.note_input)
         training = paused(built := job.build()) or _functions(built)
         if start:
             run.doing = "load"
