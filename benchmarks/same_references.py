@@ -69,9 +69,8 @@ def of_its_tensors(reference: Callable[..., Any], candidate: Callable[..., Any],
 def sample_of(info: Any) -> tuple[Any, Any] | None:
     torch.manual_seed(0)
     with suppress(Exception):
-        samples = [
-            each for each in islice(info.sample_inputs("cpu", torch.float32), SAMPLES) if torch.is_tensor(each.input)
-        ]
+        dtype = next(filter(info.supported_dtypes("cpu").__contains__, (torch.float32, torch.int64, torch.complex64)))
+        samples = [each for each in islice(info.sample_inputs("cpu", dtype), SAMPLES) if torch.is_tensor(each.input)]
         sample = min(
             (each for each in samples if each.input.numel() > 1), key=lambda each: abs(each.input.numel() - ELEMENTS)
         )
@@ -157,13 +156,14 @@ def failing_inputs() -> Iterator[list[tuple[Subject, Side]]]:
 
 
 def run_plainly(fn: Callable[..., Any], subject: Subject, side: Side, with_gradients: bool) -> dict[str, Any]:
-    """Nothing of ours is used but the input's values and strides."""
+    """Nothing of ours is used but the input's values and strides, and which tensors can have a gradient."""
     args = []
     for operand in subject.arguments:
         values = side.of(operand)
         place = side.place(Ref("tensor", operand.path), values.shape)
         laid_out = torch.empty_strided(values.shape, place.strides if place else values.stride(), dtype=values.dtype)
-        args.append(laid_out.copy_(values).requires_grad_(with_gradients and values.is_floating_point()))
+        args.append(laid_out.copy_(values))
+        args[-1].requires_grad_(with_gradients and operand.path in subject.behavior.differentiated)
     outputs = pytree.tree_leaves(fn(*args))
     if not with_gradients:
         addresses = [each.untyped_storage().data_ptr() for each in args]

@@ -49,6 +49,7 @@ def with_huge_input(document):
         (lambda document: json.dumps(document)[:500], "damaged"),
         (lambda document: json.dumps(document).replace("float32", "int32"), "checksum"),
         (lambda document: json.dumps(document | {"format_version": 2}), "version 2"),
+        (lambda document: json.dumps(document | {"format_version": "1"}), "damaged"),
         (lambda document: with_checksum(document | {"content": {"name": "x"}}), "damaged"),
         (with_huge_input, "damaged"),
         (lambda document: "[]", "not a recording"),

@@ -1,5 +1,6 @@
 import copy
 import math
+import time
 
 import numpy
 import pytest
@@ -327,3 +328,44 @@ def test_a_scale_of_one_hides_nothing():
     assert not ks.same(scaled, lambda x, scale: x / scale, (randn(8), 1.0)).ok
     assert not ks.same(scaled, lambda x, scale: x + 0, (randn(8),), {"scale": 1.0}).ok
     assert is_clean(ks.same(scaled, lambda x, scale: x / (1 / scale), (randn(8), 1.0)))
+
+
+@slow
+def test_a_slow_candidate_does_not_hang_on_a_long_input(monkeypatch):
+    def slowly(x):
+        time.sleep(0.6 if len(x) > 2000 else 0.0001)
+        return -x
+
+    monkeypatch.setattr("kernelscope.worker.runner.PATIENCE_SECONDS", 0.25)
+    monkeypatch.setattr("kernelscope.worker.runner.RETRY_FACTOR", 1)
+    with torch.no_grad():
+        result = ks.same(torch.neg, slowly, (randn(2),), max_seconds=600)
+    assert "hang" not in [finding.kind for finding in result.findings]
+
+
+@slow
+def test_indices_that_collide_only_in_a_longer_input_prove_no_fault():
+    def copied(table, at, values):
+        return table.index_copy(0, at, values)
+
+    def backwards(table, at, values):
+        return table.index_copy(0, at.flip(0), values.flip(0))
+
+    args = randn(8), torch.tensor([5, 0, 2]), randn(3)
+    assert is_clean(ks.same(copied, backwards, args))
+
+
+@slow
+def test_a_scatter_without_collisions_excuses_nothing():
+    def marked(x, at):
+        return x.scatter(1, at, x.gather(1, at).neg())
+
+    def first_rows(x, at):
+        return torch.cat([marked(x[:8], at[:8]), x[8:]])
+
+    assert not ks.same(marked, first_rows, (randn(4, 3), torch.randint(3, (4, 1)))).ok
+
+
+def test_an_output_that_is_detached_on_one_side_is_named():
+    result = ks.same(lambda x: (x.sin(), x.cos()), lambda x: (x.sin(), x.cos().detach()), (randn(8),), vary=False)
+    assert "output[1] in the reference" in result.findings[0].advice

@@ -22,7 +22,7 @@ _SCATTERS = re.compile(r"(scatter|index_put|index_copy|put|max_unpool\dd)_?|seti
 @dataclass
 class Ties:
     picks_among_equals: bool = False
-    scatters: bool = False
+    scatters: bool = False  # several values to one place, of which any may stay
 
 
 def _has_equals(op: Call, values: Tensor) -> bool:
@@ -40,9 +40,29 @@ def _has_equals(op: Call, values: Tensor) -> bool:
     return bool(((values == extreme).sum(dims) > 1).any())
 
 
+def _overwrites(op: Call) -> bool:
+    """Whether a scatter loses one of its values. It is made again, with numbered values and into zeros."""
+    first, last = op.tensors()[0], op.tensors()[-1]
+    source = first if "unpool" in op_name(op) else last
+    if source.dtype != first.dtype or (source is first and "unpool" not in op_name(op)):
+        return False  # it writes one number everywhere
+
+    def scattered(values: Tensor) -> Tensor:
+        target = torch.zeros(first.shape, device=first.device)
+        output = op.map_tensors(lambda each: values if each is source else target if each is first else each)()
+        return target if output is None else output
+
+    numbers = torch.arange(1.0, source.numel() + 1, device=source.device).view(source.shape)
+    try:
+        adds_up = bool((scattered(torch.ones_like(numbers)) > 1).any())
+        return not adds_up and not torch.isin(numbers, scattered(numbers)).all()
+    except (RuntimeError, IndexError):  # what was taken for its values is an index
+        return True
+
+
 def _look(ties: Ties, op: Call) -> Any:
     output, inputs = op(), memory_of((op.args, op.kwargs))
-    ties.scatters |= bool(_SCATTERS.fullmatch(op_name(op)))
+    ties.scatters = ties.scatters or (bool(_SCATTERS.fullmatch(op_name(op))) and _overwrites(op))
     gives_positions = any(not is_inexact(tensor) for tensor in memory_of(output))
     if _PICKS.search(op_name(op)) and gives_positions and inputs and inputs[0].numel() and not inputs[0].is_complex():
         with torch._C._DisableFuncTorch():

@@ -169,7 +169,7 @@ class Same(Checking[Side]):
         if is_brief:
             usual = replace(usual, is_forward_only=True)
             self.ledger.not_judged("further inputs", Reason.CUT_DOWN, BRIEF)
-        # Dimensions that can change apart change together only for a candidate that needs them equal.
+        # Dimensions that can change apart change together only if a side refuses one of them alone.
         joint = [each for each in self.free if any(set(other.axes) < set(each.axes) for other in self.free)]
         free = [each for each in self.free if each not in joint]
         self.search.run(inputs.plan(subject, usual, free, main.seen, is_brief))
@@ -177,9 +177,8 @@ class Same(Checking[Side]):
         leaves = pytree.tree_flatten((subject.call.args, subject.call.kwargs))[0]
         if not subject.arguments or any(isinstance(leaf, numpy.ndarray) for leaf in leaves):
             self.ledger.not_judged("other sizes and values", Reason.UNSUPPORTED, ONLY_TENSORS)
-        refused = {
-            axis for each in self.search.tried if each.verdict.status == "refuses" for axis in each.variant.resized_axes
-        }
+        not_taken = (each.variant for each in self.search.tried if each.verdict.status in ("refuses", "skipped"))
+        refused = {axis for side in not_taken for axis in side.resized_axes}
         joint = [each for each in joint if refused.intersection(each.axes)]
         self.search.run(side for each in joint for side in inputs.along(subject, usual, each, is_brief))
         for dimension in () if is_brief else free + joint:
@@ -273,6 +272,15 @@ class Same(Checking[Side]):
         return not any(math.isfinite(given.scale(ref).low + given.scale(ref).high) for ref in spoiled)
 
     def verdict(self, variant: Side) -> Verdict:
+        """A larger input gets more time before it counts as a hang."""
+        seconds = self.runner.run_seconds
+        self.runner.run_seconds *= inputs.growth(self.subject, variant)
+        try:
+            return self._verdict(variant)
+        finally:
+            self.runner.run_seconds = seconds
+
+    def _verdict(self, variant: Side) -> Verdict:
         if not variant.is_example and not self._is_accepted(variant):
             return not_judged(Reason.NOT_AN_INPUT, "the reference does not accept it.")
         verdict = self.judge.verdict(variant)

@@ -111,6 +111,15 @@ def _smallest(check: "Same", side: Side) -> dict[str, Any]:
     return {"smallest": {name: list(each.shape) for name, each in values.items()}, "smallest_values": quoted or None}
 
 
+def _with_a_gradient_on_one_side(check: "Same", side: Side) -> str:
+    """Such as `output[1] in the candidate`, where other outputs have one on both sides."""
+    reference, ours = check.judge.made.get((side.reference(), Options())), check.judge.seen.get(side)
+    if not (ours and isinstance(reference, Reference) and ours.incoming.keys() & reference.seen.incoming.keys()):
+        return ""
+    ref = min(ours.incoming.keys() ^ reference.seen.incoming.keys(), default=None)
+    return f"{ref.path} in the {'candidate' if ref in ours.incoming else 'reference'}" if ref else ""
+
+
 def _advice(check: "Same", tried: Tried[Side]) -> str:
     side, match = tried.variant, tried.variant.terms.match
     first = next(iter(tried.verdict.differences), None) if tried.verdict.status in OF_VALUES else None
@@ -123,6 +132,8 @@ def _advice(check: "Same", tried: Tried[Side]) -> str:
         return f"The two sides hold other values in {names}. Load the same weights into both, unless that is meant."
     if first.sharing or first.ref.kind == "tensor":
         return "Write to the same arguments as the reference does, and return a view only where it does."
+    if first.ref.is_gradient and (one_sided := _with_a_gradient_on_one_side(check, side)):
+        return f"A gradient goes back through {one_sided} only. Detach it on both sides or on neither."
     is_slight = first.share < UNEXPLAINED * 10 and not side.terms.tolerance
     return OF_A_GRADIENT if first.ref.is_gradient else ADVICE["example"] + IF_LOSSY * is_slight
 

@@ -72,6 +72,12 @@ def fits(subject: Subject, side: Side) -> bool:
     return True
 
 
+def growth(subject: Subject, side: Side) -> float:
+    """How many times the example's work it is, if that is in proportion to each size. A shorter size saves nothing."""
+    given = (subject.operands[cut.axes[0].path].values.shape[cut.axes[0].dim] for cut in side.sizes)
+    return math.prod(max(1, cut.size / size) for cut, size in zip(side.sizes, given, strict=True))
+
+
 def at_size(subject: Subject, usual: Side, dimension: Dimension, size: int) -> Side:
     label = f"{dimension.words(subject)} at {size:,}"
     return replace(usual.at(dimension.axes, size), family="sizes", label=label, resized_axes=dimension.axes)

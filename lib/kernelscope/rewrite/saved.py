@@ -165,7 +165,9 @@ def read(path: PathLike) -> Saved:
         raise UsageError(f"{path} {what}: it is not valid JSON ({shorten(str(error))}). {again}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UsageError(f'{path} is not a recording of ks.record: it lacks "format": "{FORMAT}".')
-    if (version := document.get("format_version")) != FORMAT_VERSION:
+    if type(version := document.get("format_version")) not in (int, float):
+        raise UsageError(f"{path} is damaged: its format_version is {shorten(repr(version))}, and no number. {again}")
+    if version != FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {shorten(repr(version))}, and this kernelscope reads up to {FORMAT_VERSION}. "
             "Upgrade kernelscope."

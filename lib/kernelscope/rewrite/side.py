@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -58,8 +58,6 @@ class Side(Resized):
     A `probe` only finds out which sizes the reference takes, and a `nudge` or a `seed` what a difference means.
     """
 
-    observes_sharing: ClassVar[bool] = True
-
     terms: Terms = field(default=Terms(), repr=False)
     is_candidate: bool = False
     family: Family = "example"
@@ -91,6 +89,16 @@ class Side(Resized):
     @property
     def differentiates(self) -> bool:
         return not self.is_forward_only
+
+    @property
+    def observes_sharing(self) -> bool:  # type: ignore[override]
+        """Whether `reshape` or `contiguous` copies depends on the strides, so it counts only in the example."""
+        return self.is_example
+
+    @property
+    def repeats_indices(self) -> bool:
+        """Whole numbers are repeated to fill a longer tensor."""
+        return self.family == "sizes"
 
     def settings(self) -> AbstractContextManager[Any]:
         """torch's fused attention reads beyond keys and values whose lengths differ, where its plain one raises."""
@@ -177,12 +185,11 @@ class Side(Resized):
             kept = ((ref, each) for ref, each in known.items() if not seen.is_in_a_cache(ref))
             return {new: each for ref, each in kept if (new := match.translated(ref, self.is_candidate))}
 
-        # Whether `reshape` or `contiguous` copies depends on the strides, so sharing counts only in the example.
         shared = {(match.to_reference.get(a, a), match.to_reference.get(b, b)) for a, b in seen.shared}
         fields: dict[str, Any] = {
             name: renamed(getattr(seen, name)) for name in ("values", "forms", "kinds", "steps", "rounding", "incoming")
         }
-        return replace(seen, shared=frozenset(shared if self.is_example else ()), rounds_bytes=False, **fields)
+        return replace(seen, shared=frozenset(shared), rounds_bytes=False, **fields)
 
     def closer_look(self, judge: Judge[Any], errors: Errors) -> Verdict:
         return accuracy.verdict(judge, self, errors)
