@@ -45,7 +45,7 @@ NO_ONE_ANSWER += ("*.log_normal", "*.randn", "*.uniform", "*.bernoulli*", "*rrel
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 TRANSFORMERS = {
     "bert": SIZES | {"vocab_size": 99},
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 99},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 99, "bos_token_id": 0, "eos_token_id": 0},
     "llama": SIZES | {"vocab_size": 99, "num_key_value_heads": 2},
     "mistral": SIZES | {"vocab_size": 99, "num_key_value_heads": 2, "sliding_window": 4},
     "vit": SIZES | {"image_size": 16, "patch_size": 4},

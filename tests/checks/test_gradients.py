@@ -353,3 +353,9 @@ def test_an_op_whose_backward_pass_is_in_cpp(slip):
     result = check(lambda x: torch.ops.by_hand.cube(x, 2 if slip else 3).tanh(), randn(4, 5))
     assert_judged(result, slip)
     assert [finding.data["op"] for finding in result.findings] == ["by_hand.cube"] * slip
+
+
+@twins
+def test_a_clamp_that_only_larger_values_reach_is_a_warning(slip):
+    capped = function(lambda x: 2 * x.clamp(max=7), lambda incoming, x: 2 * incoming * (1 if slip else x < 7))
+    assert check(capped, randn(4, 16)).details["verdict"] == ("CAUTION" if slip else "Correct")

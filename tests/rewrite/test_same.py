@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import kernelscope as ks
 from kernelscope.api.same import run_same
+from kernelscope.rewrite import findings
 from kernelscope.rewrite.patterns import of_sizes
 
 slow = pytest.mark.slow
@@ -247,8 +248,7 @@ def test_models_that_were_initialised_apart_are_compared_on_one_set_of_weights_a
     reference, right, wrong, x = perceptron(), perceptron(), perceptron(nn.SiLU), randn(4, 8)
     before = copy.deepcopy(right.state_dict())
     result = ks.same(reference, right, (x,), vary=False)
-    assert is_clean(result)
-    assert result.findings[0].kind == "other_weights"
+    assert (result.details["verdict"], [each.kind for each in result.findings]) == ("CAUTION", ["other_weights"])
     torch.testing.assert_close(right.state_dict(), before, rtol=0, atol=0)
     assert ks.same(reference, wrong, (x,), vary=False).findings[0].data["module"].endswith(".2")
 
@@ -369,3 +369,61 @@ def test_a_scatter_without_collisions_excuses_nothing():
 def test_an_output_that_is_detached_on_one_side_is_named():
     result = ks.same(lambda x: (x.sin(), x.cos()), lambda x: (x.sin(), x.cos().detach()), (randn(8),), vary=False)
     assert "output[1] in the reference" in result.findings[0].advice
+
+
+@slow
+def test_two_kinds_of_attention_may_differ_at_padded_tokens_only():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 20, "initializer_range": 0.5, "use_cache": False}
+    eager, sdpa = (
+        transformers.AutoModel.from_config(transformers.GPT2Config(**sizes), attn_implementation=kind).eval()
+        for kind in ("eager", "sdpa")
+    )
+    sdpa.load_state_dict(eager.state_dict())
+    batch = {"input_ids": torch.randint(20, (2, 4)), "attention_mask": torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]])}
+    assert not torch.allclose(eager(**batch)[0], sdpa(**batch)[0], atol=0.01)
+    assert is_clean(ks.same(eager, sdpa, (), batch, max_seconds=600))
+    ks.record(eager, (), batch, path="eager.json")
+    assert is_clean(ks.same("eager.json", sdpa))
+    assert not ks.same("eager.json", lambda input_ids, attention_mask: sdpa(input_ids)).ok
+    sdpa.ln_f.eps = 0.1
+    assert ks.same("eager.json", sdpa).findings[0].data["module"] == "model.ln_f"
+
+
+@slow
+def test_a_gradient_that_should_be_zero_is_no_alarm_in_float64():
+    def shifted(x, shift):
+        return (x + shift[:, None]).softmax(-1, dtype=torch.float32).to(x.dtype)
+
+    assert is_clean(ks.same(shifted, lambda x, shift: softmax(x + shift[:, None]), (randn(3, 8), randn(3))))
+
+
+@slow
+def test_fused_attention_may_lose_digits_of_its_gradient_on_extreme_values():
+    def plain(x):
+        return (x @ x.roll(1, -1).mT / x.shape[-1] ** 0.5).softmax(-1) @ x
+
+    def fused(x):
+        return functional.scaled_dot_product_attention(x, x.roll(1, -1), x)
+
+    assert is_clean(ks.same(plain, fused, (randn(2, 2, 5, 8),), max_seconds=600))
+
+
+@slow
+def test_a_cap_that_only_the_backward_pass_lacks_is_an_error():
+    assert not ks.same(lambda x: x.clamp(max=7), lambda x: x + (x.clamp(max=7) - x).detach(), (randn(8),)).ok
+
+
+@slow
+def test_an_overflow_that_needs_float16_and_large_values_is_a_note():
+    def normed(x):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    result = ks.same(lambda x: normed(x.double()).to(x.dtype), normed, (randn(256),))
+    assert is_clean(result)
+    assert [finding.kind for finding in result.findings] == ["float16"]
+
+
+def test_a_dropout_that_only_the_candidate_has_is_named():
+    result = ks.same(torch.sin, lambda x: functional.dropout(x.sin(), 0.1), (randn(64),), vary=False)
+    assert result.findings[0].advice == findings.DRAWS

@@ -16,7 +16,7 @@ from kernelscope.engine.observe import Options
 
 _PICKS = re.compile(r"sort|topk|max|min|median|mode|kthvalue|unique")
 _EXTREMES = re.compile(r"(arg)?(max|min)")
-_SCATTERS = re.compile(r"(scatter|index_put|index_copy|put|max_unpool\dd)_?|setitem")
+_SCATTERS = re.compile(r"(scatter|index_put|index_copy|put|max_unpool\dd)_?(\.\w+)?|setitem")
 
 
 @dataclass

@@ -196,8 +196,7 @@ def verdict(findings: Sequence[Finding], untested: Sequence[Untested], *, decide
 
 def with_the_reference(measured: Mapping[str, Any]) -> str:
     """The basis of a pass of two callables, from the `details` of `ks.same`."""
-    weights = ", whose weights it was given" if measured.get("lent_weights") else ""
-    opening, error = f"It was compared with the reference{weights}. On your inputs they", measured.get("error")
+    opening, error = "It was compared with the reference. On your inputs they", measured.get("error")
     if not error:
         return f"{opening} are equal."
     off = f"{opening} differ by at most {error:.1e} of a value's largest element"

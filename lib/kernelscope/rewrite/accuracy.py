@@ -24,6 +24,7 @@ from kernelscope.engine.references import Compared, Reference
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import Verdict, not_judged
 from kernelscope.results.ledger import Reason
+from kernelscope.rewrite.values import BEYOND_THE_RANGE
 
 if TYPE_CHECKING:
     from kernelscope.rewrite.side import Side
@@ -41,9 +42,14 @@ ULPS_IN_ANOTHER_DTYPE = 16
 # where no op is seen, so this many units of those pass.
 ULPS_IN_A_WIDER_DTYPE = 1
 
+# A backward pass that computes a saturated softmax again, as torch's fused attention does, loses this share on values
+# far beyond the example's. A mistake that only such values show, such as a cap that was left out, is far larger.
+GRADIENT_ON_EXTREMES = 0.01
+
 # Among very many equal values, one nudge may leave two equal.
 NUDGES = 2
 
+SATURATED = "on such values the gradients lose their digits in this dtype. In float64 they agree."
 RANDOM = "the reference draws random numbers, and the candidate not the same. Use eval mode, or pass the noise in."
 
 
@@ -65,6 +71,8 @@ def allowed(judge: Judge["Side"], side: "Side", reference: Reference["Side"], re
         ulps = ULPS_IN_A_WIDER_DTYPE
     if side.dtypes:
         share = max(share, ULPS_IN_ANOTHER_DTYPE * torch.finfo(side.dtypes[1]).eps, judging.SLIGHT)
+    if ref.is_gradient and side.change in BEYOND_THE_RANGE:
+        share = max(share, GRADIENT_ON_EXTREMES)
     if scale.size <= ulps * eps * unit:  # it should be zero, and is rounding that a norm has scaled up
         share = max(share, slight(eps))
     scale = replace(scale, unit=max(scale.unit, unit) or 1)
@@ -113,6 +121,15 @@ def _at_a_kink(judge: Judge["Side"], side: "Side", reference: Reference["Side"],
     return jumping - differing
 
 
+def _is_saturated(judge: Judge["Side"], side: "Side", errors: Errors) -> bool:
+    """Whether only gradients differ, on values far beyond the example's, and by nothing but lost digits."""
+    if side.change not in BEYOND_THE_RANGE or not all(ref.is_gradient and math.isfinite(errors[ref]) for ref in errors):
+        return False
+    exact = judge.arbiter(side)
+    wide = exact and exact.options.in_float64 and judge.compared(exact, side, Options(in_float64=True))
+    return isinstance(wide, Compared) and all(wide.errors.get(ref, 0) < judging.SLIGHT * errors[ref] for ref in errors)
+
+
 def verdict(judge: Judge["Side"], side: "Side", errors: Errors) -> Verdict:
     reference = judge.reference(side.reference())
     assert isinstance(reference, Reference)
@@ -124,7 +141,9 @@ def verdict(judge: Judge["Side"], side: "Side", errors: Errors) -> Verdict:
     for each in differences_of(errors, reference):
         own, other = ours.get(each.ref, 0), theirs.get(each.ref, 0)
         has_its_form = seen.forms.get(each.ref) == reference.seen.forms.get(each.ref)
-        is_noise = judging.is_noise(each, reference) and other >= GROSS * each.scale
+        # A float64 run is no arbiter of itself, where one side has a step in float32, as a softmax often is.
+        is_wide = reference.expected.scale(each.ref).eps < FLOAT32_EPS <= judge.subject.behavior.eps
+        is_noise = judging.is_noise(each, reference) and (is_wide or other >= GROSS * each.scale)
         if is_noise or (other and has_its_form and _is_as_accurate(own, other, each.scale)):
             del errors[each.ref]
     wrong = _beyond_jitter(judge, reference, errors)
@@ -133,6 +152,8 @@ def verdict(judge: Judge["Side"], side: "Side", errors: Errors) -> Verdict:
         random = moved(judge, reference, replace(reference.variant, seed=1))
         if all(ref in random and math.isfinite(error) for ref, error in wrong.items()):
             return not_judged(Reason.RANDOM, RANDOM)
+    if wrong and _is_saturated(judge, side, wrong):
+        return not_judged(Reason.ROUNDING, SATURATED)
     if wrong := {ref: wrong[ref] for ref in wrong.keys() - _at_a_kink(judge, side, reference, wrong)}:
         differences = tuple(
             replace(each, variant_error=ours.get(each.ref), reference_error=theirs.get(each.ref))

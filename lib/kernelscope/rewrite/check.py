@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,7 +31,6 @@ from kernelscope.rewrite import accuracy, findings, inputs, modules
 from kernelscope.rewrite.matching import Match, is_constant, match
 from kernelscope.rewrite.side import OtherCallFails, Side, Terms
 from kernelscope.rewrite.values import UNEVEN, holds_data
-from kernelscope.worker.runner import OutOfTime
 
 # A longer size is tried if, at a cost that grows with its square, it would take at most this share of the allowance.
 LONG_SHARE = 1 / 40
@@ -46,6 +44,7 @@ IN_PLACE = "it is written in place, and your example asks for none."
 ONLY_TENSORS = "only tensors that are passed as arguments are varied. Pass tensors, or give more examples."
 UNMATCHED = "the other side has no weight with the same values."
 UNMATCHED_STATE = "the candidate has no tensor of that name, with the same values to start from."
+PADDED = "they are no answer, and each kind of attention gives others."
 BRIEF = "the call is large, so it got fewer sizes, no other dtype, and gradients on few inputs."
 CONSTANT = "zeros or one constant would have passed too. Use real weights and inputs, or a smaller tolerance."
 
@@ -64,6 +63,7 @@ class Same(Checking[Side]):
         paths = tuple(each.path for each in subject.arguments)
         terms = Terms(self.matched(), tuple(each.path for each in data if each not in self.buffers), paths, tolerance)
         self.example = self.usual = Side(terms=terms, is_candidate=True)
+        self.agree_on(padding={path: subject.operands[path].values for path in self.attention_masks()})
         self.is_wrong_as_given = True  # until it has been seen to pass
         self.free: list[Dimension] = []
         self.passages: modules.Passages | None = None
@@ -74,6 +74,9 @@ class Same(Checking[Side]):
 
     def matched(self) -> Match:
         return match(self.subject)
+
+    def attention_masks(self) -> list[str]:
+        return inputs.attention_masks(self.subject)
 
     def agree_on(self, **terms: Any) -> None:
         self.example = self.usual = replace(self.example, terms=replace(self.example.terms, **terms))
@@ -136,6 +139,8 @@ class Same(Checking[Side]):
         self.agree_on(match=self.example.terms.match.with_outputs(ours, theirs))
         for path in theirs.caches:
             self.ledger.not_judged(path, Reason.STATE, CACHE, is_value=True)
+        if not all(mask.all() for mask in self.example.terms.padding.values()):
+            self.ledger.not_judged("the features of padded tokens", Reason.DOES_NOT_APPLY, PADDED)
         if state := self.example.terms.match.unmatched_state:
             self.ledger.not_judged(f"what is written to {some(state, 'tensor')}", Reason.UNSUPPORTED, UNMATCHED_STATE)
         self._choose_gradients()
@@ -154,6 +159,8 @@ class Same(Checking[Side]):
         is_random = any(each.verdict.why == Reason.RANDOM for each in self.search.tried)
         if self.vary and not is_random and (self.finds_every_cause or not is_wrong):
             self._vary(main)
+        if self.vary and self.search.groups and not self.finds_every_cause:
+            self.ledger.not_judged("further inputs", Reason.CUT_DOWN, "the search ends early once it has a fault.")
         self._deny_a_pass_to_a_constant()
 
     def _find_dimensions(self) -> None:
@@ -310,13 +317,14 @@ class Same(Checking[Side]):
             return [cause for cause in found if cause.place.backward][:1]
         probe = partial(modules.first_to_differ, self.subject, tried.variant, self.passages)
         module = self.runner.run(probe, runs=WATCHED_RUNS, confirm=False).value
-        return [Cause(Place(Site("", module)))] if module else []
+        is_the_whole = all(
+            name == module or name.startswith(f"{module}.") for name in self.subject.module_names.values()
+        )
+        return [Cause(Place(Site("", module)))] if module and not is_the_whole else []
 
     def faults(self) -> list[Fault]:
         found = [findings.of_group(self, group) for group in self.search.groups]
-        with suppress(OutOfTime):
-            found += findings.notes(self)
-        return found
+        return found + findings.notes(self)
 
     def row(self, tried: Tried[Side]) -> dict[str, Any]:
         side = tried.variant

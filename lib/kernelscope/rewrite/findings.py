@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from kernelscope.engine import findings
 from kernelscope.engine.judge import SLIGHT
 from kernelscope.engine.observation import Form
@@ -15,8 +17,9 @@ from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict, described
 from kernelscope.quantities import format_sizes, join_words, some
 from kernelscope.results.ledger import UNEXPLAINED, Fault, When
-from kernelscope.rewrite import inputs, patterns
+from kernelscope.rewrite import accuracy, inputs, patterns
 from kernelscope.rewrite.side import Side
+from kernelscope.rewrite.values import IGNORED, LARGE_VALUES, MASKED
 from kernelscope.worker.runner import OutOfTime
 
 if TYPE_CHECKING:
@@ -36,7 +39,15 @@ ADVICE = {
     "dtype": "Handle that dtype, or refuse it with an exception.",
     "history": "Look for a cache or a buffer that is kept between calls.",
 }
-OF_A_GRADIENT = "The outputs agree, so look at the backward pass. For inference alone, call ks.same under no_grad."
+OF_A_CHANGE = {
+    IGNORED: "Leave the ignored labels out of both the sum and the count.",
+    MASKED: "Look at how the mask is applied: its sense, its dtype and its dimensions.",
+}
+OF_A_GRADIENT = (
+    "The outputs agree, so look at the backward pass, as in output.backward(torch.randn_like(output)): ones may hide "
+    "the fault. For inference alone, call ks.same under no_grad."
+)
+DRAWS = "The candidate draws random numbers, so two of its own runs differ. Look for a dropout that is still on."
 IF_LOSSY = " If it is meant to be lossy, pass tolerance=."
 
 
@@ -120,16 +131,32 @@ def _with_a_gradient_on_one_side(check: "Same", side: Side) -> str:
     return f"{ref.path} in the {'candidate' if ref in ours.incoming else 'reference'}" if ref else ""
 
 
+def _draws(check: "Same", side: Side) -> bool:
+    """Whether another seed changes the candidate's answer, and not the reference's."""
+
+    def is_moved(each: Side) -> bool:
+        run = check.judge.reference(each)
+        return isinstance(run, Reference) and bool(accuracy.moved(check.judge, run, replace(each, seed=1)))
+
+    with suppress(OutOfTime):
+        return check.subject.behavior.draws and is_moved(side) and not is_moved(side.reference())
+    return False
+
+
 def _advice(check: "Same", tried: Tried[Side]) -> str:
     side, match = tried.variant, tried.variant.terms.match
     first = next(iter(tried.verdict.differences), None) if tried.verdict.status in OF_VALUES else None
+    if side.factor_at is not None:
+        return "Look at how that argument is used. A value of 1 hides it."
     if not side.is_example:
-        return ADVICE[side.family]
+        return OF_A_CHANGE.get(side.change, ADVICE[side.family])
     if not first:
         return "Fix that first."
+    if _draws(check, side):
+        return DRAWS
     if match.differing:
         names = some([check.subject.operands[path].name for path in match.differing], "weight")
-        return f"The two sides hold other values in {names}. Load the same weights into both, unless that is meant."
+        return f"The two sides hold other values in {names}. Look at how the candidate's were loaded or merged."
     if first.sharing or first.ref.kind == "tensor":
         return "Write to the same arguments as the reference does, and return a view only where it does."
     if first.ref.is_gradient and (one_sided := _with_a_gradient_on_one_side(check, side)):
@@ -157,7 +184,8 @@ def of_group(check: "Same", group: Group[Side]) -> Fault:
                 where = patterns.of_elements(mask, tile)
                 title = f"{difference.ref.name(subject)} {tuple(mask.shape)}, {_condition(shown.variant)}"
                 elements = {"title": title, "shape": list(mask.shape), "rows": patterns.as_map(mask)}
-                check.details.setdefault("wrong_elements", elements)
+                if mask.numel() > 1:
+                    check.details.setdefault("wrong_elements", elements)
     verdict = _in_words(check, shown)
     verdict = described(verdict, f"{verdict.differences[0]}, {where}") if where else verdict
     summary = findings.what_happens(subject, "The candidate", verdict, condition)
@@ -179,9 +207,9 @@ def of_group(check: "Same", group: Group[Side]) -> Fault:
     )
 
 
-def _note(check: "Same", kind: str, summary: str, advice: str, **data: Any) -> Fault:
+def _note(check: "Same", kind: str, summary: str, advice: str, when: When = When.REMARK, **data: Any) -> Fault:
     key, cause = f"{kind}:{check.examination.name}:{check.name}", f"{check.name}:{kind}"
-    return Fault(kind=kind, when=When.REMARK, key=key, cause=cause, summary=summary, advice=advice, data=data)
+    return Fault(kind=kind, when=when, key=key, cause=cause, summary=summary, advice=advice, data=data)
 
 
 def _refusals(check: "Same") -> list[Fault]:
@@ -205,11 +233,26 @@ def _refusals(check: "Same") -> list[Fault]:
     return [_note(check, "refuses", " ".join([first, *sentences]), advice, takes=takes, refused=labels)]
 
 
+def _overflows_in_float16(check: "Same") -> list[Fault]:
+    """Only a note, since the example asks for neither that dtype nor such values."""
+    passed = (each.variant for each in check.search.tried if each.verdict.status == "ok")
+    half = next((side for side in passed if side.dtypes and side.dtypes[1] == torch.float16), None)
+    if not half or check.search.groups:
+        return []
+    large = replace(half, change=LARGE_VALUES, within=half.terms.data, is_forward_only=True)
+    with suppress(OutOfTime):
+        if check.verdict(large).status in OF_VALUES:
+            summary = "In float16, which your example does not use, the candidate differs on large values."
+            return [_note(check, "float16", summary, "If it will get float16, square and sum in float32.")]
+    return []
+
+
 def notes(check: "Same") -> list[Fault]:
-    found, details = _refusals(check), check.details
+    found, details = _refusals(check) + _overflows_in_float16(check), check.details
     if check.example.terms.match.lends_weights:
-        summary = "The two models were initialised apart, so the candidate ran with the reference's weights."
-        found.append(_note(check, "other_weights", summary, "If it should have loaded those weights, it has not."))
+        summary = "The two models hold different weights, so the candidate was judged only with the reference's."
+        advice = "If it should have loaded them, it has not. Otherwise copy them first, with load_state_dict."
+        found.append(_note(check, "other_weights", summary, advice, When.DOUBTFUL))
     if details.get("more_accurate") == "candidate" and details["error"] > SLIGHT and not check.search.groups:
         errors = f"{details['reference_error']:.1e}, and the candidate by {details['candidate_error']:.1e}"
         summary = f"The reference is the less accurate: it is off its own float64 run by {errors}."

@@ -4,15 +4,18 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import nn
 
+from kernelscope.call import transformers
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.layouts.catalogue import CONTIGUOUS, LAYOUTS
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
-from kernelscope.engine.dimensions.resizing import Cut
+from kernelscope.engine.dimensions.resizing import Axis, Cut
 from kernelscope.engine.observation import Observation
 from kernelscope.quantities import some
 from kernelscope.rewrite.matching import Match, is_constant
@@ -47,7 +50,7 @@ MAX_ELEMENTS = 2**21
 MAX_VARIED_SINGLY = 4
 
 OF_ARGUMENTS = ("channels_last", "transposed", "stepped", "cropped", "unaligned")
-OF_INCOMING = ("transposed", "stepped", "expanded first", "expanded last")
+OF_INCOMING, EXPANDED = ("transposed", "stepped"), ("expanded first", "expanded last")
 
 # Where a call has none of these ops and no floats, its whole numbers are data.
 INDEXING = re.compile(r"index|gather|scatter|embedding|take|put|bincount|one_hot|shift|repeat|_local_scalar")
@@ -55,10 +58,32 @@ INDEXING = re.compile(r"index|gather|scatter|embedding|take|put|bincount|one_hot
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
+def attention_masks(subject: Subject) -> list[str]:
+    """The paths of the arguments that mark the padding for a model of transformers."""
+    if not any(transformers.takes_a_batch(node.value) for node in subject.reached.of_type(nn.Module)):
+        return []
+    named = (each for each in subject.arguments if transformers.MASK in each.name or each.name == "mask")
+    masks = (each for each in named if not any(word in each.name for word in transformers.NO_PADDING_MASKS))
+    return [each.path for each in masks if each.values.ndim == 2 and ((each.values == 0) | (each.values == 1)).all()]
+
+
+def _with_its_mask(dimensions: Dimensions[Side], dimension: Dimension) -> Dimension:
+    """A model may run with a mask of another shape than its tokens, and then gives nonsense."""
+    if not dimensions.usual.terms.padding or not dimension.other:
+        return dimension
+    axes = set(dimension.axes)
+    for mask in dimensions.usual.terms.padding.values():
+        alike = [each.path for each in dimensions.subject.arguments if each.values.shape[:2] == mask.shape]
+        for together in ({Axis(path, dim) for path in alike} for dim in (0, 1)):
+            axes |= together if axes & together else set()
+    tied = tuple(sorted(axes))
+    return Dimension(tied, dimension.size, None if dimensions.at(tied, dimension.other).error else dimension.other)
+
+
 def free_dimensions(dimensions: Dimensions[Side]) -> list[Dimension]:
     """A size of 1 changes in all arguments that have it, since broadcasting is another feature than a batch."""
     found = (each for size, axes in dimensions.axes_by_size().items() for each in dimensions.among(axes, size))
-    free = [each for each in found if each.other]
+    free = list({each.axes: each for each in map(partial(_with_its_mask, dimensions), found) if each.other}.values())
     return [each for each in free if each.size > 1 or not any(set(each.axes) < set(other.axes) for other in free)]
 
 
@@ -165,12 +190,13 @@ def _even_weights(subject: Subject, match: Match) -> tuple[str, ...]:
 
 def _layouts(subject: Subject, usual: Side, seen: Observation) -> Iterator[Side]:
     usual = replace(usual, family="layout")
+    of_incoming = OF_INCOMING if usual.terms.padding else OF_INCOMING + EXPANDED  # padded tokens must keep their zeros
     yield replace(usual, layout=CONTIGUOUS, label="contiguous tensors")
     for layout in LAYOUTS:
         shapes = {each.path: usual.of(each).shape for each in subject.arguments if layout.name in OF_ARGUMENTS}
         for group, names in _groups(subject, [path for path, shape in shapes.items() if layout.geometry(shape)]):
             yield replace(usual, layout=layout.name, within=group, label=f"{names} {layout.name}")
-        if layout.name in OF_INCOMING and usual.differentiates and any(map(layout.geometry, seen.incoming.values())):
+        if layout.name in of_incoming and usual.differentiates and any(map(layout.geometry, seen.incoming.values())):
             yield replace(usual, layout=layout.name, label=f"the incoming gradient {layout.name}")
 
 

@@ -30,6 +30,7 @@ class _Watch:
     """Keeps the first float tensor that enters and that leaves each module, with the module that has just made it."""
 
     subject: Subject
+    side: Side
     passed: dict[str, tuple[Tensor, str | None]] = field(default_factory=dict)
     running: list[str | None] = field(default_factory=lambda: [None])
     counts: Counter[str] = field(default_factory=Counter)
@@ -39,7 +40,8 @@ class _Watch:
         self.counts[what] += 1
         if (tensor := next(tensors, None)) is not None:
             key = f"{what}, call {self.counts[what]}, shape {tuple(tensor.shape)}"
-            self.passed[key] = folded(workable(tensor.detach()), RECORDED_SUMS).cpu(), self.running[-1]
+            values = self.side.without_padding(workable(tensor.detach()))
+            self.passed[key] = folded(values, RECORDED_SUMS).cpu(), self.running[-1]
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if name := self.subject.module_names.get(id(module)):
@@ -56,14 +58,14 @@ class _Watch:
         with eagerly(), register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave):
             yield
 
-    def run(self, side: Side, options: Options = FORWARD) -> dict[str, tuple[Tensor, str | None]]:
-        observe(self.subject, side, replace(options, around=self._hooks))
+    def run(self, options: Options = FORWARD) -> dict[str, tuple[Tensor, str | None]]:
+        observe(self.subject, self.side, replace(options, around=self._hooks))
         return self.passed
 
 
 def passages(subject: Subject, side: Side) -> Passages:
     """For a probe's own process."""
-    exact, moved = _Watch(subject).run(side), _Watch(subject).run(side, replace(FORWARD, jitter=0))
+    exact, moved = _Watch(subject, side).run(), _Watch(subject, side).run(replace(FORWARD, jitter=0))
     found = {}
     for key, (values, _) in exact.items():
         noise, eps = share_off(moved.get(key, exact[key])[0], values), torch.finfo(values.dtype).eps
@@ -74,7 +76,7 @@ def passages(subject: Subject, side: Side) -> Passages:
 def first_to_differ(subject: Subject, side: Side, recorded: Passages | None) -> str | None:
     """The module that was running when the first tensor went beyond rounding. For a probe's own process."""
     theirs = passages(subject, side.reference()) if recorded is None else recorded
-    for key, (values, maker) in _Watch(subject).run(side).items():
+    for key, (values, maker) in _Watch(subject, side).run().items():
         if key in theirs and share_off(values, theirs[key][0]) > theirs[key][1]:
             return maker
     return None

@@ -91,6 +91,7 @@ class Recorder(Same):
         return replace(
             saved,
             values=values,
+            attention_masks=list(self.example.terms.padding),
             shared=sorted(seen.shared),
             weights={_key(each): _digest(each.values) for each in subject.with_role("parameter", "buffer")},
             modules={key: SavedPassage(SavedTensor.of(sums), share) for key, (sums, share) in passages.items()},
@@ -158,6 +159,9 @@ class AgainstRecording(Same):
             differing=tuple(each.path for each in others if _key(each) in digests),
             is_for_inference=self.subject.is_in_eval_mode,
         )
+
+    def attention_masks(self) -> list[str]:
+        return [each.path for each in self.subject.arguments if each.path in self.saved.attention_masks]
 
     def forms_of(self, side: Side, backward: bool = False) -> Observation:
         return super().forms_of(side, backward) if side.is_candidate else self.seen

@@ -97,6 +97,7 @@ class Saved:
     kwargs: dict[str, Any]
     values: list[SavedValue] = field(default_factory=list)
     shared: list[tuple[str, str]] = field(default_factory=list)
+    attention_masks: list[str] = field(default_factory=list)  # paths. The values are zeros at the tokens that they hide
     weights: dict[str, str] = field(default_factory=dict)  # a digest of each
     modules: dict[str, SavedPassage] = field(default_factory=dict)
 

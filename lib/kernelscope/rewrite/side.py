@@ -1,6 +1,6 @@
 """The reference or the candidate on one input, as a variant."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -48,6 +48,7 @@ class Terms:
     arguments: tuple[str, ...] = ()
     tolerance: float = 0
     is_recorded: bool = False
+    padding: Mapping[str, Tensor] = field(default_factory=dict, compare=False)  # each attention mask, by its path
     example: tuple[tuple[Ref, float, float], ...] = ()  # each value's unit and eps on the user's own inputs
 
 
@@ -129,7 +130,8 @@ class Side(Resized):
     def values(self, ref: Ref, values: Tensor) -> Tensor:
         path = self.terms.match.to_reference.get(ref.path, ref.path)
         if ref.kind == "incoming":  # two outputs of one shape must not get the same
-            return torch.randn(values.shape, dtype=values.dtype, device="cpu", generator=generator_for(path))
+            noise = torch.randn(values.shape, dtype=values.dtype, device="cpu", generator=generator_for(path))
+            return self.without_padding(noise)
         values = self._resized(path, values)
         if self.change and path in self.within:
             values = changed(values, self.change, generator_for(path))
@@ -173,7 +175,14 @@ class Side(Resized):
             return partial(_after_another_size, call, dims, self.other_size.size)
         return partial(_after_other_values, call) if self.history else call
 
+    def without_padding(self, value: Tensor) -> Tensor:
+        """With zeros for the features of padded tokens, which each kind of attention fills in its own way."""
+        masks = (self.values(Ref("tensor", path), mask) for path, mask in self.terms.padding.items())
+        fitting = [mask.to(value.device) == 0 for mask in masks if value.ndim == 3 and mask.shape == value.shape[:2]]
+        return value.masked_fill(torch.stack(fitting).all(0)[..., None], 0) if fitting else value
+
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
+        value = self.without_padding(value) if ref.kind == "output" else value
         if self.terms.is_recorded and ref.kind != "output" and ref.path not in self.terms.arguments:
             return folded(value, RECORDED_SUMS)
         return loosened(value) if self.terms.tolerance else value

@@ -106,7 +106,7 @@ def _unit(values: Tensor) -> Tensor:
     return values / (float(values.square().mean().sqrt()) or 1)
 
 
-UNEVEN, BOTH_SIGNS, ZEROS = "uneven values", "values of both signs", "zeros"
+UNEVEN, BOTH_SIGNS, ZEROS, LARGE_VALUES = "uneven values", "values of both signs", "zeros", "large values"
 
 # Each takes the values, and uniform noise of their shape.
 CHANGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -118,7 +118,7 @@ CHANGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 BEYOND_THE_RANGE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "larger values": lambda values, noise: LARGE**0.5 * _of_both_signs(_unit(values), noise),
-    "large values": lambda values, _: LARGE * _unit(values),
+    LARGE_VALUES: lambda values, _: LARGE * _unit(values),
     "large values of both signs": lambda values, noise: LARGE * _of_both_signs(_unit(values), noise),
     "values far above zero": lambda values, _: _unit(values) + FAR,
     "values far below zero": lambda values, _: _unit(values) - FAR,

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import torch
 
-from kernelscope.checks.gradients.slopes import Gap, Point, Slope, noise_like, reach_of
+from kernelscope.checks.gradients.slopes import Gap, Point, Slope, has_both_signs, noise_like, reach_of
 from kernelscope.checks.gradients.uses import flat
 from kernelscope.engine.compare import magnitude
 
@@ -21,8 +21,7 @@ STRAIGHT_THROUGH = "a straight-through estimator or a surrogate gradient"
 def _jumps(point: Point, at: int) -> bool:
     """Whether the forward pass has steps, as one that rounds or picks has. It follows the larger half of a change."""
     value = point.values[at]
-    has_both_signs = not value.is_complex() and value.min() < 0 < value.max()
-    direction = (magnitude(value) if has_both_signs else reach_of(value)) * noise_like(value, 0) / 2
+    direction = (magnitude(value) if has_both_signs(value) else reach_of(value)) * noise_like(value, 0) / 2
 
     def change(start: torch.Tensor, end: torch.Tensor) -> float:
         return float((end - start).nan_to_num(0, 0, 0).abs().max())

@@ -83,6 +83,10 @@ def noise_like(value: Tensor, seed: int) -> Tensor:
     return (noise + noise.mH) / 2 if is_symmetric else noise
 
 
+def has_both_signs(value: Tensor) -> bool:
+    return not value.is_complex() and bool((value < 0).any() and (value > 0).any())
+
+
 def reach_of(value: Tensor) -> Tensor:
     """How far each element moves in a step of 1. It keeps its sign in smaller ones, and a mask hardly moves."""
     sizes = value.abs().double().nan_to_num(0, 0).clamp(max=magnitude(value))

@@ -1,5 +1,6 @@
 """One hand-written backward pass, and the verdict on it. For a probe's own process."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from kernelscope.call.functions import Backward
 from kernelscope.call.subject import Subject
 from kernelscope.checks.gradients.intent import STRAIGHT_THROUGH, purpose
-from kernelscope.checks.gradients.slopes import Gap, Point, noise_like, reach_of
+from kernelscope.checks.gradients.slopes import Gap, Point, has_both_signs, noise_like, reach_of
 from kernelscope.checks.gradients.uses import Recorder, Use
 from kernelscope.engine.compare import share_off
 from kernelscope.engine.judge import FLOAT32_EPS, GROSS, GROSS_WITHOUT_FLOAT64, SLIGHT
@@ -23,6 +24,9 @@ from kernelscope.results.ledger import Reason
 # ones or all zeros, which hides a factor that was left out.
 OFF_TIES = 0.02
 AS_IF_TRAINED = 0.5
+
+# So many times as large, values of both signs reach the caps and clamps that a backward pass may have left out.
+LARGER = 8
 
 TOO_COARSE = "the forward pass is too coarse or has too many kinks to give its slope."
 UNREPEATABLE = "two runs of the forward pass differ, even from the same seed."
@@ -46,6 +50,7 @@ class Evidence(NamedTuple):
     ratio: float | None = None
     needs_even_incoming: bool = False
     is_missing: bool = False
+    needs_larger_values: bool = False
 
 
 def _is_untrained(use: Use, at: int) -> bool:
@@ -84,6 +89,18 @@ def _gap(point: Point | None, at: int) -> Gap | None:
     return gap if gap and (gap.agrees or gap.differs) else None
 
 
+def _on_larger_values(use: Use, asked: list[int], may_widen: bool) -> list[Verdict]:
+    """Only a gross and finite error counts, since the call may never bring such values."""
+    signed = [at for at in asked if has_both_signs(use.values[at])]
+    with suppress(Exception):  # those values are no input for it
+        point = Point(use, use.values | {at: LARGER * _moved(use, at) for at in signed}, may_widen)
+        for at in signed:
+            if (gap := _gap(point, at)) and gap.differs and GROSS * gap.scale < gap.error < torch.inf:
+                verdict = _differing(point, at, gap, False, f", on values {LARGER} times as large as yours")
+                return [replace(verdict, evidence=verdict.evidence._replace(needs_larger_values=True))]
+    return []
+
+
 def _verdicts(use: Use, may_widen: bool) -> list[Verdict]:
     """One for each argument. A fault must show off the ties and, unless that hides it, on the call's own values."""
     if not set(use.wanted) <= use.values.keys():
@@ -111,6 +128,8 @@ def _verdicts(use: Use, may_widen: bool) -> list[Verdict]:
             verdicts.append(_differing(given, at, own, at not in giving))
         else:
             verdicts.append(Verdict("ok") if own else not_judged(Reason.ROUNDING, TOO_COARSE))
+    if all(each.status in ("ok", "skipped") for each in verdicts):
+        verdicts += _on_larger_values(use, [at for at in asked if at in giving], may_widen)
     # The scale of a quantiser gets the gradient that follows from passing straight through.
     if any(each.evidence and each.evidence.purpose == STRAIGHT_THROUGH for each in verdicts):
         return [each for each in verdicts if not each.evidence or each.evidence.purpose]
@@ -119,7 +138,7 @@ def _verdicts(use: Use, may_widen: bool) -> list[Verdict]:
 
 def _rank(verdict: Verdict) -> tuple[bool, ...]:
     differs = verdict.status in OF_VALUES
-    is_mistake = verdict.status == "wrong" and not verdict.evidence.purpose
+    is_mistake = verdict.status == "wrong" and not (verdict.evidence.purpose or verdict.evidence.needs_larger_values)
     return is_mistake, differs, verdict.status != "ok", differs and verdict.evidence.as_given
 
 

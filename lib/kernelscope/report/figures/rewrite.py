@@ -93,6 +93,6 @@ def _draw(result: Result, figure: FigureBase) -> None:
         _draw_map(result.details["wrong_elements"], next(panels))
 
 
-CAPTION = "Each mark is one input that the reference accepts. In a map of elements, the wrong ones are red."
+CAPTION = "Each mark is one input that the reference accepts. In a map of elements, the wrong ones are dark."
 
 DRAWINGS = {"same": style.Drawing(_draw, CAPTION, 0.5, INCHES_PER_ROW, lambda result: sum(_heights(result)))}
