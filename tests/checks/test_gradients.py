@@ -359,3 +359,36 @@ def test_an_op_whose_backward_pass_is_in_cpp(slip):
 def test_a_clamp_that_only_larger_values_reach_is_a_warning(slip):
     capped = function(lambda x: 2 * x.clamp(max=7), lambda incoming, x: 2 * incoming * (1 if slip else x < 7))
     assert check(capped, randn(4, 16)).details["verdict"] == ("CAUTION" if slip else "Correct")
+
+
+@twins
+def test_a_backward_pass_that_counts_ignored_labels_is_a_warning(slip):
+    def backward(incoming, x, labels):
+        rows = x.softmax(-1) - functional.one_hot(labels.clamp(0), x.shape[1])
+        return incoming * rows * (1 if slip else labels[:, None] >= 0), None
+
+    loss = function(lambda x, labels: functional.cross_entropy(x, labels, reduction="sum"), backward)
+    assert check(loss, randn(4, 6), torch.randint(6, (4,))).details["verdict"] == ("CAUTION" if slip else "Correct")
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_write_to_the_incoming_gradient_is_wrong_where_another_branch_gets_it(is_shared):
+    tanh = function(torch.tanh, lambda incoming, x: incoming.mul_(1 - x.tanh() ** 2))
+    joined = torch.add if is_shared else torch.mul
+    assert_judged(check(lambda x: joined(x.sin(), tanh(2 * x)), randn(4, 5)), is_shared)
+
+
+@pytest.mark.parametrize("is_used_twice", [True, False])
+def test_state_on_the_class_is_wrong_where_a_second_use_overwrites_it(is_used_twice):
+    class Tanh(Function):
+        @staticmethod
+        def forward(ctx, x):
+            Tanh.slope = 1 - x.tanh() ** 2
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, incoming):
+            return incoming * Tanh.slope
+
+    second = Tanh.apply if is_used_twice else torch.tanh
+    assert_judged(check(lambda x: second(3 * Tanh.apply(x)), randn(4, 5)), is_used_twice)

@@ -427,3 +427,39 @@ def test_an_overflow_that_needs_float16_and_large_values_is_a_note():
 def test_a_dropout_that_only_the_candidate_has_is_named():
     result = ks.same(torch.sin, lambda x: functional.dropout(x.sin(), 0.1), (randn(64),), vary=False)
     assert result.findings[0].advice == findings.DRAWS
+
+
+@slow
+def test_sizes_stay_equal_where_the_reference_would_ignore_the_rest():
+    def picked(x, at):
+        return x.log_softmax(-1).gather(-1, at[:, None])[:, 0]
+
+    def selective(x, at):
+        return x.gather(-1, at[:, None])[:, 0] - x.logsumexp(-1)
+
+    assert is_clean(ks.same(picked, selective, (randn(3, 8), torch.randint(8, (3,)))))
+    assert is_clean(ks.same(lambda a, b: torch.stack(list(map(torch.mul, a, b))), torch.mul, (randn(3), randn(3))))
+
+
+@slow
+def test_an_answer_that_needs_padding_on_the_right_is_a_warning():
+    def last(x, mask):
+        return x[(mask * torch.arange(len(x))).argmax()].clone()
+
+    result = ks.same(last, lambda x, mask: x[mask.sum() - 1].clone(), (randn(8), torch.ones(8, dtype=torch.int64)))
+    assert (result.details["verdict"], result.findings[0].kind) == ("CAUTION", "left_padding")
+
+
+@slow
+def test_positions_go_on_counting_and_the_id_0_is_tried():
+    assert not ks.same(lambda positions: positions.sin(), lambda at: at.bfloat16().float().sin(), (torch.arange(8),)).ok
+    table = nn.Embedding(9, 2, padding_idx=0)
+    assert not ks.same(table, lambda ids: table.weight[ids], (torch.tensor([3, 5, 7]),)).ok
+
+
+@slow
+def test_an_adapter_of_zeros_is_listed():
+    base, adapter = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+    nn.init.zeros_(adapter.weight)
+    result = ks.same(lambda x: base(x) + adapter(x), base, (randn(4),))
+    assert any(item.code == "unsupported" and "adapter.weight" in item.what for item in result.untested)

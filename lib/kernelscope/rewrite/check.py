@@ -30,7 +30,7 @@ from kernelscope.results.ledger import Fault, Reason
 from kernelscope.rewrite import accuracy, findings, inputs, modules
 from kernelscope.rewrite.matching import Match, is_constant, match
 from kernelscope.rewrite.side import OtherCallFails, Side, Terms
-from kernelscope.rewrite.values import UNEVEN, holds_data
+from kernelscope.rewrite.values import UNEVEN, counts_positions, holds_data
 
 # A longer size is tried if, at a cost that grows with its square, it would take at most this share of the allowance.
 LONG_SHARE = 1 / 40
@@ -64,6 +64,7 @@ class Same(Checking[Side]):
         terms = Terms(self.matched(), tuple(each.path for each in data if each not in self.buffers), paths, tolerance)
         self.example = self.usual = Side(terms=terms, is_candidate=True)
         self.agree_on(padding={path: subject.operands[path].values for path in self.attention_masks()})
+        self.agree_on(positions=tuple(each.path for each in subject.arguments if counts_positions(each)))
         self.is_wrong_as_given = True  # until it has been seen to pass
         self.free: list[Dimension] = []
         self.passages: modules.Passages | None = None
@@ -181,6 +182,7 @@ class Same(Checking[Side]):
         free = [each for each in self.free if each not in joint]
         self.search.run(inputs.plan(subject, usual, free, main.seen, is_brief))
         self.search.run(self._with_state_filled(main))
+        self._list_matrices_of_zeros()
         leaves = pytree.tree_flatten((subject.call.args, subject.call.kwargs))[0]
         if not subject.arguments or any(isinstance(leaf, numpy.ndarray) for leaf in leaves):
             self.ledger.not_judged("other sizes and values", Reason.UNSUPPORTED, ONLY_TENSORS)
@@ -190,6 +192,15 @@ class Same(Checking[Side]):
         self.search.run(side for each in joint for side in inputs.along(subject, usual, each, is_brief))
         for dimension in () if is_brief else free + joint:
             self._lengthen(usual, dimension)
+
+    def _list_matrices_of_zeros(self) -> None:
+        """A new adapter has one, so that any way of merging it gives the same."""
+        varied = {path for each in self.search.tried for path in each.variant.within}
+        varied |= {own for own, other in self.example.terms.match.operands if other in varied}
+        matrices = (each for each in self.subject.with_role("parameter") if each.values.ndim > 1)
+        if names := [each.name for each in matrices if each.path not in varied and not each.values.any()]:
+            what = f"the effect of {some(list(dict.fromkeys(names)), 'weight')}"
+            self.ledger.not_judged(what, Reason.UNSUPPORTED, "zeros hide what is done with it. Give it other values.")
 
     def _with_state_filled(self, main: Reference[Side]) -> Iterator[Side]:
         """A constant argument that is written is state, such as a momentum, if the reference reads it."""

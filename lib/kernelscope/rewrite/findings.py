@@ -19,7 +19,7 @@ from kernelscope.quantities import format_sizes, join_words, some
 from kernelscope.results.ledger import UNEXPLAINED, Fault, When
 from kernelscope.rewrite import accuracy, inputs, patterns
 from kernelscope.rewrite.side import Side
-from kernelscope.rewrite.values import IGNORED, LARGE_VALUES, MASKED
+from kernelscope.rewrite.values import FIRST_ID, IGNORED, LARGE_VALUES, MASKED, MASKED_FIRST
 from kernelscope.worker.runner import OutOfTime
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ ADVICE = {
 }
 OF_A_CHANGE = {
     IGNORED: "Leave the ignored labels out of both the sum and the count.",
+    FIRST_ID: "Look at padding_idx, and at what else is done with that id.",
     MASKED: "Look at how the mask is applied: its sense, its dtype and its dimensions.",
 }
 OF_A_GRADIENT = (
@@ -233,22 +234,36 @@ def _refusals(check: "Same") -> list[Fault]:
     return [_note(check, "refuses", " ".join([first, *sentences]), advice, takes=takes, refused=labels)]
 
 
+def _differs_on(check: "Same", side: Side) -> bool:
+    """For an input that the user may never have, once all the others have passed."""
+    with suppress(OutOfTime):
+        return not check.search.groups and check.verdict(side).status in OF_VALUES
+    return False
+
+
+def _padded_on_the_left(check: "Same") -> list[Fault]:
+    passed = [each.variant for each in check.search.tried if each.verdict.status == "ok"]
+    masked = next((side for side in reversed(passed) if side.change == MASKED), None)
+    if not (masked and _differs_on(check, replace(masked, change=MASKED_FIRST, is_forward_only=True))):
+        return []
+    summary = "If the padding is on the left, which it is not in your example, the candidate gives another answer."
+    advice = "Look for a length that is counted from the mask, and for a tile or a row that is all masked."
+    return [_note(check, "left_padding", summary, advice, When.DOUBTFUL)]
+
+
 def _overflows_in_float16(check: "Same") -> list[Fault]:
     """Only a note, since the example asks for neither that dtype nor such values."""
     passed = (each.variant for each in check.search.tried if each.verdict.status == "ok")
     half = next((side for side in passed if side.dtypes and side.dtypes[1] == torch.float16), None)
-    if not half or check.search.groups:
+    large = half and replace(half, change=LARGE_VALUES, within=half.terms.data, is_forward_only=True)
+    if not (large and _differs_on(check, large)):
         return []
-    large = replace(half, change=LARGE_VALUES, within=half.terms.data, is_forward_only=True)
-    with suppress(OutOfTime):
-        if check.verdict(large).status in OF_VALUES:
-            summary = "In float16, which your example does not use, the candidate differs on large values."
-            return [_note(check, "float16", summary, "If it will get float16, square and sum in float32.")]
-    return []
+    summary = "In float16, which your example does not use, the candidate differs on large values."
+    return [_note(check, "float16", summary, "If it will get float16, square and sum in float32.")]
 
 
 def notes(check: "Same") -> list[Fault]:
-    found, details = _refusals(check) + _overflows_in_float16(check), check.details
+    found, details = _refusals(check) + _padded_on_the_left(check) + _overflows_in_float16(check), check.details
     if check.example.terms.match.lends_weights:
         summary = "The two models hold different weights, so the candidate was judged only with the reference's."
         advice = "If it should have loaded them, it has not. Otherwise copy them first, with load_state_dict."

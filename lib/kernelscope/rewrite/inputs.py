@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from kernelscope.rewrite.values import (
     BEYOND_THE_RANGE,
     BOTH_SIGNS,
     CHANGES,
+    FIRST_ID,
     IGNORED,
     MASKED,
     UNEVEN,
@@ -80,10 +82,31 @@ def _with_its_mask(dimensions: Dimensions[Side], dimension: Dimension) -> Dimens
     return Dimension(tied, dimension.size, None if dimensions.at(tied, dimension.other).error else dimension.other)
 
 
+def _is_bounded(dimensions: Dimensions[Side], dimension: Dimension) -> bool:
+    """Whether a longer size is refused, or is cut off as `zip` does."""
+    if (longer := dimensions.at(dimension.axes, dimension.size + 1)).error:
+        return True
+    shorter = dimensions.at(dimension.axes, dimension.size - 1)
+    return not shorter.error and longer.forms == dimensions.given.forms != shorter.forms
+
+
+def _bound_together(dimensions: Dimensions[Side], free: list[Dimension]) -> list[Dimension]:
+    """Two sizes of which one bounds the other are meant to be equal: a loop or a gather ignores the rest."""
+    for first, second in permutations(free, 2):
+        is_of_two = {axis.path for axis in first.axes}.isdisjoint(axis.path for axis in second.axes)
+        if is_of_two and first.size == second.size > 1:
+            both, longer = tuple(sorted(first.axes + second.axes)), first.size + 1
+            if _is_bounded(dimensions, first) and not dimensions.at(both, longer).error:
+                others = [each for each in free if not set(each.axes) <= set(both)]
+                return _bound_together(dimensions, [*others, Dimension(both, first.size, longer)])
+    return free
+
+
 def free_dimensions(dimensions: Dimensions[Side]) -> list[Dimension]:
     """A size of 1 changes in all arguments that have it, since broadcasting is another feature than a batch."""
     found = (each for size, axes in dimensions.axes_by_size().items() for each in dimensions.among(axes, size))
     free = list({each.axes: each for each in map(partial(_with_its_mask, dimensions), found) if each.other}.values())
+    free = _bound_together(dimensions, free)
     return [each for each in free if each.size > 1 or not any(set(each.axes) < set(other.axes) for other in free)]
 
 
@@ -170,6 +193,8 @@ def _other_tensors(subject: Subject, data: Sequence[str]) -> Iterator[tuple[str,
     if any(name.startswith("nll_loss") for name in ops):
         labels = [each for each in whole if each.values.dtype == torch.int64 and not hides_nothing(each)]
         yield IGNORED, [each for each in labels if each.values.shape[-1] > 1 and "mask" not in each.name][-1:]
+    if any(name.startswith("embedding") for name in ops):
+        yield FIRST_ID, [each for each in whole if "mask" not in each.name][:1]
     yield MASKED, list(filter(hides_nothing, others))
     scalars = [each for each in others if each.values.is_floating_point() and not each.values.ndim]
     yield UNEVEN, [each for each in scalars if float(each.values) in (0, 1)]

@@ -47,6 +47,7 @@ class Terms:
     data: tuple[str, ...] = ()  # the arguments that may hold any numbers
     arguments: tuple[str, ...] = ()
     tolerance: float = 0
+    positions: tuple[str, ...] = ()  # the arguments that count up
     is_recorded: bool = False
     padding: Mapping[str, Tensor] = field(default_factory=dict, compare=False)  # each attention mask, by its path
     example: tuple[tuple[Ref, float, float], ...] = ()  # each value's unit and eps on the user's own inputs
@@ -125,6 +126,8 @@ class Side(Resized):
             return drawn_like(values, shape, generator_for(f"the size of {path}"))
         for dim, size in sizes.items():
             values = values if size == values.shape[dim] else resized(values, dim, size)
+        if sizes and path in self.terms.positions:
+            return values[..., :1] + torch.arange(shape[-1], dtype=values.dtype, device=values.device)
         return values
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:

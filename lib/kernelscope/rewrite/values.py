@@ -58,6 +58,13 @@ def holds_data(operand: Operand) -> bool:
     return not (is_binary or is_masking or "mask" in operand.name.lower() or operand.role == "out")
 
 
+def counts_positions(operand: Operand) -> bool:
+    """Whether it counts up along its last dimension, and so should go on counting in a longer input."""
+    values = operand.values
+    is_named = "pos" in operand.name.lower() and values.dtype in (torch.int32, torch.int64)
+    return is_named and values.ndim > 0 and values.shape[-1] > 1 and bool((values.diff() == 1).all())
+
+
 def drawn_like(values: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """New values of the same distribution and range. Repeated ones would hide a wrong index, and make ties."""
     if values.is_complex():
@@ -90,16 +97,21 @@ def _with_zeros(values: Tensor, noise: Tensor) -> Tensor:
     return values.masked_fill(zeros, 0)
 
 
-def _with_end(values: Tensor, fill: float) -> Tensor:
-    """In the last quarter of the last dimension, as padding is."""
+def _with_end(values: Tensor, fill: float, kept: float = 0.75) -> Tensor:
+    """After that share of the last dimension, as padding is."""
     values = values.clone()
-    values[..., max(1, values.shape[-1] * 3 // 4) :] = fill
+    values[..., max(1, int(values.shape[-1] * kept)) :] = fill
     return values
 
 
-def _masking(values: Tensor, noise: Tensor) -> Tensor:
+def _masking(values: Tensor, noise: Tensor, kept: float = 0.75) -> Tensor:
     """A mask of float zeros is one that is added."""
-    return _with_end(values, 0 if values.any() else -MASKING if values.is_floating_point() else 1)
+    return _with_end(values, 0 if values.any() else -MASKING if values.is_floating_point() else 1, kept)
+
+
+def _masking_the_start(values: Tensor, noise: Tensor) -> Tensor:
+    """Most of it, so that a whole tile is hidden."""
+    return _masking(values, noise, kept=0.25).flip(-1)
 
 
 def _unit(values: Tensor) -> Tensor:
@@ -123,9 +135,12 @@ BEYOND_THE_RANGE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "values far above zero": lambda values, _: _unit(values) + FAR,
     "values far below zero": lambda values, _: _unit(values) - FAR,
 }
-MASKED, IGNORED = "masked positions", "the ignored label -100"
+MASKED, MASKED_FIRST = "masked positions", "padding on the left"
+IGNORED, FIRST_ID = "the ignored label -100", "the id 0"
 OF_OTHER_TENSORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     MASKED: _masking,
+    MASKED_FIRST: _masking_the_start,
+    FIRST_ID: lambda values, _: _with_end(values, 0),
     IGNORED: lambda values, _: _with_end(values, -100),
 }
 

@@ -34,8 +34,10 @@ def _used(subject: Subject) -> tuple[dict[Backward, int], str]:
 def _advice(evidence: Evidence) -> str:
     if evidence.purpose:
         return "If that is what you mean, there is nothing to do."
-    if evidence.needs_larger_values:
-        return "Look for a clamp or a threshold that only one of the two passes has."
+    if evidence.advice:
+        return evidence.advice
+    if evidence.needs_other_values:
+        return "Look for a clamp, a threshold or a mask that only one of the two passes has."
     if evidence.is_missing:
         return "Return that gradient, or detach the argument if it is not meant to learn."
     if evidence.needs_even_incoming:
@@ -120,7 +122,7 @@ class GradientsCheck(Checking[OneBackward]):
             kind, when = "surrogate", When.DOUBTFUL
             summary = f"A backward pass departs from its forward pass, as in {evidence.purpose}: {differs}."
         else:
-            is_certain = verdict.status == "wrong" and not evidence.needs_larger_values
+            is_certain = verdict.status == "wrong" and not evidence.needs_other_values
             kind, when = verdict.status, When.AS_GIVEN if is_certain else When.DOUBTFUL
             summary = f"{kind.capitalize()} gradient against its own forward pass: {differs}."
         script = Script(why_not="the fault is in your own Function")

@@ -14,9 +14,9 @@ from kernelscope.call.call import Call, signature
 from kernelscope.call.dispatch import eagerly
 from kernelscope.call.functions import Backward, applications, ops_with_a_backward_in_cpp
 from kernelscope.call.subject import Subject
-from kernelscope.call.tensors import is_dense, is_inexact
-from kernelscope.engine.observe import Options, forms, run_backward, seed_generators
-from kernelscope.engine.variant import Variant
+from kernelscope.call.tensors import is_dense, is_inexact, same
+from kernelscope.engine.observe import Options, observe, run_backward, seed_generators
+from kernelscope.engine.variant import Ref, Variant
 from kernelscope.measure.state import autocast_dtypes
 
 # A model uses one Function in every layer. So many uses are kept of each form, in case no gradient reaches the first,
@@ -40,11 +40,14 @@ class Use:
     call: Call
     as_given: bool
     reached: set[int] = field(default_factory=set)  # the outputs into which the call sends a gradient
+    is_overtaken: bool = False  # the call applies the Function again before this use's backward pass
+    writes_incoming: bool = False  # its backward pass has been seen to write to the gradient that it gets
 
     def __post_init__(self) -> None:
         self.leaves, self.structure = pytree.tree_flatten((self.call.args, self.call.kwargs))
         self.values = {at: leaf.detach().clone() for at, leaf in enumerate(self.leaves) if is_dense(leaf)}
         self.wanted = [at for at, leaf in enumerate(self.leaves) if getattr(leaf, "requires_grad", False)]
+        self.has_a_module = any(map(callable, self.leaves))  # which reads its own weights, and not our copies of them
         self.autocast = autocast_dtypes()
 
     def name_of(self, at: int) -> str:
@@ -68,11 +71,10 @@ class Use:
         """Its outputs, and the tensors that take its gradients. Every run draws the same random numbers."""
         arguments = list(self.leaves)
         takers: Values = {}
-        has_a_module = any(map(callable, self.leaves))  # which reads its own weights, and not our copies of them
         is_wide = any(value.dtype != self.values[at].dtype for at, value in values.items())
         with ExitStack() as stack, torch.enable_grad():
             for at, value in values.items():
-                if has_a_module and isinstance(weight := self.leaves[at], nn.Parameter):
+                if self.has_a_module and isinstance(weight := self.leaves[at], nn.Parameter):
                     stack.callback(setattr, weight, "grad", weight.grad)
                     stack.callback(setattr, weight, "data", weight.data)
                     weight.grad, weight.data, takers[at] = None, value.clone(), weight
@@ -92,10 +94,15 @@ class Use:
         with self._applied(values) as (outputs, _):
             return torch.cat([flat(output) for output in outputs])
 
-    def backward(self, values: Values, incoming: Tensor) -> dict[int, Tensor | None]:
+    def backward(self, values: Values, incoming: Tensor, between: Values | None = None) -> dict[int, Tensor | None]:
+        """`between` has the values of another use, which comes after this one's forward pass."""
         with self._applied(values) as (outputs, takers):
+            if between:
+                self.forward(between)
             parts = incoming.split([output.numel() * (1 + output.is_complex()) for output in outputs])
-            run_backward(outputs, [_shaped_like(output, part) for output, part in zip(outputs, parts, strict=True)])
+            given = list(map(_shaped_like, outputs, parts))
+            run_backward(outputs, given)
+            self.writes_incoming |= not all(map(same, given, map(_shaped_like, outputs, parts)))
             return {at: None if (gradient := takers[at].grad) is None else flat(gradient) for at in self.wanted}
 
     def in_dtype(self, values: Values, dtype: torch.dtype) -> Values:
@@ -123,9 +130,12 @@ class Recorder:
     """Runs the call forward and backward. Each use of `wanted` goes to `judge`, with the run's weights in place."""
 
     wanted: Backward | None = None
-    judge: Callable[[Use], None] = print
+    judge: Callable[[Use], None] = lambda use: None
+    copies_incoming: bool = False  # each use of `wanted` gets a gradient of its own
+    gradients: dict[Ref, Tensor] = field(default_factory=dict)  # of the whole call
     used: dict[Backward, set[object]] = field(default_factory=dict)  # with the forms of their arguments
     _uses: dict[object, list[Use]] = field(default_factory=dict)
+    _count: int = 0  # of the uses of `wanted` so far
     _judged: set[object] = field(default_factory=set)
 
     def _handle(self, as_given: bool, backward: Backward, call: Call, make: Callable[[], Any]) -> Any:
@@ -136,11 +146,16 @@ class Recorder:
         if has_room and len(self._uses.setdefault(form, [])) < USES_OF_A_FORM:
             self._uses[form].append(use := Use(call, as_given))
 
-        def reach(index: int, gradient: Tensor | None) -> None:
-            if gradient is not None:
-                self.used.setdefault(backward, set()).add(form)
-                if use:
-                    use.reached.add(index)
+        self._count = count = self._count + (backward == self.wanted)
+
+        def reach(index: int, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:
+                return None
+            self.used.setdefault(backward, set()).add(form)
+            if use:
+                use.reached.add(index)
+                use.is_overtaken |= self._count > count
+            return gradient.clone() if self.copies_incoming and backward == self.wanted else None
 
         output = make()
         for index, tensor in enumerate(_tensors(output)):
@@ -164,7 +179,9 @@ class Recorder:
         subject = subject.knowing(differentiated=tuple(differentiated), replays=False)
         self._uses.clear()
         options = Options(forward=not differentiated, around=partial(self._around, as_given))
-        return forms(subject, Variant(), options).error
+        seen = observe(subject, Variant(), options)
+        self.gradients |= {ref: value for ref, value in seen.values.items() if ref.is_gradient}
+        return seen.error
 
     def run(self, subject: Subject) -> str:
         """With the gradients that the user has asked for, and then with those of all arguments. It gives any error."""
