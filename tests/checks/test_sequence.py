@@ -142,6 +142,51 @@ def test_documents_packed_by_their_boundaries(resets):
     assert check(scan, torch.randn(9, 4), torch.tensor([0, 4, 9])).ok == resets
 
 
+@pytest.mark.parametrize("fault", ["", "no window"])
+def test_a_decode_that_gives_only_the_last_token(fault):
+    def decode(piece, state):
+        output, state = model.decode(piece, state)
+        return output[:, -1], state
+
+    model = Decoder(fault, window=12)
+    result = check(model, ids(), decode=decode)
+    assert alarms(result) == ([("error", "cache", 12, "model.layers.1")] if fault else [])
+    assert "in pieces" in agreed(result)
+
+
+@pytest.mark.parametrize("kept", [511, 510])
+def test_a_long_window_that_has_no_name(kept):
+    def decode(x, past):
+        keys = x if past is None else torch.cat([past, x], 1)
+        back = torch.arange(keys.shape[1])[-x.shape[1] :, None] - torch.arange(keys.shape[1])
+        return ((back >= 0) & (back < 512)).to(x.dtype) @ keys, keys[:, -kept:]
+
+    assert check(lambda x: decode(x, None)[0], torch.randn(1, 10, 2), decode=decode).ok == (kept == 511)
+
+
+@pytest.mark.parametrize("time", [1, 2])
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_time_is_told_from_the_sides_of_a_video(time, ahead):
+    conv = nn.Conv3d(2, 2, 3)
+    video = torch.randn(1, 2, 5, 6, 6).transpose(time, 2).contiguous()
+    result = check(lambda x: conv(F.pad(x.transpose(time, 2), (1, 1, 1, 1, 2 - ahead, ahead))), video, causal=True)
+    assert result.ok != ahead
+    assert ahead or result.details["sequence"] == f"dim {time} of x"
+
+
+def test_a_mask_shows_intent_only_if_it_is_causal():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+
+    def local(x):
+        return encoder(x, (torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])).abs() > 2)
+
+    def centred(x):
+        mask = torch.arange(x.shape[1]) <= torch.arange(x.shape[1])[:, None]
+        return F.scaled_dot_product_attention(x, x, x, mask) - x.mean(1, keepdim=True)
+
+    assert [len(alarms(check(fn, torch.randn(2, 12, 8)))) for fn in (local, centred)] == [0, 1]
+
+
 def test_a_table_that_a_longer_call_leaves_behind():
     class Scaled(nn.Module):
         longest = 16
@@ -179,8 +224,8 @@ def test_what_cannot_be_judged_is_no_pass():
     model = Decoder()
     assert check(lambda x: model(x)[:, -1], ids(), causal=True).exit_status == 3
     assert check(lambda x: model(x).mean(), ids()).exit_status == 3
-    assert not check(model, ids(), decode=lambda piece, state: model(piece)).ok
-    for options in ({"causal": "yes"}, {"decode": 3}, {"decode": lambda piece: piece}):
+    bad = (3, lambda piece: piece, lambda piece, state: model(piece))
+    for options in ({"causal": "yes"}, *({"decode": decode} for decode in bad)):
         with pytest.raises(ks.KernelscopeError, match=next(iter(options))):
             check(model, ids(), **options)
 
@@ -223,6 +268,13 @@ def test_models_of_transformers_need_no_help(kind):
         result = check(built(kind, intermediate_size=32, num_key_value_heads=1, sliding_window=12), ids())
     assert (result.ok, alarms(result)) == (True, [])
     assert agreed(result) >= {"causal", "token by token", "in pieces", "generate", "static cache"}
+
+
+@pytest.mark.slow
+def test_torchs_own_transformer_passes_check():
+    model, (source, target) = nn.Transformer(8, 2, 1, 1, 16).eval(), torch.randn(2, 7, 3, 8)
+    kwargs = {"tgt_mask": model.generate_square_subsequent_mask(7)}
+    assert alarms(ks.check(model, (source, target), kwargs, only="batch, sequence", max_seconds=SECONDS)) == []
 
 
 @pytest.mark.slow

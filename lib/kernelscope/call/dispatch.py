@@ -4,6 +4,7 @@ import pickle
 import random
 import re
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,6 +24,9 @@ from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 
 # Dispatching one op takes about as long as touching this many elements.
 ELEMENTS_PER_OP = 2000
+
+# A causal mask is told by a corner of this size.
+CORNER = 8
 
 MANY_COMPILATIONS = 2**16
 
@@ -99,7 +103,19 @@ def _masks_the_future(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if not ("attention" in name or name in ("tril", "triu")) or not hasattr(op, "_schema"):
         return False
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    return given.get("is_causal") is True or (name, given.get("diagonal", 0)) in (("tril", 0), ("triu", 1))
+    if (name, given.get("diagonal", 0)) in (("tril", 0), ("triu", 1)):
+        # torch's own layers make such a triangle for any mask, only to see whether it is the causal one.
+        return all(frame.f_code.co_name != "_detect_is_causal_mask" for frame, _ in traceback.walk_stack(None))
+    return given.get("is_causal") is True
+
+
+def is_a_triangle(values: Tensor) -> bool:
+    """Whether it is a square with one value up to its diagonal, and others above."""
+    if values.ndim < 2 or not 2 < values.shape[-1] == values.shape[-2] or not values.numel():
+        return False
+    corner = values[(0,) * (values.ndim - 2)][:CORNER, :CORNER]
+    is_like_the_first = corner == corner[0, 0]
+    return is_like_the_first.equal(is_like_the_first.new_ones(corner.shape).tril())
 
 
 def _compares_positions(op: Any, inputs: list[Tensor]) -> bool:
@@ -176,7 +192,9 @@ class OpWatcher(Mode):
             self.draws_unseen |= not _may_draw(op)
             self.draws_in_attention |= "attention" in _name(op) and not is_foreign
         self.masks_the_future |= _masks_the_future(op, args, kwargs)
-        self.compares_positions |= _compares_positions(op, inputs)
+        if _compares_positions(op, inputs):
+            self.compares_positions = True
+            self.masks_the_future |= any(map(is_a_triangle, dense_tensors(output)))
         self._note(op, inputs, dense_tensors(output))
         return output
 

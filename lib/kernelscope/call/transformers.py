@@ -84,13 +84,14 @@ def pad_token(reached: Reached) -> int:
 
 
 def _decodes(model: Any) -> bool:
-    if getattr(model.config, "is_causal", True) is False or getattr(model.config, "use_bidirectional_attention", False):
+    is_bidirectional = getattr(model.config, "use_bidirectional_attention", False) in (True, "all")
+    if is_bidirectional or getattr(model.config, "is_causal", True) is False:
         return False
     if model.config.is_encoder_decoder:
         return TARGET_TOKENS[0] in inspect.signature(model.forward).parameters
-    flags = [module.is_causal for module in model.modules() if isinstance(getattr(module, "is_causal", None), bool)]
-    if flags:
-        return any(flags)
+    of_text = (module for module in model.modules() if "Vision" not in type(module).__name__)
+    if flags := [module.is_causal for module in of_text if isinstance(getattr(module, "is_causal", None), bool)]:
+        return any(flags) or getattr(model.config, "is_decoder", False) is True
     may_be_an_encoder = any(getattr(model.config, name, True) is False for name in ("is_decoder", "causal"))
     has_a_cache = _has_base(model, "GenerationMixin") or hasattr(model.config, "use_cache")
     return has_a_cache and not may_be_an_encoder and getattr(model.config, "attn_type", "uni") == "uni"

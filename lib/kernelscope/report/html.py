@@ -47,6 +47,8 @@ def _figure(result: Result) -> dict[str, Any] | None:
     if not (drawing := drawing_of(result)):
         return None
     matrix = drawing.matrix(result) if drawing.matrix else None
+    if matrix and len(matrix) > drawing.count_rows(result):  # the picture has only some of its rows
+        return {"png": None, "caption": drawing.caption, "matrix": matrix}
     png = plot(replace(result, parts=[]))._repr_png_()
     return {"png": base64.b64encode(png).decode(), "caption": drawing.caption, "matrix": matrix}
 

@@ -13,7 +13,16 @@ from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence import findings, locating, plan, positions, signs
 from kernelscope.checks.sequence.causes import cause_of, writer_of
 from kernelscope.checks.sequence.positions import Profile
-from kernelscope.checks.sequence.variants import Decode, Decoded, Packing, Reading, Way, with_decode
+from kernelscope.checks.sequence.variants import (
+    BadDecode,
+    Decode,
+    Decoded,
+    GivesOnlyTheLast,
+    Packing,
+    Reading,
+    Way,
+    with_decode,
+)
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import CACHE, Checking
 from kernelscope.engine.dimensions import sequence as sequences
@@ -117,6 +126,8 @@ class SequenceCheck(Checking[Reading]):
 
     def verdict(self, variant: Reading) -> Verdict:
         verdict, is_decoded = self.judge.verdict(variant), isinstance(variant, Decoded)
+        if BadDecode.__name__ in verdict.classes:
+            raise UsageError(f"{verdict.detail.partition(': ')[2]}.")
         is_made_up = variant.span[1] > variant.sequence.length and variant.way is Way.LONG
         # Only a model that generates is sure to run on its tokens alone.
         is_no_decoder = is_decoded and not self.has_decode and not self._generates
@@ -216,6 +227,8 @@ class SequenceCheck(Checking[Reading]):
         generates = model is not None and self._generates and is_of_ids
         pads = generates and transformers.takes_padding(model)
         length = max(sequence.length // base.sequence.step, plan.MIN_DECODED if model else 1)
+        if not model and GivesOnlyTheLast.__name__ in self.judge.verdict(plan.two_at_once(base)).classes:
+            base = replace(base, ends=(1,))
         variants = list(plan.decoded(subject, base, length, generates=generates, pads=pads))
         if base.is_widened:
             variants.append(replace(variants[0], is_widened=False, label=f"{variants[0].label}, in 16 bits"))
@@ -228,12 +241,19 @@ class SequenceCheck(Checking[Reading]):
         self.search.run(list(dict.fromkeys(variants)))
         # A window may have any name or none, and a user's cache may hold less than the model takes.
         limit = transformers.longest_sequence(self.decoder[1]) if self.decoder else math.inf
-        for size in () if model and subject.is_large else (size for size in self._longer() if size <= limit):
-            window = size // sequence.step - plan.GENERATED
-            variants = list(plan.beyond(subject, base, window, f"up to {size} tokens", generates=False))
-            self.search.run(variants if window > 0 else [])
-            if self.search.left or self._has_judged(variants[0]):
-                break
+        sizes = () if model and subject.is_large else (size for size in self._longer() if size <= limit)
+        if not any(self._decodes_up_to(base, size) for size in sizes) or model or not subject.is_small:
+            return
+        far = locating.FAR // sequence.step * sequence.step
+        if far <= limit and locating.takes_longer(self.dimensions, self.located, far):
+            self._decodes_up_to(base, far)
+
+    def _decodes_up_to(self, base: Decoded, size: int) -> bool:
+        """False if a shorter length should be tried."""
+        window = size // base.sequence.step - plan.GENERATED
+        variants = list(plan.beyond(self.subject, base, window, f"up to {size} tokens", generates=False))
+        self.search.run(variants if window > 0 else [])
+        return bool(self.search.left) or self._has_judged(variants[0])
 
     def _decoding(self) -> None:
         has_outputs = bool(self.located.whole.sequence.outputs)
@@ -287,7 +307,8 @@ class SequenceCheck(Checking[Reading]):
                 return
             is_apart = status == "ok"
         self.details["can_be_packed"] = is_apart
-        self.notes.append(findings.of_packing(self.examination.name, variant, is_apart))
+        if variant and variant.packing:
+            self.notes.append(findings.of_packing(self.examination.name, variant.packing, variant.arguments, is_apart))
 
     def _state(self) -> None:
         subject, whole = self.subject, self.located.whole
@@ -307,13 +328,14 @@ class SequenceCheck(Checking[Reading]):
         path, dim = whole.sequence.axes[0]
         sequence = f"dim {dim} of {self.subject.operands[path].name}"
         self.details |= {"sequence": sequence, "can_be_packed": None, "dependence": [*map(list, seen.cells())]}
-        self.ledger.basis = findings.basis(sequence, seen)
         if self.main_reference(whole):
             if self.causal is not False:
                 self._causality()
             self._packing()
             self._decoding()
             self._state()
+        agreed = [each.variant for each in self.search.tried if each.verdict.status == "ok"]
+        self.ledger.basis = findings.basis(sequence, seen, agreed, self.details["can_be_packed"])
 
     def remedies(self, group: Group[Reading]) -> Iterator[tuple[str, Reading]]:
         return findings.remedies(self.subject, group.smallest.variant)
@@ -333,7 +355,7 @@ class SequenceCheck(Checking[Reading]):
             group,
             when,
             summary=summary,
-            advice=self.remedy(group) or findings.ADVICE[why],
+            advice=self.remedy(group) or (findings.ADVICE[why] if summary else ""),
             script=Script(why_not="it takes the whole model to show it"),
             why=why,
             position=position,

@@ -8,7 +8,7 @@ from kernelscope.call import transformers
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence.positions import Dependence
-from kernelscope.checks.sequence.variants import Decoded, Reading, Way, arguments_of
+from kernelscope.checks.sequence.variants import Decoded, Packing, Reading, Way, arguments_of
 from kernelscope.engine import findings
 from kernelscope.engine.dimensions.batch import training_modules
 from kernelscope.engine.search import Tried
@@ -44,7 +44,10 @@ def _opening(text: str) -> str:
 
 def summary(subject: Subject, tried: Tried[Reading], position: int | None, *, is_doubtful: bool) -> str:
     condition = "if it is meant to be causal, it is not: " if is_doubtful else ""
-    where = "" if position is None else f", first at position {position}"
+    path, dim = tried.variant.sequence.axes[0]
+    operand = subject.operands[path]
+    along = f" along dim {dim} of {operand.name}" if operand.values.ndim > 2 else ""
+    where = "" if position is None else f", first at position {position}{along}"
     differs = findings.what_differs(subject, replace(tried.verdict, differences=tried.verdict.differences[:1]))
     text = f"{condition}{WHAT[why(tried.variant)]}{where}. {_opening(tried.variant.name)}, {differs}."
     return _opening(text)
@@ -88,25 +91,38 @@ def of_overwriting(name: str, operand: Operand, place: Place | None) -> Fault:
     )
 
 
-def of_packing(name: str, variant: Reading | None, can_be_packed: bool) -> Fault:
-    """`variant` told the call of two documents. There is none if the call cannot be told."""
-    advice = "Pad, and do not pack."
-    if not (variant and variant.packing):
-        text = "It could not be packed as it is: it takes no positions or boundaries, and tokens see those before."
-    elif can_be_packed:
+def of_packing(name: str, packing: Packing, arguments: tuple[tuple[str, Any], ...], can_be_packed: bool) -> Fault:
+    """The call was told of two documents in this way, and given these `arguments`."""
+    positions, documents, _ = packing
+    if can_be_packed:
         text = "It could be packed: each document equals itself alone."
-        positions, documents, _ = variant.packing
         steps = [f"start {positions} again at each document"] * bool(positions)
         steps += [f"number the documents in {documents}"] * bool(documents)
-        advice = f"To pack, {join_words([*steps, *(f'pass {key}={value}' for key, value in variant.arguments)])}."
+        advice = f"To pack, {join_words([*steps, *(f'pass {key}={value}' for key, value in arguments)])}."
     else:
-        names = join_words(list(filter(None, variant.packing[:2])))
+        names = join_words(list(filter(None, (positions, documents))))
         text = f"It could not be packed by {names} alone: a document would differ from itself alone."
+        advice = "Before you pack, keep the documents apart in every layer."
     return _plain(name, "packing", When.REMARK, text, advice, can_be_packed=can_be_packed)
 
 
-def basis(sequence: str, seen: Dependence) -> str:
+def basis(sequence: str, seen: Dependence, agreed: list[Reading], can_be_packed: bool | None) -> str:
     """What a pass rests on."""
-    idle = "" if seen.mixes else ", along which no output was seen to depend on another position"
-    idle = idle if seen.moved else ", which no output follows, so nothing is known of causality"
-    return f"The sequence is {sequence}{idle}. {WITH_ITSELF}"
+    longest = max((each.span[1] for each in agreed if why(each) == CACHE), default=0)
+    words = {
+        LEAK: "it is causal",
+        CACHE: f"it decodes up to {longest} tokens rightly",
+        PACKING: "it keeps documents apart",
+        STATE: "it keeps no state between calls",
+    }
+    held = [text for kind, text in words.items() if kind in map(why, agreed)]
+    sentences = [f"Along {sequence}, {join_words(held)}."] if held else []
+    if not seen.moved:
+        sentences.append("No output has an item for each position, so causality was not checked.")
+    elif not seen.mixes:
+        sentences.append("No output was seen to depend on another position.")
+    elif LEAK not in map(why, agreed) and seen.ahead:
+        sentences.append("It sees later tokens, and was not held to causality.")
+    if can_be_packed is False:
+        sentences.append("It could not be packed.")
+    return " ".join([*sentences, WITH_ITSELF])

@@ -17,6 +17,9 @@ from kernelscope.engine.dimensions.resizing import Resized
 # Buffers wrap, and tables are made anew, beyond some power of two. A model with a table of positions ends at one.
 LONGER_OF_SMALL, LONGER = (260, 128, 64, 32), (70, 32)
 
+# The `decode` of a small model is also run this far, which is past the windows of 512 and 1,024 tokens.
+FAR = 1040
+
 
 @dataclass(frozen=True)
 class Located:
@@ -40,8 +43,12 @@ def _examined(dimensions: Dimensions[Resized], whole: Reading, can_cut: bool) ->
 
 
 def locate(dimensions: Dimensions[Resized]) -> Located:
-    """Along a batch nothing depends on anything, so it would pass for causal. The sequence is where tokens mix."""
-    subject, found = dimensions.subject, list[Located]()
+    """Along a batch nothing depends on anything, so it would pass for causal. The sequence is where tokens mix.
+
+    They mix along the sides of a video's frames too, so a dimension in which they mix only backward goes first. One
+    with a stride does not, since a symmetric kernel then looks like that.
+    """
+    subject, found, mixing = dimensions.subject, list[Located](), list[Located]()
     for tokens, can_cut in sequences.candidates(dimensions):
         found.append(located := _examined(dimensions, plan.reading(tokens, Reading), can_cut))
         path, dim = tokens.sequence.axes[0]
@@ -49,11 +56,13 @@ def locate(dimensions: Dimensions[Resized]) -> Located:
         # Features mix too, but all with all. Only the last dimension of floats is likely to hold them.
         may_be_features = values.is_floating_point() and dim == values.ndim - 1 and any(e.can_cut for e in found[:-1])
         mixes_like_tokens = seen.mixes and (dim == 0 or (can_cut and not may_be_features))
-        if (mixes_like_tokens and (can_cut or not found[0].dependence.mixes)) or seen.is_mostly_backward:
+        if seen.is_mostly_backward and not (mixing and (seen.step > 1 or seen.ahead)):
             return located
-        if transformers.decoder_in(subject.reached):
+        if mixes_like_tokens and (can_cut or not found[0].dependence.mixes):
+            mixing.append(located)
+        if transformers.decoder_in(subject.reached) or (mixing and values.ndim < 4):
             break
-    return found[0]
+    return (mixing or found)[0]
 
 
 def longer(dimensions: Dimensions[Resized], located: Located) -> Iterator[int]:
@@ -61,6 +70,10 @@ def longer(dimensions: Dimensions[Resized], located: Located) -> Iterator[int]:
     subject, length, step = dimensions.subject, located.whole.span[1], located.whole.sequence.step
     usual = () if subject.is_large else LONGER_OF_SMALL if subject.is_small else LONGER
     sizes = sorted({size // step * step for size in (*usual, 2 * length, length + step)}, reverse=True)
-    for size in (size for size in sizes if size > length and located.can_cut):
-        if not dimensions.run(replace(located.whole, span=(0, size), is_one_document=True)).error:
-            yield size
+    return (size for size in sizes if takes_longer(dimensions, located, size))
+
+
+def takes_longer(dimensions: Dimensions[Resized], located: Located, size: int) -> bool:
+    whole = located.whole
+    is_longer = located.can_cut and size > whole.span[1]
+    return is_longer and not dimensions.run(replace(whole, span=(0, size), is_one_document=True)).error

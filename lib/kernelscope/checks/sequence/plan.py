@@ -67,11 +67,16 @@ def packed(subject: Subject, whole: Reading) -> Iterator[Reading]:
 def _in(base: Decoded, way: Way, label: str, *pieces: int) -> Decoded:
     """The pieces are counted in the steps of the output."""
     pieces = tuple(base.sequence.step * piece for piece in pieces if piece > 0)
-    return replace(base, way=way, label=label, pieces=pieces, span=(0, sum(pieces)))
+    ends = tuple(accumulate(pieces)) if base.ends else ()
+    return replace(base, way=way, label=label, pieces=pieces, span=(0, sum(pieces)), ends=ends)
 
 
 def _generated(base: Decoded, way: Way, label: str, prompt: int, cache: str = "dynamic", padding: int = 0) -> Decoded:
     return replace(_in(base, way, label, prompt, *[1] * GENERATED), prompt=prompt, cache=cache, padding=padding)
+
+
+def two_at_once(base: Decoded) -> Decoded:
+    return _in(base, Way.PIECES, "with two tokens at once", 2)
 
 
 def decoded(subject: Subject, base: Decoded, length: int, *, generates: bool, pads: bool) -> Iterator[Decoded]:

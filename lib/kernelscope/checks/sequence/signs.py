@@ -6,6 +6,7 @@ from torch import nn
 
 from kernelscope.call import transformers
 from kernelscope.call.call import signature
+from kernelscope.call.dispatch import is_a_triangle
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence.variants import arguments_of, is_called_directly
@@ -16,9 +17,6 @@ CAUSAL_CLASS = re.compile(r"(?<!Non)(?<!Anti)Causal")
 CACHE_NAME = re.compile(r"(\w+_)?caches?|past(_kvs?|_key_values?)?|layer_past")
 WINDOW_NAME = re.compile(r"(\w+_)?(window|chunk)(_size|_len|_length)?")
 STATE_NAME = re.compile(r"cache|state(?!s)|past|kv|mem|carry|buffer|workspace")
-
-# A causal mask that is kept as a buffer is told by a corner of this size.
-CORNER = 8
 
 
 def _modules(subject: Subject) -> list[nn.Module]:
@@ -48,15 +46,6 @@ def declares_causal(subject: Subject) -> bool:
     return any(flags) and all(map(all, flags[:1] if flags[0] else flags))
 
 
-def _is_a_triangle(operand: Operand) -> bool:
-    values = operand.values
-    if values.ndim < 2 or not 2 < values.shape[-1] == values.shape[-2] or not values.numel():
-        return False
-    corner = values[(0,) * (values.ndim - 2)][:CORNER, :CORNER]
-    is_like_the_first = corner == corner[0, 0]
-    return is_like_the_first.equal(is_like_the_first.new_ones(corner.shape).tril())
-
-
 def _has_attention(subject: Subject) -> bool:
     return any(word in name for name in subject.behavior.op_names for word in ("softmax", "attention", "transformer"))
 
@@ -66,7 +55,8 @@ def looks_causal(subject: Subject) -> bool:
     if CAUSAL_CLASS.search(type(subject.call.fn).__name__):
         return True
     tensors = subject.with_role("buffer", "argument", "captured")
-    return _has_attention(subject) and (subject.behavior.masks_the_future or any(map(_is_a_triangle, tensors)))
+    has_a_mask = subject.behavior.masks_the_future or any(is_a_triangle(each.values) for each in tensors)
+    return has_a_mask and _has_attention(subject)
 
 
 def takes_a_cache(subject: Subject) -> bool:

@@ -35,6 +35,14 @@ class Way(StrEnum):
     STATE = "between calls"
 
 
+class BadDecode(Exception):
+    """It does not return an output and a state."""
+
+
+class GivesOnlyTheLast(Exception):
+    """`decode` returns one item for a piece of several tokens, as code that generates often does."""
+
+
 class Packing(NamedTuple):
     """The names of the arguments that are told of two documents, and where the second starts."""
 
@@ -163,6 +171,7 @@ class Decoded(Reading):
 
     They go to the transformers `model` of that name, or to the user's `decode`. With a `cache` they go to `generate`,
     whose prompt is the first piece, after so much `padding`. If it `counts`, the model is told the positions.
+    With `ends`, only the tokens before these are compared, which are the last of each piece.
     """
 
     pieces: tuple[int, ...] = ()
@@ -171,6 +180,7 @@ class Decoded(Reading):
     padding: int = 0
     counts: bool = False
     prompt: int = 1
+    ends: tuple[int, ...] = ()
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         contents = [_tensor_at(subject, call, path) for path in self.sequence.contents]
@@ -202,16 +212,30 @@ class Decoded(Reading):
         split = (
             each.split(self.pieces, dims[path]) for path, each in zip(self.sequence.contents, contents, strict=True)
         )
-        for pieces in zip(*split, strict=True):
+        for length, *pieces in zip(self.pieces, *split, strict=True):
             copies = tuple(piece.clone(memory_format=torch.contiguous_format) for piece in pieces)
             returned = decode(copies if len(copies) > 1 else copies[0], state)
             if not (isinstance(returned, tuple | list) and len(returned) == 2):
-                raise TypeError(f"decode must return (output, state), not a {type(returned).__name__}")
+                raise BadDecode(f"decode must return (output, state), not a {type(returned).__name__}")
             tensors, state = held_tensors(returned[0]), returned[1]
             has_the_paths = all(output.path in tensors for output in outputs)
             ours = [tensors[output.path] for output in outputs] if has_the_paths else list(tensors.values())
-            pairs = zip(ours, outputs, strict=False)
-            yield [each if each.ndim == len(of.shape) else each.unsqueeze(of.dims[0]) for each, of in pairs]
+            yield [self._for_each_token(each, of, length) for each, of in zip(ours, outputs, strict=False)]
+
+    def _for_each_token(self, value: Tensor, output: Followed, length: int) -> Tensor:
+        dim = output.dims[0]
+        value = value if value.ndim == len(output.shape) else value.unsqueeze(dim)
+        if value.shape[dim] > 1 or length == 1 or output.step > 1:
+            return value
+        if not self.ends:
+            raise GivesOnlyTheLast(f"decode returns one item for {length} tokens")
+        return value.repeat_interleave(length, dim)
+
+    def comparable(self, ref: Ref, value: Tensor) -> Tensor:
+        if not (self.ends and (output := self.followed(ref))):
+            return value
+        others = [at for at in range(value.shape[output.dims[0]]) if at + 1 not in self.ends]
+        return value.index_fill(output.dims[0], torch.tensor(others, dtype=torch.long, device=value.device), 0)
 
     def _by_decode(self, call: Call, contents: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
         outputs = self.sequence.outputs

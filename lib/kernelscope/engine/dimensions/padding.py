@@ -220,6 +220,8 @@ def not_given(subject: Subject, batch: Batch) -> list[Padding]:
     keyword = next((name for name in MASK_PARAMETERS if known and name in known.parameters), None)
     if not keyword or keyword in call.argument_names() or passed.get(keyword) is not None or not batch.axes:
         return []
+    if known and "memory_key_padding_mask" in known.parameters:  # one mask would not hide the padding from its decoder
+        return []
     path, batch_dim = batch.axes[0]
     if (values := subject.operands[path].values).ndim not in (2, 3) or batch_dim > 1:
         return []

@@ -28,7 +28,14 @@ BOUNDARIES_NAME = re.compile(r"cu_?seq|cu_?len|offsets|boundaries")
 KEYS_NAME = re.compile(r"(k|v|kv|keys?|values?)(_states)?")
 
 # Where the sequence may lie, the likeliest first, by whether a tensor holds floats and by its number of dimensions.
-LIKELY_DIMS = {(False, 2): (1, 0), (False, 3): (2, 1), (True, 2): (1, 0), (True, 3): (1, 2, 0), (True, 4): (2, 1)}
+LIKELY_DIMS = {
+    (False, 2): (1, 0),
+    (False, 3): (2, 1),
+    (True, 2): (1, 0),
+    (True, 3): (1, 2, 0),
+    (True, 4): (2, 1, 3),
+    (True, 5): (2, 1),
+}
 
 # Of a call's inputs, so many are tried as the context of the others.
 MAX_CONTEXTS = 3

@@ -50,6 +50,7 @@ def _own(model_type: str, scale: int) -> dict[str, Any]:
     """What one architecture needs, where sizes are tied to each other or a name has another meaning."""
     settings: dict[str, dict[str, Any]] = {
         "granitemoehybrid": {"layer_types": ["mamba", "attention"] * scale, "num_hidden_layers": 2 * scale},
+        "gpt_neo": {"attention_types": [[["global", "local"], scale]], "num_layers": 2 * scale},
         "lfm2_moe": {"layer_types": ["conv", "full_attention"] * scale, "num_hidden_layers": 2 * scale},
         "mamba2": {"num_heads": 8 * scale},
         "rwkv": {"attention_hidden_size": 64 * scale},

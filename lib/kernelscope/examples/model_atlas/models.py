@@ -75,8 +75,10 @@ def _built(name: str) -> tuple[Call, Keywords, Keywords]:
 
 
 def _prepare(checks: Sequence[str]) -> None:
+    import huggingface_hub.constants
     import transformers
 
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # importing some models asks the hub for kernels
     transformers.logging.set_verbosity(logging.CRITICAL)
     call = _built("llama")[0]
     call.fn.generate(*call.args, max_new_tokens=2)  # type: ignore[attr-defined]

@@ -20,7 +20,8 @@ model = AutoModelForCausalLM.from_config(config).eval()
 """
 
 # Rounding in these models is below a tenth of this.
-COMPARE = """error = (got - expected).abs().max() / expected.abs().max()
+COMPARE = """assert got.shape == expected.shape, f"off by its shape: {got.shape}, not {expected.shape}"
+error = (got - expected).abs().max() / expected.abs().max()
 assert error < 1e-4, f"off by {error:.2%} of the largest logit"
 """
 
