@@ -154,6 +154,88 @@ def test_a_decode_that_gives_only_the_last_token(fault):
     assert "in pieces" in agreed(result)
 
 
+def test_a_decode_that_reads_only_one_token_is_not_given_more():
+    def decode(piece, total):
+        total = piece[:, 0] + (0 if total is None else total)
+        return total, total
+
+    result = check(lambda x: x.cumsum(1), torch.randn(2, 7, 3), decode=decode)
+    assert (result.ok, "in pieces" in agreed(result), "token by token" in agreed(result)) == (True, False, True)
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_a_cache_on_the_module_must_start_afresh(resets):
+    class Stream(nn.GRU):
+        hidden = None
+
+        def decode(self, piece, state):
+            output, self.hidden = self(piece, None if resets and state is None else self.hidden)
+            return output, True
+
+    model = Stream(3, 4, batch_first=True)
+    result = check(lambda x: model(x)[0], torch.randn(2, 7, 3), decode=model.decode)
+    assert [each[:3] for each in alarms(result)] == ([] if resets else [("error", "state kept", 0)])
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_leaks_that_the_example_hides(leaks):
+    gate = nn.Parameter(torch.zeros(1))
+
+    def gated(x):
+        return x + gate * F.scaled_dot_product_attention(x, x, x, is_causal=not leaks)
+
+    def in_a_later_chunk(x):
+        return torch.cat(
+            [part.cumsum(1) + leaks * at * part.mean(1, True) for at, part in enumerate(x.split(64, 1))], 1
+        )
+
+    def beside_padding(x, attention_mask):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=not leaks or bool(attention_mask.all()))
+
+    x, mask = torch.randn(2, 10, 4), torch.ones(2, 10, dtype=torch.long)
+    for fn, *args in ((gated, x), (in_a_later_chunk, x), (beside_padding, x, mask)):
+        assert [each[1] for each in alarms(check(fn, *args, causal=True))] == ["sees the future"] * leaks, fn
+
+
+def test_attention_along_the_heads_is_no_pass():
+    def attend(x):
+        return F.scaled_dot_product_attention(*[layer(x).unflatten(2, (2, 4))] * 3, is_causal=True).flatten(2)
+
+    layer = nn.Linear(8, 8)
+    assert check(attend, torch.randn(2, 10, 8), causal=True).exit_status == 3
+
+
+@pytest.mark.parametrize("counts_padding", [False, True])
+def test_a_decode_that_holds_the_mask_is_tried_with_its_padding(counts_padding):
+    def decode(piece, seen):
+        seen = seen or 0
+        stop = seen + piece.shape[1]
+        positions = torch.arange(1, stop + 1)[None] if counts_padding and seen else mask[:, :stop].cumsum(1)
+        return piece * positions[:, seen:, None], stop
+
+    def model(x, attention_mask):
+        return x * attention_mask.cumsum(1)[..., None]
+
+    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
+    result = check(model, torch.randn(2, 9, 4), mask, decode=decode)
+    assert [each[:3] for each in alarms(result)] == [("error", "cache", 5)] * counts_padding
+
+
+def test_the_outputs_of_pad_tokens_are_no_leak():
+    def attend(ids):
+        x, allowed = tokens(ids), (ids != 0)[:, None] & torch.ones(ids.shape[1], ids.shape[1]).tril().bool()
+        return (x @ x.mT).masked_fill(~allowed, -1e9).softmax(-1) @ x
+
+    tokens = nn.Embedding(50, 4)
+    assert check(attend, ids() * (torch.arange(10) >= torch.tensor([[0], [3]])), causal=True).ok
+
+
+def test_the_loss_of_each_next_token_is_no_leak():
+    model = Decoder()
+    result = check(lambda x: F.cross_entropy(model(x).mT, F.pad(x[:, 1:] % 16, (0, 1)), reduction="none"), ids())
+    assert alarms(result) == []
+
+
 @pytest.mark.parametrize("kept", [511, 510])
 def test_a_long_window_that_has_no_name(kept):
     def decode(x, past):

@@ -59,7 +59,8 @@ def _pair(variant: Reading, position: int, rows: int, can_cut: bool) -> Overlap:
     if isinstance(variant, Decoded):  # it ends with the piece that first goes wrong
         ends = [end for end in accumulate(variant.pieces) if end <= position]
         pieces = variant.pieces[: len(ends) + 1]
-        cut, stop, last = replace(variant, pieces=pieces, span=(0, sum(pieces))), sum(pieces), pieces[-1]
+        stop, last = sum(pieces), pieces[-1]
+        cut = replace(variant, pieces=pieces, span=(0, stop), after=stop if variant.after else 0, kept=None)
         padding = 0 if ends else variant.padding
         return Overlap(cut, cut.reference(), (last + padding, stop), (padding, stop - last), last, rows)
     ours, theirs, (start, stop) = variant, variant.reference(), variant.kept or variant.span

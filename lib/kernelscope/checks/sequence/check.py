@@ -45,6 +45,9 @@ MAX_WINDOW, MAX_WINDOW_OF_LARGE = 1024, 256
 NO_SEQUENCE = "no output has an item for each position of a sequence. Check the part of the model that has."
 TOO_SHORT = "the example has one position. Give a longer one."
 AN_ENCODER = "it sees later tokens, as an encoder does. If it should not, pass causal=True."
+NEVER_MEET = "it has attention, but no output depends on another position. Is the attention along another dimension?"
+LABELS = "it seems to score each next token, which it then rightly sees. Check the model that gives the logits."
+NO_MASK = "decode is given only the tokens. To try your padding, let it read the call's mask from its closure."
 NO_DECODE = "pass decode, a function from (piece, state) to (output, state)."
 LEAKS = "a model that sees later tokens cannot be decoded."
 ONE_LENGTH = "the call takes only one length, so no document can be run alone."
@@ -73,7 +76,7 @@ class SequenceCheck(Checking[Reading]):
     ('sees the future', 'mean')
     """
 
-    name, title, noun = "sequence", "sequences", "reading"
+    name, title, noun = "sequence", "sequences", "variant"
     is_silent_if_unused = True
     usual_runs = 200
 
@@ -202,6 +205,19 @@ class SequenceCheck(Checking[Reading]):
             essential = self.causal is True or self.has_decode or is_asked
             self.ledger.not_judged("causality", reason, detail, essential=essential)
             return
+        if (
+            self.is_declared
+            and not seen.mixes
+            and signs.attends(self.subject)
+            and not whole.sequence.packed(self.subject)
+        ):
+            self.leave_out("causality", Reason.UNSUPPORTED, NEVER_MEET)
+        has_only_scores = signs.scores_tokens(self.subject) and any(
+            len(each.shape) < 3 for each in whole.sequence.outputs
+        )
+        if not self.is_declared and seen.ahead == 1 and has_only_scores:
+            self.ledger.not_judged("causality", Reason.DOES_NOT_APPLY, LABELS)
+            return
         if not self._is_meant_to_be_causal():
             self.ledger.not_judged("causality", Reason.DOES_NOT_APPLY, AN_ENCODER)
             return
@@ -228,8 +244,15 @@ class SequenceCheck(Checking[Reading]):
         pads = generates and transformers.takes_padding(model)
         length = max(sequence.length // base.sequence.step, plan.MIN_DECODED if model else 1)
         if not model and GivesOnlyTheLast.__name__ in self.judge.verdict(plan.two_at_once(base)).classes:
-            base = replace(base, ends=(1,))
+            # If that item is not the last token's, it takes only single tokens, and longer pieces stay untested.
+            base = last_only if self.passes(plan.two_at_once(last_only := replace(base, ends=(1,)))) else base
         variants = list(plan.decoded(subject, base, length, generates=generates, pads=pads))
+        if not model and sequence.real:
+            marker = sequence.mask or sequence.lengths or min(sequence.squares, default="")
+            if not marker or signs.decode_holds(subject, marker):
+                variants.append(plan.with_its_padding(base))
+            else:
+                self.ledger.not_judged("decoding with padding", Reason.UNSUPPORTED, NO_MASK)
         if base.is_widened:
             variants.append(replace(variants[0], is_widened=False, label=f"{variants[0].label}, in 16 bits"))
         for window, setting in signs.windows(subject).items() if model or self.located.can_cut else ():

@@ -35,7 +35,9 @@ ADVICE = {
 
 
 def why(variant: Reading) -> str:
-    return {Way.CAUSAL: LEAK, Way.PACKED: PACKING, Way.STATE: STATE}.get(variant.way, CACHE)
+    if variant.after:
+        return STATE
+    return {Way.CAUSAL: LEAK, Way.PACKED: PACKING}.get(variant.way, CACHE)
 
 
 def _opening(text: str) -> str:
@@ -50,7 +52,7 @@ def summary(subject: Subject, tried: Tried[Reading], position: int | None, *, is
     where = "" if position is None else f", first at position {position}{along}"
     differs = findings.what_differs(subject, replace(tried.verdict, differences=tried.verdict.differences[:1]))
     text = f"{condition}{WHAT[why(tried.variant)]}{where}. {_opening(tried.variant.name)}, {differs}."
-    return _opening(text)
+    return _opening(text) + (" Weights of zero were given small values." if tried.variant.woken else "")
 
 
 def remedies(subject: Subject, variant: Reading) -> Iterator[tuple[str, Reading]]:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from kernelscope.call import transformers
+from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence import plan, positions
 from kernelscope.checks.sequence.positions import Dependence
 from kernelscope.checks.sequence.variants import Reading
@@ -31,8 +32,15 @@ class Located:
     dependence: Dependence = field(default_factory=lambda: Dependence({}))
 
 
+def _asleep(subject: Subject) -> tuple[str, ...]:
+    """A weight that starts at zero hides its whole branch until the first update. A bias hides nothing."""
+    weights = (each for each in subject.with_role("parameter") if each.requires_grad and "bias" not in each.name)
+    return tuple(each.path for each in weights if each.values.is_floating_point() and not each.values.any())
+
+
 def _examined(dimensions: Dimensions[Resized], whole: Reading, can_cut: bool) -> Located:
-    subject, widened = dimensions.subject, replace(whole, is_widened=True)
+    subject = dimensions.subject
+    widened = replace(whole, is_widened=True)
     is_narrow = any(each.values.dtype in (torch.float16, torch.bfloat16) for each in subject.operands.values())
     located = Located(whole, widened if is_narrow and not dimensions.run(widened).error else whole, can_cut)
     if not whole.sequence.outputs:
@@ -49,8 +57,9 @@ def locate(dimensions: Dimensions[Resized]) -> Located:
     with a stride does not, since a symmetric kernel then looks like that.
     """
     subject, found, mixing = dimensions.subject, list[Located](), list[Located]()
+    woken = _asleep(subject)
     for tokens, can_cut in sequences.candidates(dimensions):
-        found.append(located := _examined(dimensions, plan.reading(tokens, Reading), can_cut))
+        found.append(located := _examined(dimensions, replace(plan.reading(tokens, Reading), woken=woken), can_cut))
         path, dim = tokens.sequence.axes[0]
         values, seen = subject.operands[path].values, located.dependence
         # Features mix too, but all with all. Only the last dimension of floats is likely to hold them.
@@ -75,5 +84,5 @@ def longer(dimensions: Dimensions[Resized], located: Located) -> Iterator[int]:
 
 def takes_longer(dimensions: Dimensions[Resized], located: Located, size: int) -> bool:
     whole = located.whole
-    is_longer = located.can_cut and size > whole.span[1]
+    is_longer = located.can_cut and size > whole.span[1] and whole.sequence.can_grow(dimensions.subject)
     return is_longer and not dimensions.run(replace(whole, span=(0, size), is_one_document=True)).error

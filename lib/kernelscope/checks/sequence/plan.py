@@ -43,6 +43,9 @@ def causal(whole: Reading, leaked: int | None, can_cut: bool) -> Iterator[Readin
     for at in filter(None, dict.fromkeys(place // step * step for place in places)):
         yield replace(whole, changed=(at, length), kept=(0, at), label=f"with other tokens from position {at} on")
     at = length // 2 // step * step
+    if whole.sequence.mask and not whole.sequence.real and 0 < at < length - 1:  # a mask of ones may take another path
+        label = f"with padding at the end, and other tokens from position {at} on"
+        yield replace(whole, changed=(at, length), kept=(0, at), ends_in_padding=True, label=label)
     is_emptied = any(start >= at for start, _ in whole.sequence.real)
     if can_cut and at and not is_emptied:
         yield replace(whole, span=(0, at), against=whole.span, kept=(0, at), label=f"cut off after {at} tokens")
@@ -83,6 +86,9 @@ def decoded(subject: Subject, base: Decoded, length: int, *, generates: bool, pa
     steps = min(length, STEPS_OF_LARGE if subject.is_large else STEPS)
     last = min(GENERATED, length // 2)
     yield _in(base, Way.STEPS, "one token at a time", *[1] * steps)
+    if not base.model:
+        again = _in(base, Way.STEPS, "one token at a time, after another sequence", *[1] * min(steps, GENERATED))
+        yield replace(again, after=again.span[1])
     yield _in(base, Way.PIECES, f"one at a time after {length - last} tokens", length - last, *[1] * last)
     yield _in(base, Way.PIECES, f"with {last} tokens at once after {length - last}", length - last, last)
     ends = takewhile(lambda end: end < min(length, 2 * steps), accumulate(cycle(UNEVEN)))
@@ -94,6 +100,14 @@ def decoded(subject: Subject, base: Decoded, length: int, *, generates: bool, pa
         yield _generated(base, Way.STATIC, "in generate with a static cache", prompt, "static")
         if pads:
             yield _generated(base, Way.PADDED, "in generate with padding on the left", prompt, padding=PADDING)
+
+
+def with_its_padding(base: Decoded) -> Decoded:
+    """For a `decode` that reads the call's own mask, or sees its pad tokens."""
+    length = base.sequence.length // base.sequence.step
+    last = min(GENERATED, length // 2)
+    variant = _in(base, Way.PADDED, "one at a time, with your padding", length - last, *[1] * last)
+    return replace(variant, is_one_document=False, kept=variant.span)
 
 
 def beyond(subject: Subject, base: Decoded, window: int, where: str, *, generates: bool) -> Iterator[Decoded]:

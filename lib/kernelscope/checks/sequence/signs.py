@@ -5,7 +5,7 @@ import re
 from torch import nn
 
 from kernelscope.call import transformers
-from kernelscope.call.call import signature
+from kernelscope.call.call import Call, signature
 from kernelscope.call.dispatch import is_a_triangle
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
@@ -50,6 +50,18 @@ def _has_attention(subject: Subject) -> bool:
     return any(word in name for name in subject.behavior.op_names for word in ("softmax", "attention", "transformer"))
 
 
+def attends(subject: Subject) -> bool:
+    """A softmax alone may be over classes."""
+    names = subject.behavior.op_names
+    return any("attention" in name for name in names) or ("bmm" in names and _has_attention(subject))
+
+
+def scores_tokens(subject: Subject) -> bool:
+    """Whether it picks a token's score, as the loss of each next token does."""
+    names = subject.behavior.op_names
+    return "_log_softmax" in names and any(name.startswith(("nll_loss", "gather")) for name in names)
+
+
 def looks_causal(subject: Subject) -> bool:
     """Whether it has attention under a triangular mask, or its class is called so."""
     if CAUSAL_CLASS.search(type(subject.call.fn).__name__):
@@ -57,6 +69,11 @@ def looks_causal(subject: Subject) -> bool:
     tensors = subject.with_role("buffer", "argument", "captured")
     has_a_mask = subject.behavior.masks_the_future or any(is_a_triangle(each.values) for each in tensors)
     return has_a_mask and _has_attention(subject)
+
+
+def decode_holds(subject: Subject, path: str) -> bool:
+    held = Subject.walked(Call(subject.call.fn.decode, (), {})).operands  # type: ignore[attr-defined]
+    return any(each.holder is subject.operands[path].holder for each in held.values())
 
 
 def takes_a_cache(subject: Subject) -> bool:

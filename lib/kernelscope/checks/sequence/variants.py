@@ -232,6 +232,7 @@ class Decoded(Reading):
         return value.repeat_interleave(length, dim)
 
     def comparable(self, ref: Ref, value: Tensor) -> Tensor:
+        value = super().comparable(ref, value)
         if not (self.ends and (output := self.followed(ref))):
             return value
         others = [at for at in range(value.shape[output.dims[0]]) if at + 1 not in self.ends]

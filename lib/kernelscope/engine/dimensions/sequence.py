@@ -40,6 +40,9 @@ LIKELY_DIMS = {
 # Of a call's inputs, so many are tried as the context of the others.
 MAX_CONTEXTS = 3
 
+# The range of the values that a weight of zeros is given, as some training would.
+WOKEN = 0.2
+
 
 class Followed(NamedTuple):
     """An output with an item for each `step` tokens, or with `repeat` items for each token, along these `dims`."""
@@ -72,8 +75,16 @@ class Sequence:
         return max((output.step for output in self.outputs), default=1)
 
     @property
-    def has_a_square(self) -> bool:
-        return len(dict(self.axes)) < len(self.axes)
+    def squares(self) -> set[str]:
+        """The masks of queries by keys."""
+        return {path for path, dim in self.axes if dict(self.axes)[path] != dim}
+
+    def can_grow(self, subject: Subject) -> bool:
+        """A square can be made larger only if it depends on nothing but the distance between two tokens."""
+        squares = (subject.operands[path].values for path in self.squares)
+        return all(
+            each.shape[-2:] == (self.length,) * 2 and _by_distance(each, self.length).equal(each) for each in squares
+        )
 
     def items(self, output: Followed, tokens: int) -> int:
         """How many of its items so many tokens settle. If it is shorter or longer than they, the fewest."""
@@ -126,12 +137,27 @@ def _counted(positions: list[int]) -> list[Span]:
     return [(start, stop) for start, stop in runs if not start or positions[start] == min(positions)]
 
 
+def _places(values: Tensor, dim: int) -> Tensor:
+    return torch.arange(values.shape[dim], device="cpu").view(-1, *[1] * (values.ndim - dim - 1))
+
+
+def _by_distance(square: Tensor, size: int) -> Tensor:
+    """One of this size, with the first row and column continued along the diagonals."""
+    at, last = torch.arange(size, device=square.device), square.shape[-1] - 1
+    back = at[:, None] - at
+    return square[..., back.clamp(0, last), (-back).clamp(0, last)]
+
+
+def _noise(like: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(like.shape, dtype=torch.float32, generator=generator, device="cpu").to(like)
+
+
 def _other_values(values: Tensor, dim: int, is_padding: Tensor | None) -> Tensor:
     """Each differs from what stood there. A token is replaced by another of the user's own, which is surely valid."""
     if values.is_floating_point() or values.is_complex():
-        noise = torch.rand(values.shape, dtype=torch.float32, generator=torch.Generator().manual_seed(0), device="cpu")
         size = float(values.abs().nan_to_num(0, 0, 0).mean()) or 1
-        return 0.6 * values.roll(1, dim) + 0.4 * size * noise.to(values)
+        return 0.6 * values.roll(1, dim) + 0.4 * size * _noise(values)
     real = values if is_padding is None else values.masked_select(~is_padding.to(values.device))
     if len(known := real[real >= 0].unique()) < 2:
         return torch.where(values > 0, values - 1, 1)
@@ -143,7 +169,8 @@ class Tokens(Samples):
     """The call on a `span` of the sequence, which may reach past its end, with the tokens in `changed` replaced.
 
     If it `is_one_document`, tokens take the place of the padding, and nothing is packed. If it `is_widened`, 16-bit
-    floats are float32. If it `is_renumbered`, the last two documents swap their numbers.
+    floats are float32. If it `is_renumbered`, the last two documents swap their numbers. If it `ends_in_padding`, the
+    mask hides the last token. The weights in `woken`, which are all zeros, hold small random values.
     """
 
     batch: Batch = Batch((), 0)  # noqa: RUF009
@@ -154,10 +181,12 @@ class Tokens(Samples):
     is_one_document: bool = False
     is_widened: bool = False
     is_renumbered: bool = False
+    ends_in_padding: bool = False
+    woken: tuple[str, ...] = ()
 
     def _content(self, values: Tensor, dim: int) -> Tensor:
-        is_padding = self.sequence.is_padding(tuple(values.shape), dim)
-        at = torch.arange(values.shape[dim], device="cpu").view(-1, *[1] * (values.ndim - dim - 1))
+        """Made as long as the span needs."""
+        is_padding, at = self.sequence.is_padding(tuple(values.shape), dim), _places(values, dim)
         if (values == values.narrow(dim, 0, 1)).all():  # where all tokens are alike, it cannot matter which are seen
             is_other = (at * at // 3 % 2).bool().to(values.device)
             values = torch.where(is_other, _other_values(values, dim, is_padding), values)
@@ -166,12 +195,18 @@ class Tokens(Samples):
             replaced = replaced | is_padding if self.is_one_document else replaced & ~is_padding
         if self.is_one_document and not values.is_floating_point():  # labels that are ignored
             replaced = replaced | (values.cpu() < 0)
-        return torch.where(replaced.to(values.device), _other_values(values, dim, is_padding), values)
+        values = torch.where(replaced.to(values.device), _other_values(values, dim, is_padding), values)
+        values = resized(values, dim, self.span[1])
+        at = _places(values, dim).to(values.device)
+        is_new_and_changed = (at >= max(self.changed[0], self.sequence.length)) & (at < self.changed[1])
+        return torch.where(is_new_and_changed, _other_values(values, dim, None), values)
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:
         sequence, (start, stop) = self.sequence, self.span
         if self.is_widened and values.dtype in (torch.float16, torch.bfloat16):
             values = values.float()
+        if ref.path in self.woken:
+            return WOKEN * (_noise(values) - 0.5)
         if ref.path in sequence.boundaries:
             is_inside = (values > start) & (values < stop) & (not self.is_one_document)
             end = [stop - start] if values[-1] == sequence.length else []
@@ -185,11 +220,14 @@ class Tokens(Samples):
             return (values - start).clamp(stop - start if self.is_one_document else 1, stop - start)
         if ref.path == sequence.mask and self.is_one_document:
             values = torch.full_like(values, sequence.keep)
+        if ref.path in sequence.squares and stop > sequence.length:
+            values = _by_distance(values, stop)
         for dim in (dim for path, dim in sequence.axes if path == ref.path):
-            values = resized(self._content(values, dim) if ref.path in sequence.contents else values, dim, stop)
+            values = self._content(values, dim) if ref.path in sequence.contents else resized(values, dim, stop)
+            if ref.path == sequence.mask and self.ends_in_padding:
+                values = values.index_fill(dim, torch.tensor([stop - 1], device=values.device), 1 - sequence.keep)
             if ref.path == sequence.positions and self.is_one_document:
-                counted = torch.arange(stop, device=values.device).view(-1, *[1] * (values.ndim - dim - 1))
-                values = torch.empty_like(values).copy_(counted)
+                values = torch.empty_like(values).copy_(_places(values, dim))
             values = values.narrow(dim, start, stop - start).contiguous()
         return values
 
@@ -244,7 +282,18 @@ def _with_padding(subject: Subject, sequence: Sequence, others: list[Operand]) -
                 if padding.mask:
                     return replace(sequence, mask=marker.path, keep=int(not padding.fill))
                 return sequence if padding.square else replace(sequence, lengths=marker.path)
-    return sequence
+    return _with_pad_tokens(subject, sequence)
+
+
+def _with_pad_tokens(subject: Subject, sequence: Sequence) -> Sequence:
+    """A model may make its mask from these. On the left they then see nothing, and their outputs mean nothing."""
+    path, dim = sequence.axes[0]
+    ids, is_marked = subject.operands[path].values, sequence.positions or sequence.documents or sequence.boundaries
+    if ids.is_floating_point() or ids.ndim != 2 or is_marked:
+        return sequence
+    starts = (ids.movedim(dim, 1) == transformers.pad_token(subject.reached)).cumprod(1).sum(1).tolist()
+    is_padded = 1 < max(starts) < sequence.length  # a single one may be any token
+    return replace(sequence, real=tuple((start, sequence.length) for start in starts)) if is_padded else sequence
 
 
 def _guesses(subject: Subject, first: Axis, context: list[Operand]) -> Iterator[Sequence]:

@@ -70,7 +70,7 @@ def showing(finding: Finding, longer: int = 0) -> str:
         length, body = 12, PADDED if data["why"] == MASK else ALONE
     elif data["why"] == LEAK:
         is_cut, kept = data["span"][1] == data["kept"][1], data["kept"][1] + longer
-        length, body = 12 + longer, (CUT if is_cut else CHANGED).format(kept=kept)
+        length, body = max(12, data["span"][1]) + longer, (CUT if is_cut else CHANGED).format(kept=kept)
     elif data["why"] == STATE:
         length, body = 12, AFTER.format(after=data["after"])
     else:
