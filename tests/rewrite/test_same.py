@@ -452,7 +452,7 @@ def test_an_answer_that_needs_padding_on_the_right_is_a_warning():
 
 @slow
 def test_positions_go_on_counting_and_the_id_0_is_tried():
-    assert not ks.same(lambda positions: positions.sin(), lambda at: at.bfloat16().float().sin(), (torch.arange(8),)).ok
+    assert not ks.same(torch.sin, lambda at: at.bfloat16().float().sin(), (torch.arange(8),)).ok
     table = nn.Embedding(9, 2, padding_idx=0)
     assert not ks.same(table, lambda ids: table.weight[ids], (torch.tensor([3, 5, 7]),)).ok
 

@@ -60,6 +60,14 @@ INDEXING = re.compile(r"index|gather|scatter|embedding|take|put|bincount|one_hot
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
+def positions(subject: Subject) -> tuple[str, ...]:
+    """The paths of the arguments that count up, and may go on counting. An index could leave its table."""
+    has_indices = any(INDEXING.search(name) or name.startswith("nll_loss") for name in subject.behavior.op_names)
+    whole = (each for each in subject.arguments if each.values.dtype in (torch.int32, torch.int64) and each.values.ndim)
+    counting = (each for each in whole if each.values.shape[-1] > 1 and (each.values.diff() == 1).all())
+    return tuple(each.path for each in counting if "pos" in each.name.lower() or not has_indices)
+
+
 def attention_masks(subject: Subject) -> list[str]:
     """The paths of the arguments that mark the padding for a model of transformers."""
     if not any(transformers.takes_a_batch(node.value) for node in subject.reached.of_type(nn.Module)):

@@ -58,13 +58,6 @@ def holds_data(operand: Operand) -> bool:
     return not (is_binary or is_masking or "mask" in operand.name.lower() or operand.role == "out")
 
 
-def counts_positions(operand: Operand) -> bool:
-    """Whether it counts up along its last dimension, and so should go on counting in a longer input."""
-    values = operand.values
-    is_named = "pos" in operand.name.lower() and values.dtype in (torch.int32, torch.int64)
-    return is_named and values.ndim > 0 and values.shape[-1] > 1 and bool((values.diff() == 1).all())
-
-
 def drawn_like(values: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """New values of the same distribution and range. Repeated ones would hide a wrong index, and make ties."""
     if values.is_complex():
