@@ -451,6 +451,14 @@ def test_an_answer_that_needs_padding_on_the_right_is_a_warning():
 
 
 @slow
+def test_a_longer_mask_of_padding_gets_no_holes():
+    def by_length(x, mask):
+        return x[: mask.sum()].sum()
+
+    assert is_clean(ks.same(lambda x, mask: (x * mask).sum(), by_length, (randn(8), torch.arange(8) < 5)))
+
+
+@slow
 def test_positions_go_on_counting_and_the_id_0_is_tried():
     assert not ks.same(torch.sin, lambda at: at.bfloat16().float().sin(), (torch.arange(8),)).ok
     table = nn.Embedding(9, 2, padding_idx=0)

@@ -30,7 +30,7 @@ from kernelscope.results.ledger import Fault, Reason
 from kernelscope.rewrite import accuracy, findings, inputs, modules
 from kernelscope.rewrite.matching import Match, is_constant, match
 from kernelscope.rewrite.side import OtherCallFails, Side, Terms
-from kernelscope.rewrite.values import UNEVEN, holds_data
+from kernelscope.rewrite.values import UNEVEN, holds_data, marks_padding
 
 # A longer size is tried if, at a cost that grows with its square, it would take at most this share of the allowance.
 LONG_SHARE = 1 / 40
@@ -64,7 +64,8 @@ class Same(Checking[Side]):
         terms = Terms(self.matched(), tuple(each.path for each in data if each not in self.buffers), paths, tolerance)
         self.example = self.usual = Side(terms=terms, is_candidate=True)
         self.agree_on(padding={path: subject.operands[path].values for path in self.attention_masks()})
-        self.agree_on(positions=inputs.positions(subject))
+        in_runs = tuple(each.path for each in filter(marks_padding, subject.arguments))
+        self.agree_on(positions=inputs.positions(subject), in_runs=in_runs)
         self.is_wrong_as_given = True  # until it has been seen to pass
         self.free: list[Dimension] = []
         self.passages: modules.Passages | None = None

@@ -184,7 +184,8 @@ def _values(subject: Subject, usual: Side) -> Iterator[Side]:
 def _factors(subject: Subject, usual: Side) -> Iterator[Side]:
     """A scale or a temperature of 1.0 hides what is done with it."""
     call, names = subject.call, subject.call.argument_names()
-    for at, value in [*enumerate(call.args), *call.kwargs.items()]:
+    given: list[tuple[int | str, object]] = [*enumerate(call.args), *call.kwargs.items()]
+    for at, value in given:
         if type(value) is float and value == 1:
             label = f"{names[at] if isinstance(at, int) else at} at {OTHER_FACTOR}"
             yield replace(usual, factor_at=at, label=label)

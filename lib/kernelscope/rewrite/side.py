@@ -48,6 +48,7 @@ class Terms:
     arguments: tuple[str, ...] = ()
     tolerance: float = 0
     positions: tuple[str, ...] = ()  # the arguments that count up
+    in_runs: tuple[str, ...] = ()  # the masks of padding, in which repeating a row would make holes
     is_recorded: bool = False
     padding: Mapping[str, Tensor] = field(default_factory=dict, compare=False)  # each attention mask, by its path
     example: tuple[tuple[Ref, float, float], ...] = ()  # each value's unit and eps on the user's own inputs
@@ -124,6 +125,8 @@ class Side(Resized):
         shape = [sizes.get(dim, size) for dim, size in enumerate(values.shape)]
         if path in self.terms.data and any(size > values.shape[dim] for dim, size in sizes.items()):
             return drawn_like(values, shape, generator_for(f"the size of {path}"))
+        if path in self.terms.in_runs and shape[-1] > values.shape[-1]:
+            values = values[..., torch.arange(shape[-1], device=values.device).clamp(max=values.shape[-1] - 1)]
         for dim, size in sizes.items():
             values = values if size == values.shape[dim] else resized(values, dim, size)
         if sizes and path in self.terms.positions:

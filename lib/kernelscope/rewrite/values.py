@@ -48,6 +48,13 @@ def hides_nothing(operand: Operand) -> bool:
     return is_mask and is_long_enough and is_constant(operand.values) and operand.values.flatten()[0] in (0, 1)
 
 
+def marks_padding(operand: Operand) -> bool:
+    """Whether it is a mask that changes at most once along each row."""
+    values = operand.values
+    is_mask = (values.dtype == torch.bool or "mask" in operand.name.lower()) and values.ndim > 0
+    return is_mask and bool(((values[..., 1:] != values[..., :-1]).sum(-1) <= 1).all())
+
+
 def holds_data(operand: Operand) -> bool:
     """Whether any numbers would do there. Masks, labels, indices and single settings keep theirs."""
     values = _real(operand.values)
