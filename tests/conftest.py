@@ -16,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Each trial of one takes seconds, and spends no time on a fake clock. The tests of the runtimes ask for them.
+os.environ["KERNELSCOPE_RUNTIMES"] = "none"
+
 NAMES_A_SCRIPT = re.compile(r"(?<![a-z<])script")  # but not "description", or the HTML tag
 
 

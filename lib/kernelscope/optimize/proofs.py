@@ -1,5 +1,6 @@
 """Whether a call with some changes made keeps its answer: on the input as given, on a second, and at other sizes."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from kernelscope.engine.checking import NO_VALUES, UNREPEATABLE, VACUOUS
-from kernelscope.engine.dimensions.finder import Dimensions, inputs
+from kernelscope.engine.dimensions.finder import Dimension, Dimensions, inputs
 from kernelscope.engine.dimensions.resizing import Cut, Resized
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.gradients import with_gradients
@@ -143,6 +144,9 @@ class Proofs:
             self._reads = self.runner.run(probe, runs=RUNS).value or Reads()
         return self._reads
 
+    def free_dimensions(self) -> Iterator[Dimension]:
+        return free_dimensions(self._finder)
+
     def _at_sizes(self, changed: Changed, cuts: tuple[Cut, ...]) -> Verdict:
         variant = self._variant(changed, OtherInput(cut=cuts[-1], smaller=cuts[:-1]))
         reference = self._judges[variant.is_compiled].reference(variant.reference())
@@ -178,7 +182,7 @@ class Proofs:
 
         series = SizeSeries(verdict, growth, is_unlimited, pieces, is_slow=seconds > SLOW_SECONDS / 10)
         proof.ranges = series.ranges
-        for dimension in free_dimensions(self._finder) if changed.plan else ():
+        for dimension in self.free_dimensions() if changed.plan else ():
             series.widen(dimension)
             proof.failures = [
                 SizeFailure(f"at size {size:,} in {each.words(subject)}, {self.objection(verdict)}", verdict)

@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from kernelscope.plans.clones import Edit, Function, Redirected, can_be_cloned, clone_of
+from kernelscope.plans.graphs import on_runtime
 from kernelscope.plans.pieces import split
 from kernelscope.plans.steps import compiled, laid_out
 
@@ -80,6 +81,16 @@ def folding_norms(model: nn.Module, pairs: dict[str, str], layout: str | None = 
 
 def compiled_model(model: nn.Module, **how: Any) -> Iterator[Edit]:
     return new_forwards(model, [""], lambda clone: compiled(clone.forward, **how))
+
+
+def modules_on_runtime(model: nn.Module, names: dict[str, list[list[int]]], **how: Any) -> Iterator[Edit]:
+    """`names` has, for each module, the dimensions of its tensors that may vary."""
+
+    def make(varying: list[list[int]], clone: nn.Module) -> Function:
+        return on_runtime(clone.forward, varying=varying, **how)
+
+    for name, varying in names.items():
+        yield from new_forwards(model, [name], functools.partial(make, varying))
 
 
 def split_modules(model: nn.Module, names: list[str], **how: Any) -> Iterator[Edit]:

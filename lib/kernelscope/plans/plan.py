@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kernelscope.errors import UsageError, shorten
-from kernelscope.plans import edits, pieces, steps
+from kernelscope.plans import edits, graphs, pieces, steps
 from kernelscope.plans.clones import Function, on_clones
 from kernelscope.results.values import Named, decode, encode
 
@@ -20,10 +20,12 @@ KINDS: dict[str, Callable[..., Any]] = {
         edits.with_weights,
         edits.folding_norms,
         edits.compiled_model,
+        edits.modules_on_runtime,
         edits.split_modules,
         edits.checkpoint,
         edits.checkpoint_runs,
         edits.with_optimizer,
+        graphs.on_runtime,
         steps.with_own_kernels,
         steps.repairing_strides,
         steps.with_attention,
@@ -65,11 +67,20 @@ class Step:
 
     @property
     def is_compiled(self) -> bool:
-        return self.kind in ("compiled", "compiled_model")
+        """By torch.compile, or by another runtime."""
+        return self.kind in ("compiled", "compiled_model") or self.is_on_a_runtime
+
+    @property
+    def is_on_a_runtime(self) -> bool:
+        return self.kind in ("on_runtime", "modules_on_runtime")
 
     @property
     def copies_weights(self) -> bool:
-        return self.kind in ("folding_norms", "with_weights") or bool(self.settings.get("freezing"))
+        return (
+            self.kind in ("folding_norms", "with_weights")
+            or self.is_on_a_runtime
+            or bool(self.settings.get("freezing"))
+        )
 
     @property
     def suits_any_branch(self) -> bool:

@@ -23,6 +23,7 @@ from kernelscope.measure.state import switch_threads
 from kernelscope.measure.timing import Alternative
 from kernelscope.plans import steps
 from kernelscope.plans.clones import Function
+from kernelscope.plans.graphs import NO_TRACING
 from kernelscope.plans.models import named_in
 from kernelscope.plans.pieces import by_path
 from kernelscope.plans.plan import Step, build, in_order
@@ -121,7 +122,9 @@ def _planned(subject: Subject, plan: tuple[Step, ...], call: Call) -> Function:
     """Built once in a process, unless the function or its weights are stand-ins that last for one run."""
     key, fn = (plan, torch.get_default_dtype()), call.fn
     entry = _built.pop(key, None)
-    if not entry or entry[0] is not fn or any(weight.is_tied for weight in subject.with_role("parameter")):
+    is_traced = any(step.is_on_a_runtime for step in plan)  # then it has the values, and needs no weight
+    has_stand_ins = any(weight.is_tied for weight in subject.with_role("parameter"))
+    if not entry or entry[0] is not fn or (has_stand_ins and not is_traced):
         with torch.no_grad():
             entry = fn, build(plan, fn, named_in(subject.reached), (*call.args, *call.kwargs.values()))
     _built[key] = entry
@@ -169,6 +172,10 @@ class Changed(Variant):
         return any(step.is_compiled for step in self.plan)
 
     @property
+    def is_on_a_runtime(self) -> bool:
+        return any(step.is_on_a_runtime for step in self.plan)
+
+    @property
     def sets_only_keywords(self) -> bool:
         return all(step.kind == "with_keyword" for step in self.plan)
 
@@ -187,7 +194,10 @@ class Changed(Variant):
     def settings(self) -> Iterator[None]:
         """If torch gave up compiling, it would be eager code that passed. Other sizes get no new code."""
         with ExitStack() as settings:
-            if self.is_compiled:
+            if self.is_on_a_runtime:
+                NO_TRACING.is_on = bool(self.other.cut.axes)
+                settings.callback(setattr, NO_TRACING, "is_on", False)
+            elif self.is_compiled:
                 import_module("torch._dynamo")
                 settings.enter_context(recompiling_freely())
                 if self.other.cut.axes:

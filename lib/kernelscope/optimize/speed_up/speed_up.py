@@ -15,12 +15,15 @@ from kernelscope.engine.verdict import FAULTS
 from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
 from kernelscope.optimize.search import SettingSearch
-from kernelscope.optimize.speed_up.catalogue import COMPILER, LEFT_TO_THE_COMPILER, Catalogue
+from kernelscope.optimize.speed_up.catalogue import CHUNKS, COMPILER, LEFT_TO_THE_COMPILER, Catalogue
 from kernelscope.optimize.speed_up.layouts import INPUT, WEIGHTS
 from kernelscope.optimize.speed_up.ranking import Ranking
+from kernelscope.optimize.speed_up.runtimes import Runtimes, chosen_runtimes
 from kernelscope.optimize.speed_up.slowdowns import slowdowns
+from kernelscope.optimize.splits import BATCH
 from kernelscope.optimize.trials import USUAL_PATIENCE, Trial, Trials, round_seconds
 from kernelscope.plans.plan import HANDLING_OPS
+from kernelscope.plans.runtimes import RUNTIMES
 from kernelscope.profile.changed_call import THREADS, Change, Changed
 from kernelscope.profile.layouts.trace import Trace, traced
 from kernelscope.quantities import join_words
@@ -40,6 +43,9 @@ LOSERS_SECONDS = 8
 WINNERS_PATIENCE = 12
 
 BATCH_CHECK_SHARE = 0.2
+
+# Another runtime takes the place of every change but these.
+AROUND_A_RUNTIME = {BATCH, CHUNKS, THREADS}
 
 
 def speed_up(
@@ -63,6 +69,7 @@ def speed_up(
     `gain`, `difference` (in the outputs), `lossy`, `memory_bytes`, `weight_bytes` and `setup_seconds`.
     """
     call, allowance = as_call(fn, args, kwargs), allowance_of(max_seconds, DEFAULT_MAX_SECONDS)
+    chosen_runtimes()  # a mistake in that setting is refused before the work
 
     def work(examination: Examination) -> Result:
         return replace(try_changes(examination, traced(examination)[1], lossy=lossy), investigation="speed_up")
@@ -79,9 +86,14 @@ def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
     unsafe = {layout for fault in faults if fault.kind in FAULTS for layout in fault.data.get("layouts", [])}
     if faulty := sorted({change.layout for change in changed.changes} & unsafe):
         return f"a fault was found with {join_words(faulty)} tensors"
-    compiled = checks["check_compile"].findings if "check_compile" in checks and changed.is_compiled else []
+    uses_inductor = changed.is_compiled and not changed.is_on_a_runtime
+    compiled = checks["check_compile"].findings if "check_compile" in checks and uses_inductor else []
     is_faulty = any(fault.kind in ("wrong", "crash", "raises") for fault in compiled)
     return "check_compile found a fault" if is_faulty else ""
+
+
+def _has_many_sizes(trial: Trial) -> bool:
+    return any(step.kind == "sorted_by_length" for step in trial.changed.plan)
 
 
 class _SpeedUp:
@@ -109,12 +121,18 @@ class _SpeedUp:
         catalogue = Catalogue(self.examination, self.recording, cost, lossy)
         ranking.not_tried = catalogue.not_tried
         catalogue.gather(self._check_batch, chunk_size, any(each.kind == "denormals" for each in ranking.findings))
-        if catalogue.compilers(has_many_sizes=False) and trials.has_time(needed := self._compile_seconds(catalogue)):
-            trials.set_aside = needed
+        runtimes = Runtimes(catalogue, trials)
+        compiling = self._compile_seconds(catalogue, self.leader) if catalogue.compilers(has_many_sizes=False) else 0
+        for needed in (*[runtimes.seconds] * len(runtimes.versions), compiling):
+            trials.set_aside += needed if trials.has_time(needed) else 0
         self._search(catalogue)
-        trials.set_aside = 0
-        self._compile(catalogue)
+        trials.set_aside, in_torch = 0, self.leader
+        for runtime in runtimes.versions:
+            self._try_runtime(runtimes, runtime, in_torch)
+        self._compile(catalogue, in_torch)
         exact, further = self.leader, [self._with(change, self.leader) for change in catalogue.lossy()]
+        if self.leader.changed.is_on_a_runtime and lossy:  # autocast does not reach into it
+            further = [self._with(change, in_torch) for change in catalogue.lossy()]
         if lossy:
             trials.advance(further, "it was asked for")
         self._confirm(exact)
@@ -140,39 +158,52 @@ class _SpeedUp:
             points = [search.moved({numbers[INPUT]: i, numbers[WEIGHTS]: j}) for i, j in alike]
             search.advance(points, "one layout for both")
 
-    def _compile_seconds(self, catalogue: Catalogue) -> float:
+    def _compile_seconds(self, catalogue: Catalogue, base: Trial) -> float:
         subject, (_, calls) = self.examination.subject, catalogue.repeated_model or (None, 1)
-        is_harder = catalogue.uses_gradients or calls > 1 or self._has_many_sizes
+        is_harder = catalogue.uses_gradients or calls > 1 or _has_many_sizes(base)
         start = START_SECONDS if toolchain.is_warm() else FIRST_START_SECONDS
         return start + OP_SECONDS * subject.behavior.ops / calls * (HARDER if is_harder else 1)
-
-    @property
-    def _has_many_sizes(self) -> bool:
-        return any(step.kind == "sorted_by_length" for step in self.leader.changed.plan)
 
     def _with(self, change: Change, trial: Trial) -> Changed:
         dropped = {change.group, *(LEFT_TO_THE_COMPILER if change.group == COMPILER else ())}
         kept = [each for each in trial.changed.changes if each.group not in dropped]
-        if change.group == COMPILER:
+        if any(step.is_on_a_runtime for step in change.steps):
+            kept = [each for each in kept if each.group in AROUND_A_RUNTIME]
+        elif change.group == COMPILER:
             kept = [each for each in kept if HANDLING_OPS.isdisjoint(step.kind for step in each.steps)]
-        return Changed((*(each for each in kept if not (change.padded and each.group == COMPILER)), change))
+        if change.padded and not trial.changed.is_on_a_runtime:  # torch would compile again for each length
+            kept = [each for each in kept if each.group != COMPILER]
+        return Changed((*kept, change))
 
-    def _compile(self, catalogue: Catalogue) -> None:
-        """On top of the best so far. Each takes long, so the second is tried only if the first does not win."""
-        trials, base, needed = self.trials, self.leader, self._compile_seconds(catalogue)
-        for change in catalogue.compilers(has_many_sizes=self._has_many_sizes):
-            if self.leader is not base:
+    def _try_if_there_is_time(self, name: str, changed: Callable[[], Changed | None], needed: float) -> Trial | None:
+        """For a change that takes long to set up. Running out of time for it does not cut the whole search short."""
+        trials, proposal = self.trials, None
+        was_cut_short, trials.was_cut_short = trials.was_cut_short, False
+        had_time = trials.has_time(needed)
+        if had_time and (proposal := changed()):
+            trials.advance([proposal], "on top of the best so far")
+        if trials.was_cut_short or not had_time:
+            more = HARDER * needed if had_time else needed + trials.reserve
+            trials.untested.append(Untested(name, trials.runner.allowance.shortfall(more)))
+            self.ranking.out_of_time.append(name)
+        trials.was_cut_short = was_cut_short
+        return trials.tried.get(proposal) if proposal else None
+
+    def _try_runtime(self, runtimes: Runtimes, runtime: str, base: Trial) -> None:
+        """On the whole call, and only if that fails on its modules."""
+        proposals = (self._with(change, base) for change in runtimes.changes(runtime))
+        while trial := self._try_if_there_is_time(RUNTIMES[runtime], partial(next, proposals, None), runtimes.seconds):
+            if not trial.objection:
+                return
+
+    def _compile(self, catalogue: Catalogue, base: Trial) -> None:
+        """Each takes long, so the second is tried only if the first gains nothing on the best plan in torch."""
+        needed, trial = self._compile_seconds(catalogue, base), None
+        for change in catalogue.compilers(has_many_sizes=_has_many_sizes(base)):
+            if trial and not trial.objection and trial.seconds * (1 + NOISE_FLOOR) < base.seconds:
                 catalogue.not_tried[f"{change.name} without freezing"] = "it is seldom the faster of the two."
-                continue
-            was_cut_short, trials.was_cut_short = trials.was_cut_short, False
-            had_time = trials.has_time(needed)
-            if had_time:
-                trials.advance([self._with(change, base)], "on top of the best so far")
-            if trials.was_cut_short or not had_time:
-                more = HARDER * needed if had_time else needed + trials.reserve
-                trials.untested.append(Untested(change.name, trials.runner.allowance.shortfall(more)))
-                self.ranking.out_of_time.append(change.name)
-            trials.was_cut_short = was_cut_short
+            else:
+                trial = self._try_if_there_is_time(change.name, partial(self._with, change, base), needed)
 
     def _fall_back_if_busy(self) -> None:
         """On busy cores no thread count is recommended, so the best plan without one should get the last race."""

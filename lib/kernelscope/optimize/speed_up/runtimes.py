@@ -1,0 +1,210 @@
+"""Changes that run the call, or its largest modules that export, on ONNX Runtime or OpenVINO."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from kernelscope.call.subject import Subject
+from kernelscope.call.transformers import is_idle_hook
+from kernelscope.engine.dimensions.resizing import WHOLE, Cut
+from kernelscope.engine.variant import Ref
+from kernelscope.errors import UsageError, shorten
+from kernelscope.measure.devices import is_gpu
+from kernelscope.optimize.speed_up.catalogue import COMPILER, USES_GRADIENTS, Catalogue
+from kernelscope.optimize.trials import Trials
+from kernelscope.plans import edits, graphs
+from kernelscope.plans.models import Part, parts_of
+from kernelscope.plans.plan import Step
+from kernelscope.plans.runtimes import RUNTIMES, OutsideTheProof
+from kernelscope.plans.tracing import flattened, is_graph_value, trace_call
+from kernelscope.profile.changed_call import Change, OtherInput
+from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
+from kernelscope.results.values import Named
+from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
+
+VARIABLE = "KERNELSCOPE_RUNTIMES"
+
+# An ONNX graph holds at most 2 GiB. Each trial keeps a copy of the weights, and makes several more on the way.
+MAX_WEIGHT_BYTES = 2**30
+
+# Entering a runtime and checking its inputs takes about half of this.
+MIN_SECONDS = 100e-6
+
+# Each module gets a graph and threads of its own. So only a few are taken, each with at least this share of the weights.
+MAX_MODULES, MIN_WEIGHT_SHARE = 12, 0.04
+
+# A loop such as `generate` would be unrolled, for the example's number of rounds alone.
+MAX_REPEATS = 2
+
+# To import the exporter and a runtime, and to trace and load each op and each byte of the weights.
+START_SECONDS, OP_SECONDS, BYTE_SECONDS = 2, 0.005, 2e-8
+
+# For each tensor among the arguments, the dimensions that may vary.
+Varying = list[list[int]]
+
+
+def chosen_runtimes() -> list[str]:
+    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").split() or list(RUNTIMES)
+    if not {*words} <= {*RUNTIMES, "none"}:
+        known = join_words([*RUNTIMES, "none"])
+        raise UsageError(f"{VARIABLE} is {shorten(repr(os.environ[VARIABLE]))}. Its words can be {known}.")
+    return [runtime for runtime in RUNTIMES if runtime in words]
+
+
+def _installed_version(runtime: str) -> str | None:
+    """Without importing it. torch's exporter needs onnx too."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("onnx") and metadata.version(runtime)
+    return None
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """A graph would not call them. The module's own are called around it."""
+    inner = [each for each in module.modules() if each is not module]
+    hooks = [hook for each in inner for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())]
+    return not all(map(is_idle_hook, hooks))
+
+
+def _weight_bytes(module: nn.Module) -> int:
+    return sum(weight.nbytes for weight in module.parameters())
+
+
+@dataclass
+class _Calls:
+    """Of the function or of one module: the first one's arguments, and the shapes of the tensors in each."""
+
+    first: tuple[list[Any], Any] | None = None
+    shapes: list[list[torch.Size]] = field(default_factory=list)
+    is_plain: bool = True  # whether all had the same kinds of argument, and only such as a graph takes
+
+    def note(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        leaves, structure = flattened(args, kwargs)
+        self.first = self.first or (leaves, structure)
+        self.shapes.append([leaf.shape for leaf in leaves if isinstance(leaf, Tensor)])
+        is_alike = structure == self.first[1] and [*map(len, self.shapes[-1])] == [*map(len, self.shapes[0])]
+        self.is_plain &= is_alike and bool(self.shapes[-1]) and all(map(is_graph_value, leaves))
+
+    @property
+    def varying(self) -> Varying | None:
+        if not (self.first and self.is_plain):
+            return None
+        of_each_tensor = zip(*self.shapes, strict=True)
+        return [
+            [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len({*sizes}) > 1]
+            for shapes in of_each_tensor
+        ]
+
+
+def _watch_calls(subject: Subject, cuts: Sequence[Cut], parts: Sequence[Part]) -> dict[Part | None, _Calls]:
+    """On the example, and with each cut made. None stands for the function."""
+    calls = defaultdict[Part | None, _Calls](_Calls)
+    for other in (OtherInput(cut=cut) for cut in (WHOLE, *cuts)):
+        memory = {each.path: other.of(Ref("tensor", each.path), each.values).clone() for each in subject.arguments}
+        with subject.fresh(memory, exactly=True) as fresh, ExitStack() as hooks, torch.no_grad():
+            calls[None].note(None, fresh.call.args, fresh.call.kwargs)
+            for part in parts:
+                hooks.enter_context(part.module.register_forward_pre_hook(calls[part].note, with_kwargs=True))
+            if parts:
+                fresh.call()
+    return calls
+
+
+def _of_the_function(subject: Subject, cuts: Sequence[Cut]) -> Varying | None:
+    return _watch_calls(subject, cuts, [])[None].varying
+
+
+def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, dict[str, Varying]]:
+    least = MIN_WEIGHT_SHARE * sum(weight.values.nbytes for weight in subject.with_role("parameter"))
+    parts = [part for part in parts_of(subject.reached) if _weight_bytes(part.module) >= least]
+    parts = [part for part in parts if not (_has_hooks(part.module) or isinstance(part.module, nn.Embedding))]
+    calls, found, taken = _watch_calls(subject, cuts, parts), dict[Named, dict[str, Varying]](), list[nn.Module]()
+    for part in sorted(parts, key=lambda part: -_weight_bytes(part.module)):  # so each comes before its own parts
+        first, varying = calls[part].first, calls[part].varying
+        is_inside = any(part.module is inner for module in taken for inner in module.modules())
+        if first and varying and not is_inside and len(taken) < MAX_MODULES:
+            with suppress(OutsideTheProof, RuntimeError, TypeError), subject.fresh(exactly=True):
+                trace_call(part.module.forward, *first, varying)
+                found.setdefault(part.model, {})[part.path] = varying
+                taken.append(part.module)
+    return found
+
+
+class Runtimes:
+    """`versions` has those that can be tried, the quickest to start first. The catalogue is told of the others."""
+
+    def __init__(self, catalogue: Catalogue, trials: Trials) -> None:
+        self.catalogue, self.trials, self.subject = catalogue, trials, catalogue.subject
+        self.weight_bytes = sum(weight.values.nbytes for weight in self.subject.with_role("parameter"))
+        self.versions: dict[str, str] = {}
+        for runtime in chosen_runtimes():
+            if not (reason := self._why_not()) and (version := _installed_version(runtime)):
+                self.versions[runtime] = version
+            else:
+                missing = f"it is not installed. Run: pip install 'kernelscope[{runtime}]'"
+                catalogue.not_tried[RUNTIMES[runtime]] = reason or missing
+
+    def _why_not(self) -> str:
+        subject, catalogue, behavior = self.subject, self.catalogue, self.subject.behavior
+        reasons = {
+            "only its code for CPUs is used.": is_gpu(subject.device),
+            f"this needs torch {COMPILED_CALLS_SINCE} or later.": not has_torch(COMPILED_CALLS_SINCE),
+            "the call is compiled already.": subject.is_compiled,
+            USES_GRADIENTS: not catalogue.may_copy_weights or (torch.is_grad_enabled() and not catalogue.inference),
+            "the call draws random numbers, and it would draw others.": behavior.draws or behavior.draws_outside_torch,
+            "the call runs under autocast.": torch.is_autocast_enabled("cpu"),
+            f"the weights take over {format_bytes(MAX_WEIGHT_BYTES)}.": self.weight_bytes > MAX_WEIGHT_BYTES,
+            f"a call takes only {format_seconds(catalogue.cost.seconds)}.": catalogue.cost.seconds < MIN_SECONDS,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), "")
+
+    @property
+    def seconds(self) -> float:
+        """That one trial takes to set up."""
+        return START_SECONDS + OP_SECONDS * self.subject.behavior.ops / self._repeats + BYTE_SECONDS * self.weight_bytes
+
+    @property
+    def _repeats(self) -> int:
+        return self.catalogue.repeated_model[1] if self.catalogue.repeated_model else 1
+
+    def _found(self, probe: Any, seconds: float) -> Any:
+        cuts = [Cut(each.axes, each.other) for each in self.trials.proofs.free_dimensions() if each.other]
+        probe = partial(probe, self.subject, cuts)
+        return self.trials.runner.run(probe, runs=2 + 2 * len(cuts), seconds=seconds, confirm=False).value
+
+    @cached_property
+    def _whole(self) -> Varying | None:
+        has_hooks = any(
+            _has_hooks(nn.Sequential(each)) for each in self.catalogue.named.values() if isinstance(each, nn.Module)
+        )
+        is_possible = not (has_hooks or self.subject.behavior.keeps_state) and self._repeats <= MAX_REPEATS
+        return self._found(_of_the_function, 0) if is_possible else None
+
+    @cached_property
+    def _modules(self) -> dict[Named, dict[str, Varying]]:
+        return self._found(_largest_that_export, 4 * self.seconds) or {}
+
+    def changes(self, runtime: str, **how: Any) -> Iterator[Change]:
+        """For the whole call, and then for its modules. Those are sought only if the second change is asked for."""
+        how, name = {"runtime": runtime, "version": self.versions[runtime], **how}, RUNTIMES[runtime]
+        if self._whole:
+            yield Change(
+                name, COMPILER, (Step(graphs.on_runtime, varying=self._whole, **how), *self.catalogue.inference)
+            )
+        if not self._modules:
+            self.catalogue.not_tried[f"{name} for single modules"] = (
+                "no large one takes and returns only tensors, and exports."
+            )
+            return
+        steps = [Step(edits.modules_on_runtime, model=model, names=own, **how) for model, own in self._modules.items()]
+        parts = [f"{model.name}.{path}".rstrip(".") for model, own in self._modules.items() for path in own]
+        which = parts[0] if len(parts) == 1 else plural(len(parts), "module")
+        yield Change(f"{name} for {which}", COMPILER, (*steps, *self.catalogue.inference))

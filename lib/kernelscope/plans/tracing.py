@@ -1,0 +1,166 @@
+"""Tracing a call into an ONNX graph that checks, each time it runs, all that the trace has built in.
+
+A trace keeps whatever Python has read from a tensor: a size, a value, the way taken at a branch. Each such reading
+becomes an assumption, which the graph computes anew. The code that a user pastes is cut from this file.
+"""
+
+import contextlib
+import hashlib
+import io
+import os
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from kernelscope.plans.clones import Function, is_of_the_system
+from kernelscope.plans.runtimes import OutsideTheProof
+
+GRAPH_DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
+CONSTANT_TYPES = (type(None), bool, int, float, str)
+
+# These read only what the trace follows by itself, or what is the same in every call.
+HARMLESS_READS = {
+    *("size", "shape", "numel", "dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size"),
+    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_nested", "is_sparse", "is_quantized", "requires_grad"),
+    *("is_contiguous", "is_floating_point", "is_complex", "result_type", "__hash__"),
+}
+
+# Python that reads more values than this computes with them, and the next call would have others.
+MAX_ASSUMED_VALUES = 16
+
+# torch's exporter keeps its state in globals.
+TRACING_LOCK = threading.RLock()
+
+
+class Traced(NamedTuple):
+    """`outputs` are the leaves of the result, with the class Tensor in the place of each that the graph gives."""
+
+    graph: bytes
+    assumptions: list[str]
+    outputs: list[Any]
+    structure: Any
+    digest: str  # of the ops and the assumed values. It depends on no weight, and on no size that may vary
+
+
+def is_graph_value(leaf: Any) -> bool:
+    if type(leaf) in (Tensor, nn.Parameter):
+        return bool(leaf.is_cpu and leaf.dtype in GRAPH_DTYPES and leaf.layout == torch.strided and not leaf.is_nested)
+    return type(leaf) in CONSTANT_TYPES
+
+
+def flattened(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    return pytree.tree_flatten((args, dict(sorted(kwargs.items()))))
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    state = torch._C._get_tracing_state()  # type: ignore[attr-defined]
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def calling_line() -> str:
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals is not globals() and not is_of_the_system(frame.f_globals.get("__name__")):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return "a line of torch's"
+
+
+class Assumptions(torch.overrides.TorchFunctionMode):
+    """A tensor that an op takes, and that the trace does not record it as taking, has been built in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held, self.texts, self.facts = [torch.tensor(True)], [""], list[Any]()
+        self.weights: dict[Tensor, Tensor] = {}
+
+    def assume(self, condition: Tensor, text: str) -> None:
+        self.held.append(condition.all())
+        self.texts.append(text)
+
+    def assume_unchanged(self, tensor: Tensor) -> None:
+        with untraced():
+            if tensor.numel() > MAX_ASSUMED_VALUES:
+                raise OutsideTheProof(f"{calling_line()} takes a tensor's values out of torch")
+            value = tensor.clone()
+            self.facts.append(value.tolist())
+        text = f"{calling_line()} reads {self.facts[-1]}, as it did in the example"
+        if tensor.ndim:  # or the comparison would broadcast
+            self.assume(torch._shape_as_tensor(tensor) == torch.tensor(list(map(int, value.shape))), text)
+        self.assume(tensor == value, text)
+
+    def as_constant(self, leaf: Any) -> Any:
+        """A trace takes no constant that requires a gradient."""
+        if not (isinstance(leaf, Tensor) and leaf.requires_grad):
+            return leaf
+        with untraced():
+            return self.weights.setdefault(leaf, leaf.detach())
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.__self__.__name__ if op.__name__ == "__get__" else op.__name__
+        args, kwargs = pytree.tree_map(self.as_constant, (args, kwargs or {}))
+        if name in HARMLESS_READS:
+            return op(*args, **kwargs)
+        self.facts.append(name)
+        if name == "__len__":
+            self.assume_unchanged(args[0].size(0))
+            return op(*args)
+        if name == "data":  # the trace would lose sight of it
+            return args[0].detach()
+        if op is nn.functional.embedding:  # torch raises, and a runtime may answer
+            self.assume((args[0] >= 0) & (args[0] < args[1].size(0)), f"the indices at {calling_line()} are in range")
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        values = list(map(torch._C._get_value_trace, tensors))  # type: ignore[attr-defined]
+        uses = [len(value.uses()) for value in values]
+        output = op(*args, **kwargs)
+        results = [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
+        for tensor, value, before in zip(tensors, values, uses, strict=True):
+            is_recorded = len(value.uses()) > before and (results or name == "__setitem__")
+            if not (is_recorded or any(result is tensor for result in results)):
+                self.assume_unchanged(tensor)
+        return output
+
+
+def trace_call(fn: Function, leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]]) -> Traced:
+    """`varying` has, for each tensor among the leaves of the arguments, the dimensions whose size may change."""
+    found: dict[str, Any] = {}
+
+    class Flat(nn.Module):
+        """The model is no part of it, since the exporter sets the mode of all that is."""
+
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            given, versions = iter(tensors), [tensor._version for tensor in tensors]
+            args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
+            with Assumptions() as assumptions:
+                output = fn(*args, **kwargs)
+            outputs, found["structure"] = pytree.tree_flatten(output)
+            if versions != [tensor._version for tensor in tensors]:
+                raise OutsideTheProof("it writes to an input")
+            if odd := [leaf for leaf in outputs if not is_graph_value(leaf)]:
+                raise OutsideTheProof(f"it returns a {getattr(odd[0], 'dtype', type(odd[0]).__name__)}")
+            found["outputs"] = [Tensor if torch.is_tensor(leaf) else leaf for leaf in outputs]
+            found["assumptions"] = assumptions.texts
+            found["digest"] = hashlib.sha256(repr(assumptions.facts).encode()).hexdigest()
+            return *(leaf.clone() for leaf in outputs if torch.is_tensor(leaf)), torch.stack(assumptions.held)
+
+    names, file = [f"input_{index}" for index in range(len(varying))], io.BytesIO()
+    with TRACING_LOCK, warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
+        torch.onnx.export(
+            Flat().eval(),
+            tuple(leaf.detach().clone() for leaf in leaves if torch.is_tensor(leaf)),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=20,
+            input_names=names,
+            dynamic_axes={name: list(dims) for name, dims in zip(names, varying, strict=True)},
+        )
+    return Traced(file.getvalue(), **found)
