@@ -18,6 +18,7 @@ from .measure.compare import compare as compare
 from .measure.strides import explain_strides as explain_strides
 from .measure.strides import repair_strides as repair_strides
 from .optimize.apply import apply as apply
+from .optimize.export import export as export
 from .optimize.fit.fit import fit as fit
 from .optimize.speed_up.speed_up import speed_up as speed_up
 from .optimize.tune.tune import tune as tune

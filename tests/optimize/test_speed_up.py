@@ -17,10 +17,11 @@ from kernelscope.engine.examination import allowance_of, examine
 from kernelscope.measure import race
 from kernelscope.measure.heap import has_glibc
 from kernelscope.measure.statistics import Ratio
-from kernelscope.optimize.speed_up import catalogue
+from kernelscope.optimize.speed_up import catalogue, runtimes
 from kernelscope.optimize.speed_up.speed_up import try_changes
 from kernelscope.optimize.trials import Trials
 from kernelscope.profile.layouts.trace import traced
+from planning import runs_the_plan
 from support import fake_machine, kinds, pasted
 
 
@@ -430,3 +431,60 @@ def test_an_op_whose_first_call_is_slow_at_each_size_is_named(clock, is_slow):
 
     result = ks.speed_up(lambda x: building(x.exp()), (randn(2, 30),))
     assert [(f.kind, "building" in f.data["op"]) for f in result.findings] == [("slow_first_call", True)] * is_slow
+
+
+class BySize(nn.Conv2d):
+    """A small input and a large one are faster as channels_last, and one between them is slower."""
+
+    def __init__(self, clock):
+        super().__init__(4, 4, 3)
+        self.spend = clock.spend
+
+    def forward(self, x):
+        is_planar, side = x.is_contiguous(), x.shape[-1]
+        factor = (1 if is_planar else 0.5) if side < 12 else (1 if is_planar else 2) if side < 40 else 0.3 + is_planar
+        self.spend(2e-3 * factor)
+        return super().forward(x)
+
+
+def test_each_size_among_the_examples_gets_the_plan_that_is_fastest_for_it(clock):
+    model = BySize(clock)
+    small, middling, large = (randn(2, 4, side, side) for side in (8, 20, 64))
+    with torch.no_grad():
+        result = ks.speed_up(model, (small,), examples=[(large,), (middling,), (randn(2, 4, 60, 60),)])
+        assert [part.details["example_elements"] for part in result.parts] == [
+            x.numel() for x in (large, middling, small)
+        ]
+        result.save("plan.json")
+        planned = ks.apply(ks.load("plan.json"), model)
+        assert [runs_the_plan(planned, x) for x in (small, middling, large)] == [True, False, True]
+
+
+def test_examples_that_are_no_tuples_are_refused():
+    with pytest.raises(ks.KernelscopeError, match="examples"):
+        ks.speed_up(torch.relu, (randn(3),), examples=[randn(3)])
+
+
+@pytest.mark.slow
+def test_a_runtime_gets_the_whole_call_or_else_its_largest_modules(clock, monkeypatch):
+    monkeypatch.setenv("KERNELSCOPE_RUNTIMES", "onnxruntime")
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)).eval(), randn(4, 16)
+    model[1].forward = lambda x: (clock.spend(2e-3), x.tanh())[1]  # a graph spends none of this
+
+    def ranked(x):
+        return model(x).topk(3).values
+
+    with torch.no_grad():
+        for fn, kind in ((model, "on_runtime"), (ranked, "modules_on_runtime")):
+            result = ks.speed_up(fn, (x,))
+            assert [step["step"] for step in result.details["plan"]["steps"]] == [kind]
+            assert result.details["memory_bytes"] is None
+            assert runs_the_plan(ks.apply(result, fn), randn(3, 16))
+
+
+def test_a_runtime_that_is_missing_is_listed_with_its_command(clock, monkeypatch):
+    monkeypatch.setenv("KERNELSCOPE_RUNTIMES", "openvino")
+    monkeypatch.setattr(runtimes, "installed_version", lambda runtime: None)
+    with torch.no_grad():
+        result = ks.speed_up(Convolution(clock), (randn(2, 4, 8, 8),))
+    assert "kernelscope[openvino]" in result.details["not_tried"]["OpenVINO"]

@@ -6,6 +6,7 @@ import random
 import threading
 from contextlib import nullcontext
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.nn.utils import prune
 import kernelscope as ks
 from kernelscope.call.call import Call
 from kernelscope.optimize.late_proof import prove
-from kernelscope.plans import edits, guard, pieces, steps, writes
+from kernelscope.plans import edits, graphs, guard, pieces, steps, writes
 from kernelscope.plans.plan import KINDS, Step
 from kernelscope.plans.signature import Signature
 from kernelscope.results.values import Named
@@ -82,6 +83,13 @@ STEPS = {
     edits.checkpoint: {"model": MODEL, "names": ["stem", "mlp", "head"]},
     edits.checkpoint_runs: {"model": MODEL, "name": "stem", "runs": [(0, 2), (2, 4)]},
     edits.with_optimizer: {"optimizer": Named("self.optimizer"), "kind": "fused"},
+    graphs.on_runtime: {"runtime": "openvino", "version": version("openvino"), "varying": [[0, 3], [0, 1]]},
+    edits.modules_on_runtime: {
+        "model": MODEL,
+        "names": {"stem": [[0, 3]]},
+        "runtime": "onnxruntime",
+        "version": version("onnxruntime"),
+    },
     steps.with_own_kernels: {},
     steps.repairing_strides: {},
     steps.with_attention: {"backend": "MATH"},
@@ -96,7 +104,7 @@ STEPS = {
     steps.only_at_shapes: {"shapes": [(5, 3, 4, 6), (5, 6)], "otherwise": Named("")},
 }
 FOR_TRAINING = (edits.checkpoint, edits.checkpoint_runs, edits.with_optimizer)
-COMPILING = (steps.compiled, edits.compiled_model)
+COMPILING = (steps.compiled, edits.compiled_model, graphs.on_runtime, edits.modules_on_runtime)
 
 
 def test_every_kind_of_step_has_a_history():

@@ -36,6 +36,10 @@ class Call:
     def with_keywords(self, **keywords: Any) -> "Call":
         return Call(self.fn, self.args, self.kwargs | keywords)
 
+    def elements(self) -> int:
+        """In all its tensors, and at least 1."""
+        return max(1, sum(tensor.numel() for tensor in self.tensors()))
+
     def argument_names(self) -> list[str]:
         """The function's own name for each positional argument."""
         known = signature(self.fn)
@@ -74,6 +78,12 @@ def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
     return Call(fn, tuple(args), dict(kwargs or {}))
+
+
+def further_calls(fn: Callable[..., Any], examples: Any, kwargs: Mapping[str, Any] | None) -> list[Call]:
+    if not isinstance(examples, list | tuple | None) or not all(isinstance(e, list | tuple) for e in examples or ()):
+        raise UsageError("examples must be a list of tuples of arguments, such as [(x,), (y,)].")
+    return [as_call(fn, args, kwargs) for args in examples or ()]
 
 
 def name_of(fn: Callable[..., Any]) -> str:

@@ -1,12 +1,14 @@
 """`apply`: a callable that follows the plan of a result where it was proved, and is the bare model everywhere else."""
 
+import math
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
 from importlib import import_module
+from itertools import takewhile
 from types import MethodType
 from typing import Any
 
@@ -52,6 +54,11 @@ class PlanUsage:
     reasons: dict[str, int]
 
 
+def _guard_of(saved: Mapping[str, Any]) -> Guard | None:
+    steps = list(map(Step.loaded, saved["steps"]))
+    return Guard(steps, Signature(**saved["signature"])) if saved["signature"] else None
+
+
 class Planned:
     """What `apply` gives for a function. Several threads may call it at once."""
 
@@ -59,8 +66,9 @@ class Planned:
         self.__wrapped__, self.__name__, self.__signature__ = fn, name_of(fn), signature(fn)
         self._saved, self._steps = saved, [Step.loaded(step) for step in saved["steps"]]
         self._defaults = {name: decode(value) for name, value in saved["defaults"].items()}
-        self._guards = [Guard(self._steps, Signature(**saved["signature"]))] if saved["signature"] else []
+        self._guards = [guard] if (guard := _guard_of(saved)) else []
         self._late_proofs = 0 if self._guards or not self._steps else MAX_LATE_PROOFS
+        self._by_size = [(elements, _guard_of(plan)) for elements, plan in saved.get("by_size", ())]
         # Without a default, a setting that was seen to fail at other shapes has nothing to fall back on.
         self._bare = build([step for step in self._steps if step.kind == "only_at_shapes"], fn, {}, ())
         self._reason = NO_STEP
@@ -70,7 +78,8 @@ class Planned:
         return Planned, (self._saved, self.__wrapped__)
 
     def __repr__(self) -> str:
-        return f"<{self.__name__} with {', '.join(step.kind for step in self._steps) or 'no change'}>"
+        steps = [*self._steps, *(step for _, guard in self._by_size if guard for step in guard.plan)]
+        return f"<{self.__name__} with {', '.join(dict.fromkeys(step.kind for step in steps)) or 'no change'}>"
 
     @property
     def plan_usage(self) -> PlanUsage:
@@ -98,10 +107,18 @@ class Planned:
         dropped = {name for name in spelt_out if f"kwargs[{name!r}]" not in proved.arguments}
         return Call(call.fn, args, {name: value for name, value in given.items() if name not in dropped})
 
+    def _guards_for(self, call: Call) -> Iterable[Guard]:
+        """Of plans for several examples, the nearest in size comes first. One that gained nothing ends the list."""
+        if not self._by_size:
+            return self._guards
+        size = call.elements()
+        nearest = sorted(self._by_size, key=lambda pair: abs(math.log(pair[0] / size)))
+        return filter(None, takewhile(bool, (guard for _, guard in nearest)))
+
     def _choose(self, call: Call) -> Call | str:
         """The planned call, or why there is none."""
         reason = self._reason
-        for guard in self._guards:
+        for guard in self._guards_for(call):
             own = self._as_proved(call, guard.signature)
             if not isinstance(found := guard.planned(own), str):
                 return Call(found, own.args, own.kwargs)
@@ -122,7 +139,7 @@ class Planned:
             return str(error).rstrip(".")
         if not (plan := result.details.get("plan")):
             return f"the plan was saved without a signature, and fails its proof: {result.summary}"
-        self._guards.append(Guard(list(map(Step.loaded, plan["steps"])), Signature(**plan["signature"])))
+        self._guards += filter(None, [_guard_of(plan)])
         return ""
 
     def _count(self, reason: str) -> None:
@@ -208,28 +225,43 @@ def _refuse_another_model(saved: Mapping[str, Any], fn: Function) -> None:
             raise UsageError(f"This plan is for {facts['text']}, and {name} {other}. {again}")
 
 
+def plan_details(result: Result) -> dict[str, Any]:
+    """Those of the result itself, or of its one part that has a plan. With several examples, those of the largest."""
+    if not isinstance(result, Result):
+        raise UsageError(f"Give a result and then the function, not a {type(result).__name__} first.")
+    planning = [part for part in (result, *result.parts) if "plan" in part.details]
+    if not planning:
+        raise UsageError(f"A result of {result.investigation} has no plan. ks.tune, ks.fit and ks.speed_up make one.")
+    if len(planning) > 1 and result.investigation != "speed_up":
+        raise UsageError(f"This result has {len(planning)} plans. Give one of its parts.")
+    if planning[0].details["plan"] is None:
+        raise UsageError(f"This result has no plan. {planning[0].summary}")
+    return planning[0].details
+
+
+def saved_plan(result: Result, fn: Function) -> Mapping[str, Any]:
+    """In today's form. One that is damaged, or is for another model, is refused."""
+    details = plan_details(result)
+    as_call(fn, (), None)
+    try:
+        saved = migrated(details, fn)
+        _refuse_another_model(saved, fn)
+        if result.investigation == "speed_up" and result.parts:
+            planned = (part.details for part in result.parts if part.details.get("plan"))
+            saved = {**saved, "by_size": [(each["example_elements"], each["plan"]) for each in planned]}
+        Planned(saved, fn)
+    except UsageError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"The plan in this result is damaged: {shorten(repr(error))}.") from None
+    return saved
+
+
 def apply(result: Result, fn: Callable[..., Any]) -> Callable[..., Any]:
     """A new callable that follows the plan of `tune`, `fit`, `speed_up` or `investigate`. For a module it is a module.
 
     A call for which the plan was not proved goes to `fn` itself, and `plan_usage` says how many did, and why. `fn` and
     its model are never changed. A plan is data, so a loaded result will do, and no code in it is run.
     """
-    if not isinstance(result, Result):
-        raise UsageError(f"apply takes a result and then the function, not a {type(result).__name__} first.")
-    as_call(fn, (), None)
-    planning = [part for part in (result, *result.parts) if "plan" in part.details]
-    if not planning:
-        raise UsageError(f"A result of {result.investigation} has no plan. ks.tune, ks.fit and ks.speed_up make one.")
-    if len(planning) > 1:
-        raise UsageError(f"This result has {len(planning)} plans. Give one of its parts.")
-    if planning[0].details["plan"] is None:
-        raise UsageError(f"This result has no plan. {planning[0].summary}")
-    try:
-        saved = migrated(planning[0].details, fn)
-        _refuse_another_model(saved, fn)
-        planned = Planned(saved, fn)
-    except UsageError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"The plan in this result is damaged: {shorten(repr(error))}.") from None
+    planned = Planned(saved_plan(result, fn), fn)
     return planned_module(planned) if isinstance(fn, nn.Module) else planned

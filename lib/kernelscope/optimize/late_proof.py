@@ -26,6 +26,6 @@ def _proved(changed: Changed, budget: int | None, full: Examination, small: Exam
 
 def prove(plan: Sequence[Step], call: Call, budget: int | None = None) -> Result:
     """It has the plan with its signature, or its summary says why not."""
-    changed = Changed((Change("the plan", steps=tuple(plan), is_lossy=any(s.kind == "in_bfloat16" for s in plan)),))
+    changed = Changed((Change("the plan", steps=tuple(plan), is_lossy=any(step.loses_precision for step in plan)),))
     allowance = allowance_of(DEFAULT_MAX_SECONDS)
     return on_an_input_that_runs(call, name_of(call.fn), allowance, lambda *both: _proved(changed, budget, *both))

@@ -20,6 +20,7 @@ from kernelscope.engine.verdict import OF_VALUES, Verdict, of_lost_probe
 from kernelscope.optimize.effects import other_effects, reads_of
 from kernelscope.optimize.other_sizes import SizeSeries, free_dimensions
 from kernelscope.optimize.proved_plan import Proof, SizeFailure
+from kernelscope.plans.runtimes import OutsideTheProof
 from kernelscope.plans.signature import Reads
 from kernelscope.profile.changed_call import Change, Changed, OtherInput
 from kernelscope.results.finding import Untested
@@ -33,6 +34,9 @@ SLOW_SECONDS = 1
 
 # Of the time that is left, the proofs at other sizes may take this share.
 SIZES_SHARE = 0.6
+
+# Compiled code that declines a size is no failure. torch names its stance, and a graph raises this class.
+NEEDS_OTHER_CODE = ("recompile", OutsideTheProof.__name__)
 
 SECOND_INPUT = "on a second input"
 
@@ -187,7 +191,7 @@ class Proofs:
             proof.failures = [
                 SizeFailure(f"at size {size:,} in {each.words(subject)}, {self.objection(verdict)}", verdict)
                 for each, size, verdict in series.failures
-                if not (changed.is_compiled and "recompile" in verdict.detail)  # torch names its stance
+                if not (changed.is_compiled and any(name in verdict.detail for name in NEEDS_OTHER_CODE))
             ]
         proof.is_cut_short = False
 

@@ -25,6 +25,15 @@ UNCHECKED = (
 )
 
 
+class PlanWithExample(dict[str, Any]):
+    """A plan as it is saved. Until then it holds the arguments that it was made for, which an export needs."""
+
+    example: tuple[Sequence[Any], Mapping[str, Any]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class SizeFailure(NamedTuple):
     """At another size than the example's."""
 
@@ -43,6 +52,14 @@ class Proof:
     ranges: dict[Axes, Range] = field(default_factory=dict)
     failures: list[SizeFailure] = field(default_factory=list)
     is_cut_short: bool = True
+
+    @property
+    def steps(self) -> list[Step]:
+        """Each that compiles is held to the graphs that were judged."""
+        return [
+            Step(KINDS[step.kind], **step.settings | {"graphs": self.graphs}) if step.is_compiled else step
+            for step in self.changed.plan
+        ]
 
     @property
     def wrong_answer(self) -> SizeFailure | None:
@@ -82,10 +99,7 @@ class Proof:
         self, call: Call, notes: Sequence[str] = (), *, defaults: Mapping[str, Any] = {}, budget: int | None = None
     ) -> dict[str, Any]:
         """docs/format.md describes them. `defaults` are the values that stood in for required keywords."""
-        plan = [
-            Step(KINDS[step.kind], **step.settings | {"graphs": self.graphs}) if step.is_compiled else step
-            for step in self.changed.plan
-        ]
+        plan = self.steps
         signature, own = self.signature(call) if plan else None, named_in(walk(Call(call.fn, (), {})))
         saved = {
             "steps": [step.saved() for step in plan],
@@ -96,6 +110,8 @@ class Proof:
             "budget_bytes": budget,
             "elements": elements_at_once(plan, call.tensors()),
         }
+        saved = PlanWithExample(saved)
+        saved.example = None if budget else (call.args, call.kwargs)  # with a budget they may be huge
         if not signature:
             return {"plan": saved, "code": "", "conditions": ""}
         conditions, guard = signature.sentence(call), _shapes_guard(signature, call, has_default=not defaults)
@@ -103,8 +119,13 @@ class Proof:
         return {"plan": saved, "code": code, "conditions": conditions}
 
 
-def _shapes_guard(signature: Signature, call: Call, *, has_default: bool) -> Step:
+def proved_shapes(signature: Signature, call: Call) -> list[tuple[int | str, ...]]:
+    """Of each tensor among the arguments, with the keywords in the order of their names."""
     proved = {id(tensor): signature.shapes[path] for path, tensor in Arguments(call).tensors.items()}
     tensors = Call(call.fn, call.args, dict(sorted(call.kwargs.items()))).tensors()
-    shapes = [tuple(proved.get(id(tensor)) or tensor.shape) for tensor in tensors]
+    return [tuple(proved.get(id(tensor)) or tensor.shape) for tensor in tensors]
+
+
+def _shapes_guard(signature: Signature, call: Call, *, has_default: bool) -> Step:
+    shapes = proved_shapes(signature, call)
     return Step(only_at_shapes, shapes=shapes, otherwise=Named("") if has_default else None, sizes=signature.sizes)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from kernelscope.call.call import Call, name_of
-from kernelscope.plans import clones, edits, graphs, pieces, runtimes, steps, tracing
+from kernelscope.plans import clones, edits, graphs, known_ops, loader, pieces, runtimes, steps, tracing
 from kernelscope.plans.plan import Step, in_layers
 from kernelscope.quantities import join_words
 from kernelscope.results.values import Named, Unsaved, encode
@@ -34,14 +34,17 @@ def _defined(statement: ast.stmt) -> list[str]:
 
 @cache
 def _statements() -> list[tuple[ast.stmt, str]]:
-    source = "\n".join(map(inspect.getsource, (clones, steps, pieces, runtimes, tracing, graphs, edits)))
+    source = "\n".join(
+        map(inspect.getsource, (clones, steps, pieces, runtimes, known_ops, tracing, graphs, edits, loader))
+    )
     lines = [line.partition("  # type: ignore")[0] for line in source.splitlines()]
     own = (each for each in ast.parse(source).body if not str(getattr(each, "module", "")).startswith(__package__))
     return [(each, "\n".join(lines[each.lineno - 1 : each.end_lineno])) for each in own]
 
 
-def _definitions(kinds: Iterable[str]) -> str:
-    needed, imports, chosen = {"types", *kinds}, set[str](), list[str]()
+def definitions(names: Iterable[str]) -> str:
+    """The code of these functions and of all that they use, under its imports."""
+    needed, imports, chosen = set(names), set[str](), list[str]()
     for statement, text in reversed(_statements()):  # each needs only what stands above it
         if needed.intersection(_defined(statement)):
             needed |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
@@ -51,7 +54,11 @@ def _definitions(kinds: Iterable[str]) -> str:
                 imports |= {f"{start}import {ast.unparse(alias)}" for alias, name in pairs if name in needed}
             else:
                 chosen.insert(0, text)
-    body = "\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])
+    return "\n\n".join(["\n".join(sorted(imports, key=lambda text: (text.startswith("from"), text))), *chosen])
+
+
+def _steps_in_a_function(kinds: Iterable[str]) -> str:
+    body = definitions(["types", *kinds])
     note, last = '"""Inside a function, these take none of your names."""', "return types.SimpleNamespace(**locals())"
     body = f"{note}\n{body}\n\n{last}"
     return f"import torch\n\n\ndef make_{STEPS}():\n{textwrap.indent(body, '    ')}\n\n\n{STEPS} = make_{STEPS}()"
@@ -118,4 +125,4 @@ def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str]) -> str:
     first = [f"# {row}" for comment in comments for row in textwrap.wrap(comment, WIDTH)]
     kinds = [*(step.kind for step in plan), *("on_clones" for step in plan if step.is_edit)]
     last = [_statement(layer, RESULT if index else function, function, passed) for index, layer in enumerate(layers)]
-    return "\n".join([*first, _definitions(kinds), *last, ""])
+    return "\n".join([*first, _steps_in_a_function(kinds), *last, ""])

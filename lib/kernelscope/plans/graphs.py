@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelscope.plans.clones import Function
-from kernelscope.plans.runtimes import OutsideTheProof, RunGraph, check_version, open_graph
+from kernelscope.plans.runtimes import OutsideTheProof, RunGraph, as_array, check_version, open_graph
 from kernelscope.plans.steps import COMPILED_GRAPHS, FALLBACK
 from kernelscope.plans.tracing import Traced, flattened, is_graph_value, trace_call
 
@@ -46,7 +46,7 @@ def judged_trace(
 ) -> Traced:
     """It must be one of the `graphs`, unless it is yet to be judged."""
     check_version(runtime, version)
-    form, traced = form_of(leaves, structure, varying), trace_call(fn, leaves, structure, varying)
+    form, traced = form_of(leaves, structure, varying), trace_call(fn, leaves, structure, varying, runtime != "torch")
     digest = hashlib.sha256(repr((traced.digest, form, runtime, precision)).encode()).hexdigest()[:16]
     if graphs is not None and digest not in graphs:
         raise OutsideTheProof("the call takes another way through the code than the one that was judged")
@@ -83,13 +83,7 @@ def on_runtime(fn: Function, **how: Any) -> Function:
         known, traced, run = opened[0]
         if form != known:
             raise OutsideTheProof("the arguments are not like those that the graph was made for")
-        # NumPy's own view would leave the user's tensor unable to grow.
-        arrays = [
-            leaf.detach().clone(memory_format=torch.contiguous_format).numpy()
-            for leaf in leaves
-            if torch.is_tensor(leaf)
-        ]
-        results = iter(run(arrays))
+        results = iter(run([as_array(leaf) for leaf in leaves if torch.is_tensor(leaf)]))
         outputs = [torch.from_numpy(next(results)) if leaf is Tensor else leaf for leaf in traced.outputs]
         return pytree.tree_unflatten(outputs, traced.structure)
 

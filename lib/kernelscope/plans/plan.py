@@ -25,13 +25,13 @@ KINDS: dict[str, Callable[..., Any]] = {
         edits.checkpoint,
         edits.checkpoint_runs,
         edits.with_optimizer,
-        graphs.on_runtime,
         steps.with_own_kernels,
         steps.repairing_strides,
         steps.with_attention,
         steps.with_inputs,
         steps.in_bfloat16,
         steps.with_contiguous_outputs,
+        graphs.on_runtime,
         pieces.split,
         pieces.sorted_by_length,
         steps.without_autograd,
@@ -73,6 +73,10 @@ class Step:
     @property
     def is_on_a_runtime(self) -> bool:
         return self.kind in ("on_runtime", "modules_on_runtime")
+
+    @property
+    def loses_precision(self) -> bool:
+        return self.kind == "in_bfloat16" or self.settings.get("precision", "float32") != "float32"
 
     @property
     def copies_weights(self) -> bool:

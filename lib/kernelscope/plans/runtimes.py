@@ -1,19 +1,21 @@
-"""Running an ONNX graph on ONNX Runtime or OpenVINO, with NumPy alone.
+"""Running an ONNX graph on ONNX Runtime or OpenVINO with NumPy alone, or a TorchScript graph on torch.
 
 The code that a user pastes and the loader of an export are cut from this file.
 """
 
 import ctypes
 import importlib
+import io
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 
-RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "TorchScript"}
 
 # OpenVINO computes with 32-bit integers, whatever the graph says.
 LARGEST_INTEGER = 2**31 - 1
@@ -31,7 +33,7 @@ def import_runtime(runtime: str) -> Any:
         raise ValueError(f"{runtime!r} is not a runtime that this version knows")
     if runtime == "onnxruntime":
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    elif runtime not in sys.modules:
+    elif runtime == "openvino" and runtime not in sys.modules:
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return importlib.import_module(runtime)
 
@@ -60,9 +62,9 @@ def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }
-    compiled = core.compile_model(core.read_model(graph), "CPU", settings)
-    names = [next(name for name in each.names if name.startswith("input_")) for each in compiled.inputs]
-    used, idle = [int(name.removeprefix("input_")) for name in names], [compiled.create_infer_request()]
+    model = core.compile_model(core.read_model(graph), "CPU", settings)
+    names = [next(name for name in each.names if name.startswith("input_")) for each in model.inputs]
+    used, idle = [int(name.removeprefix("input_")) for name in names], [model.create_infer_request()]
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         for array in arrays:
@@ -71,12 +73,29 @@ def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
         try:
             request = idle.pop()
         except IndexError:  # other threads have them all
-            request = compiled.create_infer_request()
+            request = model.create_infer_request()
         outputs = list(request.infer([arrays[index] for index in used], share_inputs=True).to_tuple())
         idle.append(request)
         return outputs
 
     return run
+
+
+def on_torchscript(graph: bytes | str) -> RunGraph:
+    library = import_runtime("torch")
+    with warnings.catch_warnings(action="ignore"):
+        module = library.jit.load(io.BytesIO(graph) if isinstance(graph, bytes) else graph)
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        with library.no_grad(), library.jit.optimized_execution(False):  # or it would stall, and run other code
+            return [output.numpy() for output in module(*map(library.tensor, arrays))]
+
+    return run
+
+
+def as_array(value: Any) -> Any:
+    """A tensor is copied, since NumPy's view of it would leave it unable to grow."""
+    return numpy.asarray(value.detach().clone().numpy() if hasattr(value, "detach") else value, order="C")
 
 
 def is_finite(array: Any) -> bool:
@@ -91,7 +110,10 @@ def keep_in_a_fork(run: RunGraph, owner: int) -> None:
 
 def open_graph(graph: bytes | str, assumptions: Sequence[str], runtime: str, precision: str, threads: int) -> RunGraph:
     """The graph's last output says which of its `assumptions` hold. Where one does not, there is no answer."""
-    run = on_openvino(graph, threads, precision) if runtime == "openvino" else on_onnxruntime(graph, threads)
+    if runtime == "torch":
+        run = on_torchscript(graph)
+    else:
+        run = on_openvino(graph, threads, precision) if runtime == "openvino" else on_onnxruntime(graph, threads)
 
     def checked(arrays: Sequence[Any]) -> list[Any]:
         # The runtimes do not pass a NaN on as torch does.

@@ -1,4 +1,4 @@
-"""Tracing a call into an ONNX graph that checks, each time it runs, all that the trace has built in.
+"""Tracing a call into a graph that checks, each time it runs, all that the trace has built in.
 
 A trace keeps whatever Python has read from a tensor: a size, a value, the way taken at a branch. Each such reading
 becomes an assumption, which the graph computes anew. The code that a user pastes is cut from this file.
@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import io
 import os
+import re
 import threading
 import traceback
 import warnings
@@ -17,8 +18,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from kernelscope.plans.clones import Function, is_of_the_system
+from kernelscope.plans.known_ops import Conditions, conditions, is_integer, overflow_conditions
 from kernelscope.plans.runtimes import OutsideTheProof
 
 GRAPH_DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
@@ -78,8 +81,9 @@ def calling_line() -> str:
 class Assumptions(torch.overrides.TorchFunctionMode):
     """A tensor that an op takes, and that the trace does not record it as taking, has been built in."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_onnx: bool) -> None:
         super().__init__()
+        self.is_for_onnx, self.versions = is_for_onnx, WeakTensorKeyDictionary()
         self.held, self.texts, self.facts = [torch.tensor(True)], [""], list[Any]()
         self.weights: dict[Tensor, Tensor] = {}
 
@@ -116,21 +120,48 @@ class Assumptions(torch.overrides.TorchFunctionMode):
             return op(*args)
         if name == "data":  # the trace would lose sight of it
             return args[0].detach()
-        if op is nn.functional.embedding:  # torch raises, and a runtime may answer
-            self.assume((args[0] >= 0) & (args[0] < args[1].size(0)), f"the indices at {calling_line()} are in range")
+        if name == "multi_head_attention_forward" and self.is_for_onnx:  # the exporter builds its sizes in
+            for tensor in args[:2]:
+                self.assume_unchanged(torch._shape_as_tensor(tensor))
+        if name == "mT":  # the exporter does not know it
+            op, args = torch.transpose, (*args, -2, -1)
+        return self.run(name, op, args, kwargs)
+
+    def assume_all(self, name: str, found: Conditions) -> None:
+        for condition, words in found:
+            if condition is not True:
+                self.assume(torch.as_tensor(condition), f"{name.strip('_')} at {calling_line()} has {words}")
+
+    def refuse_stale(self, tensors: Sequence[Tensor]) -> None:
+        """An ONNX graph has values and no memory, so a write to one tensor does not reach its views."""
+        watched = [x for x in tensors if self.is_for_onnx and not x.is_inference()]
+        if any(self.versions.setdefault(x, x._version) != x._version for x in watched):
+            raise OutsideTheProof(f"{calling_line()} reads a tensor that was written through a view")
+
+    def run(self, name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self.refuse_stale(tensors)
+        # An op in place would destroy what its conditions are about.
+        before = (args[0].clone(), *args[1:]) if re.fullmatch(r"[a-z_]*[a-z]_|__i[a-z]+__", name) else args
         values = list(map(torch._C._get_value_trace, tensors))  # type: ignore[attr-defined]
         uses = [len(value.uses()) for value in values]
         output = op(*args, **kwargs)
         results = [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)]
-        for tensor, value, before in zip(tensors, values, uses, strict=True):
-            is_recorded = len(value.uses()) > before and (results or name == "__setitem__")
-            if not (is_recorded or any(result is tensor for result in results)):
+        results += args[:1] if name == "__setitem__" else []
+        for tensor, value, count in zip(tensors, values, uses, strict=True):
+            if not ((len(value.uses()) > count and results) or any(result is tensor for result in results)):
                 self.assume_unchanged(tensor)
+        self.versions.update({result: result._version for result in results if not result.is_inference()})
+        if results and self.is_for_onnx:
+            self.assume_all(name, conditions(name, op, before, kwargs))
+            if is_integer(output):
+                self.assume_all(name, overflow_conditions(name, before, kwargs, output.dtype))
         return output
 
 
-def trace_call(fn: Function, leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]]) -> Traced:
+def trace_call(
+    fn: Function, leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]], is_for_onnx: bool
+) -> Traced:
     """`varying` has, for each tensor among the leaves of the arguments, the dimensions whose size may change."""
     found: dict[str, Any] = {}
 
@@ -140,9 +171,10 @@ def trace_call(fn: Function, leaves: list[Any], structure: Any, varying: Sequenc
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             given, versions = iter(tensors), [tensor._version for tensor in tensors]
             args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
-            with Assumptions() as assumptions:
+            with Assumptions(is_for_onnx) as assumptions:
                 output = fn(*args, **kwargs)
             outputs, found["structure"] = pytree.tree_flatten(output)
+            assumptions.refuse_stale([leaf for leaf in outputs if torch.is_tensor(leaf)])
             if versions != [tensor._version for tensor in tensors]:
                 raise OutsideTheProof("it writes to an input")
             if odd := [leaf for leaf in outputs if not is_graph_value(leaf)]:
@@ -154,13 +186,12 @@ def trace_call(fn: Function, leaves: list[Any], structure: Any, varying: Sequenc
 
     names, file = [f"input_{index}" for index in range(len(varying))], io.BytesIO()
     with TRACING_LOCK, warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-        torch.onnx.export(
-            Flat().eval(),
-            tuple(leaf.detach().clone() for leaf in leaves if torch.is_tensor(leaf)),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
-            opset_version=20,
-            input_names=names,
-            dynamic_axes={name: list(dims) for name, dims in zip(names, varying, strict=True)},
-        )
+        module, example = Flat().eval(), tuple(leaf.detach().clone() for leaf in leaves if torch.is_tensor(leaf))
+        if is_for_onnx:
+            axes = {name: list(dims) for name, dims in zip(names, varying, strict=True)}
+            torch.onnx.export(
+                module, example, file, dynamo=False, opset_version=20, input_names=names, dynamic_axes=axes
+            )  # type: ignore[arg-type]
+        else:
+            torch.jit.save(torch.jit.trace(module, example, check_trace=False), file)  # type: ignore[no-untyped-call]
     return Traced(file.getvalue(), **found)

@@ -69,7 +69,7 @@ def on_an_input_that_runs(
     def from_smaller_inputs(walked: Subject, runner: Runner) -> list[Result]:
         def work_on(small: Examination) -> list[Result]:
             behavior = asdict(small.subject.behavior)
-            seconds = small.runner.run_seconds * _elements(call) / _elements(small.subject.call)
+            seconds = small.runner.run_seconds * call.elements() / small.subject.call.elements()
             return [work(Examination(walked.knowing(**behavior), replace(runner, run_seconds=seconds), name), small)]
 
         for smaller in _smaller(call):
@@ -82,10 +82,6 @@ def on_an_input_that_runs(
         return [replace(not_checked(reason, name, "fit"), summary="No plan.")]
 
     return examined(call, work=lambda full: [work(full, full)], if_too_large=from_smaller_inputs)[0]
-
-
-def _elements(call: Call) -> int:
-    return max(1, sum(tensor.numel() for tensor in call.tensors()))
 
 
 def _cut(lengths: Mapping[tuple[bool, int], int], tensor: Tensor) -> Tensor:

@@ -91,6 +91,7 @@ class Ranking:
     def _row(self, trial: Trial) -> dict[str, Any]:
         given, cost, ratio = self.trials.given.cost, trial.cost, self._ratio(trial)
         assert given
+        is_measured = cost and not trial.changed.is_on_a_runtime  # its memory is not torch's
         return {
             "change": trial.name,
             "line": self._line(trial),
@@ -101,8 +102,8 @@ class Ranking:
             "verdict": ratio.verdict if ratio else None,
             "seconds": trial.seconds if cost else None,
             "difference": self.trials.proofs.differences.get(trial.changed),
-            "weight_bytes": cost.held_bytes if cost else None,
-            "memory_bytes": cost.peak_bytes - given.peak_bytes + cost.held_bytes if cost else None,
+            "weight_bytes": cost.held_bytes if cost and is_measured else None,
+            "memory_bytes": cost.peak_bytes - given.peak_bytes + cost.held_bytes if cost and is_measured else None,
             "setup_seconds": cost.setup_seconds if cost else None,
             "lossy": trial.changed.is_lossy,
         }
@@ -196,12 +197,15 @@ class Ranking:
             )
         change = plan["memory_bytes"]
         memory = f"{format_bytes(abs(change))} {'more' if change > 0 else 'less'}" if change else "no more"
+        cost = f"That takes {memory} memory"
+        if change is None:
+            cost = "That takes a copy of the weights, memory that was not measured"
         setup = "no time to set up"
         if calls := plan["calls_to_repay"]:
             setup = f"{format_seconds(plan['setup_seconds'])} once, which {plural(calls, 'call')} will repay"
         sentences = [
             f"{start} It is {self._gain(best)}.",
-            f"That takes {memory} memory, and {setup}.",
+            f"{cost}, and {setup}.",
             *self._notes(best),
             plan["conditions"],
         ]

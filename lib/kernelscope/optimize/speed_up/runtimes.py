@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from kernelscope.call.subject import Subject
 from kernelscope.call.transformers import is_idle_hook
@@ -33,13 +32,16 @@ from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 
 VARIABLE = "KERNELSCOPE_RUNTIMES"
 
+# The quicker to start comes first, so the other must be clearly faster to take its place.
+ON_ONNX = ("onnxruntime", "openvino")
+
 # An ONNX graph holds at most 2 GiB. Each trial keeps a copy of the weights, and makes several more on the way.
 MAX_WEIGHT_BYTES = 2**30
 
 # Entering a runtime and checking its inputs takes about half of this.
 MIN_SECONDS = 100e-6
 
-# Each module gets a graph and threads of its own. So only a few are taken, each with at least this share of the weights.
+# Each module gets a graph and threads of its own. So few are taken, each with at least this share of the weights.
 MAX_MODULES, MIN_WEIGHT_SHARE = 12, 0.04
 
 # A loop such as `generate` would be unrolled, for the example's number of rounds alone.
@@ -53,17 +55,17 @@ Varying = list[list[int]]
 
 
 def chosen_runtimes() -> list[str]:
-    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").split() or list(RUNTIMES)
-    if not {*words} <= {*RUNTIMES, "none"}:
-        known = join_words([*RUNTIMES, "none"])
+    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").split() or ON_ONNX
+    if not {*words} <= {*ON_ONNX, "none"}:
+        known = join_words([*ON_ONNX, "none"])
         raise UsageError(f"{VARIABLE} is {shorten(repr(os.environ[VARIABLE]))}. Its words can be {known}.")
-    return [runtime for runtime in RUNTIMES if runtime in words]
+    return [runtime for runtime in ON_ONNX if runtime in words]
 
 
-def _installed_version(runtime: str) -> str | None:
-    """Without importing it. torch's exporter needs onnx too."""
+def installed_version(runtime: str) -> str | None:
+    """Without importing it. torch's exporter to ONNX needs onnx too."""
     with suppress(metadata.PackageNotFoundError):
-        return metadata.version("onnx") and metadata.version(runtime)
+        return metadata.version("onnx" if runtime in ON_ONNX else runtime) and metadata.version(runtime)
     return None
 
 
@@ -123,7 +125,7 @@ def _of_the_function(subject: Subject, cuts: Sequence[Cut]) -> Varying | None:
 
 
 def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, dict[str, Varying]]:
-    least = MIN_WEIGHT_SHARE * sum(weight.values.nbytes for weight in subject.with_role("parameter"))
+    least = MIN_WEIGHT_SHARE * _all_weight_bytes(subject)
     parts = [part for part in parts_of(subject.reached) if _weight_bytes(part.module) >= least]
     parts = [part for part in parts if not (_has_hooks(part.module) or isinstance(part.module, nn.Embedding))]
     calls, found, taken = _watch_calls(subject, cuts, parts), dict[Named, dict[str, Varying]](), list[nn.Module]()
@@ -132,10 +134,39 @@ def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, d
         is_inside = any(part.module is inner for module in taken for inner in module.modules())
         if first and varying and not is_inside and len(taken) < MAX_MODULES:
             with suppress(OutsideTheProof, RuntimeError, TypeError), subject.fresh(exactly=True):
-                trace_call(part.module.forward, *first, varying)
+                trace_call(part.module.forward, *first, varying, is_for_onnx=True)
                 found.setdefault(part.model, {})[part.path] = varying
                 taken.append(part.module)
     return found
+
+
+def _found(trials: Trials, probe: Callable[[Subject, Sequence[Cut]], Any], seconds: float = 0) -> Any:
+    cuts = [Cut(each.axes, each.other) for each in trials.proofs.free_dimensions() if each.other]
+    runs = 2 + 2 * len(cuts)
+    return trials.runner.run(partial(probe, trials.subject, cuts), runs=runs, seconds=seconds, confirm=False).value
+
+
+def varying_of_the_call(trials: Trials) -> Varying | None:
+    """None if a graph cannot take its arguments."""
+    return _found(trials, _of_the_function)  # type: ignore[no-any-return]
+
+
+def _all_weight_bytes(subject: Subject) -> int:
+    return sum(weight.values.nbytes for weight in subject.with_role("parameter"))
+
+
+def why_no_graph(subject: Subject) -> str:
+    behavior = subject.behavior
+    reasons = {
+        "only the code for CPUs is used.": is_gpu(subject.device),
+        f"this needs torch {COMPILED_CALLS_SINCE} or later.": not has_torch(COMPILED_CALLS_SINCE),
+        "the call is compiled already.": subject.is_compiled,
+        "the call draws random numbers, as dropout does in training mode.": behavior.draws
+        or behavior.draws_outside_torch,
+        "the call runs under autocast.": torch.is_autocast_enabled("cpu"),
+        f"the weights take over {format_bytes(MAX_WEIGHT_BYTES)}.": _all_weight_bytes(subject) > MAX_WEIGHT_BYTES,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), "")
 
 
 class Runtimes:
@@ -143,28 +174,24 @@ class Runtimes:
 
     def __init__(self, catalogue: Catalogue, trials: Trials) -> None:
         self.catalogue, self.trials, self.subject = catalogue, trials, catalogue.subject
-        self.weight_bytes = sum(weight.values.nbytes for weight in self.subject.with_role("parameter"))
+        self.weight_bytes = _all_weight_bytes(self.subject)
         self.versions: dict[str, str] = {}
         for runtime in chosen_runtimes():
-            if not (reason := self._why_not()) and (version := _installed_version(runtime)):
+            if not (reason := self._why_not()) and (version := installed_version(runtime)):
                 self.versions[runtime] = version
             else:
                 missing = f"it is not installed. Run: pip install 'kernelscope[{runtime}]'"
                 catalogue.not_tried[RUNTIMES[runtime]] = reason or missing
 
     def _why_not(self) -> str:
-        subject, catalogue, behavior = self.subject, self.catalogue, self.subject.behavior
-        reasons = {
-            "only its code for CPUs is used.": is_gpu(subject.device),
-            f"this needs torch {COMPILED_CALLS_SINCE} or later.": not has_torch(COMPILED_CALLS_SINCE),
-            "the call is compiled already.": subject.is_compiled,
-            USES_GRADIENTS: not catalogue.may_copy_weights or (torch.is_grad_enabled() and not catalogue.inference),
-            "the call draws random numbers, and it would draw others.": behavior.draws or behavior.draws_outside_torch,
-            "the call runs under autocast.": torch.is_autocast_enabled("cpu"),
-            f"the weights take over {format_bytes(MAX_WEIGHT_BYTES)}.": self.weight_bytes > MAX_WEIGHT_BYTES,
-            f"a call takes only {format_seconds(catalogue.cost.seconds)}.": catalogue.cost.seconds < MIN_SECONDS,
-        }
-        return next((reason for reason, applies in reasons.items() if applies), "")
+        catalogue = self.catalogue
+        if not catalogue.may_copy_weights:
+            return USES_GRADIENTS
+        if torch.is_grad_enabled() and not catalogue.inference:
+            return "gradients are on. Wrap the call in torch.no_grad()."
+        if catalogue.cost.seconds < MIN_SECONDS:
+            return f"a call takes only {format_seconds(catalogue.cost.seconds)}."
+        return why_no_graph(self.subject)
 
     @property
     def seconds(self) -> float:
@@ -175,29 +202,26 @@ class Runtimes:
     def _repeats(self) -> int:
         return self.catalogue.repeated_model[1] if self.catalogue.repeated_model else 1
 
-    def _found(self, probe: Any, seconds: float) -> Any:
-        cuts = [Cut(each.axes, each.other) for each in self.trials.proofs.free_dimensions() if each.other]
-        probe = partial(probe, self.subject, cuts)
-        return self.trials.runner.run(probe, runs=2 + 2 * len(cuts), seconds=seconds, confirm=False).value
-
     @cached_property
     def _whole(self) -> Varying | None:
         has_hooks = any(
             _has_hooks(nn.Sequential(each)) for each in self.catalogue.named.values() if isinstance(each, nn.Module)
         )
         is_possible = not (has_hooks or self.subject.behavior.keeps_state) and self._repeats <= MAX_REPEATS
-        return self._found(_of_the_function, 0) if is_possible else None
+        return varying_of_the_call(self.trials) if is_possible else None
 
     @cached_property
     def _modules(self) -> dict[Named, dict[str, Varying]]:
-        return self._found(_largest_that_export, 4 * self.seconds) or {}
+        return _found(self.trials, _largest_that_export, 4 * self.seconds) or {}
 
-    def changes(self, runtime: str, **how: Any) -> Iterator[Change]:
+    def changes(self, runtime: str, precision: str = "float32") -> Iterator[Change]:
         """For the whole call, and then for its modules. Those are sought only if the second change is asked for."""
-        how, name = {"runtime": runtime, "version": self.versions[runtime], **how}, RUNTIMES[runtime]
+        how: dict[str, Any] = {"runtime": runtime, "version": self.versions[runtime], "precision": precision}
+        is_lossy = precision != "float32"
+        name, inference = RUNTIMES[runtime] + f" in {precision}" * is_lossy, self.catalogue.inference
         if self._whole:
             yield Change(
-                name, COMPILER, (Step(graphs.on_runtime, varying=self._whole, **how), *self.catalogue.inference)
+                name, COMPILER, (Step(graphs.on_runtime, varying=self._whole, **how), *inference), is_lossy=is_lossy
             )
         if not self._modules:
             self.catalogue.not_tried[f"{name} for single modules"] = (
@@ -207,4 +231,4 @@ class Runtimes:
         steps = [Step(edits.modules_on_runtime, model=model, names=own, **how) for model, own in self._modules.items()]
         parts = [f"{model.name}.{path}".rstrip(".") for model, own in self._modules.items() for path in own]
         which = parts[0] if len(parts) == 1 else plural(len(parts), "module")
-        yield Change(f"{name} for {which}", COMPILER, (*steps, *self.catalogue.inference))
+        yield Change(f"{name} for {which}", COMPILER, (*steps, *inference), is_lossy=is_lossy)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from kernelscope.call.call import as_call, name_of
+from kernelscope.call.call import Call, as_call, further_calls, name_of
 from kernelscope.checks.batch.check import BatchCheck
 from kernelscope.checks.compile import toolchain
 from kernelscope.checks.compile.check import FIRST_START_SECONDS, START_SECONDS
@@ -16,6 +16,7 @@ from kernelscope.measure.race import own_cores_are_free
 from kernelscope.measure.statistics import NOISE_FLOOR, rounds_needed
 from kernelscope.optimize.search import SettingSearch
 from kernelscope.optimize.speed_up.catalogue import CHUNKS, COMPILER, LEFT_TO_THE_COMPILER, Catalogue
+from kernelscope.optimize.speed_up.examples import for_each_size
 from kernelscope.optimize.speed_up.layouts import INPUT, WEIGHTS
 from kernelscope.optimize.speed_up.ranking import Ranking
 from kernelscope.optimize.speed_up.runtimes import Runtimes, chosen_runtimes
@@ -29,6 +30,7 @@ from kernelscope.profile.layouts.trace import Trace, traced
 from kernelscope.quantities import join_words
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
+from kernelscope.worker.runner import Allowance
 
 DEFAULT_MAX_SECONDS = 280
 
@@ -53,6 +55,7 @@ def speed_up(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     *,
+    examples: Sequence[Sequence[Any]] | None = None,
     lossy: bool = False,
     max_seconds: float | None = None,
     name: str | None = None,
@@ -62,6 +65,9 @@ def speed_up(
     `ks.apply(result, fn)` follows the plan, and `result.code` is the same in plain torch. With `lossy`, bfloat16 is
     tried too, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
     `torch.no_grad()`.
+
+    `examples` has further tuples of arguments, each with the same `kwargs`. Those that one plan does not serve get
+    plans of their own, which are the result's `parts`.
 
     Findings: `denormals`, `slow_first_call`, `slow_layout`, `threads_hurt` and `keeps_graph`. `details` has `change`,
     `gain`, `gain_interval`, `lossy_gain`, `memory_bytes`, `setup_seconds`, `calls_to_repay`, `not_tried` and `shares`.
@@ -74,7 +80,10 @@ def speed_up(
     def work(examination: Examination) -> Result:
         return replace(try_changes(examination, traced(examination)[1], lossy=lossy), investigation="speed_up")
 
-    return examine_working_call(call, name or name_of(fn), allowance, work, investigation="speed_up")
+    def search(example: Call, share: Allowance) -> Result:
+        return examine_working_call(example, name or name_of(fn), share, work, investigation="speed_up")
+
+    return for_each_size([call, *further_calls(fn, examples, kwargs)], allowance, search)
 
 
 def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
@@ -130,11 +139,13 @@ class _SpeedUp:
         for runtime in runtimes.versions:
             self._try_runtime(runtimes, runtime, in_torch)
         self._compile(catalogue, in_torch)
-        exact, further = self.leader, [self._with(change, self.leader) for change in catalogue.lossy()]
-        if self.leader.changed.is_on_a_runtime and lossy:  # autocast does not reach into it
-            further = [self._with(change, in_torch) for change in catalogue.lossy()]
+        exact = self.leader
+        base = in_torch if lossy and exact.changed.is_on_a_runtime else exact  # autocast does not reach into a runtime
+        further = [self._with(change, base) for change in catalogue.lossy()]
         if lossy:
             trials.advance(further, "it was asked for")
+            if "openvino" in runtimes.versions:
+                self._try_runtime(runtimes, "openvino", in_torch, "bfloat16")
         self._confirm(exact)
         if not lossy:
             self._time_what_is_not_allowed(further)
@@ -189,9 +200,9 @@ class _SpeedUp:
         trials.was_cut_short = was_cut_short
         return trials.tried.get(proposal) if proposal else None
 
-    def _try_runtime(self, runtimes: Runtimes, runtime: str, base: Trial) -> None:
+    def _try_runtime(self, runtimes: Runtimes, runtime: str, base: Trial, precision: str = "float32") -> None:
         """On the whole call, and only if that fails on its modules."""
-        proposals = (self._with(change, base) for change in runtimes.changes(runtime))
+        proposals = (self._with(change, base) for change in runtimes.changes(runtime, precision))
         while trial := self._try_if_there_is_time(RUNTIMES[runtime], partial(next, proposals, None), runtimes.seconds):
             if not trial.objection:
                 return

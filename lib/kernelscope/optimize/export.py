@@ -1,0 +1,211 @@
+"""`export`: a plan frozen into a graph with its own weights, proved again, and written to a folder."""
+
+import runpy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from kernelscope.call.call import Call, as_call, name_of, signature
+from kernelscope.call.subject import Subject
+from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
+from kernelscope.errors import UsageError
+from kernelscope.files import PathLike
+from kernelscope.measure.statistics import NOISE_FLOOR
+from kernelscope.optimize.apply import plan_details, saved_plan
+from kernelscope.optimize.export_folder import LOADER, check_folder, loader_code, write_folder
+from kernelscope.optimize.proved_plan import proved_shapes
+from kernelscope.optimize.speed_up.batches import PADDING_NOTE
+from kernelscope.optimize.speed_up.runtimes import chosen_runtimes, installed_version, varying_of_the_call, why_no_graph
+from kernelscope.optimize.speed_up.speed_up import DEFAULT_MAX_SECONDS
+from kernelscope.optimize.trials import USUAL_PATIENCE, Trial, Trials
+from kernelscope.plans import graphs
+from kernelscope.plans.loader import Tree
+from kernelscope.plans.models import named_in
+from kernelscope.plans.plan import Step, build
+from kernelscope.plans.runtimes import RUNTIMES
+from kernelscope.plans.tracing import flattened
+from kernelscope.profile.changed_call import Change, Changed, PaddedOutputs
+from kernelscope.results import storage
+from kernelscope.results.result import Result
+
+# The loader does these around the graph.
+IN_PIECES = ("split", "sorted_by_length")
+AROUND = (*IN_PIECES, "with_threads")
+
+# A trace records what these do. ONNX's runtimes choose layouts and fold norms for themselves. The other steps need
+# a compiler, kernelscope or gradients, and are left out.
+IN_ANY_GRAPH = ("with_keyword", "with_attribute")
+IN_TORCHSCRIPT = (
+    "with_weights",
+    "folding_norms",
+    "split_modules",
+    "with_inputs",
+    "in_bfloat16",
+    "with_contiguous_outputs",
+)
+
+
+def tree_of(value: Any, shapes: Iterator[Any] | None = None) -> Tree:
+    """Of the arguments, whose tensors have these `shapes`, or else of the outputs."""
+    if isinstance(value, Tensor):
+        return ["tensor", shapes and {"dtype": str(value.dtype).removeprefix("torch."), "shape": next(shapes)}]
+    if hasattr(value, "_asdict") and not shapes:
+        return ["namedtuple", tree_of(value._asdict())[1]]
+    if isinstance(value, list | tuple):
+        return ["list" if isinstance(value, list) else "tuple", [tree_of(part, shapes) for part in value]]
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        kind = "dict" if shapes or type(value) is dict else "outputs"
+        return [kind, {name: tree_of(part, shapes) for name, part in value.items()}]
+    if not graphs.is_graph_value(value):
+        raise UsageError(f"an export cannot take or return this {type(value).__name__}")
+    return ["constant", value]
+
+
+def _described_arguments(call: Call, shapes: Sequence[Any]) -> dict[str, Any]:
+    known, names = signature(call.fn), call.argument_names()
+    later = [
+        each.name for each in (known.parameters.values() if known else ()) if each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    given = dict(zip(names, call.args, strict=True)) | dict(sorted(call.kwargs.items()))
+    return {
+        "parameters": list(dict.fromkeys([*names, *later])),
+        "positional": len(names),
+        "arguments": tree_of(given, iter(shapes))[1],
+    }
+
+
+def _frozen(subject: Subject, plan: Sequence[Step]) -> tuple[bytes, dict[str, Any]]:
+    """The graph that was judged, which is that of the first piece, and what the loader must know of it."""
+    place, found = [step.kind for step in plan].index("on_runtime"), list[Any]()
+    with subject.fresh(exactly=True) as fresh, torch.no_grad():
+        call = fresh.call
+        inside = build(plan[:place], call.fn, named_in(subject.reached), (*call.args, *call.kwargs.values()))
+
+        def trace_once(*args: Any, **kwargs: Any) -> Any:
+            found[:] = found or [graphs.judged_trace(inside, *flattened(args, kwargs), **plan[place].settings)]
+            return inside(*args, **kwargs)
+
+        output = build(plan[place + 1 :], trace_once, {}, ())(*call.args, **call.kwargs)
+    leaves = [isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(output)]
+    return found[0].graph, {"assumptions": found[0].assumptions, "outputs": tree_of(output), "leaves": leaves}
+
+
+def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -> Iterator[Changed]:
+    """A plan on a runtime stays on it. Any other is tried in TorchScript, and on each runtime that is installed."""
+    if not (varying := varying_of_the_call(trials)):
+        raise UsageError("its arguments must be CPU tensors of float32, integers or bools, or plain numbers and text")
+    own = next((step.settings for step in plan if step.kind == "on_runtime"), {})
+    others = [] if details["plan"]["budget_bytes"] else chosen_runtimes()  # their memory cannot be measured
+    sorting = next((step.settings for step in plan if step.kind == "sorted_by_length"), None)
+    padded = PaddedOutputs(sorting["mask"], tuple(sorting["outputs"])) if sorting and details.get("lossy") else None
+    for runtime in [own["runtime"]] if own else [*others, "torch"]:
+        if version := installed_version(runtime):
+            kinds = (*AROUND, *IN_ANY_GRAPH, *(IN_TORCHSCRIPT if runtime == "torch" else ()))
+            how = {"runtime": runtime, "version": version, "precision": own.get("precision", "float32")}
+            steps = (*(step for step in plan if step.kind in kinds), Step(graphs.on_runtime, varying=varying, **how))
+            is_lossy = any(step.loses_precision for step in steps)
+            yield Changed((Change(RUNTIMES[runtime], steps=steps, is_lossy=is_lossy, padded=padded),))
+        elif own:
+            raise UsageError(f"its plan needs {RUNTIMES[runtime]}. Run: pip install 'kernelscope[{runtime}]'")
+
+
+def _fastest(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -> Trial:
+    if reason := why_no_graph(trials.subject):
+        raise UsageError(reason)
+    with trials.running():
+        trials.measure(trials.given)
+        trials.advance(_candidates(trials, plan, details), "it can be frozen")
+        if trials.leader:
+            trials.proofs.proof(trials.leader.changed)
+            trials.confirm(trials.leader, patience=USUAL_PATIENCE)
+    if not trials.leader:
+        reasons = [f"on {trial.name}, {trial.objection}" for trial in trials.tried.values() if trial.objection]
+        raise UsageError("; ".join(reasons) or trials.runner.allowance.shortfall())
+    return trials.leader
+
+
+def _notes(name: str, trial: Trial, conditions: str, difference: float) -> list[str]:
+    speed = f"On the example it was {trial.ratio.against('torch')}." if trial.ratio else "It was not timed."
+    notes = [
+        f"{name} on {trial.name}. {conditions}",
+        f"{speed} Its outputs differed by {difference:.2g} of the largest.",
+    ]
+    return [*notes, PADDING_NOTE] if any(change.padded for change in trial.changed.changes) else notes
+
+
+def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: Examination) -> Result:
+    trials, call = Trials(examination, margin=NOISE_FLOOR), examination.subject.call
+    best = _fastest(trials, plan, plan_details(result))
+    proof = trials.proofs.known_proof(best.changed)
+    proved, settings = proof.signature(call), next(step.settings for step in proof.steps if step.kind == "on_runtime")
+    probe = partial(_frozen, examination.subject, proof.steps)
+    outcome = examination.runner.run(probe, runs=3, seconds=examination.runner.allowance.left, confirm=False)
+    if not outcome.value:
+        raise UsageError(outcome.message)
+    (graph, of_the_graph), runtime = outcome.value, settings["runtime"]
+    conditions, difference = proved.sentence(call), trials.proofs.differences.get(best.changed, 0)
+    pieces = next((step for step in proof.steps if step.kind in IN_PIECES), None)
+    notes, graph_name = (
+        _notes(examination.name, best, conditions, difference),
+        "graph.pt" if runtime == "torch" else "graph.onnx",
+    )
+    needed = dict.fromkeys(["numpy", f"{runtime}=={settings['version']}", *(["torch"] if pieces else [])])
+    files = {
+        graph_name: graph,
+        LOADER: loader_code(notes, pieces).encode(),
+        "requirements.txt": "".join(f"{line}\n" for line in needed).encode(),
+        "search.json": storage.to_json(result).encode(),
+    }
+    ratio = best.ratio
+    gain = ratio and {"gain": 1 / ratio.ratio, "gain_interval": [1 / ratio.high, 1 / ratio.low]}
+    manifest = {
+        **{name: settings[name] for name in ("runtime", "version", "precision")},
+        "threads": best.changed.threads,
+        "graph": graph_name,
+        **_described_arguments(call, proved_shapes(proved, call)),
+        "sizes": proved.sizes,
+        "conditions": conditions,
+        **of_the_graph,
+        "evidence": {"difference": difference, "were_cores_busy": trials.was_busy, **(gain or {})},
+    }
+    return examination.result("export", "", decided=True, details={"folder": write_folder(folder, files, manifest)})
+
+
+def export(
+    result: Result,
+    fn: Callable[..., Any],
+    folder: PathLike,
+    *,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    max_seconds: float | None = None,
+) -> Callable[..., Any]:
+    """Freeze the plan of a result, with a copy of the weights, into a folder that runs without kernelscope.
+
+    The frozen call is proved again, without gradients, and the loaded callable is returned. It raises a ValueError for
+    a call outside the proof. A result that was loaded from a file has no example, so give `args` or `kwargs` too.
+    """
+    plan = [Step.loaded(step) for step in saved_plan(result, fn)["steps"]]
+    example = (
+        getattr(plan_details(result)["plan"], "example", None) if args is None and not kwargs else (args or (), kwargs)
+    )
+    if not example:
+        raise UsageError(
+            "This result does not hold its example. Give one too: ks.export(result, fn, folder, args=(x,))."
+        )
+    call, allowance, name = as_call(fn, *example), allowance_of(max_seconds, DEFAULT_MAX_SECONDS), name_of(fn)
+    check_folder(folder)
+    try:
+        with torch.no_grad():
+            done = examine_working_call(
+                call, name, allowance, partial(_write, result, plan, folder), investigation="export"
+            )
+        if "folder" not in done.details:
+            raise UsageError(done.headline)
+    except UsageError as error:
+        raise UsageError(f"{name} was not exported: {str(error).rstrip('.')}.") from None
+    return runpy.run_path(str(done.details["folder"] / LOADER))["load"]()  # type: ignore[no-any-return]

@@ -1,0 +1,170 @@
+"""A graph gives torch's answer, or says that it has none. Each case is right on its example and wrong if unguarded."""
+
+from importlib.metadata import version
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import kernelscope as ks
+from kernelscope.plans import edits, graphs
+from kernelscope.plans.plan import Step
+from kernelscope.plans.runtimes import OutsideTheProof
+from planning import MODEL, network, proved, runs_the_plan
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+RUNTIMES = ["onnxruntime", "openvino"]
+
+POSITIVE, COUNTS = torch.linspace(0.1, 1, 24).view(4, 6), torch.arange(24).view(4, 6) % 4 + 1
+TABLE = torch.linspace(-1, 1, 30).view(10, 3)
+ATTENTION = nn.MultiheadAttention(6, 2).eval()
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def on(runtime, fn, varying=((),), **how):
+    return graphs.on_runtime(fn, runtime=runtime, version=version(runtime), varying=varying, **how)
+
+
+def scaled_through_a_view(x):
+    result = x + 0
+    result.view(-1).mul_((x.sum() > 100) + 1)
+    return result
+
+
+def added_in_place(x):
+    result = x.flatten() * 2
+    result += 1
+    result[:3] = 0
+    return result.relu_()
+
+
+FENCED = {
+    "a branch on values": (lambda x: x * 2 if x.sum() > 0 else x, POSITIVE, -POSITIVE),
+    "a value read into Python": (lambda x: x * x.max().item(), POSITIVE, POSITIVE * 2),
+    "a size read into Python": (lambda x: x / int(x.shape[0]), POSITIVE, POSITIVE[:3]),
+    "a loop over a size": (lambda x: sum(x[i] for i in range(len(x))), POSITIVE, POSITIVE.repeat(2, 1)),
+    "a branch on a size": (lambda x: x + 1 if x.size(0) < 7 else x, POSITIVE, POSITIVE.repeat(2, 1)),
+    "sizes that the exporter builds in": (lambda x: ATTENTION(x, x, x)[0], POSITIVE, POSITIVE.repeat(2, 1)),
+    "a negative dividend": (lambda x: x // 3, COUNTS, -COUNTS),
+    "a large dividend": (lambda x: torch.div(x, 3, rounding_mode="trunc"), COUNTS, COUNTS + 2**25),
+    "a product of over 32 bits": (lambda x: x * 1000 * 100003, COUNTS, COUNTS * 100),
+    "an input of over 32 bits": (lambda x: x.flip(0), COUNTS, COUNTS + 2**40),
+    "bytes that wrap": (lambda x: x + 200, COUNTS.byte(), COUNTS.byte() * 50),
+    "a cast of a large float": (lambda x: x.long(), POSITIVE, POSITIVE * 1e11),
+    "an index out of range": (lambda x: TABLE[x], COUNTS, COUNTS + 20),
+    "an index after an ellipsis": (lambda x: TABLE[None, ..., x - 2], COUNTS, COUNTS + 1),
+    "a negative token": (lambda x: functional.embedding(x, TABLE), COUNTS, -COUNTS),
+    "a negative index_select": (lambda x: TABLE.index_select(index=x.flatten(), dim=0), COUNTS, -COUNTS),
+    "a NaN before a relu": (lambda x: x.sqrt().relu(), POSITIVE, -POSITIVE),
+    "a NaN made in place": (lambda x: (x + 0).log_().clamp(-1, 1), POSITIVE + 1, -POSITIVE),
+    "zero by zero": (lambda x: (x / x.sum()).relu(), POSITIVE, POSITIVE * 0),
+    "a NaN in the input": (lambda x: x.relu(), POSITIVE, POSITIVE * torch.nan),
+    "an empty input": (lambda x: x.amax(0), POSITIVE, POSITIVE[:0]),
+}
+
+
+@pytest.mark.parametrize(("fn", "example", "other"), FENCED.values(), ids=FENCED)
+def test_a_graph_has_no_answer_where_it_could_be_wrong(fn, example, other):
+    graph = on("openvino", fn, [[0]])
+    torch.testing.assert_close(graph(example), fn(example))
+    with pytest.raises(OutsideTheProof):
+        graph(other)
+
+
+REFUSED = {
+    "ties": lambda x: x.topk(3).indices,
+    "repeated indices": lambda x: torch.zeros(6, 6).index_add(0, x[:, 0].long(), x),
+    "small values": torch.log1p,
+    "a floored float": lambda x: x // 0.3,
+    "a write through a view": scaled_through_a_view,
+    "a write to the input": lambda x: x.mul_(2) + 1,
+    "NumPy": lambda x: torch.tensor(x.numpy() * 2),
+}
+
+
+@pytest.mark.parametrize("fn", REFUSED.values(), ids=REFUSED)
+def test_a_call_that_a_graph_may_compute_otherwise_gets_none(fn):
+    with pytest.raises(OutsideTheProof):
+        on("onnxruntime", fn)(POSITIVE.clone())
+
+
+@pytest.mark.parametrize("runtime", [*RUNTIMES, "torch"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        added_in_place,
+        lambda x: x[x > 0.5],
+        lambda x: x.view(x.size(0) // 2, -1) + torch.arange(x.size(0) // 2)[:, None],
+    ],
+    ids=["in place", "a mask", "arithmetic on sizes"],
+)
+def test_a_graph_follows_other_values_and_sizes(runtime, fn):
+    graph = on(runtime, fn, [[0]])
+    for x in (POSITIVE, torch.randn(10, 6)):
+        torch.testing.assert_close(graph(x), fn(x))
+
+
+def test_openvino_keeps_float32_on_a_processor_with_bfloat16():
+    model, x = nn.Linear(256, 256), torch.randn(8, 256)
+    exact = x.double() @ model.weight.double().T + model.bias
+    assert (on("openvino", model)(x) - exact).abs().max() < 1e-5
+
+
+def step_on(runtime, function=graphs.on_runtime, **settings):
+    return Step(function, runtime=runtime, version=version(runtime), **settings)
+
+
+@pytest.mark.slow
+def test_a_runtime_that_lowers_the_precision_unasked_fails_the_proof(monkeypatch):
+    real = graphs.open_graph
+
+    def lowered(*settings):
+        run = real(*settings)
+        return lambda arrays: [torch.tensor(each).bfloat16().float().numpy() for each in run(arrays)]
+
+    model, x, step = network(), torch.randn(4, 3, 8, 8), step_on("onnxruntime", varying=[[0]])
+    assert proved(model, (x,), step).details["plan"]
+    monkeypatch.setattr(graphs, "open_graph", lowered)
+    assert proved(model, (x,), step).details["plan"] is None
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.layer(x) if x.mean() > 0 else -self.layer(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_plan_runs_in_torch_where_its_graph_does_not_hold(runtime):
+    model = Branching().eval()
+    result = proved(model, (POSITIVE,), step_on(runtime, varying=[[0]]))
+    planned = ks.apply(result, model)
+    assert not runs_the_plan(planned, -POSITIVE)  # the first call, which takes the branch that was not judged
+    assert runs_the_plan(planned, POSITIVE[:3])
+    assert not runs_the_plan(planned, -POSITIVE)
+    pasted = {"model": model}
+    exec(result.code, pasted)
+    for x in (POSITIVE, -POSITIVE):
+        torch.testing.assert_close(pasted["planned"](x), model(x))
+    # This process now holds the runtime's threads, which a worker does not inherit.
+    assert proved(model, (POSITIVE,), step_on(runtime, varying=[[0]])).details["plan"]
+
+
+@pytest.mark.slow
+def test_a_module_runs_on_a_runtime_inside_python_that_does_not_export():
+    model = Branching().eval()
+    step = step_on("onnxruntime", edits.modules_on_runtime, model=MODEL, names={"layer": [[0]]})
+    planned = ks.apply(proved(model, (POSITIVE,), step), model)
+    assert runs_the_plan(planned, POSITIVE)
+    assert runs_the_plan(planned, -POSITIVE)
