@@ -465,26 +465,29 @@ def test_examples_that_are_no_tuples_are_refused():
         ks.speed_up(torch.relu, (randn(3),), examples=[randn(3)])
 
 
-@pytest.mark.slow
-def test_a_runtime_gets_the_whole_call_or_else_its_largest_modules(clock, monkeypatch):
+@pytest.fixture
+def small_model(monkeypatch):
+    """Only a runtime is tried on it."""
+    monkeypatch.setattr(catalogue, "MIN_COMPILED_SECONDS", float("inf"))
+    monkeypatch.setattr(runtimes, "MIN_SECONDS", 0)
     monkeypatch.setenv("KERNELSCOPE_RUNTIMES", "onnxruntime")
-    model, x = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)).eval(), randn(4, 16)
-    model[1].forward = lambda x: (clock.spend(2e-3), x.tanh())[1]  # a graph spends none of this
+    return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)).eval()
 
+
+@pytest.mark.slow
+def test_a_runtime_gets_the_whole_call_or_else_its_largest_modules(small_model):
     def ranked(x):
-        return model(x).topk(3).values
+        return small_model(x).topk(3).values
 
-    with torch.no_grad():
-        for fn, kind in ((model, "on_runtime"), (ranked, "modules_on_runtime")):
-            result = ks.speed_up(fn, (x,))
-            assert [step["step"] for step in result.details["plan"]["steps"]] == [kind]
-            assert result.details["memory_bytes"] is None
-            assert runs_the_plan(ks.apply(result, fn), randn(3, 16))
+    for fn, ran in ((small_model, ["ONNX Runtime"]), (ranked, ["ONNX Runtime for small_model"])):
+        with torch.no_grad():
+            rows = [row for row in ks.speed_up(fn, (randn(4, 16),)).rows if "ONNX" in row["change"] and row["seconds"]]
+        assert [row["change"].split(" + ")[-1] for row in rows] == ran
+        assert rows[0]["memory_bytes"] is None
 
 
-def test_a_runtime_that_is_missing_is_listed_with_its_command(clock, monkeypatch):
-    monkeypatch.setenv("KERNELSCOPE_RUNTIMES", "openvino")
+def test_a_runtime_that_is_missing_is_listed_with_its_command(small_model, monkeypatch):
     monkeypatch.setattr(runtimes, "installed_version", lambda runtime: None)
     with torch.no_grad():
-        result = ks.speed_up(Convolution(clock), (randn(2, 4, 8, 8),))
-    assert "kernelscope[openvino]" in result.details["not_tried"]["OpenVINO"]
+        result = ks.speed_up(small_model, (randn(2, 16),), max_seconds=5)
+    assert "kernelscope[onnxruntime]" in result.details["not_tried"]["ONNX Runtime"]

@@ -27,7 +27,7 @@ from kernelscope.plans.loader import Tree
 from kernelscope.plans.models import named_in
 from kernelscope.plans.plan import Step, build
 from kernelscope.plans.runtimes import RUNTIMES
-from kernelscope.plans.tracing import flattened
+from kernelscope.plans.tracing import flattened, is_graph_value
 from kernelscope.profile.changed_call import Change, Changed, PaddedOutputs
 from kernelscope.results import storage
 from kernelscope.results.result import Result
@@ -60,7 +60,7 @@ def tree_of(value: Any, shapes: Iterator[Any] | None = None) -> Tree:
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
         kind = "dict" if shapes or type(value) is dict else "outputs"
         return [kind, {name: tree_of(part, shapes) for name, part in value.items()}]
-    if not graphs.is_graph_value(value):
+    if not is_graph_value(value):
         raise UsageError(f"an export cannot take or return this {type(value).__name__}")
     return ["constant", value]
 

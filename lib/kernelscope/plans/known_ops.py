@@ -106,7 +106,8 @@ def conditions(name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Conditi
     """What must hold of the op's arguments. Each is a tensor or a bool, with words that follow `has`."""
     if (name := known_name(name)) in ALWAYS_SAFE:
         return
-    first, *rest = (*args, *(kwargs[key] for key in KEYWORD_ORDER if key in kwargs))
+    given: list[Any] = [*args, *(kwargs[key] for key in KEYWORD_ORDER if key in kwargs)]
+    first, *rest = given
     if name in INDEXING:
         yield from index_conditions(name, first, rest)
     elif name in FLOORING or kwargs.get("rounding_mode"):

@@ -38,7 +38,7 @@ def rebuilt(tree: Tree, tensors: Iterator[Any]) -> Any:
         return (list if kind == "list" else tuple)(rebuilt(part, tensors) for part in held)
     parts = {name: rebuilt(part, tensors) for name, part in held.items()}
     if kind == "namedtuple":
-        return collections.namedtuple("Outputs", parts)(**parts)  # type: ignore[misc]
+        return collections.namedtuple("Outputs", parts)(**parts)
     return Outputs(parts) if kind == "outputs" else parts
 
 
@@ -85,7 +85,7 @@ def open_export(folder: Path, threads: int | None, in_pieces: Callable[[Any], An
     runtime, names, count = manifest["runtime"], list(manifest["arguments"]), manifest["positional"]
     check_version(runtime, manifest["version"])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = threads or manifest["threads"] or cores
+    threads = threads or manifest["threads"] or cores or 1
     run = open_graph(str(folder / manifest["graph"]), manifest["assumptions"], runtime, manifest["precision"], threads)
     arguments = ["dict", manifest["arguments"]]
 

@@ -63,7 +63,7 @@ def flattened(args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    state = torch._C._get_tracing_state()  # type: ignore[attr-defined]
+    state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
@@ -189,9 +189,8 @@ def trace_call(
         module, example = Flat().eval(), tuple(leaf.detach().clone() for leaf in leaves if torch.is_tensor(leaf))
         if is_for_onnx:
             axes = {name: list(dims) for name, dims in zip(names, varying, strict=True)}
-            torch.onnx.export(
-                module, example, file, dynamo=False, opset_version=20, input_names=names, dynamic_axes=axes
-            )  # type: ignore[arg-type]
+            options: dict[str, Any] = {"f": file, "input_names": names, "dynamic_axes": axes}
+            torch.onnx.export(module, example, dynamo=False, opset_version=20, **options)
         else:
-            torch.jit.save(torch.jit.trace(module, example, check_trace=False), file)  # type: ignore[no-untyped-call]
+            torch.jit.save(torch.jit.trace(module, example, check_trace=False), file)
     return Traced(file.getvalue(), **found)

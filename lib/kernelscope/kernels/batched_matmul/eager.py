@@ -29,7 +29,8 @@ def learn(grain: int, beta: float, alpha: float, asked_grain: int | None, *tenso
         return None
     module.remember(grain, asked_grain, *tensors)
     repeat = module.repeat
-    return repeat(beta, alpha, asked_grain, *tensors)
+    result: Tensor | None = repeat(beta, alpha, asked_grain, *tensors)
+    return result
 
 
 @cache
