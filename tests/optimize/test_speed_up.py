@@ -491,3 +491,15 @@ def test_a_runtime_that_is_missing_is_listed_with_its_command(small_model, monke
     with torch.no_grad():
         result = ks.speed_up(small_model, (randn(2, 16),), max_seconds=5)
     assert "kernelscope[onnxruntime]" in result.details["not_tried"]["ONNX Runtime"]
+
+
+@pytest.mark.slow
+def test_int8_keeps_the_product_that_it_would_harm_in_float32(small_model):
+    """One feature is 1,000 times the others at the second product, so 8 bits leave nothing of those."""
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).eval()
+    with torch.no_grad():
+        model[0].bias[0], model[1].weight[:, 0] = 1000, 0
+        result = ks.speed_up(model, (randn(32, 64),), lossy=True)
+    errors = {row["change"].split(" + ")[-1]: row["difference"] for row in result.rows if "int8" in row["change"]}
+    assert errors["ONNX Runtime in int8"] > 0.05 > errors["ONNX Runtime in int8 but for 1 of 4 products"] > 1e-4
+    assert len(result.plot().axes) == 2

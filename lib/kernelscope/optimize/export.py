@@ -105,7 +105,8 @@ def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]
     for runtime in [own["runtime"]] if own else [*others, "torch"]:
         if version := installed_version(runtime):
             kinds = (*AROUND, *IN_ANY_GRAPH, *(IN_TORCHSCRIPT if runtime == "torch" else ()))
-            how = {"runtime": runtime, "version": version, "precision": own.get("precision", "float32")}
+            how = {"runtime": runtime, "version": version, "precision": "float32"}
+            how |= {name: own[name] for name in ("precision", "kept") if name in own}
             steps = (*(step for step in plan if step.kind in kinds), Step(graphs.on_runtime, varying=varying, **how))
             is_lossy = any(step.loses_precision for step in steps)
             yield Changed((Change(RUNTIMES[runtime], steps=steps, is_lossy=is_lossy, padded=padded),))

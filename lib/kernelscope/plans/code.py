@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from kernelscope.call.call import Call, name_of
-from kernelscope.plans import clones, edits, graphs, known_ops, loader, pieces, runtimes, steps, tracing
+from kernelscope.plans import clones, edits, graphs, int8, known_ops, loader, pieces, runtimes, steps, tracing
 from kernelscope.plans.plan import Step, in_layers
 from kernelscope.quantities import join_words
 from kernelscope.results.values import Named, Unsaved, encode
@@ -35,7 +35,7 @@ def _defined(statement: ast.stmt) -> list[str]:
 @cache
 def _statements() -> list[tuple[ast.stmt, str]]:
     source = "\n".join(
-        map(inspect.getsource, (clones, steps, pieces, runtimes, known_ops, tracing, graphs, edits, loader))
+        map(inspect.getsource, (clones, steps, pieces, runtimes, known_ops, tracing, int8, graphs, edits, loader))
     )
     lines = [line.partition("  # type: ignore")[0] for line in source.splitlines()]
     own = (each for each in ast.parse(source).body if not str(getattr(each, "module", "")).startswith(__package__))

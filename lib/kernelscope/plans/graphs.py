@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelscope.plans.clones import Function
+from kernelscope.plans.int8 import in_int8
 from kernelscope.plans.runtimes import OutsideTheProof, RunGraph, as_array, check_version, open_graph
 from kernelscope.plans.steps import COMPILED_GRAPHS, FALLBACK
 from kernelscope.plans.tracing import Traced, flattened, is_graph_value, trace_call
@@ -42,16 +43,17 @@ def judged_trace(
     version: str,
     varying: Sequence[Sequence[int]],
     precision: str = "float32",
+    kept: Sequence[int] = (),
     graphs: Iterable[str] | None = None,
 ) -> Traced:
-    """It must be one of the `graphs`, unless it is yet to be judged."""
+    """It must be one of the `graphs`, unless it is yet to be judged. In int8, the products `kept` are not."""
     check_version(runtime, version)
     form, traced = form_of(leaves, structure, varying), trace_call(fn, leaves, structure, varying, runtime != "torch")
-    digest = hashlib.sha256(repr((traced.digest, form, runtime, precision)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((traced.digest, form, runtime, precision, list(kept))).encode()).hexdigest()[:16]
     if graphs is not None and digest not in graphs:
         raise OutsideTheProof("the call takes another way through the code than the one that was judged")
     COMPILED_GRAPHS.add(digest)
-    return traced
+    return traced._replace(graph=in_int8(traced.graph, kept)) if precision == "int8" else traced
 
 
 def on_runtime(fn: Function, **how: Any) -> Function:

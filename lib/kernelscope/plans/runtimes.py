@@ -48,6 +48,7 @@ def on_onnxruntime(graph: bytes | str, threads: int) -> RunGraph:
     options = library.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would hinder torch's
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 sums would saturate on AVX2
     session = library.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     used = {each.name: int(each.name.removeprefix("input_")) for each in session.get_inputs()}
     return lambda arrays: session.run(None, {name: arrays[index] for name, index in used.items()})

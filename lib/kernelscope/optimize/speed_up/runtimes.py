@@ -21,9 +21,10 @@ from kernelscope.measure.devices import is_gpu
 from kernelscope.optimize.speed_up.catalogue import COMPILER, USES_GRADIENTS, Catalogue
 from kernelscope.optimize.trials import Trials
 from kernelscope.plans import edits, graphs
+from kernelscope.plans.int8 import most_harmed_first
 from kernelscope.plans.models import Part, parts_of
 from kernelscope.plans.plan import Step
-from kernelscope.plans.runtimes import RUNTIMES, OutsideTheProof
+from kernelscope.plans.runtimes import RUNTIMES, OutsideTheProof, as_array
 from kernelscope.plans.tracing import flattened, is_graph_value, trace_call
 from kernelscope.profile.changed_call import Change, OtherInput
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
@@ -122,6 +123,13 @@ def _watch_calls(subject: Subject, cuts: Sequence[Cut], parts: Sequence[Part]) -
 
 def _of_the_function(subject: Subject, cuts: Sequence[Cut]) -> Varying | None:
     return _watch_calls(subject, cuts, [])[None].varying
+
+
+def _products_by_harm(varying: Varying, subject: Subject, cuts: Sequence[Cut]) -> list[int]:
+    with subject.fresh(exactly=True) as fresh:
+        leaves, structure = flattened(fresh.call.args, fresh.call.kwargs)
+        traced = trace_call(fresh.call.fn, leaves, structure, varying, is_for_onnx=True)
+        return most_harmed_first(traced.graph, [as_array(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
 
 
 def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, dict[str, Varying]]:
@@ -232,3 +240,17 @@ class Runtimes:
         parts = [f"{model.name}.{path}".rstrip(".") for model, own in self._modules.items() for path in own]
         which = parts[0] if len(parts) == 1 else plural(len(parts), "module")
         yield Change(f"{name} for {which}", COMPILER, (*steps, *inference), is_lossy=is_lossy)
+
+    @cached_property
+    def products(self) -> list[int]:
+        """Those of the whole call that can run in int8, the most harmed first."""
+        if not (self._whole and "onnxruntime" in self.versions):
+            return []
+        return _found(self.trials, partial(_products_by_harm, self._whole), 2 * self.seconds) or []
+
+    def in_int8(self, kept: int) -> Change:
+        """With that many products left in float32."""
+        how = {"version": self.versions["onnxruntime"], "precision": "int8", "kept": sorted(self.products[:kept])}
+        step = Step(graphs.on_runtime, runtime="onnxruntime", varying=self._whole, **how)
+        name = "ONNX Runtime in int8" + f" but for {kept} of {len(self.products)} products" * bool(kept)
+        return Change(name, COMPILER, (step, *self.catalogue.inference), is_lossy=True)

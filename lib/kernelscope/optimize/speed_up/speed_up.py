@@ -46,6 +46,9 @@ WINNERS_PATIENCE = 12
 
 BATCH_CHECK_SHARE = 0.2
 
+# Each takes a trace, and a further one would move only a few products.
+INT8_TRIALS = 5
+
 # Another runtime takes the place of every change but these.
 AROUND_A_RUNTIME = {BATCH, CHUNKS, THREADS}
 
@@ -62,8 +65,8 @@ def speed_up(
 ) -> Result:
     """Try the well-known changes, alone and combined, and return the fastest plan that keeps the answer.
 
-    `ks.apply(result, fn)` follows the plan, and `result.code` is the same in plain torch. With `lossy`, bfloat16 is
-    tried too, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
+    `ks.apply(result, fn)` follows the plan, and `result.code` is the same in plain torch. With `lossy`, bfloat16 and
+    int8 are tried, and outputs may change at padded positions. The call keeps your grad mode, so wrap inference in
     `torch.no_grad()`.
 
     `examples` has further tuples of arguments, each with the same `kwargs`. Those that one plan does not serve get
@@ -146,6 +149,8 @@ class _SpeedUp:
             trials.advance(further, "it was asked for")
             if "openvino" in runtimes.versions:
                 self._try_runtime(runtimes, "openvino", in_torch, "bfloat16")
+            if trials.has_time(3 * runtimes.seconds) and runtimes.products:
+                self._try_int8(runtimes, in_torch)
         self._confirm(exact)
         if not lossy:
             self._time_what_is_not_allowed(further)
@@ -205,6 +210,17 @@ class _SpeedUp:
         proposals = (self._with(change, base) for change in runtimes.changes(runtime, precision))
         while trial := self._try_if_there_is_time(RUNTIMES[runtime], partial(next, proposals, None), runtimes.seconds):
             if not trial.objection:
+                return
+
+    def _try_int8(self, runtimes: Runtimes, base: Trial) -> None:
+        """A bisection for the fewest products that must stay in float32. It tries none first."""
+        too_few, enough, kept = -1, len(runtimes.products), 0
+        for _ in range(INT8_TRIALS):
+            changed = partial(self._with, runtimes.in_int8(kept), base)
+            if not (trial := self._try_if_there_is_time("int8", changed, runtimes.seconds)) or not trial.cost:
+                return
+            too_few, enough = (too_few, kept) if self.trials.is_right(trial) else (kept, enough)
+            if (kept := (too_few + enough) // 2) == too_few:
                 return
 
     def _compile(self, catalogue: Catalogue, base: Trial) -> None:

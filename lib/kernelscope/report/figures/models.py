@@ -15,6 +15,9 @@ from kernelscope.results.result import Result
 
 MAX_ROWS = 10
 
+# The height of the plot of speed against error, in lines of text.
+LOSS_LINES = 14
+
 
 def _draw_trace(result: Result, figure: FigureBase) -> None:
     axes, shares = figure.subplots(), dict(list(result.details["shares"].items())[:MAX_ROWS])
@@ -62,12 +65,36 @@ def _change_labels(result: Result) -> list[str]:
 def _change_lines(result: Result) -> int:
     """Every row is as tall as the tallest label, and a line more."""
     labels = _change_labels(result)
-    return len(labels) * max([3, *(label.count("\n") + 2 for label in labels)])
+    lines = len(labels) * max([3, *(label.count("\n") + 2 for label in labels)])
+    return lines + LOSS_LINES * bool(_with_a_loss(result))
+
+
+def _with_a_loss(result: Result) -> list[Row]:
+    """The changes that lose precision, if there are several to choose from."""
+    rows = [row for row in result.rows if row.get("lossy") and row.get("gain") and row.get("difference")]
+    return rows if len(rows) > 1 else []
+
+
+def _draw_losses(axes: Axes, rows: Sequence[Row], all_rows: Sequence[Row]) -> None:
+    """Each point has the number of its row above."""
+    for row in rows:
+        point, colour = (100 * row["difference"], row["gain"]), style.SERIES[not row["recommended"]][0]
+        axes.plot(*point, "o", color=colour)
+        if row in all_rows:
+            axes.annotate(f"{all_rows.index(row) + 1}", point, xytext=(5, 3), textcoords="offset points")
+    axes.set(xlabel="largest error, in % of the largest output", ylabel="speed over as given", xlim=(0, None))
 
 
 def _draw_changes(result: Result, figure: FigureBase) -> None:
     rows = _timed_changes(result)
-    _draw_gains(figure.subplots(), rows, _change_labels(result), [row["recommended"] for row in rows])
+    labels = _change_labels(result)
+    if losses := _with_a_loss(result):
+        axes, below = figure.subplots(2, height_ratios=[_change_lines(result) - LOSS_LINES, LOSS_LINES])
+        _draw_losses(below, losses, rows)
+        labels = [f"{number}. {label}" for number, label in enumerate(labels, 1)]
+    else:
+        axes = figure.subplots()
+    _draw_gains(axes, rows, labels, [row["recommended"] for row in rows])
 
 
 def _compared(result: Result) -> Sequence[Row]:
