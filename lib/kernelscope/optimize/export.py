@@ -2,6 +2,7 @@
 
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -161,8 +162,7 @@ def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: 
         "requirements.txt": "".join(f"{line}\n" for line in needed).encode(),
         "search.json": storage.to_json(result).encode(),
     }
-    ratio = best.ratio
-    gain = ratio and {"gain": 1 / ratio.ratio, "gain_interval": [1 / ratio.high, 1 / ratio.low]}
+    gain = best.ratio.inverse() if best.ratio and best.ratio.low else None  # without an interval it is no evidence
     manifest = {
         **{name: settings[name] for name in ("runtime", "version", "precision")},
         "threads": best.changed.threads,
@@ -171,7 +171,7 @@ def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: 
         "sizes": proved.sizes,
         "conditions": conditions,
         **of_the_graph,
-        "evidence": {"difference": difference, "were_cores_busy": trials.was_busy, **(gain or {})},
+        "evidence": {"difference": difference, "were_cores_busy": trials.was_busy, "gain": gain and asdict(gain)},
     }
     return examination.result("export", "", decided=True, details={"folder": write_folder(folder, files, manifest)})
 

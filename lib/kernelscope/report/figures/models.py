@@ -82,7 +82,9 @@ def _draw_losses(axes: Axes, rows: Sequence[Row], all_rows: Sequence[Row]) -> No
         axes.plot(*point, "o", color=colour)
         if row in all_rows:
             axes.annotate(f"{all_rows.index(row) + 1}", point, xytext=(5, 3), textcoords="offset points")
-    axes.set(xlabel="largest error, in % of the largest output", ylabel="speed over as given", xlim=(0, None))
+    axes.set(xlabel="error, as a share of the largest output", ylabel="times as fast", xscale="log")
+    axes.xaxis.set(major_formatter="{x:g}%", minor_formatter="")
+    axes.margins(0.15)
 
 
 def _draw_changes(result: Result, figure: FigureBase) -> None:
@@ -91,7 +93,7 @@ def _draw_changes(result: Result, figure: FigureBase) -> None:
     if losses := _with_a_loss(result):
         axes, below = figure.subplots(2, height_ratios=[_change_lines(result) - LOSS_LINES, LOSS_LINES])
         _draw_losses(below, losses, rows)
-        labels = [f"{number}. {label}" for number, label in enumerate(labels, 1)]
+        labels = [f"({number}) {label}" for number, label in enumerate(labels, 1)]
     else:
         axes = figure.subplots()
     _draw_gains(axes, rows, labels, [row["recommended"] for row in rows])
