@@ -66,6 +66,7 @@ def test_it_answers_at_other_sizes_and_in_kind(exported):
         (lambda ids, mask: (ids.tolist(), mask, 2.0), "input_ids"),
         (lambda ids, mask: (ids, mask[:, :3], 2.0), "attention_mask"),
         (lambda ids, mask: (*texts(5, 500), 2.0), "input_ids"),
+        (lambda ids, mask: (mask, mask, 2.0), "one tensor"),
         (lambda ids, mask: (ids - 50, mask, 2.0), "embedding"),
     ],
 )

@@ -490,7 +490,7 @@ def test_a_runtime_that_is_missing_is_listed_with_its_command(small_model, monke
     monkeypatch.setattr(runtimes, "installed_version", lambda runtime: None)
     with torch.no_grad():
         result = ks.speed_up(small_model, (randn(2, 16),), max_seconds=5)
-    assert "kernelscope[onnxruntime]" in result.details["not_tried"]["ONNX Runtime"]
+    assert "pip install onnx onnxruntime" in result.details["not_tried"]["ONNX Runtime"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import kernelscope as ks
+from kernelscope.measure.state import thread_count
 from kernelscope.plans import edits, graphs
 from kernelscope.plans.plan import Step
 from kernelscope.plans.runtimes import OutsideTheProof
@@ -45,19 +46,34 @@ def added_in_place(x):
     return result.relu_()
 
 
+def written_under_a_mask(x):
+    result = x + 0
+    result[x[:, 0] < 0, 1] = 7
+    return result
+
+
+def trying_a_view(x):
+    try:
+        return x.view(5, -1)
+    except RuntimeError:
+        return x + 0
+
+
 FENCED = {
     "a branch on values": (lambda x: x * 2 if x.sum() > 0 else x, POSITIVE, -POSITIVE),
     "a value read into Python": (lambda x: x * x.max().item(), POSITIVE, POSITIVE * 2),
     "a size read into Python": (lambda x: x / int(x.shape[0]), POSITIVE, POSITIVE[:3]),
     "a loop over a size": (lambda x: sum(x[i] for i in range(len(x))), POSITIVE, POSITIVE.repeat(2, 1)),
     "a branch on a size": (lambda x: x + 1 if x.size(0) < 7 else x, POSITIVE, POSITIVE.repeat(2, 1)),
-    "sizes that the exporter builds in": (lambda x: ATTENTION(x, x, x)[0], POSITIVE, POSITIVE.repeat(2, 1)),
     "a negative dividend": (lambda x: x // 3, COUNTS, -COUNTS),
     "a large dividend": (lambda x: torch.div(x, 3, rounding_mode="trunc"), COUNTS, COUNTS + 2**25),
-    "a product of over 32 bits": (lambda x: x * 1000 * 100003, COUNTS, COUNTS * 100),
+    "a product of over 32 bits": (lambda x: x * 1000 * 1003, COUNTS, COUNTS * 10_000),
     "an input of over 32 bits": (lambda x: x.flip(0), COUNTS, COUNTS + 2**40),
     "bytes that wrap": (lambda x: x + 200, COUNTS.byte(), COUNTS.byte() * 50),
-    "a cast of a large float": (lambda x: x.long(), POSITIVE, POSITIVE * 1e11),
+    "a count of pieces": (lambda x: sum(x.unbind()), POSITIVE, POSITIVE.repeat(2, 1)),
+    "nearest pixels": (lambda x: functional.interpolate(x.T[None], size=10), POSITIVE, POSITIVE.repeat(9, 1)[:35]),
+    "a row that is all masked": (lambda x: x.masked_fill(x < 0, -torch.inf).amax(1) < -1, POSITIVE, -POSITIVE),
+    "an exponential that overflows": (lambda x: (x.exp() / x.exp().sum()).clamp(0, 1), POSITIVE, POSITIVE + 100),
     "an index out of range": (lambda x: TABLE[x], COUNTS, COUNTS + 20),
     "an index after an ellipsis": (lambda x: TABLE[None, ..., x - 2], COUNTS, COUNTS + 1),
     "a negative token": (lambda x: functional.embedding(x, TABLE), COUNTS, -COUNTS),
@@ -85,12 +101,26 @@ REFUSED = {
     "a floored float": lambda x: x // 0.3,
     "a write through a view": scaled_through_a_view,
     "a write to the input": lambda x: x.mul_(2) + 1,
+    "a size in a set": lambda x: x * 2 if x.size(0) in {8, 16} else x,
+    "a branch that a trace skips": lambda x: x if torch.jit.is_tracing() or x.max() < 20 else x / 255,
+    "a shift beyond the size": lambda x: x.roll(3, 0),
+    "sizes that the exporter builds in": lambda x: ATTENTION(x, x, x)[0],
+    "any of floats": lambda x: x.any(),
+    "a range in floats": lambda x: torch.arange(0, 1, 1 / x.size(0)),
+    "a floor": lambda x: (x / 7).long(),
+    "a selection": lambda x: x[x > 0.5].mean(),
+    "a length from values": lambda x: x[: (x[:, 0] > 0).sum()],
+    "a masked write": written_under_a_mask,
+    "a large constant": lambda x: (x > 0).long().masked_fill(x < 0, 2**40),
+    "a product of integers": lambda x: (x > 0).long() @ COUNTS.T,
+    "a caught exception": trying_a_view,
     "NumPy": lambda x: torch.tensor(x.numpy() * 2),
 }
 
 
 @pytest.mark.parametrize("fn", REFUSED.values(), ids=REFUSED)
 def test_a_call_that_a_graph_may_compute_otherwise_gets_none(fn):
+    fn(POSITIVE.clone())
     with pytest.raises(OutsideTheProof):
         on("onnxruntime", fn)(POSITIVE.clone())
 
@@ -100,15 +130,27 @@ def test_a_call_that_a_graph_may_compute_otherwise_gets_none(fn):
     "fn",
     [
         added_in_place,
-        lambda x: x[x > 0.5],
+        lambda x: (x * 30).sigmoid().log(),
         lambda x: x.view(x.size(0) // 2, -1) + torch.arange(x.size(0) // 2)[:, None],
     ],
-    ids=["in place", "a mask", "arithmetic on sizes"],
+    ids=["in place", "the tail of a sigmoid", "arithmetic on sizes"],
 )
 def test_a_graph_follows_other_values_and_sizes(runtime, fn):
     graph = on(runtime, fn, [[0]])
     for x in (POSITIVE, torch.randn(10, 6)):
         torch.testing.assert_close(graph(x), fn(x))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_call_that_openvino_fails_on_never_gets_the_answer_of_the_one_before(threads):
+    with thread_count(threads):
+        graph = on("openvino", lambda x: x + POSITIVE, [[0]])
+        graph(POSITIVE)
+    for _ in range(2):
+        with pytest.raises(OutsideTheProof):
+            graph(POSITIVE[:3])
+        x = torch.randn(4, 6)
+        torch.testing.assert_close(graph(x), x + POSITIVE)
 
 
 def test_openvino_keeps_float32_on_a_processor_with_bfloat16():

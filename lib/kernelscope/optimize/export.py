@@ -27,7 +27,7 @@ from kernelscope.plans import graphs
 from kernelscope.plans.loader import Tree
 from kernelscope.plans.models import named_in
 from kernelscope.plans.plan import Step, build
-from kernelscope.plans.runtimes import RUNTIMES
+from kernelscope.plans.runtimes import RUNTIMES, first_places
 from kernelscope.plans.tracing import flattened, is_graph_value
 from kernelscope.profile.changed_call import Change, Changed, PaddedOutputs
 from kernelscope.results import storage
@@ -75,6 +75,7 @@ def _described_arguments(call: Call, shapes: Sequence[Any]) -> dict[str, Any]:
     return {
         "parameters": list(dict.fromkeys([*names, *later])),
         "positional": len(names),
+        "first_places": first_places([leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]),
         "arguments": tree_of(given, iter(shapes))[1],
     }
 
@@ -112,7 +113,7 @@ def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]
             is_lossy = any(step.loses_precision for step in steps)
             yield Changed((Change(RUNTIMES[runtime], steps=steps, is_lossy=is_lossy, padded=padded),))
         elif own:
-            raise UsageError(f"its plan needs {RUNTIMES[runtime]}. Run: pip install 'kernelscope[{runtime}]'")
+            raise UsageError(f"its plan needs {RUNTIMES[runtime]}. Run: pip install onnx {runtime}")
 
 
 def _fastest(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -> Trial:

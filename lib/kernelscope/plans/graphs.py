@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.plans.clones import Function
 from kernelscope.plans.int8 import in_int8
-from kernelscope.plans.runtimes import OutsideTheProof, RunGraph, as_array, check_version, open_graph
+from kernelscope.plans.runtimes import OutsideTheProof, RunGraph, as_array, check_version, first_places, open_graph
 from kernelscope.plans.steps import COMPILED_GRAPHS, FALLBACK
 from kernelscope.plans.tracing import Traced, flattened, is_graph_value, trace_call
 
@@ -27,12 +27,16 @@ def form_of(leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]])
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if torch.is_grad_enabled() or len(tensors) != len(varying) or not all(map(is_graph_value, leaves)):
         raise OutsideTheProof("the graph takes no gradients, and no other kinds of argument than the example's")
-    identities = list(map(id, tensors))
     forms = [
-        (identities.index(id(x)), x.dtype, [None if dim in dims else size for dim, size in enumerate(x.shape)])
+        (x.dtype, [None if dim in dims else size for dim, size in enumerate(x.shape)])
         for x, dims in zip(tensors, varying, strict=True)
     ]
-    return structure, forms, [None if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves]
+    return (
+        structure,
+        forms,
+        first_places(tensors),
+        [None if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves],
+    )
 
 
 def judged_trace(

@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelscope.plans.runtimes import OutsideTheProof, as_array, check_version, import_runtime, open_graph
+from kernelscope.plans.runtimes import (
+    OutsideTheProof,
+    as_array,
+    check_version,
+    first_places,
+    import_runtime,
+    open_graph,
+)
 from kernelscope.plans.steps import has_shape
 
 MANIFEST = "export.json"
@@ -50,14 +57,14 @@ def in_words(tree: Tree) -> str:
 
 
 def tensors_of(value: Any, tree: Tree, path: str) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """Each with its path and what was proved of it. All else must be as in the `tree`."""
+    """Each with its path and what was proved of it. All else must be as in the `tree`, down to a dict's order."""
     kind, held = tree
     if kind == "tensor" and hasattr(value, "dtype") and hasattr(value, "shape"):
         yield path, value, held
     elif kind in ("list", "tuple") and isinstance(value, list | tuple) and len(value) == len(held):
         for index, part in enumerate(held):
             yield from tensors_of(value[index], part, f"{path}[{index}]")
-    elif kind == "dict" and isinstance(value, Mapping) and set(value) == set(held):
+    elif kind == "dict" and isinstance(value, Mapping) and (list(value) == list(held) or not path):
         for name, part in held.items():
             yield from tensors_of(value[name], part, f"{path}[{name!r}]" if path else name)
     elif kind != "constant" or repr(value) != repr(held):
@@ -76,7 +83,10 @@ def checked_tensors(manifest: dict[str, Any], args: tuple[Any, ...], kwargs: dic
             raise OutsideTheProof(f"{path} is of {dtype}, and the proof is for {proved['dtype']}")
         if not has_shape(tensor.shape, proved["shape"], manifest["sizes"], met):
             raise OutsideTheProof(f"{path} has the shape {tuple(tensor.shape)}. {manifest['conditions']}")
-    return [tensor for _, tensor, _ in found]
+    tensors = [tensor for _, tensor, _ in found]
+    if first_places(tensors) != manifest["first_places"]:
+        raise OutsideTheProof("it was proved with one tensor for several arguments, or with one for each, and not both")
+    return tensors
 
 
 def open_export(folder: Path, threads: int | None, in_pieces: Callable[[Any], Any] | None = None) -> Callable[..., Any]:

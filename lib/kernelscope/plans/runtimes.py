@@ -6,8 +6,10 @@ The code that a user pastes and the loader of an export are cut from this file.
 import ctypes
 import importlib
 import io
+import itertools
 import os
 import sys
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,8 +19,11 @@ import numpy
 
 RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "TorchScript"}
 
-# OpenVINO computes with 32-bit integers, whatever the graph says.
-LARGEST_INTEGER = 2**31 - 1
+# OpenVINO computes with integers as 32-bit ones or as floats, whatever the graph says. Both are exact up to here.
+LARGEST_INTEGER = 2**24
+
+# Each failure of OpenVINO's costs a copy of the weights.
+MAX_FAILURES = 3
 
 RunGraph = Callable[[Sequence[Any]], list[Any]]
 
@@ -54,6 +59,27 @@ def on_onnxruntime(graph: bytes | str, threads: int) -> RunGraph:
     return lambda arrays: session.run(None, {name: arrays[index] for name, index in used.items()})
 
 
+def keep_for_good(value: Any) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def with_a_receipt(model: Any) -> Any:
+    """It takes a number as its last input, and gives that back as its last output once all the others are done.
+
+    On one thread OpenVINO may swallow a failure, and hand over the outputs of the call before.
+    """
+    ops = importlib.import_module("openvino.opset13")
+    receipt = number = ops.parameter([], numpy.float32)
+    for result in model.get_results():
+        flat = ops.reshape(result.input_value(0), [-1], False)
+        first = ops.convert(ops.slice(flat, [0], [1], [1], [0]), numpy.float32)
+        never = ops.logical_and(ops.is_nan(first), ops.is_inf(first))
+        receipt = ops.add(receipt, ops.reduce_sum(ops.convert(never, numpy.float32), [0]))
+    model.add_parameters([number])
+    model.add_results([ops.result(receipt)])
+    return model
+
+
 def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
     core = import_runtime("openvino").Core()
     settings = {
@@ -63,21 +89,33 @@ def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }
-    model = core.compile_model(core.read_model(graph), "CPU", settings)
+    model = core.read_model(graph)
     names = [next(name for name in each.names if name.startswith("input_")) for each in model.inputs]
-    used, idle = [int(name.removeprefix("input_")) for name in names], [model.create_infer_request()]
+    used, model, lock = [int(name.removeprefix("input_")) for name in names], with_a_receipt(model), threading.Lock()
+    numbers = itertools.cycle(range(1, 200))  # exact in bfloat16 too
+
+    requests = [core.compile_model(model, "CPU", settings).create_infer_request()]
+
+    def infer(arrays: list[Any]) -> list[Any]:
+        number = numpy.array(next(numbers), numpy.float32)
+        *outputs, receipt = requests[-1].infer([*arrays, number], share_inputs=True).to_tuple()
+        if receipt != number:
+            raise RuntimeError("it gave no answer")
+        return outputs
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         for array in arrays:
-            if array.dtype == numpy.int64 and max(int(array.max()), -int(array.min())) > LARGEST_INTEGER:
-                raise OutsideTheProof("an input has an integer of over 32 bits")
-        try:
-            request = idle.pop()
-        except IndexError:  # other threads have them all
-            request = model.create_infer_request()
-        outputs = list(request.infer([arrays[index] for index in used], share_inputs=True).to_tuple())
-        idle.append(request)
-        return outputs
+            if array.dtype.kind == "i" and max(int(array.max()), -int(array.min())) > LARGEST_INTEGER:
+                raise OutsideTheProof(f"an input has an integer beyond {LARGEST_INTEGER:,}")
+        with lock:  # it has one stream, so calls would take turns anyway
+            if len(requests) > MAX_FAILURES:
+                raise OutsideTheProof(f"OpenVINO has failed {MAX_FAILURES} times, and is no longer used")
+            try:
+                return infer([arrays[index] for index in used])
+            except RuntimeError:
+                keep_for_good(requests[-1])  # its threads stay broken, and the next model would be given them
+                requests.append(core.compile_model(model, "CPU", settings).create_infer_request())
+                raise
 
     return run
 
@@ -99,6 +137,12 @@ def as_array(value: Any) -> Any:
     return numpy.asarray(value.detach().clone().numpy() if hasattr(value, "detach") else value, order="C")
 
 
+def first_places(tensors: Sequence[Any]) -> list[int]:
+    """Where each is first met. Code may ask whether two arguments are one tensor."""
+    identities = list(map(id, tensors))
+    return list(map(identities.index, identities))
+
+
 def is_finite(array: Any) -> bool:
     return array.dtype.kind != "f" or bool(numpy.isfinite(array).all())
 
@@ -106,7 +150,7 @@ def is_finite(array: Any) -> bool:
 def keep_in_a_fork(run: RunGraph, owner: int) -> None:
     """To close a runtime is to wait for its threads, which a fork does not have."""
     if os.getpid() != owner:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(run))
+        keep_for_good(run)
 
 
 def open_graph(graph: bytes | str, assumptions: Sequence[str], runtime: str, precision: str, threads: int) -> RunGraph:

@@ -9,10 +9,12 @@ import hashlib
 import io
 import os
 import re
+import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +23,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from kernelscope.plans.clones import Function, is_of_the_system
-from kernelscope.plans.known_ops import Conditions, conditions, is_integer, overflow_conditions
+from kernelscope.plans.known_ops import Op, built_in_sizes, conditions, is_a_count, obstacle
 from kernelscope.plans.runtimes import OutsideTheProof
 
 GRAPH_DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
@@ -31,8 +33,12 @@ CONSTANT_TYPES = (type(None), bool, int, float, str)
 HARMLESS_READS = {
     *("size", "shape", "numel", "dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size"),
     *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_nested", "is_sparse", "is_quantized", "requires_grad"),
-    *("is_contiguous", "is_floating_point", "is_complex", "result_type", "__hash__"),
+    *("is_contiguous", "is_floating_point", "is_complex", "result_type"),
 }
+
+# torch and transformers ask these only to pass over a shortcut that depends on values.
+ASKING_FOR_A_TRACE = {"is_tracing", "is_in_onnx_export", "_is_tracing", "_get_tracing_state"}
+MAY_ASK = ("torch.", "transformers.")
 
 # Python that reads more values than this computes with them, and the next call would have others.
 MAX_ASSUMED_VALUES = 16
@@ -78,14 +84,37 @@ def calling_line() -> str:
     return "a line of torch's"
 
 
+def exact_sigmoid(x: Tensor) -> Tensor:
+    """ONNX Runtime's own is 0 below -17, so that its logarithm is lost."""
+    return 1 / (1 + (-x).exp())
+
+
 class Assumptions(torch.overrides.TorchFunctionMode):
     """A tensor that an op takes, and that the trace does not record it as taking, has been built in."""
 
-    def __init__(self, is_for_onnx: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], is_for_onnx: bool) -> None:
         super().__init__()
         self.is_for_onnx, self.versions = is_for_onnx, WeakTensorKeyDictionary()
+        self.computed = WeakTensorKeyDictionary()  # as in `Op`
+        self.computed.update(dict.fromkeys(inputs, True))
         self.held, self.texts, self.facts = [torch.tensor(True)], [""], list[Any]()
         self.weights: dict[Tensor, Tensor] = {}
+        self.failure = ""  # it is kept, since the traced code may catch the exception
+        self.is_in_an_op = False
+
+    def watch_python(self, frame: FrameType, event: str, builtin: Any) -> None:
+        """As a profiler. It sees two things by which code runs otherwise in a trace, and that no op shows."""
+        if self.is_in_an_op or self.failure or event not in ("call", "c_call"):
+            return
+        if frame.f_code is Tensor.__hash__.__code__ and event == "call":
+            self.is_in_an_op = True
+            if is_a_count(frame.f_locals["self"]):
+                self.failure = f"{calling_line()} looks a size up in a set or a dict"
+            self.is_in_an_op = False
+        elif event == "c_call" or frame.f_back:
+            name, asker = (builtin.__name__, frame) if event == "c_call" else (frame.f_code.co_name, frame.f_back)
+            if name in ASKING_FOR_A_TRACE and not str(asker.f_globals.get("__name__")).startswith(MAY_ASK):  # type: ignore[union-attr]
+                self.failure = f"{calling_line()} asks whether it is being traced"
 
     def assume(self, condition: Tensor, text: str) -> None:
         self.held.append(condition.all())
@@ -110,27 +139,32 @@ class Assumptions(torch.overrides.TorchFunctionMode):
             return self.weights.setdefault(leaf, leaf.detach())
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.failure:  # an op that raised has left a node on which torch would crash
+            raise OutsideTheProof(self.failure)
+        was_in_an_op, self.is_in_an_op = self.is_in_an_op, True
+        try:
+            return self.traced(op, *pytree.tree_map(self.as_constant, (args, kwargs or {})))
+        except Exception as error:
+            self.failure = self.failure or str(error)
+            raise
+        finally:
+            self.is_in_an_op = was_in_an_op
+
+    def traced(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.__self__.__name__ if op.__name__ == "__get__" else op.__name__
-        args, kwargs = pytree.tree_map(self.as_constant, (args, kwargs or {}))
-        if name in HARMLESS_READS:
+        if name in HARMLESS_READS and (name != "type" or len(args) + len(kwargs) == 1):
             return op(*args, **kwargs)
         self.facts.append(name)
         if name == "__len__":
             self.assume_unchanged(args[0].size(0))
             return op(*args)
         if name == "data":  # the trace would lose sight of it
-            return args[0].detach()
-        if name == "multi_head_attention_forward" and self.is_for_onnx:  # the exporter builds its sizes in
-            for tensor in args[:2]:
-                self.assume_unchanged(torch._shape_as_tensor(tensor))
-        if name == "mT":  # the exporter does not know it
+            name, op = "detach", Tensor.detach
+        elif name == "mT":  # the exporter does not know it
             op, args = torch.transpose, (*args, -2, -1)
+        elif name == "sigmoid" and self.is_for_onnx:
+            op = exact_sigmoid
         return self.run(name, op, args, kwargs)
-
-    def assume_all(self, name: str, found: Conditions) -> None:
-        for condition, words in found:
-            if condition is not True:
-                self.assume(torch.as_tensor(condition), f"{name.strip('_')} at {calling_line()} has {words}")
 
     def refuse_stale(self, tensors: Sequence[Tensor]) -> None:
         """An ONNX graph has values and no memory, so a write to one tensor does not reach its views."""
@@ -151,11 +185,33 @@ class Assumptions(torch.overrides.TorchFunctionMode):
         for tensor, value, count in zip(tensors, values, uses, strict=True):
             if not ((len(value.uses()) > count and results) or any(result is tensor for result in results)):
                 self.assume_unchanged(tensor)
-        self.versions.update({result: result._version for result in results if not result.is_inference()})
         if results and self.is_for_onnx:
-            self.assume_all(name, conditions(name, op, before, kwargs))
-            if is_integer(output):
-                self.assume_all(name, overflow_conditions(name, before, kwargs, output.dtype))
+            self.hold_to_what_is_known(Op(name, before, kwargs, output, self.computed))
+        self.versions.update({result: result._version for result in results if not result.is_inference()})
+        self.computed.update(dict.fromkeys(results, any(map(self.computed.get, tensors))))
+        return output
+
+    def hold_to_what_is_known(self, op: Op) -> None:
+        with untraced():
+            if reason := obstacle(op):
+                raise OutsideTheProof(f"{op.name} at {calling_line()} {reason}")
+        for size in built_in_sizes(op):
+            self.assume_unchanged(size)
+        for condition, words in conditions(op):
+            if condition is not True:
+                self.assume(torch.as_tensor(condition), f"{op.name} at {calling_line()} has {words}")
+
+    def output_of(self, fn: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        profiler = sys.getprofile()
+        try:
+            with self:
+                sys.setprofile(self.watch_python)
+                output = fn(*args, **kwargs)
+        finally:
+            sys.setprofile(profiler)
+        if self.failure:
+            raise OutsideTheProof(self.failure)
+        self.refuse_stale([leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, Tensor)])
         return output
 
 
@@ -171,10 +227,8 @@ def trace_call(
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             given, versions = iter(tensors), [tensor._version for tensor in tensors]
             args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
-            with Assumptions(is_for_onnx) as assumptions:
-                output = fn(*args, **kwargs)
-            outputs, found["structure"] = pytree.tree_flatten(output)
-            assumptions.refuse_stale([leaf for leaf in outputs if torch.is_tensor(leaf)])
+            assumptions = Assumptions(tensors, is_for_onnx)
+            outputs, found["structure"] = pytree.tree_flatten(assumptions.output_of(fn, args, kwargs))
             if versions != [tensor._version for tensor in tensors]:
                 raise OutsideTheProof("it writes to an input")
             if odd := [leaf for leaf in outputs if not is_graph_value(leaf)]:

@@ -188,7 +188,7 @@ class Runtimes:
             if not (reason := self._why_not()) and (version := installed_version(runtime)):
                 self.versions[runtime] = version
             else:
-                missing = f"it is not installed. Run: pip install 'kernelscope[{runtime}]'"
+                missing = f"it is not installed. Run: pip install onnx {runtime}"
                 catalogue.not_tried[RUNTIMES[runtime]] = reason or missing
 
     def _why_not(self) -> str:
