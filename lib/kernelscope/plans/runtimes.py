@@ -101,7 +101,7 @@ def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
         *outputs, receipt = requests[-1].infer([*arrays, number], share_inputs=True).to_tuple()
         if receipt != number:
             raise RuntimeError("it gave no answer")
-        return outputs
+        return list(outputs)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         for array in arrays:

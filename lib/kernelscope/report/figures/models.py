@@ -69,7 +69,7 @@ def _change_lines(result: Result) -> int:
     return lines + LOSS_LINES * bool(_with_a_loss(result))
 
 
-def _with_a_loss(result: Result) -> list[Row]:
+def _with_a_loss(result: Result) -> Sequence[Row]:
     """The changes that lose precision, if there are several to choose from."""
     rows = [row for row in result.rows if row.get("lossy") and row.get("gain") and row.get("difference")]
     return rows if len(rows) > 1 else []
