@@ -176,19 +176,45 @@ def micro_step(clears_always=False):
     return step
 
 
-def scaled():
+def scaled(unscales=True, fused=None):
     model, scaler = mlp(), torch.amp.GradScaler("cpu", 2.0**22)
-    optimizer = Adam(model.parameters())
+    optimizer = Adam(model.parameters(), fused=fused)
 
     def step(x, y):
         with torch.autocast("cpu", torch.float16):
             loss = functional.cross_entropy(model(x), y)
         scaler.scale(loss).backward()
+        if unscales and not fused:
+            scaler.unscale_(optimizer)
+        if not fused:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
 
     return step
+
+
+def master_weights(lr=1e-5, copies_back=True):
+    model = mlp().bfloat16()
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    optimizer = AdamW(masters, lr)
+
+    def step(x, y):
+        model.zero_grad()
+        functional.cross_entropy(model(x.bfloat16()), y).backward()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            master.grad = weight.grad.float()
+        optimizer.step()
+        for master, weight in zip(masters, model.parameters(), strict=True) if copies_back else ():
+            weight.data.copy_(master)
+
+    return step
+
+
+def replay():
+    step = looping(mlp(), size=2)
+    return lambda x, y: step(x[drawn := torch.randperm(8)[:4]], y[drawn])
 
 
 def with_a_closure():
@@ -219,6 +245,9 @@ HEALTHY = {
     **{make.__name__: (make, []) for make in (frozen, unused_head, warm_up, warm_up_outside, zero_last_layer, noisy)},
     **{make.__name__: (make, []) for make in (attention, half, adversarial, micro_step, scaled, with_a_closure)},
     "sparse": (sparse, []),
+    "scaled and fused": (lambda: scaled(fused=True), []),
+    "master_weights": (master_weights, []),
+    "replay": (replay, []),
     "two_updates": (two_updates, []),
     "only_the_head": (only_the_head, ["training:not_optimized"]),
     "frozen_by_no_grad": (frozen_by_no_grad, ["training:graph_cut::model.0"]),
@@ -239,7 +268,8 @@ def test_a_healthy_step_passes(name):
     result = checked(make())
     assert (result.ok, alarms(result), [finding.cause for finding in result.findings]) == (True, [], notes), result
     samples_meet = ("contrastive", "dice", "hardest", "spectral_norm")
-    assert bool(result.untested) == (name in ("warm_up_outside", "noisy", "two_updates", "adversarial", *samples_meet))
+    in_part = ("warm_up_outside", "noisy", "two_updates", "adversarial", "replay", *samples_meet)
+    assert bool(result.untested) == (name in in_part)
 
 
 def scripted(lines, model=None, optimizer=None):
@@ -307,6 +337,8 @@ FAULTY = {
     "another model": (lambda: scripted(RIGHT, optimizer=SGD(mlp().parameters())), "other_weights:optimizer.step"),
     "replaced head": (replaced_head, "other_weights:optimizer.step"),
     "rate of 0": (lambda: looping(model := mlp(), SGD(model.parameters(), 0)), "stuck:optimizer.step"),
+    "clipped while scaled": (lambda: scaled(unscales=False), "scaled_gradient:mul_"),
+    "not copied back": (lambda: master_weights(0.01, copies_back=False), "stuck:optimizer.step"),
     "rounded away": (rounded_away, "stuck:optimizer.step"),
     "detached": (lambda: cut_by(lambda hidden: hidden.detach()), "graph_cut:detach"),
     "through a list": (lambda: cut_by(lambda hidden: torch.tensor(hidden.tolist())), "graph_cut:tolist"),
@@ -357,16 +389,38 @@ def test_samples_change_places_between_micro_batches_that_come_as_a_list(sizes):
     assert (result.ok, len(weights_in(result))) == (sizes == (2, 2), sum(sizes))
 
 
-def test_micro_batches_of_other_lengths_show_a_mean_of_means():
+@pytest.mark.parametrize(("samples", "severity"), [(2, "error"), (1, "warning")])
+@pytest.mark.parametrize("mean", [torch.mean, lambda values: values.sum() / values.numel()], ids=["mean", "sum"])
+def test_micro_batches_of_other_lengths_show_a_mean_of_means(mean, samples, severity):
     optimizer = SGD((model := mlp()).parameters(), 0.1)
 
     def step(parts):
         optimizer.zero_grad()
         for x in parts:
-            model(x).square().mean().backward()
+            mean(model(x).square()).backward()
         optimizer.step()
 
-    assert only_error(checked(step, ([randn(2, 3, 6), randn(2, 9, 6)],))).kind == "mean_of_means"
+    (finding,) = checked(step, ([randn(samples, 3, 6), randn(samples, 9, 6)],)).findings
+    assert (finding.kind, finding.severity) == ("mean_of_means", severity)
+
+
+def test_tasks_with_their_own_weights_are_no_error():
+    optimizer = SGD((model := mlp()).parameters(), 0.1)
+
+    def step(tasks):
+        optimizer.zero_grad()
+        for weight, (x, y) in zip((1, 0.3), tasks, strict=True):
+            (weight * functional.cross_entropy(model(x), y)).backward()
+        optimizer.step()
+
+    assert checked(step, ([batch(4), batch(4)],)).ok
+
+
+def test_rows_that_the_model_sees_and_the_loss_leaves_out_may_be_held_out():
+    model = mlp()
+    step = looping(model, size=8, loss=lambda x, y: functional.cross_entropy(model(x)[:6], y[:6]))
+    (finding,) = checked(step).findings
+    assert (finding.severity, finding.data["samples"]) == ("warning", [6, 7])
 
 
 @pytest.mark.parametrize("size", [8, 80])

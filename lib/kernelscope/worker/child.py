@@ -140,8 +140,8 @@ def serve(resident: Callable[[], object], ties: Channels) -> NoReturn:
             os.close(listener)
         isolation.write_output_to(log)
         faulthandler.register(DUMP_STACK, stack)
-        if ties.has_peers:  # a rank that dies is reported with its line
-            faulthandler.enable(stack, all_threads=False)
+        if ties.has_peers:  # a rank that dies is reported with its line, though it be in a thread of gloo's
+            faulthandler.enable(stack)
         if not link.channel:
             isolation.compile_apart(ties.folder)
         isolation.leave_helpers_behind(is_contained=ties.is_contained)

@@ -41,7 +41,7 @@ class Ending(Generic[T]):
     is_blocked: bool = False
 
 
-def _line_of(stacks: list[list[str]]) -> str:
+def line_of(stacks: list[list[str]]) -> str:
     """The innermost of the user's own lines, or failing that of a library's."""
     frames = [found.groups() for stack in stacks for each in stack if (found := re.search(r'"(.*)", line (\d+)', each))]
     frames = sorted((each for each in frames if is_worth_citing(each[0])), key=lambda each: is_installed(each[0]))
@@ -88,10 +88,10 @@ def _stop(workers: Sequence[Worker]) -> None:
 
 def _ending(run: Future[Outcome[T]], worker: Worker) -> Ending[T]:
     if run.done() or not (process := worker.process):
-        return Ending(outcome := run.result(), _line_of([outcome.stack.partition(" in serve\n")[0].splitlines()]))
+        return Ending(outcome := run.result(), line_of([outcome.stack.partition(" in serve\n")[0].splitlines()]))
     ending = Ending[T](None, is_blocked=silence.is_blocked(process.pid))
     with suppress(OSError):  # it has just ended
-        return replace(ending, line=_line_of(silence.stacks_of(process.pid, process.folder)))
+        return replace(ending, line=line_of(silence.stacks_of(process.pid, process.folder)))
     return ending
 
 

@@ -119,6 +119,44 @@ def test_a_step_that_needs_its_autocast_keeps_it():
     assert ks.check_ranks(training(autocast=True), given).ok
 
 
+@pytest.mark.slow
+def test_a_scheduler_that_watches_each_ranks_own_loss_is_found_before_it_acts():
+    def build():
+        model = DDP(nn.Linear(6, 5))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+
+        def step(batch):
+            optimizer.zero_grad()
+            (loss := over_all_ranks(model(batch["x"]), batch["labels"])).backward()
+            optimizer.step()
+            scheduler.step(loss.item())
+
+        return step
+
+    assert only_error(ks.check_ranks(build, batches())).data["where"] == "scheduler.best"
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("usage", torch.zeros(16))
+
+    def forward(self, x):
+        self.usage += x.detach().sum(0)
+        return x
+
+
+@pytest.mark.slow
+def test_a_buffer_that_each_rank_fills_by_itself_is_a_warning():
+    (finding,) = ks.check_ranks(training(middle=Counting), batches()).findings
+    assert (finding.severity, finding.data["why"]) == ("warning", "buffers")
+
+
+def reduces_alone(optimizer):
+    dist.all_reduce(torch.ones(50))
+
+
 def waits(optimizer):
     dist.barrier()
 
@@ -149,6 +187,13 @@ def test_a_rank_that_waits_or_dies_is_found_with_its_line_and_no_process_is_left
     assert finding.kind == kind
     assert str(act.__code__.co_firstlineno + 1) in finding.summary
     assert psutil.Process().children(recursive=True) == before
+
+
+@pytest.mark.slow
+def test_a_collective_call_that_one_rank_makes_alone_is_found_with_its_line():
+    finding = only_error(ks.check_ranks(training(then=on_rank_1(reduces_alone)), batches()))
+    assert finding.data["why"] == "waits"
+    assert str(reduces_alone.__code__.co_firstlineno + 1) in finding.summary
 
 
 @pytest.mark.slow

@@ -153,6 +153,34 @@ def test_data_that_starts_again_is_named():
     assert only_error(ks.check_resume(build, range(2))).data["why"] == "other data"
 
 
+def test_a_count_that_a_resumed_run_saves_wrongly_is_found():
+    def build():
+        counts = SimpleNamespace(before=0, here=0)
+        step, save, load = small(lambda model: counts.before + counts.here)()
+
+        def counting(batch):
+            counts.here += 1
+            step(batch)
+
+        def saving(folder):
+            save(folder)
+            (folder / "count").write_text(str(counts.here))
+
+        def loading(folder):
+            load(folder)
+            counts.before = int((folder / "count").read_text())
+
+        return counting, saving, loading
+
+    assert only_error(ks.check_resume(build, batches())).data["why"] == "second resume"
+
+
+def test_an_optimizer_that_load_leaves_with_the_old_weights_is_named():
+    build = small(after_load=lambda model: model.load_state_dict(model.state_dict(), assign=True))
+    finding = only_error(ks.check_resume(build, batches(2)))
+    assert (finding.data["why"], finding.data["state"]) == ("other weights", "optimizer")
+
+
 def test_a_load_that_raises_is_a_finding():
     assert only_error(ks.check_resume(small(after_load=lambda model: 1 / 0), batches(2))).kind == "raises"
 

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ from kernelscope.worker.containment.entering import what_is_unguarded
 from kernelscope.worker.folders import own_folder
 from kernelscope.worker.processes import REFUSED_IN_A_FORK, Isolated
 from kernelscope.worker.runner import OutOfTime, Runner
+from kernelscope.worker.team import line_of
 from kernelscope.worker.watching import Limits
 
 # More is a data set that was passed by mistake. Every step of every run is kept.
@@ -75,6 +77,7 @@ class Run:
     states: dict[int, Snapshot] = field(default_factory=dict)
     doing: str = "build"
     error: str = ""
+    line: str = ""  # at which that error was raised
     is_misuse: bool = False
     imported: list[str] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)  # those that have stepped, while the run goes on
@@ -92,6 +95,7 @@ class Run:
         except Exception as error:
             if is_out_of_memory(error) or devices.is_device_fault(error) or REFUSED_IN_A_FORK.search(str(error)):
                 raise
+            self.line = line_of([traceback.format_tb(error.__traceback__)[::-1]])
             self.is_misuse = isinstance(error, UsageError)
             self.error = str(error) if self.is_misuse else describe_exception(error)
         new = [(name, module) for name, module in list(sys.modules.items()) if name not in known]
@@ -127,6 +131,7 @@ class RunsCheck:
     """A subclass makes its runs in `explore`, and enters what came of them in the ledger."""
 
     name: ClassVar[str]
+    basis: ClassVar[str]  # what a pass rests on
     has_peers: ClassVar[bool] = False
 
     def __init__(self, job: Job, max_seconds: float | None, name: str | None) -> None:
@@ -204,7 +209,7 @@ class RunsCheck:
         return Result(
             investigation=investigation,
             subject=self.subject,
-            summary=ledger.first_line(word, found, judged, [topic]),
+            summary=ledger.first_line(word, found, judged, [topic], self.basis),
             decided=word != ledger.NOT_CHECKED,
             machine=machine.facts(),
             findings=found,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -233,7 +233,7 @@ class _Rank:
                 for name, slot in state.slots.items()
                 if slot.kind != "optimizer" or name.endswith("param_groups")
             }
-            seen = state.snapshot(("weight", "generator", "optimizer")) | self.gradients
+            seen = state.snapshot(("weight", "buffer", "generator", "optimizer", "schedule")) | self.gradients
         self.gradients = {}
         return seen
 
@@ -275,6 +275,6 @@ def run_rank(job: Job, setting: Setting, rank: int) -> RankRun:
             run.states[count] = own.snapshot()
     run.seconds = time.perf_counter() - start
     if run.error:  # the probe must fail, so that the other ranks are not waited for
-        child.leave_note(RankRun(doing=run.doing, error=run.error, is_misuse=run.is_misuse, calmed=run.calmed))
+        child.leave_note(replace(run, states={}))
         raise RuntimeError(run.error)
     return run

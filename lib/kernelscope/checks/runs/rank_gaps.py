@@ -10,7 +10,7 @@ from kernelscope.checks.runs.one_rank import RankRun
 from kernelscope.checks.runs.values import Gap, Kind, Snapshot, contrast, differing, error, gaps, size, update_of
 from kernelscope.engine.judge import FLOAT32_EPS, NOISE, SLIGHT, slight, tolerance_of
 
-ALL_WEIGHTS = "the whole model"
+ALL_WEIGHTS = "the model"
 
 # Gradients are taken for multiples of the right ones if no more than this share of them is left unexplained.
 OFF_A_MULTIPLE = 0.03
@@ -47,6 +47,14 @@ def other_settings(runs: Iterable[RankRun], expected: RankRun, last_step: int) -
             for name in filter((ours.keys() & theirs.keys()).__contains__, differing(ours, theirs)):
                 return contrast(name, ours, theirs)
     return ""
+
+
+def own_on_each_rank(runs: Sequence[RankRun], kind: Kind) -> list[Gap]:
+    """The values of that kind in which the ranks end up apart. One that only some of them hold is left out."""
+    last = max(runs[0].states)
+    expected, others = of_kind(runs[0].states[last], kind), [run.states[last] for run in runs[1:]]
+    found = (gap for own in others for gap in gaps(last, filter(own.__contains__, expected), own, expected, {}))
+    return [gap for gap in found if gap.share > SLIGHT]
 
 
 def gradients_decide(one: RankRun, runs: Sequence[RankRun]) -> bool:

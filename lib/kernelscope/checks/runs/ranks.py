@@ -19,7 +19,7 @@ from kernelscope.checks.runs.values import Gap, differing, first_of
 from kernelscope.engine.judge import GROSS, SENSITIVE, SLIGHT
 from kernelscope.errors import UsageError
 from kernelscope.quantities import join_words, parse_count, some
-from kernelscope.results.ledger import Entry, Reason
+from kernelscope.results.ledger import Entry, Reason, When
 from kernelscope.results.result import Result
 from kernelscope.worker.runner import OutOfTime
 from kernelscope.worker.team import Ending, run_together
@@ -50,6 +50,7 @@ ADVICE = {
     "the rank's own samples.",
     "gradients": "Look for a loss that relates samples across the batch, which needs an all_gather with gradients, for "
     "clipping before the gradients are averaged, and for a count that is not all_reduced.",
+    "buffers": "all_reduce what is added to a buffer, unless each rank is meant to keep its own.",
     "update": "The gradients do not explain it. Look at what changes the weights besides the optimizer's step, and at "
     "whether every rank makes that step.",
 }
@@ -65,6 +66,7 @@ class _Failed(Exception):
 
 class RanksCheck(RunsCheck):
     name, has_peers = "ranks", True
+    basis = "The ranks were compared with each other, and with one rank on the whole batch."
     ranks = 2
     patience = math.inf
     autocasts = False  # the step does not run without it
@@ -130,7 +132,10 @@ class RanksCheck(RunsCheck):
         if ended:
             rank, outcome = min(ended, key=lambda each: (each[1].status != "crashed", each[1].seconds))
             kind, why = "crash" if outcome.status == "crashed" else "raises", "dies"
-            line, summary = endings[rank].line, f"Rank {rank} of {len(endings)} {_what_became_of(endings[rank])}."
+            line, summary = _line_of(endings[rank]), f"Rank {rank} of {len(endings)} {_what_became_of(endings[rank])}."
+            if "gloo" in outcome.message and kind == "crash":  # it aborts on a message of another size than expected
+                places = [f"rank {at} is at {_line_of(each) or 'no known line'}" for at, each in enumerate(endings)]
+                why, summary = "waits", f"The ranks make different collective calls: {join_words(places)}."
         else:
             stopped = [rank for rank, each in enumerate(endings) if not each.outcome]
             rank = min(stopped, key=lambda rank: (endings[rank].is_blocked, not endings[rank].line))
@@ -145,15 +150,28 @@ class RanksCheck(RunsCheck):
         faulty = [gap for gap in found if gap.share > SLIGHT]
         if not any(gap.step == 1 for gap in faulty):  # the first step may broadcast the weights, as a Trainer does
             found, faulty = ([gap for gap in each if gap.step] for each in (found, faulty))
-        self.enter(EACH_OTHER, runs[0].states, found, faulty)
+        schedules = [] if faulty else rank_gaps.own_on_each_rank(runs, "schedule")
+        self.enter(EACH_OTHER, runs[0].states, found, faulty or schedules)
         if faulty:
             self._report_drift(runs, first_of(faulty))
+        elif schedules:
+            gap = schedules[0]
+            summary = f"Each rank has its own {gap.name} after step {gap.step}, so their learning rates will part."
+            self._report("settings", summary, gap)
         elif self.proves_something(runs[0].states) and one:
             rounding = Rounding(one, runs[0])
             if one.calmed or rounding.other_starts or rounding.beyond(rounding.gaps(runs[0])):
                 is_the_same_run = not (one.calmed or rounding.other_starts or rank_gaps.draws_otherwise(one, runs))
                 runs = runs if is_the_same_run else self._run(Setting(self.ranks))
             self._compare_with_one(one, runs)
+            self._report_own_buffers(runs)
+
+    def _report_own_buffers(self, runs: list[RankRun]) -> None:
+        """Batch norm's are not among them, since it keeps no statistics in these runs."""
+        if found := rank_gaps.own_on_each_rank(runs, "buffer"):
+            names = some(list(dict.fromkeys(gap.name for gap in found)), "buffer")
+            summary = f"Each rank updates {names} from its own share, so a checkpoint holds only one rank's."
+            self.fault("wrong", "buffers", summary, ADVICE["buffers"], When.DOUBTFUL, **found[0].figures())
 
     def _report_drift(self, runs: list[RankRun], gap: Gap) -> None:
         own = runs[0].states[gap.step]
@@ -235,6 +253,10 @@ def _at(gap: Gap) -> str:
 
 def _error_of(ending: Ending[RankRun]) -> str:
     return str(ending.outcome.note.error) if ending.outcome and ending.outcome.note else ""
+
+
+def _line_of(ending: Ending[RankRun]) -> str:
+    return str(ending.outcome.note.line) if ending.outcome and ending.outcome.note else ending.line
 
 
 def _what_became_of(ending: Ending[RankRun]) -> str:

@@ -38,6 +38,8 @@ ADVICE = {
     "Python's generator": "Save random.getstate(), and give it to random.setstate() at the end of load.",
     "NumPy's generator": "Save numpy.random.get_state(), and give it to numpy.random.set_state() at the end of load.",
     "other data": "Save the place in the data and the seed that shuffles it. When you load, skip what has been read.",
+    "second resume": "Save counts from the start of the whole run, and not from the start of the process.",
+    "other weights": "Load the weights in place, without assign=True. Or make the optimizer after loading them.",
     "hidden state": "Restoring all the state that can be read did not mend it. Look for an iterator, a file or a "
     "library's own state, and for a load that makes new objects which step does not use.",
 }
@@ -45,7 +47,7 @@ BY_KIND = {
     "optimizer": "Save the optimizer's state_dict(), and load it after the optimizer and its scheduler are made.",
     "schedule": "Save {}.state_dict(), and load it with load_state_dict().",
     "scale": "Save {}.state_dict(), which holds the loss scale, and load it with load_state_dict().",
-    "weight": "Save all of {} in its own precision, and load it in place. Or seed in build what is frozen.",
+    "weight": "Save {}.state_dict() as it is, and see that load_state_dict() gets every key of it.",
     "buffer": "Save {}.state_dict(), which has its buffers too, and load it with load_state_dict().",
     "generator": "Save the state of {}, and set it at the end of load.",
 }
@@ -90,6 +92,7 @@ def _needed(owners: list[str], given: list[str], mends: Callable[[list[str]], bo
 
 class ResumeCheck(RunsCheck):
     name = "resume"
+    basis = "Each resumed run was compared with one that never stopped."
 
     def _run(self, course: Course) -> ResumedRun:
         self.processes.renew()
@@ -137,7 +140,7 @@ class ResumeCheck(RunsCheck):
         for stop in self.stops:
             run = self._run(replace(course, saves=self.later_saves, start=stop))
             if run.error:
-                self._report_failure(stop, run)
+                self._report_failure(_label(stop), run)
                 continue
             lost[stop] = _lost(run.states[stop], saved.after_saving[stop])
             if self._beyond_noise(found := self._gaps(run, saved)):
@@ -147,8 +150,29 @@ class ResumeCheck(RunsCheck):
         everything = {owner for owners in lost.values() for owner in owners}
         if parted:
             self._explain(parted, saved, everything)
-        elif unused := sorted(everything & _still_different(run, saved)):
+            return
+        if self.stops[1:] and not any(each.kind == "raises" for each in self.ledger.faults):
+            self._resume_twice(course, saved)
+        if unused := sorted(everything & _still_different(run, saved)):
             self.ledger.not_judged(some(unused, "value"), Reason.STATE, NO_EFFECT, is_value=True)
+
+    def _resume_twice(self, course: Course, saved: ResumedRun) -> None:
+        """What a resumed run saves may be wrong, as a count of the steps since its process began."""
+        (first, second), folder = self.stops[:2], Path(mkdtemp(dir=self.folder))
+        label, saves = f"{_label(first)} and again after step {second}", self.later_saves or (second,)
+        run = self._run(replace(course, saves=saves, start=first, into=folder))
+        if not run.error:
+            run = self._run(Course(folder, self.later_saves, second))
+        if run.error:
+            self._report_failure(label, run)
+            return
+        faulty = self._beyond_noise(found := self._gaps(run, saved))
+        self.enter(label, list(run.states)[1:], found, faulty)
+        if faulty:
+            gap, lost = first_of(faulty), list(_lost(run.states[second], saved.after_saving[second]))
+            summary = f"One resume works, but a run that is {label} goes another way: after step {gap.step}, {gap}."
+            advice = ADVICE["second resume"] + (f" Look first at {some(lost, 'value')}." if lost else "")
+            self.fault("wrong", "second resume", summary, advice, stop=second, suspects=lost, **gap.figures())
 
     def _saving_changes_nothing(self, saved: ResumedRun) -> bool:
         what = "saved, against never saved"
@@ -174,9 +198,9 @@ class ResumeCheck(RunsCheck):
             )
         return not faulty
 
-    def _report_failure(self, stop: int, run: ResumedRun) -> None:
-        self.ledger.entries.append(Entry(_label(stop), "differed", "raises"))
-        summary = f"A run that is {_label(stop)} fails in {run.doing}: {run.error}."
+    def _report_failure(self, label: str, run: ResumedRun) -> None:
+        self.ledger.entries.append(Entry(label, "differed", "raises"))
+        summary = f"A run that is {label} fails in {run.doing}: {run.error}."
         self.fault(
             "raises", "fails", summary, "Make load accept what save writes, in a process that has only run build."
         )
@@ -213,6 +237,10 @@ class ResumeCheck(RunsCheck):
             if not faulty:
                 continue
             gap = first_of([each for each in faulty if saved.states[each.step][each.name].kind == "weight"] or faulty)
+            if optimizer := _left_with_old_weights(run.states[stop], saved.after_saving[stop]):
+                summary = f"After load, {optimizer} holds weights that are no longer the model's. After step {gap.step}, {gap}."
+                self.fault("wrong", "other weights", summary, ADVICE["other weights"], state=optimizer, **gap.figures())
+                continue
             if new is None:
                 self._report_unexplained(stop, gap, [*run.iterators, *lost], self._other_data(run_with_all, kept))
             for owner in _needed(new, causes, mends) if new else ():
@@ -224,8 +252,14 @@ class ResumeCheck(RunsCheck):
         kind = (saved | loaded)[name].kind
         moments = list(dict.fromkeys(each.rpartition("['")[2][:-2] for each in names if "]['" in each))
         detail = f" ({some(moments, 'value')})" if kind == "optimizer" and moments else ""
-        advice = ADVICE.get(owner) or BY_KIND.get(kind, "Save {}, and restore it in load.").format(owner)
-        summary = f"{owner}{detail} is lost when the run is {_label(stop)}: {contrast(name, loaded, saved)}."
+        advice = ADVICE.get(owner) or BY_KIND.get(kind, "Save `{}`, and restore it in load.").format(owner)
+        if name.endswith(".grad"):
+            advice = f"Save only straight after an update, or save and restore {owner}."
+        elif owner.endswith(".training"):
+            advice = "Leave the model in the mode that it trains in: call train() at the end of load."
+        what = f"The variable `{owner}`" if owner.isidentifier() and kind == "other" else owner + detail
+        how = "" if kind == "generator" else f": {contrast(name, loaded, saved)}"
+        summary = f"{what} is lost when the run is {_label(stop)}{how}."
         self.fault(
             "wrong",
             "not restored",
@@ -266,6 +300,12 @@ def _lost(loaded: Snapshot, saved: Snapshot) -> dict[str, list[str]]:
     return lost
 
 
+def _left_with_old_weights(loaded: Snapshot, saved: Snapshot) -> str:
+    """An optimizer whose weights have lost their model, from which they had their names."""
+    strays = (name for name, value in loaded.items() if value.kind == "weight" and name not in saved)
+    return next((name.partition(".param_groups[")[0] for name in strays if ".param_groups[" in name), "")
+
+
 def _still_different(run: ResumedRun, saved: ResumedRun) -> set[str]:
     """The owners that the steps change, and that differ to the end."""
     start, end = saved.states[0], saved.states[max(saved.states)]
@@ -279,6 +319,7 @@ def check_resume(
 
     `build()` makes everything afresh, and returns three functions: `step(batch)`, `save(folder)` and `load(folder)`.
     `folder` is a temporary `Path`. The run makes one step for each of the `batches`, and stops at up to five points.
+    One resumed run is saved and resumed again.
 
     `build` may instead return a transformers `Trainer`, or Lightning's with the arguments of `fit`. These read their
     own data, so `batches` only counts the steps: `range(4)`.

@@ -30,12 +30,14 @@ class Course:
     """`folder` has a checkpoint for each stop. A run that starts at 0 writes them, and any other reads one.
 
     The `carried` owners' state goes past the checkpoint: the first run keeps it, and the other is given it.
+    A resumed run writes its own checkpoints `into` another folder, if they are wanted.
     """
 
     folder: Path
     saves: tuple[int, ...] = ()
     start: int = 0
     carried: frozenset[str] = frozenset()
+    into: Path | None = None
 
 
 @dataclass
@@ -107,7 +109,7 @@ def run_course(job: Job, course: Course) -> ResumedRun:
             run.states[count] = (state := run.state(**training.roots())).snapshot()
             if count in course.saves:
                 run.doing = "save"
-                _save(training.save, (Path(mkdtemp()) if start else course.folder) / str(count))
+                _save(training.save, ((course.into or Path(mkdtemp())) if start else course.folder) / str(count))
                 run.after_saving[count] = (state := run.state(**training.roots())).snapshot()
                 if course.carried and not start:
                     state.keep(course.carried, course.folder / f"{count}.carried")

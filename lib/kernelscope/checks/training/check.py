@@ -35,8 +35,15 @@ from kernelscope.worker.runner import OutOfTime
 MAX_SAMPLES, MAX_SAMPLES_OF_LARGE = 64, 8
 MAX_DONORS = 3
 
+# A count times its reciprocal is this near to 1 in float32.
+SAME_FACTOR = 1e-6
+
+# Gradients that are clipped while they are scaled double at half the scale. Underflow changes them by less than this.
+SCALE_SHOWS = 0.5
+
 GRADIENTS, MOVEMENT, FRESH = "the weights get gradients", "the weights move", "no gradient is left over"
 EVERY_CALL, SAMPLES = "every micro-step counts", "whether each sample counts"
+SCALE = "the loss scale cancels out"
 REMEDIES: tuple[Checkpointing, ...] = ("preserve_rng_state=True", "early_stop=False", "use_reentrant=False")
 
 DIVIDE_ONCE = "Sum each micro-batch's loss, and divide by the number of samples or tokens in the whole batch."
@@ -44,7 +51,10 @@ RANDOM = "it draws random numbers, so a sample gets different ones in another pl
 UNEXPLAINED = "the update changes with their order, so the rows of its arguments may not be separate samples."
 SEVERAL = "the call makes several updates, so a sample rightly counts in one only. Check a call that makes one."
 NO_OPTIMIZER = "it steps no torch.optim.Optimizer. Give it the whole step."
+BASIS = "The step was compared with itself, so a loss that is the wrong one still passes."
 ALL_ZERO = "every gradient is 0, so nothing trains. Look for inputs of 0, or for two factors that both start at 0."
+PICKS = "each update uses other rows of its arguments. Pass only the batch of one update."
+WHOLE = "its micro-batches differ in shape, so only their order was changed."
 SET_BY_HAND = "it sets the gradients itself, where only those that backward() leaves are compared."
 NO_BATCH = "no argument was found to hold several different samples. Pass the batch as an argument."
 
@@ -55,7 +65,8 @@ class TrainingCheck(Checking[Step]):
     Give the step as you wrote it: forward, backward and the optimizer's step. It may be one micro-step of several.
 
     A fault is `no_gradient`, `other_weights`, `graph_cut`, `left_over`, `stuck`, `samples_dropped`, `mean_of_means`,
-    `edited_gradient`, or under checkpointing `wrong`. `not_optimized`, `order_matters` and `other_draws` may be meant.
+    `edited_gradient`, `scaled_gradient`, or under checkpointing `wrong`. `not_optimized`, `order_matters` and
+    `other_draws` may be meant.
     The note `samples_meet` names the op through which the update rightly depends on the micro-batches.
 
     Where the table's `check` is `weight`, a row has a `sample`, its `weight` in the gradient, and its
@@ -81,6 +92,7 @@ class TrainingCheck(Checking[Step]):
         kept = (each for each in subject.operands.values() if not each.is_argument or each.role == "parameter")
         written = {each.path for each in kept if each.requires_grad or each.role == "state" or not behavior.updates}
         super().__init__(replace(examination, subject=subject.knowing(written=behavior.written | written)))
+        self.ledger.basis = BASIS
         self.steps = Steps()
         self.table: list[dict[str, Any]] = []
         self.checkpoints: list[Site] = []
@@ -103,7 +115,16 @@ class TrainingCheck(Checking[Step]):
         else:
             self.ledger.not_judged(f"whether {what}", Reason.UNSUPPORTED, unless)
         status = "wrong" if alarm else "untested" if unless else "ok"
-        self.table.append({"check": "values", "variant": what, "status": status, "where": None, "difference": None})
+        self.table.append(
+            {
+                "check": "values",
+                "is_a_claim": True,
+                "variant": what,
+                "status": status,
+                "where": None,
+                "difference": None,
+            }
+        )
 
     def _that_it_trains(self) -> None:
         steps, faults = self.steps, StepFaults(self.examination, self.steps)
@@ -150,6 +171,15 @@ class TrainingCheck(Checking[Step]):
         donors = [at for at in numbers if at not in dropped][:MAX_DONORS] if dropped else []
         return dropped if donors and not any(counts(dropped, donor) for donor in donors) else []
 
+    def _count_later(self, given: Step, dropped: list[int]) -> bool:
+        """Whether the next update uses a place that this one does not, as when a step draws its own samples."""
+        donor = next((at for at in given.samples if at not in dropped), 0)
+        without = given.with_samples(donor if at in dropped else at for at in given.samples)
+        if self.steps.updates[0].cleared or not self._agrees(without):
+            return False
+        later = replace(without, is_later=True)
+        return not (isinstance(self.judge.first_reference(later.reference()), Verdict) or self._agrees(later))
+
     def _weigh(self, given: Step, *others: Step) -> Weights | None:
         count, weights = len(given.samples), None
         if count <= (MAX_SAMPLES_OF_LARGE if self.subject.is_large else MAX_SAMPLES):
@@ -161,25 +191,30 @@ class TrainingCheck(Checking[Step]):
     def _uneven_mean(self) -> tuple[Site, str] | None:
         """A mean that each micro-batch takes of another number of items, and that counts the same in each."""
         for site, means in self.steps.reductions.items():
-            counts, factors = [mean.items for mean in means], {mean.factor for mean in means}
-            if len(means) == self.steps.micro_batches and len(set(counts)) > 1 and len(factors) == 1 and any(factors):
+            counts = [mean.items for mean in means]
+            count_the_same = all(
+                mean.factor and math.isclose(mean.factor, means[0].factor, rel_tol=SAME_FACTOR) for mean in means
+            )
+            if len(means) == self.steps.micro_batches and len(set(counts)) > 1 and count_the_same:
                 return site, f"The micro-batches count the same, but average over {min(counts)} to {max(counts)} items."
         return None
 
-    def _blame_the_order(self, given: Step, tried: Tried[Step], weights: Weights | None) -> bool:
+    def _blame_the_order(self, given: Step, tried: Tried[Step], weights: Weights | None, dropped: list[int]) -> bool:
         """Report why the update depends on the samples' places. False if that is not known."""
         steps, step = self.steps, tried.variant
         report = partial(self._report, variant=step.name, difference=tried.verdict.differences[0].share)
         differs = f"{step.name.capitalize()}, {what_differs(self.subject, tried.verdict)}."
         loss = max(steps.reductions, key=lambda site: site.op.endswith(("loss", "entropy")), default=None)
         cleared = next(iter(steps.updates[0].cleared.values()), None)
-        if dropped := weights.ignored_places() if weights and weights.shares else self._dropped(given):
+        if dropped:
             is_batch = steps.micro_batches > 1 or cleared or has_signs_of_a_batch(self.subject)
             is_long = len(dropped) > MAX_SAMPLES_OF_LARGE
             which = f"{dropped[0]} and others" if is_long else join_words(list(map(str, dropped)))
             summary = f"The update ignores {len(dropped)} of {len(given.samples)} samples, by their place: {which}."
             advice = CLEAR_ONCE if cleared else "See that the loop covers the batch, and each loss gets to backward()."
             when = When.AS_GIVEN if is_batch else When.IF_A_BATCH
+            if steps.micro_batches == 1 and not cleared and steps.rows >= len(given.samples):
+                when = When.DOUBTFUL  # the model sees them all, as with rows that are held out
             report("samples_dropped", when, cleared or loss, summary, advice, samples=dropped)
             return True
         if cleared and not weights:  # each sample still counts in a total that the loss is divided by
@@ -194,7 +229,9 @@ class TrainingCheck(Checking[Step]):
                 at = max(given.samples, key=lambda at: abs(shares[0][at] - shares[1][at]))
                 differs = f"Sample {at} has {percent(shares[0][at])}, and {percent(shares[1][at])} {step.name}."
             summary = " ".join([summary, *(uneven[1:] if uneven else ()), differs])
-            report("mean_of_means", When.AS_GIVEN, uneven[0] if uneven else loss, summary, DIVIDE_ONCE)
+            may_be_tasks = given.lists and not uneven and weights and weights.go_by_place()  # each with its own weight
+            when = When.DOUBTFUL if may_be_tasks else When.AS_GIVEN
+            report("mean_of_means", when, uneven[0] if uneven else loss, summary, DIVIDE_ONCE)
             return True
         if steps.edited and not self._where_samples_meet(given):
             summary = f"The gradient is changed between micro-batches, so their order matters. {differs}"
@@ -239,13 +276,19 @@ class TrainingCheck(Checking[Step]):
                 continue
             if tried[-1].verdict.status == "ok":
                 self.search.tried += tried
+                if given.batch and not (given.batch.axes or given.lists) and given.batch.size == steps.micro_batches:
+                    self.ledger.not_judged("samples in another micro-batch", Reason.UNSUPPORTED, WHOLE)
                 with suppress(OutOfTime):
                     if self.examination.by_name:
                         self._weigh(given, tried[0].variant)
                 return
             if tried[-1].verdict.status in OF_VALUES and is_one_update and not first:
                 weights = self._weigh(given, *dict.fromkeys([tried[-1].variant, *samples.other_orders(given)]))
-                if self._blame_the_order(given, tried[-1], weights):
+                dropped = weights.ignored_places() if weights and weights.shares else self._dropped(given)
+                if dropped and self._count_later(given, dropped):
+                    self.ledger.not_judged(SAMPLES, Reason.UNSUPPORTED, PICKS)
+                    return
+                if self._blame_the_order(given, tried[-1], weights, dropped):
                     self.search.tried += tried
                     return
             first = first or (given, tried[-1])
@@ -276,6 +319,23 @@ class TrainingCheck(Checking[Step]):
         else:
             verdict = not_judged(Reason.UNSUPPORTED, UNEXPLAINED)
         self.ledger.not_judged(SAMPLES, Reason(verdict.why), verdict.detail)
+
+    def _that_the_loss_scale_cancels(self, step: Step) -> None:
+        growth = self.runner.run(
+            partial(samples.growth_at_half_the_scale, self.subject, step), runs=4 * step.calls
+        ).value
+        found = []
+        if growth and abs(growth - 1) > SCALE_SHOWS:
+            summary = (
+                f"The update depends on the loss scale: at half of it, the gradient is {growth:.3g} times as large."
+            )
+            advice = "Call scaler.unscale_(optimizer) before you clip or change the gradients."
+            found = [
+                findings.fault(
+                    self.examination, "scaled_gradient", When.AS_GIVEN, self.steps.first_edit, summary, advice
+                )
+            ]
+        self._claim(SCALE, found, "" if growth and math.isfinite(growth) else "it gives no gradient at another scale.")
 
     def _that_checkpoints_change_nothing(self, step: Step) -> None:
         given = replace(step, checkpoints="as given", label="with checkpointing")
@@ -309,10 +369,12 @@ class TrainingCheck(Checking[Step]):
         self._that_it_trains()
         step = Step(calls=steps.updates[0].call)
         if any(update.with_gradient for update in steps.updates if update.call == step.calls):
+            if self.subject.scales_its_loss and steps.received:
+                self._that_the_loss_scale_cancels(step)
             self._that_samples_count(step)
         is_told = any(fault.kind == "mean_of_means" for fault in self.ledger.faults)
         if (uneven := self._uneven_mean()) and steps.passes > 1 and not is_told:
-            # Otherwise the means may be of separate losses, which are meant to count the same.
+            # Otherwise each mean may be of one sample or one task, and those may be meant to count the same.
             when = When.AS_GIVEN if samples.come_as_a_list(self.subject, steps.micro_batches) else When.DOUBTFUL
             self._report("mean_of_means", when, uneven[0], f"A mean of means. {uneven[1]}", DIVIDE_ONCE)
         if steps.batch_norms and max(steps.passes, step.calls) > 1:

@@ -59,7 +59,9 @@ class StepFaults:
     def _unowned(self) -> set[str]:
         """Parameters that get gradients and that nothing updates. An optimizer that the call never meets counts too."""
         operands, steps = self.examination.subject.operands, self.steps
-        paths = steps.received.difference(steps.written, *(update.weights for update in steps.updates))
+        paths = steps.received.difference(
+            steps.written, steps.left_behind, *(update.weights for update in steps.updates)
+        )
         paths = {path for path in paths if operands[path].role == "parameter"}
         optimizers = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)] if paths else []
         owned = {id(weight) for each in optimizers if "param_groups" in vars(each) for weight in weights_of(each)}
@@ -142,6 +144,10 @@ class StepFaults:
             yield self._fault("samples_dropped", When.AS_GIVEN, site, update.cleared, text, CLEAR_ONCE)
 
     def movement(self) -> Iterator[Fault]:
+        if paths := self.steps.left_behind:
+            text = "The optimizer updates a copy of {}, and the model never gets the new values."
+            advice = "Copy them back into the model after each of the optimizer's steps."
+            yield self._fault("stuck", When.AS_GIVEN, self.steps.updates[0].site, paths, text, advice)
         for update in {each.optimizer: each for each in self.steps.updates if each.with_gradient}.values():
             stuck = partial(self._fault, "stuck", site=update.site, paths=update.with_gradient)
             if is_warming_up(update):

@@ -1,9 +1,11 @@
 """Which arguments hold a step's samples, each one's weight in the update, and the op at which they meet."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -46,14 +48,15 @@ def _samples_in_micro_batches(value: Any, count: int) -> int:
 
 
 def come_as_a_list(subject: Subject, micro_batches: int) -> bool:
-    """Whether an argument has an item for each micro-batch, all with tensors of the same kinds."""
+    """Whether an argument has an item for each micro-batch, all with tensors of the same kinds and several samples."""
 
     def form(item: Any) -> Any:
         return [(leaf.ndim, leaf.dtype) for leaf in memory_of(item)]
 
     given = (*subject.call.args, *subject.call.kwargs.values())
     lists = [each for each in given if isinstance(each, list | tuple) and len(each) == micro_batches]
-    return any(form(each[0]) and all(form(item) == form(each[0]) for item in each) for each in lists)
+    lists = [each for each in lists if any(leaf.ndim > 1 and len(leaf) > 1 for leaf in memory_of(each))]
+    return any(all(form(item) == form(each[0]) for item in each) for each in lists)
 
 
 def readings(subject: Subject, step: Step, micro_batches: int) -> Iterator[Step]:
@@ -80,9 +83,33 @@ def other_orders(given: Step) -> list[Step]:
 
 def _gradient(subject: Subject, step: Step) -> dict[str, Tensor]:
     child.heartbeat(0)
-    seen = observe(subject, replace(step, is_raw=True), FORWARD)
+    seen = observe(subject, step, FORWARD)
     flat = {ref.path: value.flatten() for ref, value in seen.values.items() if step.observes(ref) and not seen.error}
     return {path: value[:: 1 + len(value) // ELEMENTS].real.double() for path, value in flat.items()}
+
+
+def growth_at_half_the_scale(subject: Subject, step: Step) -> float:
+    """By how much the gradient that the optimizer gets grows at half of a GradScaler's scale. NaN if it gets none."""
+    scale_up = torch.amp.GradScaler.scale
+
+    def run(forced: float | None) -> tuple[float, float]:
+        """The size of the gradient, and the scale at which it was made."""
+        scales = [math.nan]
+
+        def scaling(scaler: torch.amp.GradScaler, loss: Any) -> Any:
+            if forced and not scales[1:]:
+                scale_up(scaler, loss)  # which makes its scale
+                scaler.update(forced)
+            scales.append(scaler.get_scale())
+            return scale_up(scaler, loss)
+
+        with mock.patch.object(torch.amp.GradScaler, "scale", scaling):
+            gradients = _gradient(subject, replace(step, batch=Batch((), 0)))
+        return math.hypot(*(float(each.norm()) for each in gradients.values())), scales[-1]
+
+    given, scale = run(None)
+    halved = run(scale / 2)[0] if given and math.isfinite(scale) else 0
+    return halved / given if halved else math.nan
 
 
 @dataclass(frozen=True)
@@ -105,6 +132,13 @@ class Weights:
             for order, shares in zip(self.orders, self.shares, strict=False)
         ]
 
+    def go_by_place(self) -> bool:
+        """Whether each place has its own weight, whichever sample is in it."""
+        by_place = [
+            [shares[at] for at in order.samples] for order, shares in zip(self.orders, self.shares, strict=True)
+        ]
+        return all(max(each) - min(each) < NO_WEIGHT * max(by_place[0]) for each in zip(*by_place, strict=True))
+
     def ignored_places(self) -> list[int]:
         """Those at which no sample counts. There are none if the loss picks its samples by their values."""
         ignored = self.ignored()
@@ -122,7 +156,7 @@ def weights(subject: Subject, orders: Sequence[Step]) -> Weights | None:
     """
     count = len(orders[0].samples)
     alone = [orders[0].with_samples([at] * count) for at in range(count)]
-    runs = [_gradient(subject, step) for step in (*orders, *alone)]
+    runs = [_gradient(subject, replace(step, is_raw=True)) for step in (*orders, *alone)]
     if not runs[0]:
         return None
     columns = [torch.cat([run.get(path, torch.zeros_like(like)) for path, like in runs[0].items()]) for run in runs]

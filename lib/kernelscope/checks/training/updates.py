@@ -93,7 +93,7 @@ class Update:
 
 
 class Mean(NamedTuple):
-    """One mean in a loss: of how many items, and the factor that it has in the gradient."""
+    """One mean in a loss: of how many items, and its factor in the gradient. A sum is a multiple of a mean."""
 
     items: int
     factor: float
@@ -107,11 +107,14 @@ class Steps:
     calls: int = 0
     error: str = ""  # that a later call raised
     received: set[str] = field(default_factory=set)  # the weights that a backward pass has reached
-    written: set[str] = field(default_factory=set)  # those of them that have changed
+    written: set[str] = field(default_factory=set)  # those of them that have changed, or follow a copy
+    left_behind: set[str] = field(default_factory=set)  # the optimizer moves a copy of these, and they do not follow
+    rows: int = 0  # the most that one weight was applied to, in the last call
     steps_a_scheduler: bool = False
     has_flat_ops: bool = False  # whose gradient is always 0
     passes: int = 0
     micro_batches: int = 0
+    first_edit: Site | None = None  # of a gradient that no update has used
     edited: Site | None = None  # it changes a gradient between two backward passes
     batch_norms: list[Site] = field(default_factory=list)  # in training mode
     keeps_statistics: Site | None = None  # another layer writes to its buffer, which the next micro-batch then meets
@@ -129,9 +132,9 @@ class _Held:
     touched_at: Site | None = None
 
 
-def _items_averaged(name: str, op: Call) -> int:
-    """0 if the op is no plain mean."""
-    if name != "mean" and (op.kwargs.get("reduction") != "mean" or op.kwargs.get("weight") is not None):
+def _items_reduced(name: str, op: Call) -> int:
+    """0 if the op is no plain mean or sum."""
+    if op.kwargs.get("reduction", name) not in ("mean", "sum") or op.kwargs.get("weight") is not None:
         return 0
     if "ignore_index" in op.kwargs and not is_inexact(op.args[1]):
         return int((op.args[1] != op.kwargs["ignore_index"]).sum())
@@ -148,6 +151,7 @@ class _Watch:
         self.by_address: dict[int, str] = {}  # of each gradient
         self.lost: dict[str, _Held] = {}
         self.uses: Counter[str] = Counter()
+        self.rows: Counter[int] = Counter()  # by the id of the weight
         self.overflowed = False
         self.before: list[tuple[Tensor, Tensor, int]] = []
 
@@ -233,6 +237,8 @@ class _Watch:
             paths = [self.by_address.get(tensor.data_ptr()) for tensor in memory_of(op.args[:1])]
         touched = [self.held[path] for path in paths if path in self.held]
         site = self._site(op, name) if touched else None
+        if not (self.steps.updates or self.steps.first_edit):
+            self.steps.first_edit = site
         for held in touched:
             held.touched_at = site
 
@@ -248,14 +254,17 @@ class _Watch:
         if name == "batch_norm" and op.kwargs.get("training"):
             self.steps.batch_norms.append(self._site(op, name))
         if not output.ndim and op.args and isinstance(op.args[0], Tensor) and op.args[0].ndim:
-            means, count = self.steps.reductions[self._site(op, name)], _items_averaged(name, op)
+            means, count = self.steps.reductions[self._site(op, name)], _items_reduced(name, op)
+            times = count if op.kwargs.get("reduction", name) == "sum" else 1
             if count:
-                output.register_hook(lambda factor: means.append(Mean(count, float(factor.detach().real))))
+                output.register_hook(lambda factor: means.append(Mean(count, times * float(factor.detach().real))))
 
     def __call__(self, op: Call) -> Any:
         name = op_name(op)
         if name == "set" or name.endswith("_"):
             self._note_writes(name, op)
+        elif len(op.args) > 1 and id(op.args[1]) in self.paths and isinstance(op.args[0], Tensor) and op.args[0].ndim:
+            self.rows[id(op.args[1])] += op.args[0].size(0)
         output = op()
         if not self.steps.updates:
             self.steps.passes += name == "backward"
@@ -274,6 +283,7 @@ class _Watch:
         while steps.calls < most and not self._has_seen_enough():
             child.heartbeat(0)
             steps.calls += 1
+            self.rows.clear()
             if not steps.updates:
                 steps.passes, self.uses = 0, Counter()
                 steps.reductions.clear()
@@ -283,7 +293,22 @@ class _Watch:
             except Exception as error:
                 steps.error = describe_exception(error)
                 break
+            steps.rows = max(self.rows.values(), default=0)
         return steps
+
+
+def _follow_copies(steps: Steps, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+    """An optimizer may hold float32 copies of the weights, which are given their gradients by hand."""
+
+    def is_a_copy(values: dict[str, Tensor], copy: str, path: str) -> bool:
+        return values[copy].to(values[path]).equal(values[path])
+
+    owned = {path for update in steps.updates for path in update.weights}
+    by_hand = {path for update in steps.updates for path in update.with_gradient} - steps.received
+    for path in steps.received - owned - steps.written if by_hand else ():
+        if copies := [copy for copy in by_hand if is_a_copy(before, copy, path)]:
+            follows = any(is_a_copy(after, copy, path) for copy in copies)
+            (steps.written if follows else steps.left_behind).add(path)
 
 
 def watch(subject: Subject) -> Steps:
@@ -298,4 +323,5 @@ def watch(subject: Subject) -> Steps:
         steps = watching.run(fresh.call)
         steps.steps_a_scheduler = epochs != [getattr(each, "last_epoch", 0) for each in schedulers]
         steps.written = {p for p in steps.received if not weights[p].cpu().equal(subject.operands[p].values.cpu())}
+        _follow_copies(steps, {path: subject.operands[path].values for path in weights}, weights)
         return steps

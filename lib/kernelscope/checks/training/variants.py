@@ -82,6 +82,7 @@ class Step(Variant):
 
     With a `batch`, it has these `samples`, and only the gradients are compared. `lists` are the positions of arguments
     that hold the batch as a list of micro-batches. With `is_raw`, the gradients are taken before any clipping.
+    With `is_later`, it is the second update.
     """
 
     calls: int = 1
@@ -90,6 +91,7 @@ class Step(Variant):
     samples: tuple[int, ...] = ()
     lists: tuple[int, ...] = ()
     is_raw: bool = False
+    is_later: bool = False
     label: str = "as given"
 
     def values(self, ref: Ref, values: Tensor) -> Tensor:
@@ -115,11 +117,14 @@ class Step(Variant):
         def keep(optimizer: Optimizer) -> None:
             for weight in weights_of(optimizer):
                 gradient = None if weight.grad is None else raw.get(weight, weight.grad.detach()).to_dense().clone()
-                gradients.setdefault(weight, gradient)
+                scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales them itself
+                gradients.setdefault(weight, gradient if gradient is None or scale is None else gradient / scale)
 
         with ExitStack() as stack:
             stack.enter_context(intercepted(_each_sample_by_itself) if self.batch else eagerly())
             stack.enter_context(checkpointing(self.checkpoints))
+            for _ in range(self.calls if self.is_later else 0):
+                call()
             stack.enter_context(at_updates(keep, lambda optimizer: None))
             for weight in reached if self.is_raw else ():
                 stack.enter_context(weight.register_post_accumulate_grad_hook(keep_raw))

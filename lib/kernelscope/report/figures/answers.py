@@ -26,6 +26,8 @@ CAPTION = "A number is the largest difference in an output, as a share of that o
 def _cell(row: style.Row) -> Cell:
     status, share = row["status"], row["difference"]
     size = "" if not share or not math.isfinite(share) else percent(share) if share >= 1e-4 else f"{share:.0e}"
+    if row.get("is_a_claim") and status != "untested":
+        return ("yes", FINE) if status == "ok" else ("no", BAD)
     if status == "ok":
         return (f"rounding: {size}" if size else "the same"), FINE
     if status in ("untested", "skipped"):

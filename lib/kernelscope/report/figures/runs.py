@@ -31,7 +31,7 @@ def _draw(result: Result, figure: FigureBase) -> None:
         wrong = [(x, y) for x, y, row in zip(steps, heights, rows, strict=True) if row["status"] == "wrong"]
         axes.plot([x for x, _ in wrong], [y for _, y in wrong], marker, color=colour)
     first = min((row for row in result.rows if row["status"] == "wrong"), key=lambda row: row["step"], default=None)
-    parting = first and f"The runs part at step {first['step']}: {style.label(first['where'])}"
+    parting = first and f"The runs part at step {first['step']}, in {style.label(first['where'])}"
     axes.set_title(parting or "The runs stay together")
     axes.set_yscale("symlog", linthresh=LINEAR_BELOW)
     ticks = [LINEAR_BELOW * 100**power for power in range(4)]
