@@ -97,6 +97,10 @@ def dice(scores, y):
     return -(scores.sigmoid() * functional.one_hot(y, 3)).sum() / scores.sigmoid().sum()
 
 
+def balanced(scores, y):
+    return functional.cross_entropy(scores, y) + 0.01 * scores.softmax(1).mean(0).square().sum()
+
+
 def hardest(scores, y):
     return functional.cross_entropy(scores, y, reduction="none").topk(1).values.mean()
 
@@ -253,6 +257,7 @@ HEALTHY = {
     "frozen_by_no_grad": (frozen_by_no_grad, ["training:graph_cut::model.0"]),
     "contrastive": (contrastive, ["training:samples_meet:matmul"]),
     "dice": (lambda: of_scores(dice), ["training:samples_meet:div"]),
+    "balanced": (lambda: of_scores(balanced), ["training:samples_meet:square"]),
     "hardest": (lambda: of_scores(hardest, size=2), ["training:samples_meet:topk"]),
     "spectral_norm": (spectral_norm, ["training:samples_meet:normalize:model.1"]),
     "rounded_straight_through": (rounded_straight_through, []),
@@ -267,7 +272,7 @@ def test_a_healthy_step_passes(name):
     make, notes = HEALTHY[name]
     result = checked(make())
     assert (result.ok, alarms(result), [finding.cause for finding in result.findings]) == (True, [], notes), result
-    samples_meet = ("contrastive", "dice", "hardest", "spectral_norm")
+    samples_meet = ("contrastive", "dice", "balanced", "hardest", "spectral_norm")
     in_part = ("warm_up_outside", "noisy", "two_updates", "adversarial", "replay", *samples_meet)
     assert bool(result.untested) == (name in in_part)
 

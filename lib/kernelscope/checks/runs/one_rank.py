@@ -178,7 +178,7 @@ def _without_autocast(calmed: set[str]) -> None:
         context._enabled = False
         return enter(context)
 
-    torch.autocast.__enter__ = disabled  # type: ignore[method-assign, assignment]
+    torch.autocast.__enter__ = disabled  # type: ignore[method-assign]
 
 
 def _note_divisor(divisors: dict[str, list[float]], op: Call) -> Any:

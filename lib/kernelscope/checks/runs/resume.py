@@ -238,7 +238,8 @@ class ResumeCheck(RunsCheck):
                 continue
             gap = first_of([each for each in faulty if saved.states[each.step][each.name].kind == "weight"] or faulty)
             if optimizer := _left_with_old_weights(run.states[stop], saved.after_saving[stop]):
-                summary = f"After load, {optimizer} holds weights that are no longer the model's. After step {gap.step}, {gap}."
+                summary = f"After load, {optimizer} holds weights that are no longer the model's."
+                summary += f" After step {gap.step}, {gap}."
                 self.fault("wrong", "other weights", summary, ADVICE["other weights"], state=optimizer, **gap.figures())
                 continue
             if new is None:

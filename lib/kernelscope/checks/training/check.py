@@ -243,7 +243,7 @@ class TrainingCheck(Checking[Step]):
     def _where_samples_meet(self, given: Step, weights: Weights | None = None) -> Site | None:
         """A mean of means is no plain sum either, so that is only looked for where the weights have ruled it out."""
         finders = [samples.where_samples_meet]
-        if weights and (not weights.shares or any(weights.ignored())):
+        if weights and (not weights.explain_the_difference or any(weights.ignored())):
             finders.append(samples.where_it_is_no_sum)
         for find in finders:
             if site := self.runner.run(partial(find, self.subject, given), runs=4 * WATCHED_RUNS, confirm=False).value:

@@ -30,8 +30,10 @@ ELEMENTS = 4096
 # A sample with less than this share of the largest weight has none: bfloat16 leaves about so much.
 NO_WEIGHT = 0.005
 
-# The weights are why two orders differ if they leave less than this share of that difference.
-UNEXPLAINED = 0.5
+# The weights are why two orders differ if they leave less than this share of that difference. A small auxiliary
+# loss shifts them slightly too, so a slight shift must explain nearly all.
+UNEXPLAINED, UNEXPLAINED_IF_SLIGHT = 0.5, 0.01
+SLIGHT_SHIFT = 0.02
 
 
 def _samples_in_micro_batches(value: Any, count: int) -> int:
@@ -168,7 +170,9 @@ def weights(subject: Subject, orders: Sequence[Step]) -> Weights | None:
     left = own @ shares - totals
     if (left.norm(dim=0) >= slight(subject.behavior.eps) * totals.norm(dim=0)).any():
         return Weights(orders, [])
-    explains = bool((left - left[:, :1]).norm() < UNEXPLAINED * (totals - totals[:, :1]).norm())
+    shift = (shares - shares[:, :1]).abs().max() / shares.abs().max()
+    allowed = UNEXPLAINED if shift > SLIGHT_SHIFT else UNEXPLAINED_IF_SLIGHT
+    explains = bool((left - left[:, :1]).norm() < allowed * (totals - totals[:, :1]).norm())
     return Weights(orders, shares.T.tolist(), frozenset(at for at in range(count) if not own[:, at].any()), explains)
 
 
