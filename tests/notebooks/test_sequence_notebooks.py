@@ -28,12 +28,14 @@ def test_the_lessons_find_their_faults():
 )
 def test_the_edits_do_what_the_lesson_says(old, new, found):
     cells = json.loads((ROOT / "notebooks/sequence.ipynb").read_text())["cells"]
-    imports, decoder = ("".join(cells[at]["source"]) for at in (3, 6))
+    imports, *parts = ("".join(cells[at]["source"]) for at in (3, 6, 7, 8))
+    decoder = "\n".join(parts)
     names = {}
     exec(imports.partition("run = ")[0] + decoder.replace("start = 0 if", "start = seen #").replace(old, new), names)
     result = ks.check_sequence(names["model"], names["args"], decode=names["decode"], max_seconds=300)
     errors = [(each.data["why"], each.data["position"]) for each in result.findings if each.severity != "note"]
     assert errors == ([found] if found else [])
+    assert "mean" not in new or result.findings[0].data["op"] == "mean"
 
 
 def test_the_atlas_gives_a_program_for_a_fault_and_goes_on_from_its_file():

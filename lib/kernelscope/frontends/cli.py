@@ -124,7 +124,7 @@ def report(
       log              a log of somebody's search, to audit
       caps, device     as for ks.measure_overlap
       measured         a run that `kernelscope gpu --json` saved, to draw
-      only, checks     the atlas's operators, as "kron, linalg.*", and its checks
+      only, checks     an atlas's operators or models, as "kron, linalg.*", and its checks
       progress_file    a file from which the atlas goes on, and which stays
       run_a, run_b     the runs to compare
       quick            less of everything
