@@ -44,6 +44,8 @@ def test_what_is_no_call_is_refused_with_an_example(names, code):
         ("x @ w", None, "x @ w"),
         (" ks.check_layouts  model(x)", "check_layouts", "model(x)"),
         ("check-layouts model(x)", "check-layouts", "model(x)"),
+        ("check_empty (x @ w).sum()", "check_empty", "(x @ w).sum()"),
+        ("checked (x)", None, "checked (x)"),
         ("check --quick model(x)", "check", "--quick model(x)"),
         ("check --max-seconds 30 model(x)", "check", "model(x)"),
         ("--max-seconds=2min check model(x)", "check", "model(x)"),
@@ -63,13 +65,16 @@ for cell in (
     "import torch\\ndef flat(x, mask):\\n    return (x * mask).view(-1)\\nx = torch.randn(3, 4)",
     "result = %ks check_layouts flat(x, mask={'a': 2}['a'])",
     "print(result.subject, result.findings[0].data['source'])",
-    "result = %ks --max-seconds 5 x.exp().sum()",
+    "result = %ks --max-seconds 5 x.exp().sum();",
     "print(result.investigation, result.ok)",
+    "with torch.no_grad():\\n    %ks check_empty x.sin()",
+    "%ks check_empty x.tan();\\n%ks check_empty x.cos()\\n# the end",
     "%ks chek flat(x, 1)",
     "%ks check flat(xx, 1);",
 ):
     shell.run_cell(cell, store_history=True)
 """)
-    assert done.stdout.startswith("flat cell 2, line 3: return (x * mask).view(-1)\ninvestigate True\n"), done.stderr
+    assert "\nflat cell 2, line 3: return (x * mask).view(-1)\ninvestigate True\n" in done.stdout, done.stderr
+    assert [done.stdout.count(f"check_empty of x.{op}():") for op in ("sin", "cos", "tan")] == [1, 1, 0]
     assert "Did you mean 'check'?" in done.stdout
     assert "In flat(xx, 1), name 'xx' is not defined." in done.stdout

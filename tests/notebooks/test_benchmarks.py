@@ -28,7 +28,7 @@ def test_a_loss_is_stated_and_a_floor_is_none(monkeypatch):
     rivals = [Rival("peer", clock.function(1e-4)), Rival("floor", clock.function(1e-5), floor=True)]
     races.race("hard", {"": clock.function(2e-4)}, rivals)
     races.race("easy", {"": clock.function(1.25e-5)}, rivals)
-    assert re.search(r"(1\.9\d|2\.0)× faster than peer\. It is slower in 1 of 2 pairings", races.result().summary)
+    assert re.search(r"(1\.9\d|2\.0)× faster than peer\. .* 1 faster, 1 slower", races.result().summary)
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):

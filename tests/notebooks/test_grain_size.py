@@ -67,7 +67,6 @@ def test_the_built_in_report():
     assert re.findall("<h2[^>]*>(.*?)</h2>", page) == [
         result.summary.rstrip("."),
         "Evidence",
-        "Not tested",
         "Parameters",
         "Machine",
     ]

@@ -57,6 +57,20 @@ def run_command(page, name):
     page.evaluate("name => { window.jupyterapp.commands.execute(name) }", name)
 
 
+def rewrite(cell, source):
+    cell.locator(".cm-content").click()
+    cell.page.keyboard.press("Control+a")
+    cell.page.keyboard.insert_text(source)
+
+
+def run_again(page, text, source=None):
+    """The one cell that holds this text, with a new source if there is one."""
+    cell = page.locator(".jp-CodeCell", has=page.locator(".cm-content", has_text=text)).first
+    rewrite(cell, source) if source else cell.locator(".cm-content").click()
+    run_command(page, "notebook:run-cell")
+    return cell
+
+
 def opened(lab, name, settings="quick, timing = True, False", own_cell=None):
     """The notebook after Run All, with its example replaced in the browser as a reader would."""
     folder, server, browser = lab
@@ -72,9 +86,7 @@ def opened(lab, name, settings="quick, timing = True, False", own_cell=None):
     page.goto(f"{server['url']}doc/tree/{name}.ipynb?token={server['token']}")
     wait_until_idle(page)
     if own_cell:
-        page.locator(".jp-Cell").nth(tags.index(["example"])).locator(".cm-content").click()
-        page.keyboard.press("Control+a")
-        page.keyboard.insert_text(own_cell)
+        rewrite(page.locator(".jp-Cell").nth(tags.index(["example"])), own_cell)
     run_command(page, "notebook:run-all-cells")
     errors = page.locator("[data-mime-type='application/vnd.jupyter.stderr']")
     last_prompt = page.locator(".jp-CodeCell .jp-InputPrompt").last.filter(has_text=re.compile(r"\d"))
@@ -110,16 +122,25 @@ def _closed_afterwards(lab):
         page.close()
 
 
+OWN_MODEL = """import torch
+def flat(picture):
+    return picture.view(-1)
+fn, args, kwargs = flat, (torch.randn(3, 4),), {}"""
+
+
 @pytest.mark.slow
 def test_the_lab_opens_on_a_notebook_that_goes_from_a_finding_to_a_page(lab):
     folder, server, browser = lab
     first = browser.new_page()
     first.goto(f"{server['url']}?token={server['token']}")
     shows(first.locator(".jp-Notebook h1"), "Start here")
-    page = opened(lab, "start_here", "")
-    shows(page.locator(".finding.warning"), "line 12: return self.head(features.view(-1, 8 * 14 * 14))")
-    shows(page.locator(".jp-CodeCell", has_text="%ks check"), "Correct in")
-    assert "features.view" in (folder / "my_report.html").read_text()
+    page = opened(lab, "start_here", "max_seconds = 30", OWN_MODEL)
+    again = page.locator(".jp-CodeCell", has_text="%ks check")
+    shows(again.locator(".finding.warning"), "line 3: return picture.view(-1)")
+    assert "picture.view" in (folder / "my_report.html").read_text()
+    run_again(page, "def flat", OWN_MODEL.replace("view", "reshape"))
+    run_again(page, "%ks check")
+    shows(again, "Correct in")
 
 
 # Sleeping takes the same time on a busy machine.
@@ -138,6 +159,8 @@ def test_grain_size_follows_a_case_from_a_cell(lab):
     widget(page).locator(".noUi-handle").press("ArrowRight")
     expect(widget(page).locator("img")).not_to_have_attribute("src", before, timeout=PATIENCE_MS)
     shows(widget(page).locator(".widget-readout"), "32")
+    run_again(page, "save_to = ", "sizes = '24, 28'")
+    shows(run_again(page, "ks.scan_sizes(case"), "within sizes 24 to 28")
 
 
 FLATTENED = """import os, time, torch
@@ -145,13 +168,14 @@ def flattened(picture):
     if os.path.exists("slow"):
         time.sleep(1000)
     return picture.view(-1)
-fn, args, kwargs = flattened, (torch.randn(3, 4),), {}"""
+target = torch.randn(3, 4)
+fn, args, kwargs = flattened, (target,), {}"""
 
 
 @pytest.mark.slow
 def test_memory_format_follows_a_function_and_its_widget_survives_an_interrupt_and_a_reload(lab):
     page = opened(lab, "memory_format", own_cell=FLATTENED)
-    shows(verdict(page), "cell 3, line 5: return picture.view(-1)")
+    shows(verdict(page), "cell 4, line 5: return picture.view(-1)")
     assert "batch_norm's backward pass (cell" not in verdict(page).inner_text()
     control = widget(page).get_by_label("picture")
     control.select_option("transposed")
@@ -162,7 +186,10 @@ def test_memory_format_follows_a_function_and_its_widget_survives_an_interrupt_a
     control.select_option("offset")
     shows(widget(page), "Measuring…")
     assert (control.bounding_box(), widget(page).bounding_box()) == place
+    control.select_option("stepped")  # it waits in the queue, and Stop drops it too
     run_command(page, "notebook:interrupt-kernel")
+    shows(widget(page), "Interrupted")
+    page.wait_for_timeout(1000)
     shows(widget(page), "Interrupted")
     slow.unlink()
 
@@ -189,17 +216,33 @@ def test_tuner_trace_follows_a_function_from_a_cell(lab):
     shows(widget(page), re.compile("centred.*Probe 2 of", re.DOTALL))
     widget(page, 1).locator(".noUi-handle").press("Home")
     shows(widget(page, 1), re.compile("centred.*No chunk size fits", re.DOTALL))
+    widget(page, 2).locator(".noUi-handle").press("Home")
+    shows(widget(page, 2), re.compile("centred.*: none. There is no pick", re.DOTALL))
+
+
+HIGHEST = """import torch
+def highest(scores):
+    return scores.amax(0)
+fn, args, kwargs = highest, (torch.randn(3, 4),), {}"""
 
 
 @pytest.mark.slow
-def test_the_widget_of_empty_tensors_follows_its_length(lab):
-    page = opened(lab, "empty_tensors")
+def test_empty_tensors_follows_a_function_from_a_cell(lab):
+    page = opened(lab, "empty_tensors", own_cell=HIGHEST)
+    shows(verdict(page).locator(".finding"), "scores.amax(0)")
     widget(page).locator(".noUi-handle").press("ArrowRight")
-    shows(widget(page), "With input (1, 3, 4, 4): output has shape (1, 12, 2, 2).")
+    shows(widget(page), "With scores (1, 4): output has shape (4,).")
+
+
+NAPS = """import time
+def nap(): time.sleep(0.004)
+def doze(cap): time.sleep(0.004)
+foreground, background = nap, doze"""
 
 
 @pytest.mark.slow
-def test_the_widget_of_overlap_follows_its_cap(lab):
-    page = opened(lab, "overlap", "quick, max_seconds = True, 0.5")
+def test_overlap_follows_a_pair_from_a_cell(lab):
+    page = opened(lab, "overlap", "quick, max_seconds = True, 0.5", NAPS)
+    shows(verdict(page), "doze beside nap")
     widget(page).locator("select").select_option("4")
-    shows(widget(page), "cap 4")
+    shows(widget(page), re.compile("doze beside nap.*cap 4", re.DOTALL))

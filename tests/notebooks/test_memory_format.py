@@ -31,14 +31,16 @@ def test_the_built_in_report():
     done = command("kernelscope", "report", "memory_format", "--quick")
     assert (done.returncode, done.stderr) == (0, "")
     result = ks.load("reports/latest/memory_format.json")
-    own, strides, scramble, _, kernel, *others = result.parts
+    addresses, own, strides, scramble, _, kernel, *others = result.parts
+    assert [part.details.get("story") for part in result.parts] == [True, None, *[True] * 5]
+    assert [row["guessed"] for row in addresses.rows].count(True) == 2
     checks = [own, *others]
     assert strides.table["ambiguous"].tolist() == [False, False, True, False]
     assert scramble.table["mean_error"][1] > 20
     assert re.search("by at most [012] in 255", kernel.summary)
     assert [check.subject for check in checks] == ["batch_norm", "interpolate"]
     assert all(check.decided for check in checks)
-    assert Path("reports/latest/memory_format.html").read_text().count("<img alt=") == 6
+    assert Path("reports/latest/memory_format.html").read_text().count("<img alt=") == 7
 
 
 @pytest.mark.slow
@@ -84,6 +86,17 @@ def test_the_widget_follows_the_chain_of_views():
     assert explorer.result.rows[0]["strides"] == [24, 1, 12, 3]
     explorer.controls["step_1"].value = ".permute(0, 3, 1, 2)"
     assert "torch refuses" in explorer.view.value
+
+
+def test_what_a_kernel_that_ignores_strides_misreads():
+    rows = ks.examples.layouts_in_memory().rows
+    # Counted from the layouts: channels_last keeps the first and the last element, and a transpose each diagonal.
+    counts = {"contiguous": 0, "channels_last": 10, "transposed": 6, "stepped": 11, "cropped": 10, "offset": 0}
+    assert (
+        {row["layout"]: row["measured"] for row in rows} == {row["layout"]: row["predicted"] for row in rows} == counts
+    )
+    with pytest.raises(ks.KernelscopeError, match="Did you mean 'stepped'"):
+        ks.examples.layouts_in_memory(["steped"])
 
 
 def test_memory_is_drawn_in_address_order():

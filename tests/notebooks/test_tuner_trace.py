@@ -7,8 +7,8 @@ import nbformat
 import pytest
 
 import kernelscope as ks
+from claims import hold_run, visible
 from kernelscope.examples.tuner_trace import study
-from kernelscope.widgets.searches import budget_explorer
 from support import empty_headings
 
 TARGET = """
@@ -26,6 +26,7 @@ def report(*arguments):
     assert (done.returncode, done.stderr) == (0, "")
     executed = nbformat.read("reports/latest/tuner_trace.ipynb", 4)
     assert not [out for cell in executed.cells for out in cell.get("outputs", []) if out.output_type == "stream"]
+    hold_run("reports/latest")
     return ks.load("reports/latest/tuner_trace.json"), Path("reports/latest/tuner_trace.html").read_text()
 
 
@@ -38,11 +39,14 @@ def built_in(tmp_path_factory):
 
 def test_the_built_in_report(built_in):
     result, page = built_in
-    _, _, costs, tuning, sweep = result.parts
+    own, _, costs, tuning, sweep = result.parts
     assert [finding.key for finding in result.findings] == ["repeated_probe:OpenFold's old search"]
     assert {(row["limit"], row["name"][:4]) for row in costs.rows if not row["right"]} == {
         (n, "Open") for n in range(3)
     }
+    # The notebook says that its guess, of one row of scores, is half of what a row costs.
+    (small, less), *_, (large, more) = sorted({(p.size, p.peak_bytes) for p in own.trace if p.full and p.size >= 64})
+    assert (more - less) / (large - small) == pytest.approx(2 * own.details["model"]["per_row"], rel=0.05)
     peaks = {row["size"]: row["peak_bytes"] for row in sweep.rows}
     fitting = [size for size, peak in peaks.items() if peak <= sweep.details["budget_bytes"]]
     assert list(sweep.details["picks"].values()) == [max(peaks), max(fitting), tuning.chunk_size]
@@ -80,15 +84,15 @@ def training(rows=96):
 def test_a_training_step_is_tuned_by_its_own_keyword_and_sizes():
     Path("ops.py").write_text(STEP)
     options = {"argument": "block", "candidates": "12,24,48", "objective": "largest", "budget": "1MiB"}
-    result, page = report("--target", "ops.py:training", *(word for pair in options.items() for word in ("-p", *pair)))
+    result, _ = report("--target", "ops.py:training", *(word for pair in options.items() for word in ("-p", *pair)))
     (tuned,) = result.parts
     assert (tuned.chunk_size, tuned.details["grad_enabled"], tuned.ok, tuned.untested) == (48, True, True, [])
-    assert "block=48 is the largest" in page
+    assert "block=48 is the largest" in visible("reports/latest/tuner_trace.html").text
 
 
 @pytest.mark.slow
 def test_moving_the_budget_moves_the_picks(built_in):
-    explorer = budget_explorer(built_in[0].parts[-1])
+    explorer = ks.widgets.budget(built_in[0].parts[-1])
     slider = explorer.controls["budget"]
     slider.index = 0
     assert explorer.result.details["picks"][study.LARGEST] is None

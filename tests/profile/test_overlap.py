@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernelscope as ks
+from claims import hold_rows
 from kernelscope.measure.lane import Lane
 from kernelscope.profile.overlap import measure, steps
 from support import fake_machine, kinds
@@ -65,6 +66,12 @@ def test_busy_cores_decide_nothing(monkeypatch):
 def test_work_that_never_overlapped_decides_nothing(monkeypatch):
     result = measured(monkeypatch, lambda cap, both: 10, lambda cap, both: 5, delay=lambda cap: 0.95)
     assert (result.details["outcome"], result.ok) == ("no_overlap", False)
+
+
+def test_a_cap_that_did_not_overlap_is_still_held_against_the_best(monkeypatch):
+    result = measured(monkeypatch, lambda cap, both: 10, lambda cap, both: 5, delay=lambda cap: 0.95 * (cap == 1))
+    assert (result.details["outcome"], result.details["cap"] > 1) == ("cap", True)
+    hold_rows(result)
 
 
 def test_a_lane_that_often_wakes_late_at_first_is_given_more_rounds(monkeypatch):

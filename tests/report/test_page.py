@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kernelscope as ks
+from claims import visible
 from kernelscope.report import terminal
 from kernelscope.report.report import NotebookRun, _index
 from kernelscope.results.finding import Untested
@@ -17,13 +18,13 @@ from support import BASIC, HOSTILE, fake_comparison, hostile_result
 def test_a_plan_is_in_the_verdict_at_the_top(name):
     result = ks.load(Path(__file__).parents[1] / f"results/saved/{name}.json")
     ks.write_report(result, "page.html")
-    assert result.summary in html.unescape(Path("page.html").read_text().partition("Evidence")[0])
+    assert result.summary in visible("page.html").select_one(".verdict").text
 
 
 def test_a_page_stands_alone_and_opens_with_its_verdict():
     ks.write_report([hostile_result(), fake_comparison(a=1e-4, b=3e-4)], "a {b} é/page.html", title=HOSTILE)
     page = Path("a {b} é/page.html").read_text()
-    assert re.findall("<h2[^>]*>(.*?)</h2>", page) == ["1 error", "Evidence", "Not tested", "Machine", "Machine"]
+    assert re.findall("<h2[^>]*>(.*?)</h2>", page) == ["1 error", "Evidence", "Machine", "Machine"]
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert page.count("<img alt=") == 2
     assert "<script" not in page
@@ -67,12 +68,12 @@ def test_a_page_a_cell_and_the_terminal_open_with_the_same_three_things():
 @pytest.mark.slow
 def test_code_on_a_page_says_in_its_first_line_what_it_needs():
     ks.write_report(ks.check_layouts(lambda x: x.view(-1), (torch.randn(3, 4),), timing=False), "page.html")
-    script, code = re.findall("<pre>(.*?)</pre>", Path("page.html").read_text(), re.DOTALL)
+    script, code = (each.text for each in visible("page.html").select("pre"))
     with pytest.raises(AssertionError, match="view size"):
-        exec(html.unescape(script), {})
+        exec(script, {})
     assert code.startswith("# Needs fn, args and kwargs")
     with pytest.raises(AssertionError, match="view size"):
-        exec(html.unescape(code), {"fn": lambda x: x.view(-1), "args": (torch.randn(3, 4),), "kwargs": {}})
+        exec(code, {"fn": lambda x: x.view(-1), "args": (torch.randn(3, 4),), "kwargs": {}})
 
 
 def test_the_index_opens_with_the_errors_of_every_notebook_and_counts_lessons_apart():
@@ -82,6 +83,6 @@ def test_the_index_opens_with_the_errors_of_every_notebook_and_counts_lessons_ap
 
     runs = [run("first", "warning"), run("old", "error", lesson=True), run("last", "error")]
     page = _index(runs, "today")
-    assert "<h1>1 error and 1 warning, besides 1 lesson</h1>" in page
+    assert "<h1>1 error and 1 warning, besides 1 finding in the stories</h1>" in page
     assert re.findall(r"(\w+) fails|<h2>", page) == ["last", "first", "", "", "old"]
     assert runs[1].result.ok

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -46,11 +47,41 @@ def test_after_an_error_in_the_parameters_no_cell_goes_on_with_the_last_run():
     names = {"max_seconds": ""}
     names["run"] = ks.Session("memory_format", names)
     names["max_seconds"] = "soon"
-    with pytest.raises(ks.KernelscopeError, match="max_seconds"):
-        ks.Session("memory_format", names)
     for use in (lambda run: run.call_or(flat, ()), lambda run: run.show(fake_comparison(a=1e-4, b=1e-4))):
-        with pytest.raises(ks.KernelscopeError, match="out of date"):
+        with pytest.raises(ks.KernelscopeError, match="max_seconds"):
             use(names["run"])
+
+
+def test_a_changed_parameter_holds_at_once():
+    run = ks.Session("grain_size", names := {"target": "", "sizes": ""})
+    given = run.parameters
+    names |= {"sizes": "4, 8", "target": squares}
+    assert (given.sizes, run.case_or(lambda n=1: (flat, ())).name) == ([4, 8], "squares")
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"), [("x, target = randn(2), randn(2)", "target"), ("shape = 2, 3, 224, 224\ncase = 1", "shape")]
+)
+def test_the_readers_own_variable_leaves_a_parameter_as_it_was(cell, name):
+    names = {"In": [], "target": "squares", "shape": "3,4,5", "squares": squares, "randn": randn}
+    names["run"] = ks.Session("grain_size", names)
+    names["In"].append(cell)
+    exec(cell, names)
+    for run in (names["run"], ks.Session("grain_size", names)):
+        assert (run.name, run.parameters.shape) == ("squares", (3, 4, 5))
+    names["In"].append(f"{name} = 1.5")
+    names[name] = 1.5
+    with pytest.raises(ks.KernelscopeError, match=name):
+        names["run"].show(fake_comparison(a=1e-4, b=1e-4))
+
+
+def test_the_verdict_leaves_the_stories_out_and_the_saved_result_counts_them_apart():
+    run, own = ks.Session("memory_format", {}), replace(fake_comparison(a=1e-4, b=2e-4), rows=[], decided=False)
+    error = ks.Finding(kind="wrong", severity="error", key="k", summary="", advice="")
+    run.show(own)
+    run.show_story(replace(own, decided=True, findings=[error]))
+    assert (run.verdict.findings, run.verdict.decided, run.verdict.subject) == ([], False, own.subject)
+    assert run.result.summary == "Nothing could be decided, besides 1 finding in the stories."
 
 
 @pytest.mark.slow

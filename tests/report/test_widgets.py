@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn, randn
 
 import kernelscope as ks
-from support import fake_machine, kinds, scrambles
+from support import ROOT, fake_machine, kinds, scrambles
 
 
 @pytest.mark.slow
@@ -20,6 +22,24 @@ def test_each_tensor_has_its_own_layout_with_the_verdict_and_the_time(monkeypatc
     assert (explorer.result.ok, explorer.result.rows[1]["ratio"]) == (True, pytest.approx(3, rel=0.1))
     explorer.controls["weight"].value = "transposed"
     assert (kinds(explorer.result), explorer.result.findings[0].data["names"]) == (["wrong"], "weight")
+
+
+@pytest.mark.slow
+def test_a_fault_is_named_after_the_layout_of_its_own_tensor():
+    explorer = ks.widgets.layouts(lambda x, w: x.view(-1).sum() + w.view(-1), (randn(4, 3).T, randn(4, 3).T))
+    explorer.controls["x"].value = "contiguous"
+    assert [(each.data["names"], each.data["layout"]) for each in explorer.result.findings] == [
+        ("w", "as you passed it")
+    ]
+    explorer.controls["w"].value = "cropped"
+    assert [(each.data["names"], each.data["layout"]) for each in explorer.result.findings] == [("w", "cropped")]
+
+
+def test_an_exception_in_a_rare_layout_is_no_agreement():
+    layer = nn.Linear(4, 3)
+    explorer = ks.widgets.layouts(lambda x: x + layer.weight.view(-1).sum(), (randn(2),))
+    explorer.controls["layer.weight"].value = "cropped"
+    assert kinds(explorer.result) == ["raises"]
 
 
 @pytest.mark.slow
@@ -60,6 +80,40 @@ def test_any_search_can_be_stepped_through():
         assert explorer.result.summary.endswith("The pick is 64.")
     with pytest.raises(ks.KernelscopeError, match=r"takes a result of ks\.tune, "):
         ks.widgets.search(ks.check(torch.relu, (randn(3),), only="empty"))
+
+
+@pytest.mark.slow
+def test_a_search_is_drawn_as_it_runs_and_a_saved_one_replayed_under_another_budget(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("IPython.display.DisplayHandle.update", lambda self, shown, **_: drawn.append(shown))
+    with ks.widgets.live():
+        tuned = ks.tune_chunks(row_sums, (randn(1024, 8),), budget="300KiB", objective="largest")
+    assert [each.rows for each in drawn[:-1]] == [tuned.rows[: n + 1] for n in range(len(tuned.rows))]
+    assert "<img" in drawn[0]._repr_html_()
+    tuned.save("search.json")
+    explorer = ks.widgets.budget(ks.load("search.json"))
+    assert explorer.result.chunk_size == 64
+    explorer.controls["budget"].label = "128 KiB"
+    ran = [probe.size for probe in tuned.trace if probe.full]
+    assert explorer.result.chunk_size == max(size for size in ran if size < 32)  # a row's product takes 4 KiB
+
+
+def test_the_widget_for_several_knobs_opens_on_the_result_and_keeps_its_errors():
+    error = ks.Finding(kind="wrong", severity="error", key="k", summary="", advice="")
+    tuned = replace(ks.load(ROOT / "tests/results/saved/tune.json"), findings=[error])
+    explorer = ks.widgets.search(tuned)
+    assert explorer.result is tuned
+    explorer.controls["step"].value = 2
+    assert (len(explorer.result.rows), explorer.result.findings) == (2, [error])
+
+
+def test_an_interrupt_is_one_line_in_ipython():
+    def stop():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        ks.compare({"a": stop, "b": stop})
+    assert raised.value._render_traceback_() == ["KeyboardInterrupt: compare was stopped."]
 
 
 @pytest.mark.slow

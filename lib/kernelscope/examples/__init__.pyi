@@ -19,9 +19,11 @@ from .grain_size import map_grains as map_grains
 from .grain_size.baddbmm import baddbmm_against_float64 as baddbmm_against_float64
 from .grain_size.baddbmm import baddbmm_against_torch as baddbmm_against_torch
 from .grain_size.study import GrainStudy as GrainStudy
+from .grain_size.study import predict_threads as predict_threads
 from .grain_size.torch_ops import bmm as bmm
 from .grain_size.torch_ops import thread_cases as thread_cases
 from .memory_format.figures import photograph as photograph
+from .memory_format.study import layouts_in_memory as layouts_in_memory
 from .memory_format.study import ops_in_other_layouts as ops_in_other_layouts
 from .memory_format.study import resize_against_torch as resize_against_torch
 from .memory_format.study import resize_in_each_layout as resize_in_each_layout
@@ -40,3 +42,4 @@ from .tuner_trace.searches import searches_at_every_limit as searches_at_every_l
 from .tuner_trace.searches import three_searches as three_searches
 from .tuner_trace.study import AttentionStudy as AttentionStudy
 from .tuner_trace.study import audit_log as audit_log
+from .tuner_trace.study import predict_peaks as predict_peaks

@@ -1,6 +1,7 @@
 """What each story's result looks at, in the words with which its page opens."""
 
 TOPICS = {
+    "addresses": "where elements lie",
     "benchmark": "speed against peers",
     "cache_checks": "the cache's answers",
     "cache_hit_rates": "hit rates",

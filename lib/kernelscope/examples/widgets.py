@@ -11,22 +11,18 @@ from kernelscope.examples.overlap.study import usual_caps
 from kernelscope.kernels.batched_matmul.grain import Shape
 from kernelscope.measure import machine
 from kernelscope.profile.scans.threads import thread_counts
-from kernelscope.report.controls import OVERLAP_SECONDS, Explorer, slider, threads_control
+from kernelscope.report.controls import OVERLAP_SECONDS, Explorer, count, slider, threads_control
 from kernelscope.results.result import Result
 
 MAX_SIDE = 16
 FIRST_VIEWS = (".permute(2, 0, 1)", "[None]", "", "")
 
 
-def _count(value: int, least: int, most: int, description: str) -> ipywidgets.IntSlider:
-    return ipywidgets.IntSlider(value, min=least, max=most, description=description, continuous_update=False)
-
-
 def grain(shape: Shape, threads: int) -> Explorer:
     def measure(m: int, k: int, n: int, grain: int, threads: int) -> Result:
         return GrainStudy((m, k, n), threads, quick=True).try_grain(grain)
 
-    sides = {name: _count(side, 1, max(MAX_SIDE, side), name.upper()) for name, side in zip("mkn", shape, strict=True)}
+    sides = {name: count(side, 1, max(MAX_SIDE, side), name.upper()) for name, side in zip("mkn", shape, strict=True)}
     grains = [2**power for power in range(16)]
     return Explorer(measure, **sides, grain=slider(grains, 64, "grain"), threads=threads_control(threads))
 
@@ -50,9 +46,9 @@ def decoder_steps() -> Explorer:
 
     return Explorer(
         measure,
-        beams=_count(4, 0, 8, "beams"),
-        past=_count(8, 0, 64, "past tokens"),
-        new=_count(1, 0, 64, "new tokens"),
+        beams=count(4, 0, 8, "beams"),
+        past=count(8, 0, 64, "past tokens"),
+        new=count(1, 0, 64, "new tokens"),
         index=ipywidgets.Dropdown(options=list(decoder.INDICES), description="index"),
         order=ipywidgets.Dropdown(options=list(ORDERS), description="order"),
     )

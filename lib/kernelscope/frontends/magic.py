@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.display import display
 from torch import nn
 
 import kernelscope as ks
@@ -26,10 +27,14 @@ INVESTIGATIONS = ("check", "investigate", "scan_threads", "speed_up", "trace_mem
 
 USAGE = "Write %ks model(x), or name an investigation first: %ks check_layouts model(x)."
 
-# An investigation's name is a word that a space parts from the start of an expression.
+KNOWN = sorted([*INVESTIGATIONS, *function_names()])
+
+# An investigation's name is a word that a space parts from the start of an expression. Before a bracket, which could
+# be a call, it must be a known one.
 LINE = re.compile(
     r"\s*(?:--max[-_]seconds[ =]\s*(?P<before>\S+)\s+)?"
-    r"(?:(?:ks\.)?(?P<name>(?!lambda\b|not\b)\w+(?:-\w+)?)\s+(?=--|(?!if\b|and\b|or\b)[^\W\d]))?"
+    rf"(?:(?:ks\.)?(?P<name>(?:{'|'.join(KNOWN).replace('_', '[-_]')})(?=\s)"
+    r"|(?!lambda\b|not\b)\w+(?:-\w+)?(?=\s+(?:--|(?!if\b|and\b|or\b)[^\W\d])))\s+)?"
     r"(?:--max[-_]seconds[ =]\s*(?P<after>\S+)\s+)?(?P<code>.*)",
     re.DOTALL,
 )
@@ -101,13 +106,20 @@ def _investigation(which: str, call: Call, name: str, seconds: str | None) -> Ca
     return partial(getattr(ks, which), call.fn, call.args, call.kwargs, name=name, **options)
 
 
+def _ends_the_cell(shell: Any, line: str) -> bool:
+    """IPython shows the value of a cell's last statement by itself."""
+    running = shell.displayhook.exec_result
+    last = ast.parse(shell.transform_cell(running.info.raw_cell)).body[-1:] if running else []
+    return [ast.unparse(each) for each in last] == [f"get_ipython().run_line_magic('ks', {line!r})"]
+
+
 @magics_class
 class KernelscopeMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_magic
     def ks(self, line: str, local_ns: dict[str, Any] | None = None) -> Result:
-        """Investigate a call, and return the result.
+        """Investigate a call, and show and return the result.
 
         %ks model(x, mask=m)
         %ks check_layouts model(x)
@@ -116,9 +128,8 @@ class KernelscopeMagics(Magics):
         parts = LINE.fullmatch(line.rstrip("; "))
         assert parts
         shell: Any = self.shell
-        known = sorted([*INVESTIGATIONS, *function_names()])
-        if (which := (parts["name"] or "investigate").replace("-", "_")) not in known:
-            raise unknown_name("investigation", which, known)
+        if (which := (parts["name"] or "investigate").replace("-", "_")) not in KNOWN:
+            raise unknown_name("investigation", which, KNOWN)
         if parts["code"].startswith("--"):
             raise unknown_name("option", parts["code"].split()[0], ["--max-seconds"])
         names: dict[str, Any] = shell.user_ns
@@ -128,4 +139,7 @@ class KernelscopeMagics(Magics):
             call, name = call_of(parts["code"], names)
         except NameError as error:
             raise UsageError(f"In {parts['code'].strip()}, {error}.") from None
-        return _investigation(which, call, name, parts["before"] or parts["after"])()
+        result = _investigation(which, call, name, parts["before"] or parts["after"])()
+        if not line.rstrip().endswith(";") and not _ends_the_cell(shell, line):
+            display(result)
+        return result

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -70,4 +71,9 @@ def progress_bar(title: str) -> Iterator[Progress]:
         def show(share: float) -> None:
             bar.update(max(0, min(100, int(100 * share)) - bar.n))
 
-        yield show
+        try:
+            yield show
+        except KeyboardInterrupt as interrupt:
+            # IPython shows this in place of a traceback through the library.
+            vars(interrupt)["_render_traceback_"] = partial(list, [f"KeyboardInterrupt: {title} was stopped."])
+            raise

@@ -67,11 +67,15 @@ class Race:
             return UNITY
         return paired_ratio(self.samples[name].seconds, self.samples[baseline].seconds, comparisons)
 
+    def seconds(self, name: str, baseline: str) -> float:
+        """The baseline's median times the paired ratio. Two medians would drift apart, and contradict that ratio."""
+        return self.samples[baseline].typical_seconds * self.ratio(name, baseline).ratio
+
     def figures(self, name: str, baseline: str, comparisons: int = 1) -> dict[str, Any]:
         """Its time, ratio and verdict, as a row of a result has them."""
         ratio = self.ratio(name, baseline, comparisons)
         verdict = "baseline" if name == baseline else ratio.verdict
-        return {"seconds": self.samples[name].typical_seconds, **asdict(ratio), "verdict": verdict}
+        return {"seconds": self.seconds(name, baseline), **asdict(ratio), "verdict": verdict}
 
     def rows(self, comparisons: int | None = None) -> list[dict[str, Any]]:
         """Each alternative against the first. Give `comparisons` if the intervals must hold over other races too."""

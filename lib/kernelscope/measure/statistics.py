@@ -65,6 +65,12 @@ class Ratio:
 UNITY = Ratio(1.0, 1.0, 1.0)
 
 
+def count_verdicts(rows: Sequence[Mapping[str, Any]]) -> str:
+    verdicts = [row["verdict"] for row in rows]
+    faster, slower, same, undecided = map(verdicts.count, ("faster", "slower", "same", "inconclusive"))
+    return f"{faster} faster, {slower} slower, {same} tied and {undecided} undecided"
+
+
 def rounds_needed(comparisons: int = 1) -> int:
     """The fewest rounds that bound an interval: all of them falling on one side must be rare enough."""
     return math.ceil(math.log2(2 * comparisons / MISS_RATE))

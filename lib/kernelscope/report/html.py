@@ -1,6 +1,7 @@
 """Results as HTML. Templates escape everything, so the user's names and exception texts stay text."""
 
 import base64
+import hashlib
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.report.prose import prose, terms_in
 from kernelscope.results.finding import Finding
 from kernelscope.results.listing import time_shares
 from kernelscope.results.opening import topic
@@ -57,6 +59,16 @@ def _gain(row: dict[str, Any]) -> str:
     return Ratio.of(row).against()
 
 
+def anchor(result: Result) -> str:
+    """Of its card. It is the same once the result has been saved and loaded."""
+    words = [result.investigation, result.subject, result.summary, *(finding.summary for finding in result.findings)]
+    return f"card-{hashlib.sha256(ascii(words).encode()).hexdigest()[:10]}"
+
+
+def _card_of(result: Result, finding: Finding) -> str:
+    return next((f"#{anchor(part)}" for part in result.parts if finding in part.findings), "")
+
+
 def _subject_of(result: Result, finding: Finding) -> str:
     """Where a result has several subjects, the one that the finding is about."""
     leaves = result._leaves()
@@ -77,7 +89,8 @@ def _pasteable_change(row: dict[str, Any]) -> str:
 
 
 def _tone(result: Result) -> str:
-    return result.findings[0].label if result.findings else "clear" if result.decided else "undecided"
+    own = (finding.severity for finding in result.findings if not finding.is_story)
+    return next(own, "clear" if result.decided else "undecided")
 
 
 _TEMPLATES = Environment(
@@ -89,7 +102,8 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone, "topic": topic}
 _TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
-_TEMPLATES.filters |= {"time_shares": time_shares}
+_TEMPLATES.filters |= {"time_shares": time_shares, "anchor": anchor, "card_of": _card_of}
+_TEMPLATES.filters |= {"prose": prose, "terms": terms_in}
 _TEMPLATES.globals |= {
     "tally": tally,
     "max_rows": MAX_ROWS_SHOWN,

@@ -27,6 +27,7 @@ OPTIONAL = "quick"
 class Notebook:
     name: str
     node: Any
+    is_packaged: bool = False
 
     @property
     def title(self) -> str:
@@ -72,7 +73,7 @@ def _read(path: Path) -> Notebook:
         nbformat.validate(node)
     except Exception as error:  # nbformat has no one type for a damaged file
         raise UsageError(f"{path} is not a readable notebook: {shorten(str(error))}") from None
-    return Notebook(path.stem, node)
+    return Notebook(path.stem, node, path in packaged().values())
 
 
 def _locate(name: str) -> Path:

@@ -7,7 +7,8 @@ from typing import Any
 from kernelscope.errors import UsageError, shorten
 from kernelscope.files import PAGE_SIGNATURE, PathLike, write_own
 from kernelscope.quantities import plural
-from kernelscope.report.html import render
+from kernelscope.report.html import anchor, render
+from kernelscope.report.prose import without_repeated_terms
 from kernelscope.results.result import Result, combine
 
 
@@ -23,9 +24,12 @@ def _machines(result: Result) -> list[dict[str, Any]]:
 
 
 def page_html(result: Result, title: str, **notebook_run: Any) -> str:
-    """`notebook_run` may give the `blocks`, `failure` and `parameters` of a notebook, and `in_run` for a link up."""
-    defaults: dict[str, Any] = {"blocks": None, "failure": None, "parameters": {}, "in_run": False}
-    return render("page.html", result=result, title=title, machines=_machines(result), **defaults | notebook_run)
+    """`notebook_run` may give a notebook's `blocks`, `failure` and `parameters`, and `in_run` and `is_built_in`."""
+    values = {"blocks": [], "failure": None, "parameters": {}, "in_run": False, "is_built_in": False} | notebook_run
+    shown = "".join(block.content for block in notebook_run.get("blocks", []))
+    cards = [part for part in result.parts if anchor(part) not in shown]
+    page = render("page.html", result=result, title=title, machines=_machines(result), cards=cards, **values)
+    return without_repeated_terms(page)
 
 
 def write_page(result: Result, path: PathLike, title: str, *, overwrite: bool = False) -> None:

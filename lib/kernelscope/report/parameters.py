@@ -159,7 +159,8 @@ def spelling(name: str) -> str:
 
 
 def assigned_names(source: str) -> list[str]:
-    return re.findall(r"^([^\W\d]\w*)\s*(?::[^=\n]+)?=(?!=)", source, re.MULTILINE)
+    targets = re.findall(r"^([^\W\d]\w*(?: *, *\w+)*)\s*(?::[^=\n]+)?=(?!=)", source, re.MULTILINE)
+    return re.findall(r"\w+", " ".join(targets))
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

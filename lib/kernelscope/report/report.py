@@ -13,9 +13,13 @@ from kernelscope.report.execution import NotebookFailure, execute
 from kernelscope.report.html import render
 from kernelscope.report.notebooks import Notebook
 from kernelscope.report.page import page_html
+from kernelscope.report.prose import without_repeated_terms
 from kernelscope.results.finding import Untested
 from kernelscope.results.opening import on_what
 from kernelscope.results.result import Result, combine, load
+
+# The parameters that bring in code or measurements of the user's.
+USERS_OWN = ("target", "log", "measured", "run_a")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class NotebookRun:
     title: str
     result: Result
     failure: NotebookFailure | None
+    is_built_in: bool = False  # all that it examined is our own examples
 
 
 def _saved_result(path: Path, name: str, failure: NotebookFailure | None) -> Result:
@@ -52,9 +57,10 @@ def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeou
     result = _saved_result(folder / f"{notebook.name}.json", notebook.name, failure)
     parameters = result.details.get("parameters", values)
     blocks = evidence.blocks(node, f"{notebook.name}.ipynb", has_target=bool(parameters.get("target")))
-    page = page_html(result, notebook.title, blocks=blocks, failure=failure, parameters=parameters, in_run=True)
-    write_atomically(folder / f"{notebook.name}.html", page)
-    return NotebookRun(notebook.name, notebook.title, result, failure)
+    is_built_in = notebook.is_packaged and not any(parameters.get(name) for name in USERS_OWN)
+    facts = {"blocks": blocks, "failure": failure, "parameters": parameters, "is_built_in": is_built_in}
+    write_atomically(folder / f"{notebook.name}.html", page_html(result, notebook.title, in_run=True, **facts))
+    return NotebookRun(notebook.name, notebook.title, result, failure, is_built_in)
 
 
 def _index(runs: Sequence[NotebookRun], started: str) -> str:
@@ -66,17 +72,18 @@ def _index(runs: Sequence[NotebookRun], started: str) -> str:
     found.sort(key=lambda pair: whole.findings.index(pair[1]))
     machines = on_what(leaf.machine for leaf in whole._leaves())
     several = f"{subjects}, in {plural(len(runs), 'notebook')}, with {machines}."
-    return render(
+    page = render(
         "index.html",
         title="Verdicts",
         runs=runs,
         whole=whole,
         examined=several if len(runs) > 1 else results[0].examined,
-        worst=[pair for pair in found if not pair[1].is_lesson],
-        lessons=[pair for pair in found if pair[1].is_lesson],
+        worst=[pair for pair in found if not pair[1].is_story],
+        stories=[pair for pair in found if pair[1].is_story],
         started=started,
         manifest=folders.manifest([run.name for run in runs]),
     )
+    return without_repeated_terms(page)
 
 
 def run_report(

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from IPython.core.getipython import get_ipython
 from IPython.display import display
+from torch import Tensor
 
 from kernelscope.call.call import as_call, name_of
 from kernelscope.call.cases import Case, Pair, as_case
@@ -59,13 +59,30 @@ def _declared(notebook: str, namespace: Mapping[str, Any]) -> list[str]:
     return [name for name in parameters.PARSERS if name in names and name in namespace]
 
 
-def _parsed(namespace: Mapping[str, Any], declared: Sequence[str]) -> parameters.Parameters:
-    """Any other variable with a parameter's name may be the user's own, such as a `log` or a `device`."""
-    values = {name: parameters.parse(name, namespace[name]) for name in declared}
-    for name in (parameters.PARSERS.keys() & namespace.keys()).difference(declared):
-        with suppress(UsageError):
-            values[name] = parameters.parse(name, namespace[name])
-    return parameters.Parameters(**values)
+def _is_the_users_variable(name: str, namespace: Mapping[str, Any]) -> bool:
+    """Whether a cell of ordinary code was the last to set it, as one does that keeps its labels in `target`."""
+    last = next((cell for cell in reversed(namespace.get("In", [])) if name in parameters.assigned_names(cell)), "")
+    sets_others = any(other not in parameters.PARSERS for other in parameters.assigned_names(last))
+    return isinstance(namespace[name], Tensor) or (sets_others and "Session(" not in last)
+
+
+class _LiveParameters:
+    """Each is read from the notebook when it is used, so that a change takes effect in the next cell that is run."""
+
+    def __init__(self, namespace: Mapping[str, Any], declared: Sequence[str], earlier: Mapping[str, Any]) -> None:
+        self.namespace, self.declared, self.last = namespace, declared, dict(earlier)
+
+    def __getattr__(self, name: str) -> Any:
+        default = getattr(parameters.Parameters(), name)
+        try:
+            self.last[name] = parameters.parse(name, self.namespace.get(name))
+        except UsageError:
+            if name in self.declared and not _is_the_users_variable(name, self.namespace):
+                raise
+        return self.last.get(name, default)
+
+    def __repr__(self) -> str:
+        return repr({name: getattr(self, name) for name in self.declared})
 
 
 def _with_function(fn: Function, case: Case, *size: int) -> tuple[Any, ...]:
@@ -83,27 +100,26 @@ class Session:
     notebook: str
 
     def __init__(self, notebook: str, namespace: Mapping[str, Any], *, pair: bool | None = False) -> None:
-        for earlier in namespace.values():
-            if type(earlier) is Session and earlier.notebook == notebook:
-                earlier._parameters = None  # so that after an error here, no cell goes on with the last run
+        earlier = [each for each in namespace.values() if type(each) is Session and each.notebook == notebook]
         self.notebook, self._namespace, self._pair = notebook, namespace, pair
         _reject_unknown(namespace.get("In", []))
         self._names = _declared(notebook, namespace)
-        self._parameters: parameters.Parameters | None = _parsed(namespace, self._names)
-        if self.parameters.save_to:
-            check_own(self.parameters.save_to, SIGNATURE)
-        self._results: dict[tuple[str, str], Result] = {}
-        self._shown_by: dict[tuple[str, str], tuple[object, object]] = {}
+        self._live: _LiveParameters = _LiveParameters(namespace, self._names, earlier[0]._live.last if earlier else {})
+        self._results: dict[tuple[str, str, bool], Result] = {}
+        self._shown_by: dict[tuple[str, str, bool], tuple[object, object]] = {}
         self._case_of: tuple[object, Case] | None = None
-        if isinstance(self.parameters.target, str) and not self.parameters.target.isidentifier():
-            self._case(self.parameters.target)  # a wrong target stops the notebook here
+        given = self.parameters
+        if given.save_to:
+            check_own(given.save_to, SIGNATURE)
+        if isinstance(given.target, str) and not given.target.isidentifier():
+            self._case(given.target)  # a wrong target stops the notebook here
 
     @property
     def parameters(self) -> parameters.Parameters:
-        """The notebook's parameters, checked and converted."""
-        if self._parameters is None:
-            raise UsageError("This run is out of date. Fix the parameters, and run the cell with ks.Session again.")
-        return self._parameters
+        """The notebook's parameters, checked and converted. They follow the notebook's variables."""
+        for name in self._names:
+            getattr(self._live, name)  # a wrong one stops the cell before it measures anything
+        return cast(parameters.Parameters, self._live)
 
     @property
     def in_report(self) -> bool:
@@ -121,7 +137,7 @@ class Session:
         return self._namespace[target]
 
     def _case(self, target: Any) -> Case:
-        if not self._case_of or self._case_of[0] is not target:
+        if not self._case_of or self._case_of[0] != target:
             case = as_case(target)
             case.check(pair=self._pair)
             planned_sizes(case, self.parameters.sizes if "sizes" in self._names else None)
@@ -232,12 +248,17 @@ class Session:
         """Display a result and save it with the earlier ones, so that a later failure loses nothing."""
         paths = filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to))
         result = replace(result, subject=name) if name else result
-        key = result.investigation, result.subject
+        key = result.investigation, result.subject, "story" in result.details
         self._shown_by[key], self._results[key] = self._forget_the_cells_last_run(), result
         for path in paths:
             self.result.save(Path(path))
         # Rendered here, because IPython would show an exception in the drawing and let the notebook pass.
         display({"text/html": result._repr_html_(), "text/plain": repr(result)}, raw=True)
+
+    def show_story(self, result: Result) -> None:
+        """The same for a result that is not about the reader's function, and so has no place in the verdict."""
+        findings = [replace(finding, data=finding.data | {"story": True}) for finding in result.findings]
+        self.show(replace(result, findings=findings, details=result.details | {"story": True}))
 
     def show_parts(self, result: Result, *investigations: str) -> None:
         """Display and save the parts of a result that these investigations made."""
@@ -257,26 +278,28 @@ class Session:
             details={"chunk_size": None, "trace": []} if investigation == "tune_chunks" else {},
         )
 
+    def _combined(self, results: Sequence[Result], details: dict[str, Any]) -> Result:
+        if not results:
+            raise UsageError("Nothing has been measured yet. Run the cells above first.")
+        given = self.parameters
+        own = list(dict.fromkeys(result.subject for result in results if "story" not in result.details))
+        target = given.target if isinstance(given.target, str | None) else self.name
+        runs = given.run_a and f"A is {given.run_a}, B is {given.run_b}"
+        subjects = some(own, "subject") + (", and the stories" if any("story" in r.details for r in results) else "")
+        subject = target or runs or (subjects if own else "the stories")
+        return combine(results, investigation=self.notebook, subject=subject, details=details)
+
     @property
     def result(self) -> Result:
         """All findings so far, with their evidence."""
-        given = self.parameters
-        if not self._results:
-            raise UsageError("Nothing has been measured yet. Run the cells above first.")
-        target = given.target if isinstance(given.target, str | None) else self.name
-        values = vars(given) | {"shape": list(given.shape), "target": target}
         used = [name for name in self._names if not (self.has_target and name in BUILT_IN_ONLY)]
-        runs = given.run_a and f"A is {given.run_a}, B is {given.run_b}"
-        subjects = list(dict.fromkeys(result.subject for result in self._results.values()))
-        return combine(
-            list(self._results.values()),
-            investigation=self.notebook,
-            subject=target or runs or ("the built-in examples" if self.in_report else some(subjects, "subject")),
-            details={"parameters": {name: values[name] for name in used}},
-        )
+        values = {name: getattr(self._live, name) for name in used}
+        values |= {name: list(value) for name, value in values.items() if isinstance(value, tuple)}
+        values |= {"target": self.name} if callable(values.get("target")) else {}
+        return self._combined(list(self._results.values()), {"parameters": values})
 
     @property
     def verdict(self) -> Result:
-        """All findings, without the evidence that the cells above have shown."""
-        result = self.result
-        return replace(result, parts=[replace(part, rows=[]) for part in result.parts], details={"is_verdict": True})
+        """The findings about the reader's function, without the stories or the evidence that the cells above show."""
+        own = [result for result in self._results.values() if "story" not in result.details]
+        return self._combined(own or list(self._results.values()), {"is_verdict": True})

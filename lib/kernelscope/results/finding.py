@@ -36,15 +36,20 @@ class Finding:
 
     @property
     def is_lesson(self) -> bool:
-        """Whether it is an old bug that a notebook has re-created on purpose. Those are counted apart."""
+        """Whether it is an old bug that a notebook has re-created on purpose. It makes no result fail."""
         return bool(self.data.get("lesson"))
+
+    @property
+    def is_story(self) -> bool:
+        """Whether it is about one of a notebook's stories, and not about the reader's function."""
+        return self.is_lesson or bool(self.data.get("story"))
 
     @property
     def label(self) -> str:
         return "lesson" if self.is_lesson else self.severity
 
     def __str__(self) -> str:
-        return f"{self.label} [{self.kind}] {self.summary}"
+        return f"{self.label} [{self.kind}] {'In a story: ' if self.data.get('story') else ''}{self.summary}"
 
 
 @dataclass(frozen=True)

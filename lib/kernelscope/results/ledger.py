@@ -40,6 +40,7 @@ class Reason(StrEnum):
     UNSUPPORTED = "unsupported"
     DOES_NOT_APPLY = "does not apply"
     NOT_ASKED_FOR = "not asked for"
+    UNSETTLED = "a timing did not settle"
 
 
 class When(StrEnum):
@@ -175,6 +176,14 @@ class Ledger:
             what = f"{len(entries)} of {plural(sum(not each.is_value for each in self.entries), self.noun)}"
         essential, seconds = any(each.essential for each in entries), sum(each.seconds for each in entries)
         return Untested(what, first.detail, essential, first.code, seconds)
+
+
+def unsettled(rows: Sequence[Mapping[str, Any]]) -> list[Untested]:
+    """The undecided timings of a table, as one item."""
+    verdicts = [row["verdict"] for row in rows if row.get("verdict") not in (None, "baseline")]
+    what = f"{verdicts.count('inconclusive')} of {plural(len(verdicts), 'timing')}"
+    reason = "too noisy or too close to show a gain, a loss or a tie. The table has them as inconclusive."
+    return [Untested(what, reason, code=str(Reason.UNSETTLED))] if "inconclusive" in verdicts else []
 
 
 def agreed(entries: Iterable[Entry]) -> int:

@@ -74,7 +74,8 @@ class Result:
     def headline(self) -> str:
         """The summary, then what was not checked, then what to do."""
         gaps = sorted(self.untested, key=lambda item: not item.essential)
-        missing = list(dict.fromkeys(item.what for item in self._gaps() if item.code != Reason.DOES_NOT_APPLY))
+        minor = Reason.DOES_NOT_APPLY, Reason.UNSETTLED  # the lines below the headline have these
+        missing = list(dict.fromkeys(item.what for item in self._gaps() if item.code not in minor))
         if self.details.get("verdict") == ledger.WRONG:
             return self.summary  # it quotes the worst finding, whose advice follows
         if len(missing) > MAX_GAPS_NAMED:
@@ -116,9 +117,21 @@ class Result:
 
     def _gaps(self) -> list[Untested]:
         """All that was not checked, the essential first."""
-        only_timed = all(leaf.investigation in TIMING_ONLY for leaf in self._leaves())
-        answers = [Untested("whether the answers are right", "this only timed the call. ks.check judges them.")]
-        return (answers if only_timed else []) + sorted(self.untested, key=lambda item: not item.essential)
+        subjects = {leaf.subject for leaf in self._leaves()}
+        timed = sorted(subjects - {leaf.subject for leaf in self._leaves() if leaf.investigation not in TIMING_ONLY})
+        what = (
+            "the answers are right" if len(timed) == len(subjects) else f"these give right answers: {'; '.join(timed)}"
+        )
+        answers = [Untested(f"whether {what}", "this only timed the call. ks.check judges them.")] if timed else []
+        return sorted([*answers, *self.untested, *self._unsettled()], key=lambda item: not item.essential)
+
+    def _unsettled(self) -> list[Untested]:
+        in_parts = (
+            replace(item, what=_in_context(item.what, part, self.subject))
+            for part in self.parts
+            for item in part._unsettled()
+        )
+        return [*ledger.unsettled(self.rows), *in_parts]
 
     def _leaves(self) -> list[Result]:
         return [leaf for part in self.parts for leaf in part._leaves()] or [self]
@@ -134,7 +147,7 @@ class Result:
                 )
             elif reason := finding.data.get("no_script"):
                 lines.append(f"      There is no short script: {reason}.")
-        return lines + [f"  untested: {item}" for item in self.untested]
+        return lines + [f"  untested: {item}" for item in [*self.untested, *self._unsettled()]]
 
     @property
     def table(self) -> DataFrame:
@@ -204,17 +217,20 @@ def load(path: PathLike) -> Result:
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: (finding.is_lesson, SEVERITIES.index(finding.severity)))
+    return sorted(
+        findings, key=lambda finding: (finding.is_lesson, finding.is_story, SEVERITIES.index(finding.severity))
+    )
 
 
 def tally(findings: Sequence[Finding], *, decided: bool) -> str:
     """`1 error and 2 notes`, or what stands in for that when there is no finding."""
-    counts = Counter(finding.label for finding in findings)
-    lessons = f", besides {plural(counts['lesson'], 'lesson')}" if counts["lesson"] else ""
-    if counts.total() == counts["lesson"]:
-        return ("No finding in what was tested" if decided else "Nothing could be decided") + lessons
+    counts = Counter(finding.severity for finding in findings if not finding.is_story)
+    others = len(findings) - counts.total()
+    besides = f", besides {plural(others, 'finding')} in the stories" if others else ""
+    if not counts:
+        return ("No finding in what was tested" if decided else "Nothing could be decided") + besides
     counted = join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
-    return (counted if decided or counts["error"] else f"Undecided, with {counted}") + lessons
+    return (counted if decided or counts["error"] else f"Undecided, with {counted}") + besides
 
 
 def _in_context(what: str, part: Result, subject: str) -> str:
@@ -238,7 +254,7 @@ def combine(parts: Sequence[Result], *, investigation: str, subject: str, detail
         investigation=investigation,
         subject=subject,
         summary="",
-        decided=any(part.decided for part in parts),
+        decided=any(part.decided for part in [part for part in parts if not part.details.get("story")] or parts),
         machine=parts[0].machine,
         findings=findings,
         untested=list(dict.fromkeys(untested)),

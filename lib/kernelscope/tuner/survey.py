@@ -1,7 +1,9 @@
 """The cost model of a search: what its probes have shown of each size's memory and rough time."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +34,9 @@ KEPT_SHARE = 0.05
 MIN_KEPT_BYTES = 2**12
 MAX_WARM_UPS = 2
 
+# Called after each probe, so that a notebook can draw the search as it runs.
+ON_PROBE: ContextVar[Callable[["Survey"], None] | None] = ContextVar("on_probe", default=None)
+
 
 class Survey:
     """Probes are made inside `with survey.running()`. Without a budget they measure no memory."""
@@ -46,6 +51,7 @@ class Survey:
         self.times: dict[int, float] = {}  # of the full calls that fitted
         self.estimates: dict[int, float] = {}  # from single chunks
         self.writes_arguments = False
+        self.drawing_seconds = 0.0
         self._processes = Processes()
         self._progress: Progress = no_progress
         self._warm_ups = 0
@@ -112,6 +118,10 @@ class Survey:
     def _note(self, probe: Probe) -> None:
         self.trace.append(replace(probe, low=self.bounds.low, high=self.bounds.high))
         self._progress(len(self.trace) / USUAL_PROBES)
+        if draw := ON_PROBE.get():
+            start = time.perf_counter()
+            draw(self)
+            self.drawing_seconds += time.perf_counter() - start
 
     def _was_a_warm_up(self, reading: ChunkReading) -> bool:
         has_kept = reading.kept_bytes >= max(MIN_KEPT_BYTES, KEPT_SHARE * (reading.peak_bytes or 0))

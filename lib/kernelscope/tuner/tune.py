@@ -151,7 +151,7 @@ def tune(
         with suppress(AttributeError):
             vars(error).setdefault("trace", survey.trace)
         raise
-    result = result_of(survey, decision, objective, time.perf_counter() - start)
+    result = result_of(survey, decision, objective, time.perf_counter() - start - survey.drawing_seconds)
     if pick is None:
         raise NothingFitsError(result)
     return result

@@ -3,7 +3,7 @@
 from kernelscope.examples.widgets import decoder_steps, grain, prefetch, views
 from kernelscope.widgets.calls import empty, layouts, overlap, threads
 from kernelscope.widgets.grains import kernel_grain
-from kernelscope.widgets.searches import budget, search
+from kernelscope.widgets.searches import budget, live, search
 
 __all__ = [
     "budget",
@@ -12,6 +12,7 @@ __all__ = [
     "grain",
     "kernel_grain",
     "layouts",
+    "live",
     "overlap",
     "prefetch",
     "search",

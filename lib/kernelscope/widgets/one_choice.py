@@ -6,22 +6,26 @@ from functools import partial
 
 from kernelscope.call.call import Call
 from kernelscope.call.subject import Subject
+from kernelscope.checks.layouts import variants
 from kernelscope.checks.layouts.catalogue import AS_GIVEN, CONTIGUOUS, LAYOUTS
-from kernelscope.checks.layouts.check import OneChoice
+from kernelscope.checks.layouts.check import LayoutsCheck
+from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.dimensions.resizing import Axis, Cut, Resized
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.engine.observation import workable
 from kernelscope.engine.observe import FORWARD, observe
 from kernelscope.engine.placement import Geometry, contiguous
+from kernelscope.engine.variant import Ref
 from kernelscope.measure.race import THAT_IS_ON_ONE_THREAD, on_one_thread
 from kernelscope.measure.statistics import Ratio
 from kernelscope.profile.changed_call import Change, Changed
 from kernelscope.profile.layouts.layout_costs import RUNS, SECONDS, race_of
 from kernelscope.quantities import format_seconds, join_words
 from kernelscope.results.finding import Untested
+from kernelscope.results.ledger import Fault, When
 from kernelscope.results.result import Result
 
-CHOSEN = "as chosen"
+CHOSEN, AS_PASSED = "as chosen", "as you passed it"
 MAX_OUTPUTS_NAMED = 4
 
 
@@ -48,19 +52,43 @@ def _timed(examination: Examination, judged: Result, geometries: Mapping[str, Ge
     return replace(judged, summary=f"{judged.summary} {speed}", rows=rows, untested=untested)
 
 
+class OneChoice(LayoutsCheck):
+    """With the tensors at the `chosen` paths in those layouts, and the others as they were given."""
+
+    def __init__(self, examination: Examination, chosen: Mapping[str, str]) -> None:
+        super().__init__(examination)
+        self.chosen, shapes = chosen, {path: tuple(each.values.shape) for path, each in self.subject.operands.items()}
+        self.geometries = {path: layouts_for(shapes[path])[name] for path, name in chosen.items()}
+        laid = dict(variants.as_given(self.subject).geometries)
+        laid |= {Ref("tensor", path): geometry for path, geometry in self.geometries.items()}
+        unusual = [(ref, geometry) for ref, geometry in laid.items() if geometry != contiguous(shapes[ref.path])]
+        self.choice = self._named(variants.all_contiguous(self.subject).with_geometries(CHOSEN, unusual))
+
+    def _named(self, variant: Laid) -> Laid:
+        """After the layout of the tensors that it varies, which may be fewer than were chosen."""
+        names = {self.chosen.get(ref.path, AS_PASSED if self.chosen else AS_GIVEN) for ref in variant.varied}
+        return replace(variant, layout=CHOSEN if len(names) > 1 else next(iter(names), CONTIGUOUS))
+
+    def _plan(self) -> list[Laid]:
+        return [self.choice] if self._main_reference(variants.all_contiguous(self.subject)) else []
+
+    def faults(self) -> list[Fault]:
+        """Whoever chooses a layout wants to hear of its faults, however rare it is."""
+        for group in self.search.groups:
+            group.smallest = replace(group.smallest, variant=self._named(group.smallest.variant))
+            group.showing = [group.smallest]
+        found = super().faults()
+        return [replace(each, when=When.ORDINARY) if each.when is When.FAR_FETCHED else each for each in found]
+
+
 def _in_layouts(chosen: Mapping[str, str], examination: Examination) -> list[Result]:
-    operands = examination.subject.operands
-    geometries = {path: layouts_for(tuple(operands[path].values.shape))[name] for path, name in chosen.items()}
-    name = join_words(list(dict.fromkeys(chosen.values()))) or AS_GIVEN
-    judged = replace(OneChoice(examination, name, geometries).run(), investigation="try_layouts", rows=[])
+    check = OneChoice(examination, chosen)
+    judged = replace(check.run(), investigation="try_layouts", rows=[])
     if judged.ok and not judged.findings:
-        is_plain = judged.details["is_contiguous"]
-        summary = (
-            "All tensors are contiguous: nothing to compare." if is_plain else "It agrees with contiguous tensors."
-        )
-        judged = replace(judged, summary=summary)
+        plain = "All tensors are contiguous: nothing to compare."
+        judged = replace(judged, summary="It agrees with contiguous tensors." if check.choice.varied else plain)
     fails = any(finding.kind in ("raises", "crash", "hang", "overrun") for finding in judged.findings)
-    return [judged if fails or not chosen else _timed(examination, judged, geometries)]
+    return [judged if fails or not chosen else _timed(examination, judged, check.geometries)]
 
 
 def try_layouts(call: Call, name: str, chosen: Mapping[str, str]) -> Result:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from kernelscope.cells import cite
 from kernelscope.errors import shorten
 
+OURS = "torch names only a change of gradients, which this check turns on and off itself"
+
 
 @dataclass(frozen=True)
 class LogRecord:
@@ -37,7 +39,7 @@ def _recompilation(metrics: Any, call: int) -> LogRecord:
     """torch lists a failed guard for each earlier version. Those for our own backward pass are passed over."""
     text = getattr(metrics, "recompile_reason", None) or ""
     guards = [re.sub(r"^\W*\d+/\d+: ", "", line) for line in text.splitlines() if re.match(r"\W*\d+/\d+: ", line)]
-    guard = next((each for each in guards if not re.search("requires_grad|grad_mode", each)), text)
+    guard = next((each for each in guards if not re.search("requires_grad|grad_mode", each)), OURS if guards else text)
     lines = re.findall(r'File "(.*)", line (\d+)', text)
     file, line = lines[-1] if lines else (metrics.co_filename, metrics.co_firstlineno)
     reason = _first_line(guard.partition("  #")[0])

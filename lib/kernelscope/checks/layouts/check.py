@@ -1,6 +1,6 @@
 """The check of layouts: the same values with other strides must give the same answer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,10 @@ from kernelscope.checks.layouts.variants import Laid
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.dimensions.finder import to_batch_one
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.placement import GUARD_VALUE, Geometry, contiguous
+from kernelscope.engine.placement import GUARD_VALUE
 from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Tried
-from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged
 from kernelscope.quantities import some
 from kernelscope.results.finding import Finding
@@ -162,20 +161,3 @@ class LayoutsCheck(Checking[Laid]):
             and (row.get("differentiated") or not finding.data.get("backward"))
             for row in result.rows
         )
-
-
-class OneChoice(LayoutsCheck):
-    """With the operands at these paths laid out so, and the others as they were given."""
-
-    def __init__(self, examination: Examination, layout: str, geometries: Mapping[str, Geometry]) -> None:
-        super().__init__(examination)
-        chosen = dict(variants.as_given(self.subject).geometries)
-        chosen |= {Ref("tensor", path): geometry for path, geometry in geometries.items()}
-        unusual = [
-            (ref, g) for ref, g in chosen.items() if g != contiguous(self.subject.operands[ref.path].values.shape)
-        ]
-        self.choice = variants.all_contiguous(self.subject).with_geometries(layout, unusual)
-        self.details["is_contiguous"] = not unusual
-
-    def _plan(self) -> list[Laid]:
-        return [self.choice] if self._main_reference(variants.all_contiguous(self.subject)) else []

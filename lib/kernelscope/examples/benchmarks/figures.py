@@ -17,7 +17,7 @@ def _draw_races(result: Result, figure: FigureBase) -> None:
             colour, marker = (
                 (style.GREY, "s") if row["floor"] else (style.VERMILION, "v") if lost else (style.BLUE, "o")
             )
-            axes.plot(1 / row["ratio"], y, marker, color=colour, alpha=0.7)
+            axes.plot(1 / row["ratio"], y, marker, color=colour, mfc=style.face(row, colour), alpha=0.7)
         axes.plot(mean_speed(rows), y, "|", color=style.INK, markersize=15, markeredgewidth=2)
         condition = ", ".join(filter(None, (plural(threads, "thread"), ours)))
         names.append(f"{rival} (floor)\n{condition}" if rows[0]["floor"] else f"{rival}\n{condition}")
@@ -46,7 +46,7 @@ def _draw_growth(result: Result, figure: FigureBase) -> None:
 DRAWINGS = {
     "benchmark": Drawing(
         _draw_races,
-        "Each point is one case, and the stroke is their geometric mean. Triangles are losses to a peer.",
+        "Each point is one case, and the stroke their geometric mean. Triangles are losses. Hollow ones are undecided.",
         1.0,
         0.36,
         lambda result: len(groups(result.rows)),

@@ -14,7 +14,7 @@ from kernelscope.measure.heap import settled_heap
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import BUSY, Control, race
 from kernelscope.measure.state import thread_count
-from kernelscope.measure.statistics import rounds_needed
+from kernelscope.measure.statistics import count_verdicts, rounds_needed
 from kernelscope.measure.threadpool import release_workers
 from kernelscope.measure.timing import Alternative, Effort
 from kernelscope.quantities import format_speed, join_words, plural
@@ -87,7 +87,7 @@ class Races:
                 ratio = timed.ratio(own.name, other.name, comparisons)
                 self.rows.append(
                     {"case": case, "threads": threads, "ours": name, "rival": rival.name, "floor": rival.floor}
-                    | {"seconds": own.typical_seconds, "rival_seconds": other.typical_seconds}
+                    | {"seconds": own.typical_seconds, "rival_seconds": own.typical_seconds / ratio.ratio}
                     | {**asdict(ratio), "verdict": ratio.verdict, **facts}
                 )
 
@@ -102,13 +102,12 @@ class Races:
         by_rival = {name: [row for row in peers if row["rival"] == name] for name in (row["rival"] for row in peers)}
         speeds = join_words([f"{format_speed(1 / mean_speed(rows))} than {name}" for name, rows in by_rival.items()])
         summary = f"In geometric mean, it is {speeds}."
-        if not (lost := [row for row in peers if row["verdict"] == "slower"]):
-            return f"{summary} It is shown to be slower in none of {len(peers)} pairings."
-        worst = max(lost, key=lambda row: row["ratio"])
-        return (
-            f"{summary} It is slower in {len(lost)} of {len(peers)} pairings, at worst {format_speed(worst['ratio'])} "
-            f"than {worst['rival']} ({worst['case']}, {plural(worst['threads'], 'thread')})."
-        )
+        summary += f" In {plural(len(peers), 'pairing')} with a peer: {count_verdicts(peers)}."
+        if lost := [row for row in peers if row["verdict"] == "slower"]:
+            worst = max(lost, key=lambda row: row["ratio"])
+            where = f"{worst['case']}, {plural(worst['threads'], 'thread')}"
+            summary += f" At worst it is {format_speed(worst['ratio'])} than {worst['rival']} ({where})."
+        return summary
 
     def result(self) -> Result:
         return Result(

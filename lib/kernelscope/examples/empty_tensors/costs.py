@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernelscope.api.check import function_of
+from kernelscope.grouping import grouped
 from kernelscope.kernels import KVCache, index_select
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
 from kernelscope.measure.race import Race, race
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.statistics import rounds_needed
+from kernelscope.measure.statistics import Ratio, rounds_needed
 from kernelscope.measure.timing import Alternative, Effort
-from kernelscope.quantities import format_seconds, format_speed
-from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 
 # One attention layer of distilgpt2.
@@ -28,9 +27,20 @@ RECENT_TOKENS = 8
 
 STOCK, IDENTITY = "cat and index_select", "KVCache, identity"
 SHARED, UNSHARED = f"KVCache, beams differ in {RECENT_TOKENS} tokens", "KVCache, beams share nothing"
-TORCH, SKIPPED, WASTED = "torch.index_select", "ours, identity", "ours, last two swapped"
+TORCH, SKIPPED, WASTED = "torch.index_select", "Ours, identity", "Ours, last two swapped"
 
 Rows = list[dict[str, Any]]
+
+
+def _summary(rows: Rows, unit: str) -> str:
+    """Each alternative at its worst size and at its best, so that no loss goes unsaid."""
+    baseline, *others = grouped((row["name"], row) for row in rows).values()
+    sentences = [f"The baseline is {baseline[0]['name']}."]
+    for own in others:
+        ends = (extreme(own, key=lambda row: row["ratio"]) for extreme in (max, min))
+        worst, best = (f"{Ratio.of(row).against()} at {row['size']:,} {unit}" for row in ends)
+        sentences.append(f"{own[0]['name']}: from {worst} to {best}.")
+    return " ".join(sentences)
 
 
 def _sweep(
@@ -38,7 +48,7 @@ def _sweep(
     subject: str,
     make: Callable[[int], list[Alternative]],
     sizes: Sequence[int],
-    summarise: Callable[[Rows], str],
+    unit: str,
     quick: bool,
 ) -> Result:
     """At each size the alternatives take turns, on one thread, and the first is the baseline."""
@@ -53,27 +63,15 @@ def _sweep(
             rows += [{"size": size, **row} for row in timed.rows(comparisons)]
             raw += timed.saved(size=size)
             progress((done + 1) / len(sizes))
-    undecided = [row for row in rows if row["verdict"] == "inconclusive"]
     return Result(
         investigation=investigation,
         subject=f"{subject}, on one thread",
-        summary=summarise(rows),
-        decided=len(undecided) < len(rows) - len(sizes),
+        summary=_summary(rows, unit),
+        decided=any(row["verdict"] not in ("baseline", "inconclusive") for row in rows),
         machine=machine.facts(),
-        untested=[
-            Untested(
-                f"{row['name']}, at {row['size']:,}",
-                "no clear difference from the baseline was shown in the time allowed.",
-            )
-            for row in undecided
-        ],
         rows=rows,
         samples=raw,
     )
-
-
-def _share(row: dict[str, Any]) -> str:
-    return format_speed(row["ratio"]) + (" (undecided)" if row["verdict"] == "inconclusive" else "")
 
 
 def _upkeep(tokens: int) -> list[Alternative]:
@@ -106,17 +104,8 @@ def _upkeep(tokens: int) -> list[Alternative]:
 
 def cache_upkeep(quick: bool) -> Result:
     """What a step of `KVCache` costs at each length, against `cat` and `index_select`."""
-
-    def summarise(rows: Rows) -> str:
-        last = {row["name"]: row for row in rows}
-        return (
-            f"At {rows[-1]['size']:,} tokens, {STOCK} take {format_seconds(last[STOCK]['seconds'])} a step. "
-            f"KVCache is {_share(last[IDENTITY])} for an identity, {_share(last[SHARED])} when every beam moves "
-            f"but they differ in {RECENT_TOKENS} tokens only, and {_share(last[UNSHARED])} when they share nothing."
-        )
-
     sizes = (16, 64, 256) if quick else (16, 64, 256, 1000)
-    return _sweep("cache_upkeep", f"one layer's cache at {BEAMS} beams", _upkeep, sizes, summarise, quick)
+    return _sweep("cache_upkeep", f"one layer's cache at {BEAMS} beams", _upkeep, sizes, "tokens", quick)
 
 
 def _gathers(length: int) -> list[Alternative]:
@@ -131,17 +120,8 @@ def _gathers(length: int) -> list[Alternative]:
 
 def identity_test(quick: bool) -> Result:
     """What `index_select` gains when its index is an identity, and loses when it is not."""
-
-    def summarise(rows: Rows) -> str:
-        ends = [{row["name"]: row for row in order} for order in (rows[::-1], rows)]
-        return " ".join(
-            f"With {end[TORCH]['size']:,} rows, where torch takes {format_seconds(end[TORCH]['seconds'])}, a skipped "
-            f"gather is {_share(end[SKIPPED])} and one that is tested in vain {_share(end[WASTED])}."
-            for end in ends
-        )
-
     sizes = (4, 256, 10_240) if quick else (4, 32, 256, 2048, 10_240)
-    return _sweep("identity_test", f"a gather of rows of {FEATURES} floats", _gathers, sizes, summarise, quick)
+    return _sweep("identity_test", f"a gather of rows of {FEATURES} floats", _gathers, sizes, "rows", quick)
 
 
 def ops_on_empty_inputs(quick: bool = False, *, skip: Collection[str] = ()) -> Iterator[Result]:

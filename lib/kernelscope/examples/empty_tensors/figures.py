@@ -8,6 +8,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import FigureBase
 from matplotlib.patches import FancyArrowPatch, Rectangle
 
+from kernelscope.grouping import grouped
 from kernelscope.quantities import format_bytes
 from kernelscope.report.figures import style
 from kernelscope.report.figures.style import Drawing
@@ -59,19 +60,14 @@ def draw_decisions(result: Result, figure: FigureBase) -> None:
 
 def draw_costs(size_name: str, result: Result, figure: FigureBase) -> None:
     axes = figure.subplots()
-    looks = [(style.GREY, "x"), *style.SERIES]
-    for name, (colour, marker) in zip(dict.fromkeys(row["name"] for row in result.rows), looks, strict=False):
-        rows = [row for row in result.rows if row["name"] == name]
-        sizes, seconds = ([row[key] for row in rows] for key in ("size", "seconds"))
-        axes.plot(sizes, seconds, color=colour, marker=marker, label=style.label(name))
-        if undecided := [(row["size"], row["seconds"]) for row in rows if row["verdict"] == "inconclusive"]:
-            axes.plot(*zip(*undecided, strict=True), marker, color=colour, markerfacecolor="white")
+    for index, (name, rows) in enumerate(grouped((row["name"], row) for row in result.rows).items()):
+        style.draw_series(axes, [row["size"] for row in rows], rows, "seconds", index, name)
     style.size_axis(axes, size_name)
     style.time_axis(axes)
     figure.legend(loc="outside upper left", ncols=2)
 
 
-_TURNS = "At each size the lines were timed in turns. A hollow point could not be told from the grey line."
+_TURNS = "At each size the lines were timed in turns. A hollow point could not be told from the blue line."
 
 DRAWINGS = {
     "skipping_decisions": Drawing(

@@ -16,6 +16,7 @@ from kernelscope.kernels.batched_matmul.grain import (
     SAMPLE_SECONDS,
     SERIAL,
     TORCH_GRAIN,
+    Costs,
     Shape,
     fixed_rule,
     measure_costs,
@@ -37,7 +38,7 @@ from kernelscope.optimize.grains.rows import (
 )
 from kernelscope.profile.scans.thread_readings import MATERIAL
 from kernelscope.profile.scans.threads import scan_threads
-from kernelscope.quantities import format_bytes, format_seconds, format_sizes
+from kernelscope.quantities import format_bytes, format_seconds, format_sizes, parse_seconds
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 
@@ -51,6 +52,28 @@ SECONDS_PER_BATCH, STRETCH_SECONDS = 0.25, 0.5
 def old_rule(shape: Shape) -> int:
     """What torch's kernel used before pytorch/pytorch#98297, where `min` stood for `max`."""
     return max(min(TORCH_GRAIN // math.prod(shape), 1), 1)
+
+
+def _with_model(scan: Result, costs: Costs, whose: str) -> Result:
+    predicted = (
+        f"{whose} fork of {format_seconds(costs.fork)}, with an item of {format_seconds(costs.item)}, predicts that "
+        f"threads pay from {scan.details['size_name']}={costs.crossover:,.0f}."
+    )
+    model = {**asdict(costs), "crossover": costs.crossover}
+    return replace(scan, summary=f"{predicted} Measured: {scan.summary}", details=scan.details | {"model": model})
+
+
+def predict_threads(scan: Result, fork: float) -> Result:
+    """A result of `scan_threads`, with the curve that follows if waking the threads takes `fork` seconds.
+
+    The cost of an item comes from the times on one thread. If those do not grow with the size, nothing is added.
+    """
+    serial = {row["size"]: row["serial_seconds"] for row in scan.rows if row["size"]}
+    small, large = min(serial, default=0), max(serial, default=0)
+    if small == large or (item := (serial[large] - serial[small]) / (large - small)) <= 0:
+        return scan
+    call = max(0, serial[small] - item * small)
+    return _with_model(scan, Costs(call, parse_seconds(fork, "fork"), item, max(scan.details["threads"])), "Your")
 
 
 def _fits(batch: int, shape: Shape) -> bool:
@@ -97,14 +120,8 @@ class GrainStudy:
         scan = replace(scan, findings=[finding for finding in scan.findings if finding.severity == "error"])
         if not timed.cores_were_free:
             return replace(scan, untested=[*scan.untested, Untested("the cost model", BUSY)])
-        return replace(
-            scan,
-            investigation="grain_model",
-            summary=f"Waking the threads costs {format_seconds(costs.fork)} and one product "
-            f"{format_seconds(costs.item)}, which predicts a crossover at batch={costs.crossover:,.0f}. {scan.summary}",
-            details={**scan.details, "model": {**asdict(costs), "crossover": costs.crossover}},
-            samples=scan.samples + timed.saved(purpose="model"),
-        )
+        scan = replace(scan, investigation="grain_model", samples=scan.samples + timed.saved(purpose="model"))
+        return _with_model(scan, costs, "The measured")
 
     def compare_rules(self) -> Result:
         """The old rule, the fixed rule and the calibrated grain, each against staying on one thread."""

@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernelscope.api.check import check_layouts
+from kernelscope.errors import unknown_name
 from kernelscope.kernels import resize_bilinear
 from kernelscope.measure import machine
 from kernelscope.measure.compare import compare
 from kernelscope.measure.state import preserved_state, thread_count
 from kernelscope.measure.strides import explain_strides, repair_strides
+from kernelscope.quantities import join_words
 from kernelscope.results.result import Result
 
 RESIZED = (224, 224)
@@ -34,6 +36,16 @@ VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     ".contiguous(channels_last)": lambda x: x.contiguous(memory_format=torch.channels_last),
     ".to(channels_last)": lambda x: x.to(memory_format=torch.channels_last),
     " then repair_strides": repair_strides,
+}
+
+# Views of shape (1, 3, 2, 2), given a function that makes a contiguous tensor of any shape.
+LAYOUTS: dict[str, Callable[[Callable[..., Tensor]], Tensor]] = {
+    "contiguous": lambda new: new((1, 3, 2, 2)),
+    "channels_last": lambda new: new((1, 2, 2, 3)).permute(0, 3, 1, 2),
+    "transposed": lambda new: new((1, 3, 2, 2)).mT,
+    "stepped": lambda new: new((1, 3, 2, 4))[..., ::2],
+    "cropped": lambda new: new((1, 3, 2, 3))[..., :2],
+    "offset": lambda new: new((2, 3, 2, 2))[1:],
 }
 
 CHAINS = (
@@ -56,13 +68,42 @@ def _result(investigation: str, subject: str, summary: str, **fields: Any) -> Re
     )
 
 
+def _addresses(x: Tensor) -> list[int]:
+    """The rule: where each element lies in memory, in the order of the indices."""
+    indices = itertools.product(*map(range, x.shape))
+    return [int(x.storage_offset()) + sum(i * s for i, s in zip(index, x.stride(), strict=True)) for index in indices]
+
+
+def _memory(x: Tensor) -> list[int | None]:
+    """The value at each address, or None where the memory is no part of this view."""
+    values = dict(zip(_addresses(x), x.flatten().tolist(), strict=True))
+    return [values.get(address) for address in range(x.untyped_storage().nbytes() // x.element_size())]
+
+
+def layouts_in_memory(misread: Collection[str] = ()) -> Result:
+    """One small image in six layouts, and what a kernel that ignores strides reads. `misread` is your prediction."""
+    if unknown := set(misread) - set(LAYOUTS):
+        raise unknown_name("layout", min(unknown), LAYOUTS)
+    image, rows = torch.arange(12).view(1, 3, 2, 2), []
+    for name, view in LAYOUTS.items():
+        x = view(partial(torch.full, fill_value=-1)).copy_(image)
+        start, read = int(x.storage_offset()), x.as_strided(x.shape, image.stride())
+        predicted = sum(address != start + index for index, address in enumerate(_addresses(x)))
+        counts = {"predicted": predicted, "measured": int((read != image).sum()), "guessed": name in misread}
+        rows.append({"layout": name, "strides": list(x.stride()), "start": start, **counts, "memory": _memory(x)})
+    wrong = [row["layout"] for row in rows if row["measured"]]
+    summary = (
+        f"A kernel that ignores strides misreads {join_words(wrong)}. The rule gives the exact count for "
+        f"{sum(row['predicted'] == row['measured'] for row in rows)} of {len(rows)} layouts, and you were right about "
+        f"{sum(row['guessed'] == bool(row['measured']) for row in rows)}."
+    )
+    return _result("addresses", "an image of 2×2 pixels", summary, rows=rows)
+
+
 def _view_row(chain: Sequence[str]) -> dict[str, Any]:
     x = torch.arange(3).expand(2, 4, 3).contiguous()  # each value is its channel
     for step in chain:
         x = VIEWS[step](x)
-    memory: list[int | None] = [None] * (x.untyped_storage().nbytes() // x.element_size())
-    for index in itertools.product(*map(range, x.shape)):
-        memory[int(x.storage_offset()) + sum(i * s for i, s in zip(index, x.stride(), strict=True))] = int(x[index])
     explained = explain_strides(x)
     return {
         "view": "hwc" + "".join(chain),
@@ -73,7 +114,7 @@ def _view_row(chain: Sequence[str]) -> dict[str, Any]:
         "suggested": explained.suggested,
         "ambiguous": explained.ambiguous,
         "deciding_step": explained.steps[-1],
-        "memory": memory,
+        "memory": _memory(x),
     }
 
 

@@ -1,6 +1,6 @@
 """What the tuner's notebook measures: a search on a case, and every size beside the picks."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,11 @@ from kernelscope.examples.tuner_trace.workloads import triangle_attention
 from kernelscope.measure import machine
 from kernelscope.measure.memory import peak_memory
 from kernelscope.measure.progress import progress_bar
-from kernelscope.measure.race import beside_busy_cores, between_controls
+from kernelscope.measure.race import beside_busy_cores, between_controls, race
 from kernelscope.measure.state import preserved_state
-from kernelscope.measure.statistics import Ratio, paired_ratio, rounds_needed
-from kernelscope.measure.timing import Alternative, Effort, run_rounds
-from kernelscope.quantities import format_bytes, format_seconds
+from kernelscope.measure.statistics import Ratio, rounds_needed
+from kernelscope.measure.timing import Alternative, Effort
+from kernelscope.quantities import format_bytes, format_seconds, parse_bytes
 from kernelscope.results.result import Result
 from kernelscope.tuner.audit import audit_search
 from kernelscope.tuner.bisection import candidates
@@ -45,6 +45,17 @@ def _tuned(call: Call, name: str, **options: Any) -> Result:
 def audit_log(path: str) -> Result:
     """The audit of the searches in a log file."""
     return audit_search(user_path(path))
+
+
+def predict_peaks(tuned: Result, fixed: int | str, per_row: int | str) -> Result:
+    """A result of `tune_chunks`, with the line that follows if a call peaks at `fixed + size * per_row` bytes."""
+    fixed, per_row = parse_bytes(fixed, "fixed"), parse_bytes(per_row, "per_row")
+    if not (peaks := {row["size"]: row["peak_bytes"] for row in tuned.rows if row["full"] and row["peak_bytes"]}):
+        return tuned
+    size = max(peaks)
+    said = f"At size {size:,} you predicted {format_bytes(fixed + size * per_row)}, and the peak is"
+    summary = f"{tuned.summary} {said} {format_bytes(peaks[size])}."
+    return replace(tuned, summary=summary, details=tuned.details | {"model": {"fixed": fixed, "per_row": per_row}})
 
 
 class AttentionStudy:
@@ -82,15 +93,9 @@ class AttentionStudy:
         effort = Effort(self._seconds, 0, rounds_needed(comparisons))
         with progress_bar("chunk sizes") as progress:
             alternatives = [Alternative(str(size), call) for size, call in calls.items()]
-            timed, were_free = between_controls(partial(run_rounds, alternatives, effort, progress=progress))
-        samples = list(timed.values())
-        best = min(samples, key=lambda series: series.typical_seconds)
-        ratios = [paired_ratio(series.seconds, best.seconds, comparisons) for series in samples]
-        rows = [
-            {"size": size, "seconds": series.typical_seconds, "peak_bytes": peaks[size], **asdict(ratio)}
-            | {"verdict": "baseline" if series is best else ratio.verdict}
-            for size, series, ratio in zip(self.sizes, samples, ratios, strict=True)
-        ]
+            timed, were_free = between_controls(partial(race, alternatives, effort, progress=progress))
+        best = min(timed.samples, key=lambda name: timed.samples[name].typical_seconds)
+        rows = [{"size": n, "peak_bytes": peaks[n], **timed.figures(str(n), best, comparisons)} for n in self.sizes]
         result = Result(
             investigation="chunk_sizes",
             subject=self.name,
@@ -99,7 +104,7 @@ class AttentionStudy:
             machine=machine.facts(),
             details={"budget_bytes": self.budget, "picks": picks},
             rows=rows,
-            samples=[asdict(series) for series in samples],
+            samples=timed.saved(),
         )
         return result if were_free else beside_busy_cores(result)
 
@@ -113,7 +118,7 @@ def _describe_picks(rows: list[dict[str, Any]], picks: dict[str, int | None]) ->
 
     costs = {row["size"]: cost(row) for row in rows}
     said = (f"{name[0].upper()}{name[1:]}: {costs.get(size, 'nothing fits')}." for name, size in picks.items())
-    return f"{' '.join(said)} Size {fastest['size']:,} has the least time, {format_seconds(fastest['seconds'])}."
+    return f"{' '.join(said)} Size {fastest['size']:,} has the least median time, {format_seconds(fastest['seconds'])}."
 
 
 def with_budget(sweep: Result, budget: int) -> Result:

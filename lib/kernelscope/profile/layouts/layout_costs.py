@@ -184,6 +184,7 @@ class _Costs:
         for row in self.rows:  # the table shows what the findings quote
             if row["layout"] in again.samples:
                 row |= again.figures(row["layout"], fastest, len(suspects) + 1)
+            row["seconds"] = row["ratio"] * again.samples[fastest].typical_seconds
         slow = [name for name in suspects if ratios[name].low > SLOW]
         if unclear := [name for name in suspects if name not in slow and ratios[name].ratio > SLOW]:
             self.untested.append(Untested(f"timing of {join_words(unclear)}", "it looks slow, but not beyond doubt."))

@@ -58,6 +58,9 @@ class Rounds:
     def ratio(self, cap: int, part: str) -> Ratio:
         return paired_ratio(self.seconds(cap, part), self.baseline(cap, part), comparisons(self.caps))
 
+    def typical_seconds(self, cap: int, part: str) -> float:
+        return median(self.baseline(cap, part)) * self.ratio(cap, part).ratio
+
     def between(self, cap: int, other: int) -> Ratio:
         return paired_ratio(self.seconds(cap, "step"), self.seconds(other, "step"), comparisons(self.caps))
 
@@ -90,7 +93,7 @@ class Rounds:
     def rivals(self) -> dict[int, Ratio]:
         """Every other cap's step over the shortest."""
         best = self.shortest()
-        return {cap: self.between(cap, best) for cap in self.overlapped() if cap != best}
+        return {cap: self.between(cap, best) for cap in self.caps if cap != best}
 
     def settled(self) -> bool:
         if any(map(self.may_yet_overlap, self.caps)) or any(self.slowed(cap) is None for cap in self.overlapped()):

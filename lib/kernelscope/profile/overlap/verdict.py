@@ -31,7 +31,7 @@ def _choice(rounds: Rounds) -> tuple[str, int | None, str, list[Untested]]:
     best, pays = rounds.shortest(), rounds.pays()
     ratio = rounds.ratio(best, "step")
     speed = "no faster than in turn" if pays is False and ratio.verdict == "inconclusive" else ratio.against("in turn")
-    step = f"{format_seconds(median(rounds.seconds(best, 'step')))} at cap {best}, {speed}"
+    step = f"{format_seconds(rounds.typical_seconds(best, 'step'))} at cap {best}, {speed}"
     # A gain is real on a busy machine too. The lack of one may only mean that there was no core to gain on.
     if pays is None or not (pays or rounds.cores_were_free):
         untested = Untested("whether overlap pays", _unsettled(rounds) if rounds.cores_were_free else BUSY)
@@ -50,8 +50,9 @@ def _choice(rounds: Rounds) -> tuple[str, int | None, str, list[Untested]]:
         return "cap", best, sentence, open_
     if rivals and not unclear:
         return "any_cap", best, f"Overlap pays, and no cap differs: the step is {step}.", []
-    caveat = ", but no cap was shown to be better than another" if rivals else ""
-    return "pays", best, f"Overlap pays{caveat}: the step is {step}.", open_
+    others = join_words([f"{format_seconds(rounds.typical_seconds(cap, 'step'))} at cap {cap}" for cap in rivals])
+    caveat = f" It is {others}, and which cap is best is undecided." if rivals else ""
+    return "pays", best, f"Overlap pays: the step is {step}.{caveat}", open_
 
 
 def _interference(rounds: Rounds, again: Rounds, subject: str, outcome: str, cap: int | None) -> Finding:
@@ -103,7 +104,7 @@ def _rows(rounds: Rounds) -> list[dict[str, Any]]:
         {
             "cap": cap,
             "part": part,
-            "seconds": median(rounds.seconds(cap, part)),
+            "seconds": rounds.typical_seconds(cap, part),
             "baseline_seconds": median(rounds.baseline(cap, part)),
             **asdict(ratio := rounds.ratio(cap, part)),
             "verdict": ratio.verdict,

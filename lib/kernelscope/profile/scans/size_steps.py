@@ -48,6 +48,11 @@ class Window:
     def ratio(self, small: int, large: int) -> Ratio:
         return self.race.ratio(str(large), str(small))
 
+    def seconds(self, size: int) -> float:
+        """From the smallest size's median, step by step, so that two neighbours' times give their ratio."""
+        steps = (self.ratio(small, large).ratio for small, large in pairwise(self.sizes) if large <= size)
+        return self.samples[str(self.sizes[0])].typical_seconds * math.prod(steps)
+
     def departures(self) -> list[tuple[float, int, int]]:
         """For each step, the factor by which it leaves the window's own power law, in either direction."""
         steps = [(math.log(self.ratio(a, b).ratio), math.log(b / a), a, b) for a, b in pairwise(self.sizes)]

@@ -199,7 +199,7 @@ class _Scan:
     def _side(self, size: int, window: Window) -> Side:
         series, scout = window.samples[str(size)], self.sweep.scouts[size]
         ops = self.sweep.run(partial(profile_ops, self.sweep.case, size), scout.total_seconds).value
-        return Side(size, series.typical_seconds, series.faults_per_call, scout.wakes_threads, ops)
+        return Side(size, window.seconds(size), series.faults_per_call, scout.wakes_threads, ops)
 
     def _finding(self, cliff: _Cliff) -> Finding:
         case, (small, large), slow = self.sweep.case, cliff.span, cliff.slow
@@ -219,7 +219,7 @@ class _Scan:
             severity="warning",
             key=f"cliff:{case.name}:{small}-{large}",
             summary=f"{case.name} at {case.size_name}={slow:,} is {ratio.against(f'at {fast:,}')}, "
-            f"which takes {format_seconds(cliff.window.samples[str(fast)].typical_seconds)}: {cause}.",
+            f"which takes {format_seconds(cliff.window.seconds(fast))}: {cause}.",
             advice=" ".join([advice, *(ADVICE[what] for what in data["changed"] if what in ADVICE)]),
             data={
                 "sizes": [small, large],
@@ -245,8 +245,8 @@ class _Scan:
         for number, (purpose, window) in enumerate(self.windows, 1):
             samples += window.race.saved(window=number)
             for before, size in pairwise([0, *window.sizes]):
-                series = window.samples[str(size)]
-                measured = {"size": size, "seconds": series.typical_seconds, "page_faults": series.faults_per_call}
+                faults = window.samples[str(size)].faults_per_call
+                measured = {"size": size, "seconds": window.seconds(size), "page_faults": faults}
                 step = asdict(window.ratio(before, size) if before else UNITY)
                 rows.append({"window": number, "purpose": purpose, **measured, **step})
         return sweep.result(

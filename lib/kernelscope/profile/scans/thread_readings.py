@@ -71,7 +71,7 @@ def readings(size: Size, counts: Sequence[int], scout: FirstLook, timed: Race) -
         ThreadReading(
             size,
             threads,
-            timed.samples[f"threads={threads}"].typical_seconds,
+            timed.seconds(f"threads={threads}", serial.name),
             serial.typical_seconds,
             timed.ratio(f"threads={threads}", serial.name, len(counts)),
             timed.speedups[threads],

@@ -125,7 +125,12 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
         panels[name].tick_params("x", rotation=90 if max(sizes) > 64 else 0)
         if pick:
             panels[name].axvline(pick, color=style.GREEN, linestyle="--", linewidth=1.2)
-    draw_memory_axis(panels["memory"], [row["peak_bytes"] for row in weighed], details["budget_bytes"])
+    peaks = [row["peak_bytes"] for row in weighed]
+    if model := details.get("model"):
+        predicted = [model["fixed"] + size * model["per_row"] for size in sorted(sizes)]
+        panels["memory"].plot(sorted(sizes), predicted, "--", color=style.INK, label="predicted")
+        peaks += predicted
+    draw_memory_axis(panels["memory"], peaks, details["budget_bytes"])
     if (tied := details.get("tied")) and tied[0] < tied[1]:
         panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
     _value_axis(panels["time"], "time of a full call", [row["seconds"] for row in timed])

@@ -43,9 +43,8 @@ def draw_rules(result: Result, figure: FigureBase) -> None:
         if "argument" in result.details:
             title = f"{result.details['argument']} {name}"
         timed = [row for row in rows if row["verdict"] not in UNTIMED]
-        hollow = [row["verdict"] == "inconclusive" for row in timed]
         # Nudged apart, since two grains on the same side of a batch run the same code.
-        style.draw_ratios(axes, [_size(row) * 1.06**index for row in timed], timed, hollow, index, title)
+        style.draw_series(axes, [_size(row) * 1.06**index for row in timed], timed, "ratio", index, title)
         for row in rows:
             if words := UNTIMED.get(row["verdict"]):
                 colour = style.VERMILION if row["verdict"] in FAULTY else style.GREY

@@ -50,7 +50,7 @@ def _draw_trade_off(axes: Axes, result: Result) -> None:
     for index, (part, name) in enumerate(zip(PARTS, names, strict=True)):
         rows = [row for row in result.rows if row["part"] == part]
         x = [row["cap"] * nudge ** (index - 1) for row in rows]
-        style.draw_ratios(axes, x, rows, [row["verdict"] == "inconclusive" for row in rows], index, name)
+        style.draw_series(axes, x, rows, "ratio", index, name)
     style.finish_ratio_axis(axes, [row["ratio"] for row in result.rows])
     marked = [upstream] if (upstream := result.details.get("upstream_cap")) else []
     for cap in marked:

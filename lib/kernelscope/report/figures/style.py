@@ -60,7 +60,7 @@ RC: dict[Any, Any] = {
 }
 
 INTERVALS = (
-    "Bars are 99.8% intervals and may pass the edge, the grey band is the noise floor, and hollow points are undecided."
+    "Bars are 99.8% intervals. A difference inside the grey band is too small to count. Hollow points are undecided."
 )
 
 Row = Mapping[str, Any]
@@ -198,15 +198,17 @@ def error_bars(rows: Sequence[Row]) -> list[list[float]]:
     ]
 
 
-def draw_ratios(
-    axes: Axes, x: Sequence[float], rows: Sequence[Row], hollow: Sequence[bool], index: int, name: str
-) -> None:
-    colour, marker = SERIES[index % len(SERIES)]
-    ratios = [row["ratio"] for row in rows]
-    axes.errorbar(x, ratios, error_bars(rows), color=colour, marker=marker, elinewidth=0.8, label=label(name))
-    open_points = [(a, b) for a, b, undecided in zip(x, ratios, hollow, strict=True) if undecided]
-    if open_points:
-        axes.plot(*zip(*open_points, strict=True), marker, color=colour, markerfacecolor="white", zorder=3)
+def face(row: Row, colour: str) -> str:
+    """A point is hollow if its timing is undecided, or needed a second look that it did not get."""
+    return "white" if row["verdict"] == "inconclusive" or not row.get("confirmed", True) else colour
+
+
+def draw_series(axes: Axes, x: Sequence[float], rows: Sequence[Row], column: str, index: int, name: str) -> None:
+    """A line through that column of the rows. Ratios get their intervals."""
+    (colour, marker), y = SERIES[index % len(SERIES)], [row[column] for row in rows]
+    bars = error_bars(rows) if column == "ratio" else None
+    axes.errorbar(x, y, bars, color=colour, marker=marker, elinewidth=0.8, label=label(name))
+    axes.scatter(x, y, 20, [face(row, colour) for row in rows], marker=marker, edgecolors=colour, zorder=3)
 
 
 def _draw_cell(axes: Axes, x: int, y: int, text: str, colour: str | None) -> None:
@@ -234,8 +236,7 @@ def draw_verdicts(axes: Axes, rows: Sequence[Row], good: Sequence[bool]) -> None
     """A point on each line, which is blue if it is `good`."""
     for y, (row, is_good) in enumerate(zip(rows, good, strict=True)):
         colour = BLUE if is_good else VERMILION if row["verdict"] == "slower" else GREY
-        face = "white" if row["verdict"] == "inconclusive" else colour
-        axes.errorbar([row["ratio"]], [y], xerr=error_bars([row]), fmt="o", color=colour, mfc=face, markersize=7)
+        axes.errorbar([row["ratio"]], [y], xerr=error_bars([row]), fmt="o", color=colour, mfc=face(row, colour), ms=7)
 
 
 def finish_ratio_rows(

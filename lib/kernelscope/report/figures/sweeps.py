@@ -1,13 +1,18 @@
 """Figures for the sweeps over threads and sizes."""
 
-from itertools import groupby
+import math
+from itertools import pairwise
 
+import numpy
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
 
 from kernelscope.quantities import format_speed
 from kernelscope.report.figures import style
 from kernelscope.results.result import Result
+
+# In the fit of the curve over sizes, a step that was confirmed outweighs a first look, and a time only sets the level.
+WEIGHTS = {"confirm": 30.0, "narrow": 1.0, "screen": 1.0, "level": 1e-3}
 
 
 def _size_axis(axes: Axes, result: Result) -> None:
@@ -27,9 +32,8 @@ def draw_threads(result: Result, figure: FigureBase) -> None:
         rows = [points[threads, size] for size in sizes]
         if index == 0:
             times.plot(sizes, [row["serial_seconds"] for row in rows], "x-", color=style.GREY, label="1 thread")
-        colour, marker = style.SERIES[index % len(style.SERIES)]
-        times.plot(sizes, [row["seconds"] for row in rows], marker=marker, color=colour, label=f"{threads} threads")
-        style.draw_ratios(ratios, sizes, rows, [not row["confirmed"] for row in rows], index, f"{threads} threads")
+        style.draw_series(times, sizes, rows, "seconds", index, f"{threads} threads")
+        style.draw_series(ratios, sizes, rows, "ratio", index, f"{threads} threads")
     if model := result.details.get("model"):
         serial = [model["call"] + size * model["item"] for size in sizes]
         split = [model["call"] + model["fork"] + size * model["item"] / model["threads"] for size in sizes]
@@ -48,26 +52,46 @@ def draw_threads(result: Result, figure: FigureBase) -> None:
     ratios.legend()
 
 
+def _steps(result: Result) -> list[tuple[style.Row, style.Row]]:
+    return [(small, large) for small, large in pairwise(result.rows) if small["window"] == large["window"]]
+
+
+def without_drift(result: Result) -> dict[int, float]:
+    """One time for each size, fitted to the ratios between sizes that were timed together."""
+    sizes = sorted({row["size"] for row in result.rows})
+    unit = dict(zip(sizes, numpy.eye(len(sizes)), strict=True))
+    equations = [(unit[b["size"]] - unit[a["size"]], b["ratio"], b["purpose"]) for a, b in _steps(result)]
+    equations += [(unit[row["size"]], row["seconds"], "level") for row in result.rows]
+    left = [WEIGHTS[kind] * terms for terms, _, kind in equations]
+    right = [WEIGHTS[kind] * math.log(value) for _, value, kind in equations]
+    return dict(zip(sizes, numpy.exp(numpy.linalg.lstsq(left, right, rcond=None)[0]), strict=True))
+
+
 def draw_sizes(result: Result, figure: FigureBase) -> None:
-    """Each line joins sizes that were timed together. A cliff is drawn from the timings that its finding quotes."""
-    axes = figure.subplots()
-    screens = (row for row in result.rows if row["purpose"] == "screen")
-    for index, (_, together) in enumerate(groupby(screens, lambda row: row["window"])):
-        sizes, seconds = zip(*((row["size"], row["seconds"]) for row in together), strict=True)
-        axes.plot(sizes, seconds, "o-", color=style.BLUE, markersize=3, label=None if index else "first look")
-    for finding in result.findings:
-        if finding.kind == "cliff":
-            sizes, slow = finding.data["sizes"], finding.data["slow_size"]
-            fast = sizes[0] if slow == sizes[1] else sizes[1]
-            name = f"cliff: {slow:,} is {format_speed(finding.data['ratio'])} than {fast:,}"
-            axes.plot(sizes, finding.data["seconds"], "s-", color=style.VERMILION, linewidth=2.5, label=name)
-    axes.set_title(f"{style.label(result.subject)}: time against size")
+    axes, seconds = figure.subplots(), without_drift(result)
+    axes.plot(list(seconds), list(seconds.values()), "o", color=style.BLUE, markersize=3)
+    for small, large in pairwise(seconds):
+        if any(a["size"] <= small and large <= b["size"] for a, b in _steps(result)):
+            axes.plot([small, large], [seconds[small], seconds[large]], color=style.BLUE)
+    for finding in (cliffs := [finding for finding in result.findings if finding.kind == "cliff"]):
+        sizes, slow = finding.data["sizes"], finding.data["slow_size"]
+        name = f"cliff: {slow:,} is {format_speed(finding.data['ratio'])} than {sum(sizes) - slow:,}"
+        axes.plot(sizes, [seconds[size] for size in sizes], "s-", color=style.VERMILION, linewidth=2.5, label=name)
+    drift = max(math.exp(abs(math.log(row["seconds"] / seconds[row["size"]]))) for row in result.rows)
+    axes.set_title(f"{style.label(result.subject)}: corrected for a drift of up to {drift - 1:.0%}")
     style.time_axis(axes)
     _size_axis(axes, result)
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2)
+    if cliffs:
+        figure.legend(loc="outside lower center", ncols=2)
 
+
+_THREADS = "Sizes were timed one after another, so the machine's drift shows above. It cancels in the ratios below."
+_SIZES = (
+    "The machine's speed drifts during a sweep. Neighbouring sizes were timed in the same rounds, and the curve is "
+    "put together from their ratios. The measurements have the times before that correction."
+)
 
 DRAWINGS = {
-    "scan_threads": style.Drawing(draw_threads, style.INTERVALS, 4.8),
-    "scan_sizes": style.Drawing(draw_sizes, "Neighbouring sizes were timed in the same rounds.", 3.3),
+    "scan_threads": style.Drawing(draw_threads, f"{_THREADS} {style.INTERVALS}", 4.8),
+    "scan_sizes": style.Drawing(draw_sizes, _SIZES, 3.3),
 }

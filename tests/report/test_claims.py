@@ -1,0 +1,122 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import kernelscope as ks
+from claims import hold_page, hold_rows, visible
+from kernelscope.examples.empty_tensors.costs import _summary
+from kernelscope.report.figures.sweeps import without_drift
+from kernelscope.report.prose import prose
+from kernelscope.results.result import combine
+from support import FakeClock, fake_comparison, fake_machine
+
+
+def page_of(*results):
+    ks.write_report(results, "page.html")
+    return combine(results, investigation="report", subject="", details={})
+
+
+@pytest.fixture(scope="module")
+def hurried():
+    clock = FakeClock()
+    return ks.compare({"a": clock.function(1), "b": clock.function(3)}, clock=clock, max_seconds=1)
+
+
+def test_undecided_timings_are_listed_though_the_investigation_lists_none(hurried):
+    hold_page("page.html", page_of(replace(hurried, untested=[])))
+    assert "1 of 1 timing" in visible("page.html").select_one("#untested").text
+
+
+@pytest.mark.parametrize(
+    ("true", "false", "cause"),
+    [
+        ("1 of 1 timing", "nothing was", "left out"),
+        ("only timed", "checked", "the answers"),
+        ("1 warning</h2>", "2 warnings</h2>", "the heading"),
+        ('href="#card-', 'href="#cart-', "leads nowhere"),
+    ],
+)
+def test_a_page_that_is_not_true_is_noticed(hurried, true, false, cause):
+    finding = ks.Finding(kind="k", severity="warning", key="k", summary="It is slow.", advice="")
+    whole = page_of(
+        replace(
+            hurried,
+            rows=[row | {"ratio": 1.0, "seconds": 1.0} for row in hurried.rows],
+            summary="Timed.",
+            findings=[finding],
+        )
+    )
+    hold_page("page.html", whole)
+    Path("page.html").write_text(Path("page.html").read_text().replace(true, false))
+    with pytest.raises(AssertionError, match=cause):
+        hold_page("page.html", whole)
+
+
+def test_a_factor_is_that_of_the_times_beside_it_on_a_machine_that_drifts():
+    result = fake_comparison(old=4e-4, new=1.25e-4)
+    hold_rows(result)
+    with pytest.raises(AssertionError, match="a factor and its times"):
+        hold_rows(replace(result, rows=[result.rows[0], result.rows[1] | {"seconds": 1.1 * result.rows[1]["seconds"]}]))
+    with pytest.raises(AssertionError, match="no row"):
+        hold_rows(replace(result, summary="It is 9.9× faster."))
+
+
+def test_the_curve_over_sizes_has_one_time_for_each_and_no_jump_from_drift():
+    def window(number, speed, *sizes):
+        steps = zip(sizes, (sizes[0], *sizes), strict=False)
+        return [
+            {"window": number, "purpose": "screen", "size": n, "seconds": speed * n, "ratio": n / m} for n, m in steps
+        ]
+
+    rows = window(1, 1e-6, 4, 6, 8) + window(2, 1.9e-6, 8, 12, 16)
+    seconds = without_drift(replace(fake_comparison(a=1e-4, b=2e-4), rows=rows))
+    assert [seconds[size] / seconds[4] for size in seconds] == pytest.approx([1, 1.5, 2, 3, 4], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_pages_of_both_sweeps_are_true_and_a_guess_is_drawn(monkeypatch):
+    clock = fake_machine(monkeypatch)
+
+    def case(size=64):
+        def call():
+            threads = torch.get_num_threads()
+            clock.spend((threads - 1) * 2e-4 + size * 1e-5 / threads * (3 if size > 100 else 1))
+
+        return call, ()
+
+    guessed = ks.examples.predict_threads(ks.scan_threads(case, [8, 96]), fork=2e-4)
+    assert guessed.details["model"]["crossover"] == pytest.approx(40, rel=0.6)  # the fake machine drifts by 40%
+    hold_page("page.html", page_of(guessed, ks.scan_sizes(case, [96, 104])))
+
+
+def test_a_sweep_of_our_own_kernel_states_its_losses():
+    rows = [
+        {"name": name, "size": size, "ratio": ratio, "low": 0.9 * ratio, "high": 1.1 * ratio}
+        for name, size, ratio in (("torch", 16, 1), ("ours", 16, 2), ("ours", 64, 1), ("ours", 256, 0.25))
+    ]
+    assert all(words in _summary(rows, "tokens") for words in ("2.0× slower", "4.0× faster"))
+
+
+@pytest.mark.parametrize(
+    ("sentence", "code"),
+    [
+        ("Run it under torch.set_num_threads(1) at rows=8.", ["torch.set_num_threads(1)", "rows=8"]),
+        (
+            "Make x contiguous with .clone(memory_format=torch.contiguous_format).",
+            [".clone(memory_format=torch.contiguous_format)"],
+        ),
+        ("Cause: view (cell 3, line 12: return f(x.view(-1)) < 2).", ["return f(x.view(-1)) < 2"]),
+        ("args[0] is 1.5× slower (1.4 to 1.6) in batch_norm's pass.", ["args[0]", "batch_norm"]),
+    ],
+)
+def test_code_in_a_sentence_is_set_as_code(sentence, code):
+    Path("page.html").write_text(prose(sentence))
+    assert ([each.text for each in visible("page.html").select("code")], visible("page.html").text) == (code, sentence)
+
+
+def test_a_term_is_explained_once_on_a_page():
+    result = replace(fake_comparison(a=1e-4, b=2e-4), rows=[], summary="It fails with x stepped.")
+    page_of(result, replace(result, summary="And with y stepped or cropped."))
+    assert [each.text for each in visible("page.html").select("dfn")] == ["stepped", "cropped"]
