@@ -6,7 +6,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from kernelscope.call.call import Call, Sides, as_call, name_of
+from kernelscope.call.call import Call, Sides, as_call, further_calls, name_of
 from kernelscope.engine import checking
 from kernelscope.engine.examination import Examination, allowance_of, examine
 from kernelscope.errors import KernelscopeError, UsageError
@@ -37,12 +37,11 @@ def _runnable(side: Any) -> Any:
 
 
 def _calls(sides: Sides, args: Any, kwargs: Mapping[str, Any] | None, examples: Any) -> list[Call]:
-    if not isinstance(examples, list | tuple | None) or not all(isinstance(e, list | tuple) for e in examples or ()):
-        raise UsageError("examples must be a list of tuples of arguments, such as [(x,), (y,)].")
+    further = further_calls(sides, examples, kwargs)
     if args is None and not (examples or kwargs):
         raise UsageError("Give the arguments too, as in same(reference, candidate, (x,)).")
     first = [] if args is None and examples else [() if args is None else args]
-    return [as_call(sides, each, kwargs) for each in [*first, *(examples or ())]]
+    return [as_call(sides, each, kwargs) for each in first] + further
 
 
 def _as_one(parts: list[Result], name: str) -> Result:

@@ -25,7 +25,8 @@ def _machines(result: Result) -> list[dict[str, Any]]:
 
 def page_html(result: Result, title: str, **notebook_run: Any) -> str:
     """`notebook_run` may give a notebook's `blocks`, `failure` and `parameters`, and `in_run` and `is_built_in`."""
-    values = {"blocks": [], "failure": None, "parameters": {}, "in_run": False, "is_built_in": False} | notebook_run
+    values: dict[str, Any] = {"blocks": [], "failure": None, "parameters": {}, "in_run": False, "is_built_in": False}
+    values |= notebook_run
     shown = "".join(block.content for block in notebook_run.get("blocks", []))
     cards = [part for part in result.parts if anchor(part) not in shown]
     page = render("page.html", result=result, title=title, machines=_machines(result), cards=cards, **values)

@@ -120,7 +120,7 @@ def _replayed(tuned: Result, budget: int) -> Result:
         if row["full"] or not fits:
             bounds.add(row["size"], fits)
         rows.append(row | {"outcome": "fits" if fits else "over_budget", "low": bounds.low, "high": bounds.high})
-    times = {row["size"]: row["seconds"] for row in rows if row["full"] and row["outcome"] == "fits"}
+    times: dict[Any, Any] = {row["size"]: row["seconds"] for row in rows if row["full"] and row["outcome"] == "fits"}
     # The search raced its own pick against its rivals, which counts for more than these single timings.
     fastest = tuned.chunk_size if tuned.chunk_size in times else min(times, key=times.__getitem__, default=None)
     pick = max(times, default=None) if tuned.details["objective"] == "largest" else fastest

@@ -91,7 +91,7 @@ def layouts_in_memory(misread: Collection[str] = ()) -> Result:
         predicted = sum(address != start + index for index, address in enumerate(_addresses(x)))
         counts = {"predicted": predicted, "measured": int((read != image).sum()), "guessed": name in misread}
         rows.append({"layout": name, "strides": list(x.stride()), "start": start, **counts, "memory": _memory(x)})
-    wrong = [row["layout"] for row in rows if row["measured"]]
+    wrong = [str(row["layout"]) for row in rows if row["measured"]]
     summary = (
         f"A kernel that ignores strides misreads {join_words(wrong)}. The rule gives the exact count for "
         f"{sum(row['predicted'] == row['measured'] for row in rows)} of {len(rows)} layouts, and you were right about "
