@@ -16,6 +16,7 @@ dependencies:
   - jupyter_client>=8
   - jupyterlab>=4
   - lazy-loader>=0.4
+  - markupsafe>=2
   - matplotlib-base>=3.8
   - mistune>=3
   - nbclient>=0.10

@@ -28,7 +28,8 @@ def _defined(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
     if isinstance(statement, ast.Assign | ast.AnnAssign):
-        return [ast.unparse(statement.targets[0] if isinstance(statement, ast.Assign) else statement.target)]
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+        return [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
     return [statement.name] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else []
 
 
