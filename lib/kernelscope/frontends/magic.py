@@ -108,8 +108,9 @@ def _investigation(which: str, call: Call, name: str, seconds: str | None) -> Ca
 
 def _ends_the_cell(shell: Any, line: str) -> bool:
     """IPython shows the value of a cell's last statement by itself."""
-    running = shell.displayhook.exec_result
-    last = ast.parse(shell.transform_cell(running.info.raw_cell)).body[-1:] if running else []
+    if not (running := shell.displayhook.exec_result):
+        return True  # a program has called the magic, and has its value
+    last = ast.parse(shell.transform_cell(running.info.raw_cell)).body[-1:]
     return [ast.unparse(each) for each in last] == [f"get_ipython().run_line_magic('ks', {line!r})"]
 
 
