@@ -99,8 +99,7 @@ def signature(fn: Callable[..., Any]) -> inspect.Signature | None:
     fn = getattr(fn, "_orig_mod", None) or getattr(fn, "_init_fn", fn)
     if isinstance(fn, torch.nn.Module):
         fn = fn.forward
-    if inspect.isbuiltin(fn):
-        fn = torch.overrides.get_testing_overrides().get(fn, fn)
-    with suppress(TypeError, ValueError):
-        return inspect.signature(fn)
+    with suppress(TypeError, ValueError, AttributeError):  # torch makes no list once a partial replaces a function
+        listed = torch.overrides.get_testing_overrides().get(fn, fn) if inspect.isbuiltin(fn) else fn
+        return inspect.signature(listed)
     return None
