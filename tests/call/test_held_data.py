@@ -1,5 +1,6 @@
 """Data that a call merely holds costs nothing, and what it writes is put back in the worker alone."""
 
+import gc
 import importlib.util
 import os
 import tracemalloc
@@ -54,10 +55,11 @@ def layouts(fn):
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: numpy.ones(LARGE, numpy.float32), lambda: torch.ones(LARGE).share_memory_()])
 def test_no_run_has_a_copy_of_large_data_that_it_only_holds(make, forks):
-    data, limit = make(), isolate(own_bytes, timeout=60).value + 3 * LARGE
+    gc.collect()  # or what earlier tests left would raise the limit
+    data, limit = make(), isolate(anonymous_bytes, timeout=60).value + 3 * LARGE
 
     def call(x):
-        assert (own_bytes() < limit, len(data)) == (True, LARGE)
+        assert (anonymous_bytes() < limit, len(data)) == (True, LARGE)
         return x + 1
 
     result = layouts(call)
