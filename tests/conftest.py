@@ -2,6 +2,7 @@ import inspect
 import os
 import re
 import signal
+import sys
 
 import pytest
 import torch
@@ -76,6 +77,17 @@ def _same_start(tmp_path, monkeypatch):
     torch.set_num_threads(2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup makes them deaf to this
+
+
+@pytest.fixture(autouse=True)
+def _own_imports(tmp_path, monkeypatch):
+    """Many tests write a module of the same name, and each must get its own."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    known = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - known:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture(autouse=True)

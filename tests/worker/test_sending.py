@@ -347,6 +347,16 @@ def test_a_sweep_sends_its_case_once(workers_may_write):
     assert Path("imports").read_text() == ".."
 
 
+def test_a_module_arrives_from_its_own_file_when_another_has_taken_its_name(monkeypatch, tmp_path):
+    for folder in ("earlier", "later"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "twice_named.py").write_text(f"def home():\n    return {folder!r}")
+    monkeypatch.syspath_prepend(tmp_path / "earlier")
+    home = importlib.import_module("twice_named").home
+    monkeypatch.syspath_prepend(tmp_path / "later")
+    assert isolate(home, timeout=60).value == "earlier"
+
+
 FLAGGED = """
 import contextvars, functools, threading, types, torch
 FAST, MISSING = False, object()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Iterator
 from functools import cache
 from importlib import import_module
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -36,6 +36,13 @@ def is_importable(name: str | None) -> bool:
 
 def users_files() -> dict[str, str]:
     return {name: vars(module)["__file__"] for name, module in imported_modules() if is_the_users(module)}
+
+
+def hidden_files() -> dict[str, str]:
+    """Of the user's modules whose name has come to lead to another file, as after a change of sys.path."""
+    own = {name: file for name, file in users_files().items() if vars(sys.modules[name]).get("__name__") == name}
+    found = ((name, PathFinder.find_spec(name)) for name in own if "." not in name)
+    return {name: own[name] for name, spec in found if spec and spec.origin != own[name]}
 
 
 class FileFinder(NamedTuple):

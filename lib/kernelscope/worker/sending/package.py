@@ -31,7 +31,8 @@ class Remade:
 class _Head(NamedTuple):
     """The surroundings of the call, which can be read without importing any of the user's code."""
 
-    finder: FileFinder
+    first_finder: FileFinder
+    last_finder: FileFinder
     libraries: list[str]
     replaced_kernels: tuple[set[str], list[str]]
     sources: dict[str, Any]
@@ -73,6 +74,7 @@ def pack(resident: object, path: Path) -> None:
         pickler.dump(None)
     kernels = ops.replaced_kernels()
     head = _Head(
+        FileFinder(modules.hidden_files()),
         FileFinder(modules.users_files()),
         sorted(torch.ops.loaded_libraries),
         (kernels, ops.modules_that_may_register("aten") if kernels else []),
@@ -89,7 +91,7 @@ def unpack(path: Path, modes: ExitStack) -> object:
     sys.dont_write_bytecode = True  # beside the user's files
     torch.set_num_threads(1)  # where OpenMP's threads cannot be ended, a process that has started them cannot fork
     head: _Head = pickle.loads(path.with_suffix(".head").read_bytes())
-    sys.meta_path.append(head.finder)
+    sys.meta_path[:] = [head.first_finder, *sys.meta_path, head.last_finder]
     linecache.cache.update(head.sources)
     cells.sent_numbers.update(head.cell_numbers)
     for library in head.libraries:
