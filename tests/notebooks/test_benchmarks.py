@@ -43,13 +43,22 @@ def test_a_wrong_gradient_is_never_timed(monkeypatch):
         products.benchmark_backward_products(quick=True)
 
 
+# In a process of its own: loading LIBXSMM writes a file, for which every call that later tests send would be refused.
+RACES_LIBXSMM = """
+import subprocess, sys
+from kernelscope.examples.benchmarks import products
+products.benchmark_large_products(quick=True).save("race.json")
+subprocess.run([sys.executable, "-c", "import os; print(os.environ.get('OMP_PROC_BIND'))"])
+"""
+
+
 @pytest.mark.slow
 def test_libxsmm_is_raced_where_it_is_installed():
     if subprocess.run(["c++", "-E", "-xc++", "-"], input=b"#include <libxsmm.h>", capture_output=True).returncode:
         pytest.skip("LIBXSMM is not installed.")
-    rows = products.benchmark_large_products(quick=True).rows
+    assert python(RACES_LIBXSMM).stdout == f"{os.environ.get('OMP_PROC_BIND')}\n"
+    rows = ks.load("race.json").rows
     assert {(row["ours"], row["rival"]) for row in rows} >= {("baddbmm", "LIBXSMM"), ("matmul", "LIBXSMM")}
-    assert python("import os; print(os.environ.get('OMP_PROC_BIND'))").stdout == f"{os.environ.get('OMP_PROC_BIND')}\n"
 
 
 def test_libxsmm_is_untested_where_it_is_absent(monkeypatch, tmp_path):
