@@ -93,6 +93,25 @@ def test_a_fault_has_its_first_position_and_its_layer(fault, why, position, modu
     assert alarms(check(model, ids(), decode=model.decode)) == [("error", why, position, module)]
 
 
+class Convolutions(nn.Module):
+    def __init__(self, faulty):
+        super().__init__()
+        self.tokens, self.faulty = nn.Embedding(50, 16), faulty
+        self.layers = nn.ModuleList(nn.Conv1d(16, 16, 3) for _ in range(3))
+
+    def forward(self, ids):
+        x = self.tokens(ids).mT
+        for index, layer in enumerate(self.layers):
+            x = x + layer(F.pad(x, (1, 1) if index == self.faulty else (2, 0))).tanh()
+        return x.mT
+
+
+@pytest.mark.parametrize("faulty", [0, 1, 2])
+def test_the_convolution_that_sees_ahead_is_named_and_not_the_last(faulty):
+    found = alarms(check(Convolutions(faulty).eval(), ids(), causal=True))
+    assert [(severity, module) for severity, _, _, module in found] == [("error", f"model.layers.{faulty}")]
+
+
 def test_looking_ahead_is_graded_by_what_the_model_is_meant_to_be():
     assert [each[0] for each in alarms(check(Decoder("ahead"), ids()))] == ["warning"]
     assert alarms(check(Decoder("ahead"), ids(), causal=False)) == []

@@ -87,9 +87,11 @@ def _recorded(subject: Subject, variant: Reading) -> Recording:
     return recording
 
 
-def _is_a_layer(event: Event[Value]) -> bool:
-    """An expert is given only some tokens, in an order of its own."""
+def _is_a_layer(event: Event[Value], pair: Overlap) -> bool:
+    """An expert is given only some tokens, in an order of its own. A convolution may give more items than tokens."""
     site = event.place.site
+    if site.op in ("conv1d", "conv_transpose1d"):
+        return all(each.tensor.shape[-1] == pair.lengths[0] for each in event.outputs)
     return site.op in ("linear", "addmm", "embedding", "layer_norm") and "expert" not in (site.module or "")
 
 
@@ -110,7 +112,8 @@ def cause_of(subject: Subject, variant: Reading, position: int, share: float, ca
         return other is not None and worst(event.outputs, other.outputs, badness) is not None
 
     events = list(ours.events.values())
-    start = next(filter(differs, [*filter(_is_a_layer, events), *reversed(events)]), None)
+    layers = [event for event in events if _is_a_layer(event, pair)]
+    start = next(filter(differs, [*layers, *reversed(events)]), None)
     return Cause(way_back(start, theirs, badness)[-1].place, pair) if start else None
 
 
