@@ -215,6 +215,22 @@ def test_it_is_undecided_where_a_constant_would_pass():
     assert result.details["verdict"] == "NOT CHECKED"
 
 
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x: (row for row in x), "a generator cannot be compared"),
+        (lambda x: (0 * x, lambda: x), "a function cannot be compared"),
+        (lambda x: None, "it returns no tensor"),
+        (lambda x: x[:0], "it has no elements"),
+        (lambda x: 0 * x, "zeros or one constant would have passed"),
+    ],
+)
+def test_an_answer_that_proves_nothing_is_given_its_own_reason(fn, reason):
+    result = ks.same(fn, lambda x: fn(x), (randn(4, 5),), vary=False)
+    assert result.details["verdict"] == "NOT CHECKED"
+    assert [item.reason[: len(reason)] for item in result.untested if item.essential] == [reason]
+
+
 def test_other_random_numbers_are_not_judged():
     result = ks.same(functional.dropout, lambda x: 2 * x * (rand(x.shape) > 0.5), (randn(64),))
     assert result.details["verdict"] == "NOT CHECKED"

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.call.sites import Site
 from kernelscope.engine.cause import Cause
-from kernelscope.engine.checking import CACHE, FOR_INFERENCE, Checking
+from kernelscope.engine.checking import CACHE, FOR_INFERENCE, NO_VALUES, Checking
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import briefly
@@ -46,6 +46,7 @@ UNMATCHED = "the other side has no weight with the same values."
 UNMATCHED_STATE = "the candidate has no tensor of that name, with the same values to start from."
 PADDED = "they are no answer, and each kind of attention gives others."
 BRIEF = "the call is large, so it got fewer sizes, no other dtype, and gradients on few inputs."
+EMPTY = "it has no elements. Use inputs that give some."
 CONSTANT = "zeros or one constant would have passed too. Use real weights and inputs, or a smaller tolerance."
 
 
@@ -163,7 +164,7 @@ class Same(Checking[Side]):
             self._vary(main)
         if self.vary and self.search.groups and not self.finds_every_cause:
             self.ledger.not_judged("further inputs", Reason.CUT_DOWN, "the search ends early once it has a fault.")
-        self._deny_a_pass_to_a_constant()
+        self._deny_a_pass_to_a_constant(main)
 
     def _find_dimensions(self) -> None:
         self.dimensions.usual = replace(self.example.reference(), family="probe")
@@ -254,7 +255,7 @@ class Same(Checking[Side]):
         self.details |= {"lent_weights": terms.match.lends_weights, "tolerance": terms.tolerance}
         self.ledger.basis = ledger.with_the_reference(self.details)
 
-    def _deny_a_pass_to_a_constant(self) -> None:
+    def _deny_a_pass_to_a_constant(self, main: Reference[Side]) -> None:
         """Unless for some value there is no one number that lies within the allowed error on every input."""
         floor, ceiling, count = dict[Ref, float](), dict[Ref, float](), dict[Ref, int]()
         agreed = [each.variant for each in self.search.tried if each.verdict.status == "ok"]
@@ -278,8 +279,12 @@ class Same(Checking[Side]):
                     len(agreed) == count[ref] == 1 and not floor[ref] <= 0 <= ceiling[ref]
                 ):
                     return
-        if agreed and not self.search.groups:
-            self.ledger.not_judged("the answer", Reason.NO_VALUES, CONSTANT, is_value=True)
+        # A value that cannot be compared denies the pass by itself, and no constant would have passed in its place.
+        is_opaque = any(not main.seen.is_in_a_cache(Ref("output", path)) for path in main.seen.unknown)
+        if agreed and not self.search.groups and not is_opaque:
+            has_values = any(math.prod(form.shape) for ref, form in main.seen.forms.items() if not ref.is_gradient)
+            detail = CONSTANT if has_values else EMPTY if main.seen.forms else NO_VALUES
+            self.ledger.not_judged("the answer", Reason.NO_VALUES, detail, is_value=True)
 
     def _is_accepted(self, side: Side) -> bool:
         """By the reference, which must run, and give finite values wherever it does on the example."""
