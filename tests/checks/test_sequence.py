@@ -112,6 +112,59 @@ def test_the_convolution_that_sees_ahead_is_named_and_not_the_last(faulty):
     assert [(severity, module) for severity, _, _, module in found] == [("error", f"model.layers.{faulty}")]
 
 
+class Mixer(nn.Module):
+    """Over a window of three tokens, of which so many lie `ahead`."""
+
+    def __init__(self, how, ahead):
+        super().__init__()
+        self.how, self.ahead = how, ahead
+        self.image, self.taps = nn.Parameter(torch.randn(1, 1, 3, 3) / 3), nn.Parameter(torch.randn(16, 1, 3))
+
+    def forward(self, x):
+        length, ahead = x.shape[-1], self.ahead
+        if self.how == "trimmed":
+            return F.conv1d(x, self.taps, padding=2, groups=16)[..., ahead : ahead + length]
+        if self.how == "fft":
+            spectrum = torch.fft.rfft(x, 2 * length + 2) * torch.fft.rfft(self.taps[:, 0], 2 * length + 2)
+            return torch.fft.irfft(spectrum)[..., ahead : ahead + length]
+        x = F.pad(x, (2 - ahead, ahead))
+        if self.how == "conv2d":
+            return F.conv2d(x[:, None], self.image, padding=(1, 0))[:, 0]
+        if self.how == "two at once":
+            return F.avg_pool1d(F.max_pool1d(x, 2, 1), 2, 1)
+        return x.unfold(-1, 3, 1).mean(-1) if self.how == "unfolded" else F.avg_pool1d(x, 3, 1)
+
+
+class Mixers(nn.Module):
+    def __init__(self, how, faulty):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(50, 16), nn.Linear(16, 50)
+        self.layers = nn.ModuleList(Mixer(how, int(index == faulty)) for index in range(3))
+
+    def forward(self, ids):
+        x = self.tokens(ids).mT
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return self.head(x.mT)
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize(
+    ("how", "op"),
+    [
+        ("conv2d", "conv2d"),
+        ("pooled", "avg_pool1d"),
+        ("trimmed", None),
+        ("unfolded", "unfold"),
+        ("two at once", None),
+        ("fft", None),
+    ],
+)
+def test_an_op_is_named_only_if_what_it_was_given_agrees(how, op, faulty):
+    (finding,) = check(Mixers(how, faulty).eval(), ids(), causal=True).findings
+    assert (finding.data["op"], finding.data["module"]) == (op, f"model.layers.{faulty}")
+
+
 def test_looking_ahead_is_graded_by_what_the_model_is_meant_to_be():
     assert [each[0] for each in alarms(check(Decoder("ahead"), ids()))] == ["warning"]
     assert alarms(check(Decoder("ahead"), ids(), causal=False)) == []

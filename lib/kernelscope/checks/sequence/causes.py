@@ -1,20 +1,23 @@
 """The op at which two readings of a sequence part. For a probe's own process.
 
 Their ops cannot all be paired: one run may be many calls, and a cache has its own length. So the search begins at the
-first layer whose result differs, which has an item for each token in both, and goes back from there in the usual way.
+first layer whose result differs, which has an item for each token in both, and goes back from there. It looks
+behind a tensor that cannot be aligned, such as a padded one, and names an op only if what that was given agrees.
 """
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from kernelscope.call.sites import Site
 from kernelscope.call.subject import Subject
-from kernelscope.call.tensors import same
+from kernelscope.call.tensors import is_inexact, same
 from kernelscope.checks.sequence.variants import Decoded, Reading
-from kernelscope.engine.cause import Cause, way_back, worst
+from kernelscope.engine.cause import Cause
 from kernelscope.engine.compare import share_off
 from kernelscope.engine.judge import tolerance_of
 from kernelscope.engine.observe import FORWARD
@@ -24,6 +27,13 @@ from kernelscope.engine.variant import Pair, Variant
 
 # Later layers may magnify an error. An op is at fault from this share of the output's error on.
 BEFORE_MAGNIFYING = 0.02
+
+# These pad, cut, copy or rearrange, and compute nothing. What they make of values that agree counts as agreeing.
+MOVES = {
+    *("pad", "cat", "concat", "stack", "getitem", "narrow", "chunk", "split", "unfold", "expand", "repeat"),
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim", "T", "mT"),
+    *("contiguous", "clone", "detach", "to", "float", "type_as"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +55,11 @@ class Overlap(Pair):
         return dims if all(a == b or dim in dims for dim, (a, b) in enumerate(sizes)) else []
 
     def aligned(self, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-        """Two that cannot be aligned count as equal."""
+        """Two that cannot be aligned keep their different shapes."""
         if own.ndim == other.ndim == 2 and (len(own), len(other)) == tuple(self.rows * n for n in self.lengths):
             own, other = (each.unflatten(0, (self.rows, -1)) for each in (own, other))
         if not (dims := self.token_dims(own, other)):
-            return own, other if own.shape == other.shape else own
+            return own, other
         for dim in dims:
             own, other = own.narrow(dim, self.starts[0], self.count), other.narrow(dim, self.starts[1], self.count)
         return (own[self.row], other[self.row]) if self.row is not None and len(own) == self.rows else (own, other)
@@ -87,12 +97,95 @@ def _recorded(subject: Subject, variant: Reading) -> Recording:
     return recording
 
 
-def _is_a_layer(event: Event[Value], pair: Overlap) -> bool:
-    """An expert is given only some tokens, in an order of its own. A convolution may give more items than tokens."""
+def _is_a_layer(event: Event[Value]) -> bool:
+    """An expert is given only some tokens, in an order of its own."""
     site = event.place.site
-    if site.op in ("conv1d", "conv_transpose1d"):
-        return all(each.tensor.shape[-1] == pair.lengths[0] for each in event.outputs)
     return site.op in ("linear", "addmm", "embedding", "layer_norm") and "expert" not in (site.module or "")
+
+
+def _around(events: list[Event[Value]]) -> Place | None:
+    """The innermost module that holds all these ops, with their line if they share one."""
+    sites = [event.place.site for event in events]
+    levels = zip(*((site.module or "").split(".") for site in sites), strict=False)
+    module = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+    lines = {(site.source, site.library) for site in sites}
+    return Place(Site("", module, *(lines.pop() if len(lines) == 1 else ()))) if module else None
+
+
+@dataclass
+class _Walk:
+    """Back through our run, from an op whose result differs. The output is off by this `share`."""
+
+    pair: Overlap
+    ours: Recording
+    theirs: Recording
+    share: float
+
+    def _off(self, own: Tensor, other: Tensor) -> float | None:
+        """0 if they agree, and None if that is not known. Positions and masks may rightly differ."""
+        own, other = self.pair.aligned(own, other)
+        if own.shape != other.shape:
+            return None
+        if not (is_inexact(own) and is_inexact(other)):
+            return 0 if same(own, other) else None
+        eps, off = torch.finfo(other.dtype).eps, share_off(own, other)
+        return off if off > max(tolerance_of(eps).rounding * eps, BEFORE_MAGNIFYING * min(self.share, 1)) else 0
+
+    def _result_off(self, event: Event[Value], position: int) -> float | None:
+        twin = self.theirs.events.get(event.key)
+        if not twin or position >= len(twin.outputs):
+            return None
+        return self._off(event.outputs[position].tensor, twin.outputs[position].tensor)
+
+    def _input_off(self, event: Event[Value], position: int) -> float | None:
+        """An op that only our run makes is judged by the ops that feed it."""
+        value, twin = event.inputs[position], self.theirs.events.get(event.key)
+        if twin and position < len(twin.inputs):
+            return self._off(value.tensor, twin.inputs[position].tensor)
+        if value.maker and value in value.maker.outputs:
+            return self._result_off(value.maker, value.maker.outputs.index(value))
+        return None
+
+    def differs(self, event: Event[Value]) -> bool:
+        return event.of_output is None and any(self._result_off(event, at) for at in range(len(event.outputs)))
+
+    def _is_of_an_earlier_call(self, event: Event[Value]) -> bool:
+        """Then the last call has made that op again."""
+        site, _ = cast(tuple[Site, int], event.key)
+        return event.key not in self.theirs.events and (site, 1) in self.theirs.events
+
+    def _behind(self, last: Event[Value]) -> tuple[list[Event[Value]], Value | None]:
+        """This op with those that feed it what cannot be compared, and the furthest off of all that they are given."""
+        stretch, wrong = [last], dict[Value, float]()
+        for event in stretch:
+            for position, value in enumerate(() if self._is_of_an_earlier_call(event) else event.inputs):
+                if off := self._input_off(event, position):
+                    wrong[value] = off
+                elif off is None and value.maker and value.maker not in stretch:
+                    stretch.append(value.maker)
+        return stretch, max(wrong, key=wrong.__getitem__, default=None)
+
+    def _suspects(self, stretch: list[Event[Value]]) -> list[Event[Value]]:
+        """Those that compute on the tokens' features. The rest move them, or make masks and positions."""
+        members, on_features = set(stretch), list[Event[Value]]()
+        for event in filter(members.__contains__, self.ours.events.values()):
+            given = (value for value in event.inputs if value.maker not in members and is_inexact(value.tensor))
+            if any(given) or any(value.maker in on_features for value in event.inputs):
+                on_features.append(event)
+        return [each for each in on_features if each.place.site.op not in MOVES or self._is_of_an_earlier_call(each)]
+
+    def place(self, start: Event[Value]) -> Place | None:
+        """One op if no other can be at fault, and otherwise the module that holds them all."""
+        way = [start]
+        stretch, wrong = self._behind(start)
+        while wrong and wrong.maker and wrong.maker not in way:
+            way.append(wrong.maker)
+            stretch, wrong = self._behind(wrong.maker)
+        last = way[-1]
+        others = [each for each in self._suspects(stretch) if each is not last]
+        if wrong or others or self._is_of_an_earlier_call(last):
+            return _around([last, *others])
+        return last.place
 
 
 def cause_of(subject: Subject, variant: Reading, position: int, share: float, can_cut: bool) -> Cause | None:
@@ -100,21 +193,10 @@ def cause_of(subject: Subject, variant: Reading, position: int, share: float, ca
     path, dim = variant.sequence.axes[0]
     pair = _pair(variant, position, len(subject.operands[path].values) if dim else 1, can_cut)
     ours, theirs = (_recorded(subject, each) for each in (pair.ours, pair.theirs))  # type: ignore[arg-type]
-
-    def badness(own: Tensor, other: Tensor) -> float:
-        if not (own.is_floating_point() and other.is_floating_point()):
-            return 0
-        eps, off = torch.finfo(other.dtype).eps, share_off(*pair.aligned(own, other))
-        return off if off > max(tolerance_of(eps).rounding * eps, BEFORE_MAGNIFYING * min(share, 1)) else 0
-
-    def differs(event: Event[Value]) -> bool:
-        other = theirs.events.get(event.key) if event.of_output is None else None
-        return other is not None and worst(event.outputs, other.outputs, badness) is not None
-
-    events = list(ours.events.values())
-    layers = [event for event in events if _is_a_layer(event, pair)]
-    start = next(filter(differs, [*layers, *reversed(events)]), None)
-    return Cause(way_back(start, theirs, badness)[-1].place, pair) if start else None
+    walk, events = _Walk(pair, ours, theirs, share), list(ours.events.values())
+    start = next(filter(walk.differs, [*filter(_is_a_layer, events), *reversed(events)]), None)
+    place = walk.place(start) if start else None
+    return Cause(place, pair) if place else None
 
 
 def writer_of(subject: Subject, path: str) -> Place | None:
