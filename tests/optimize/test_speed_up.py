@@ -75,6 +75,8 @@ def test_changes_that_pay_only_together_make_the_plan_and_every_form_of_it_runs(
     assert all(t.is_contiguous(memory_format=torch.channels_last) for t in (names["x"], model.weight))
     assert all(part in repr(result) for part in ("changes tried:", "not tried:", "where the time goes:"))
     assert result.plot()._repr_png_()
+    leaders = {step["change"]: step["leader"] for step in result.details["history"]}
+    assert (leaders["channels_last input"], leaders[best["change"]]) == ("as given", best["change"])
 
 
 @pytest.mark.slow
