@@ -71,6 +71,14 @@ def hold_rows(result):
             assert int(said) == verdicts[verdict], (result.summary, "a count")
 
 
+def hold_steps(steps, result):
+    """The retelling of a search, against the result of `speed_up` that it was made from."""
+    leads = sum(row["outcome"] == "leads" for row in steps.rows)
+    assert re.match(rf"In {len(result.rows)} steps?, {leads} changes? took the lead", steps.summary), "a count"
+    assert steps.details["last_race"] == result.details.get("gain"), "the last race"
+    assert all(said in result.summary for said in re.findall(r"[\d.,]+× faster", steps.summary)), "the last race"
+
+
 def hold_page(path, result):
     page = visible(path)
     own = [finding for finding in result.findings if not finding.is_story]
@@ -91,6 +99,9 @@ def hold_page(path, result):
                 assert all(re.search(rf"(?<!\d){undecided} of \d+ timing", text) for text in (gaps, matching)), (
                     "left out"
                 )
+    for steps, following in pairwise(result.parts):
+        if steps.investigation == "search_steps":
+            hold_steps(steps, following)
     hold_links(path)
 
 

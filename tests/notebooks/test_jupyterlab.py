@@ -220,6 +220,22 @@ def test_tuner_trace_follows_a_function_from_a_cell(lab):
     shows(widget(page, 2), re.compile("centred.*: none. There is no pick", re.DOTALL))
 
 
+DOZING = """import time, torch
+def dozing(picture):
+    time.sleep(0.02 if picture.is_contiguous() else 0.002)
+    return torch.nn.functional.max_pool2d(picture, 2)
+fn, args, kwargs = dozing, (torch.randn(2, 8, 16, 16),), {}"""
+
+
+@pytest.mark.slow
+def test_speed_up_follows_a_function_from_a_cell(lab):
+    page = opened(lab, "speed_up", own_cell=DOZING)
+    shows(verdict(page), re.compile("dozing.*channels_last", re.DOTALL))
+    shows(widget(page), re.compile("dozing.*Step 1 of", re.DOTALL))
+    widget(page).locator(".noUi-handle").press("End")
+    shows(widget(page), "The last race confirmed channels_last")
+
+
 HIGHEST = """import torch
 def highest(scores):
     return scores.amax(0)

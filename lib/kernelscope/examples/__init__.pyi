@@ -38,6 +38,7 @@ from .overlap.study import prefetch_beside_step as prefetch_beside_step
 from .overlap.study import prefetch_with_spare_core as prefetch_with_spare_core
 from .overlap.study import recommender as recommender
 from .overlap.study import saved_overlaps as saved_overlaps
+from .speed_up import search_steps as search_steps
 from .tuner_trace.searches import searches_at_every_limit as searches_at_every_limit
 from .tuner_trace.searches import three_searches as three_searches
 from .tuner_trace.study import AttentionStudy as AttentionStudy

@@ -14,6 +14,7 @@ TOPICS = {
     "model_atlas": "sequences and batches",
     "scramble": "a mistaken format",
     "search_costs": "probes for each limit",
+    "search_steps": "the order of the search",
     "skipping_decisions": "skipped work",
     "strides": "strides",
 }

@@ -119,6 +119,7 @@ def report(
       max_seconds      the time for each sweep or check, as 30 or 2min
       max_memory       what one size may add, as 300MiB
       timing           whether to time as well as check
+      lossy, grad      whether speed_up may lose precision, and has gradients on
       budget, objective, max_chunk_size, argument, candidates
                        as for ks.tune_chunks; ks.fit takes the budget too
       log              a log of somebody's search, to audit

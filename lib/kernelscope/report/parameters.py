@@ -50,6 +50,8 @@ class Parameters:
     run_a: str | None = None
     run_b: str | None = None
     timing: bool = True
+    lossy: bool = False
+    grad: bool = False
     quick: bool = False
     save_to: str | None = None
 
@@ -134,6 +136,8 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "run_a": _text,
     "run_b": _text,
     "timing": _flag,
+    "lossy": _flag,
+    "grad": _flag,
     "quick": _flag,
     "save_to": _text,
 }

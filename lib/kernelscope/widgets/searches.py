@@ -1,4 +1,4 @@
-"""Controls for the tuner's notebook."""
+"""Controls that step through a search, or move its budget."""
 
 import math
 import os
@@ -14,6 +14,7 @@ from IPython.display import DisplayHandle
 
 from kernelscope.call.call import name_of
 from kernelscope.errors import UsageError
+from kernelscope.examples.speed_up import search_steps
 from kernelscope.examples.tuner_trace.study import with_budget
 from kernelscope.measure.progress import QUIET_VARIABLE
 from kernelscope.quantities import format_bytes, format_seconds, join_words
@@ -29,7 +30,7 @@ BUDGET_STEPS_PER_DOUBLING = 2
 # The slider goes up to this many times the largest peak that has been measured.
 BEYOND = 4
 
-SEARCHES = ("tune", "tune_chunks", "audit_search")
+SEARCHES = ("tune", "tune_chunks", "audit_search", "speed_up")
 
 OUTCOMES = {
     "fits": "fits",
@@ -75,9 +76,12 @@ def _settings_up_to(result: Result, step: int) -> Result:
 
 
 def search(result: Result) -> Explorer:
-    """Step through the probes of a result of `tune`, `tune_chunks` or `audit_search`."""
+    """Step through the probes of a result of `tune`, `tune_chunks`, `audit_search` or `speed_up`."""
     if not isinstance(result, Result) or result.investigation not in SEARCHES or not result.rows:
-        raise UsageError("This widget takes a result of ks.tune, ks.tune_chunks or ks.audit_search that has probes.")
+        names = ", ".join(f"ks.{name}" for name in SEARCHES[:-1])
+        raise UsageError(f"This widget takes a result of {names} or ks.{SEARCHES[-1]} that has probes.")
+    if result.investigation == "speed_up":  # the last race is one more step
+        return Explorer(partial(search_steps, result), step=count(1, 1, len(search_steps(result).rows) + 1, "step"))
     lengths = Counter(row.get("search", 1) for row in result.rows)
     last = max(lengths.values())
     if result.investigation == "tune":  # it opens on the whole result, with its pick and its errors

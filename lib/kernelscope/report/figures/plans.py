@@ -1,6 +1,7 @@
-"""Figures of `tune`, `trace_memory` and `fit`."""
+"""Figures of `tune`, `trace_memory` and `fit`, and of the steps of `speed_up`."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from kernelscope.results.values import text_of
 MAX_KNOBS_DRAWN = 4
 MAX_VALUE_TICKS = 6
 MAX_VALUE_CHARACTERS = 9
+MAX_STEP_CHARACTERS = 32
 
 LEGEND: dict[str, Any] = {"loc": "outside lower center", "ncols": 3}
 
@@ -27,6 +29,9 @@ LOOKS = {
     "untested": ("answer not judged", "o", style.GREY, True),
     "wrong": ("wrong answer", "X", style.VERMILION, False),
     "tied": ("tied", "D", style.SKY, False),
+    "behind": ("does not take the lead", "o", style.GREY, False),
+    "rejected": ("rejected", "X", style.VERMILION, False),
+    "leads": ("takes the lead", "D", style.BLUE, False),
     "best": ("the pick", "*", style.GREEN, False),
 }
 
@@ -73,6 +78,30 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     for axes in (order, panels["0"]):
         axes.set_ylabel("time of a call")
     figure.legend(*order.get_legend_handles_labels(), **LEGEND)
+
+
+def _step_label(number: int, row: Row) -> str:
+    """Of several new changes, the last is the one that the step is for."""
+    *others, last = style.drawable(row["tries"]).split(" + ")
+    text = f"{number}. {'… + ' if others else '+ ' if row['on_top_of'] else ''}{last}"
+    return textwrap.fill(text, MAX_STEP_CHARACTERS, max_lines=2, placeholder="…")
+
+
+def _draw_steps(result: Result, figure: FigureBase) -> None:
+    """A line for each step and one for the last race, on the axes of the whole search."""
+    axes, details, lead = figure.subplots(), result.details, [1.0]
+    for y, row in enumerate(result.rows):
+        lead.append(row["gain"] if row["outcome"] == "leads" else lead[-1])
+        if not row["gain"]:
+            axes.text(0.02, y, "did not run", color=style.PURPLE, va="center", transform=axes.get_yaxis_transform())
+    axes.step(lead, range(-1, len(result.rows)), where="pre", color=style.SKY, label="the leader")
+    points = [(row["outcome"], row["gain"], y) for y, row in enumerate(result.rows)]
+    points += [("best", details["last_race"], details["steps"])] if details["last_race"] else []
+    _mark(axes, *zip(*points, strict=True))
+    names = [_step_label(number, row) for number, row in enumerate(result.rows, 1)]
+    names += [*[""] * (details["steps"] - len(names)), "the last race"]
+    style.finish_ratio_rows(axes, [1, *details["gain_range"]], names, "against the call as given", of_speeds=True)
+    figure.legend(**LEGEND)
 
 
 def _byte_ticks(axis: Any, top: float) -> None:
@@ -137,6 +166,13 @@ def _draw_trade(result: Result, figure: FigureBase) -> None:
 
 DRAWINGS = {
     "tune": Drawing(_draw_tuning, "Each point is one setting. Only those near the pick were timed closely.", 5.2),
+    "search_steps": Drawing(
+        _draw_steps,
+        "A + marks a change on top of others. The steps' times are rough, and only the last race was timed closely.",
+        1.5,
+        0.34,
+        lambda result: result.details["steps"],
+    ),
     "trace_memory": Drawing(
         _draw_memory, "Memory stays with the module that allocated it. Weights and inputs are not counted.", 4.2
     ),
