@@ -104,9 +104,10 @@ def test_every_public_name_has_a_docstring():
 
 
 def test_the_notebooks_parameters_are_those_that_the_page_lists():
-    rows = re.findall(r"^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/notebooks.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| (`.*`) \| (.*) \|$", (ROOT / "docs/notebooks.md").read_text(), re.MULTILINE)
     declared = {notebook.name: notebook.declared for notebook in notebooks.find(list(notebooks.packaged()))}
-    assert {name: [*re.findall(r"\w+", row), "save_to"] for name, row in rows} == declared
+    shown = {name: re.findall(r"\w+", row) for names, row in rows for name in re.findall(r"\w+", names)}
+    assert {name: [*own, "save_to"] for name, own in shown.items()} == declared
 
 
 def test_the_help_explains_every_parameter_of_a_notebook():
