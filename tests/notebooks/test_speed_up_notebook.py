@@ -108,3 +108,10 @@ def test_a_training_step_is_searched_and_not_run_in_the_notebooks_process():
     parts, _ = report("--quick", "--target", "ops.py:training", "-p", "grad", "true")
     assert "fused optimizer" in list(parts["search_steps"].table["tries"])
     assert "compare" not in parts
+
+
+@pytest.mark.slow
+def test_a_training_step_without_gradients_is_told_of_the_parameter():
+    Path("ops.py").write_text(CASES)
+    done = command("kernelscope", "report", "speed_up", "--target", "ops.py:training")
+    assert (done.returncode, "set the parameter grad" in done.stderr) == (1, True)

@@ -78,8 +78,9 @@ def _settings_up_to(result: Result, step: int) -> Result:
 def search(result: Result) -> Explorer:
     """Step through the probes of a result of `tune`, `tune_chunks`, `audit_search` or `speed_up`."""
     if not isinstance(result, Result) or result.investigation not in SEARCHES or not result.rows:
-        names = ", ".join(f"ks.{name}" for name in SEARCHES[:-1])
-        raise UsageError(f"This widget takes a result of {names} or ks.{SEARCHES[-1]} that has probes.")
+        raise UsageError(
+            "This widget takes a result of ks.tune, ks.tune_chunks, ks.audit_search or ks.speed_up that has probes."
+        )
     if result.investigation == "speed_up":  # the last race is one more step
         return Explorer(partial(search_steps, result), step=count(1, 1, len(search_steps(result).rows) + 1, "step"))
     lengths = Counter(row.get("search", 1) for row in result.rows)

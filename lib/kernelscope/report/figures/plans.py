@@ -170,7 +170,7 @@ DRAWINGS = {
         _draw_steps,
         "A + marks a change on top of others. The steps' times are rough, and only the last race was timed closely.",
         1.5,
-        0.34,
+        0.38,
         lambda result: result.details["steps"],
     ),
     "trace_memory": Drawing(
