@@ -87,21 +87,24 @@ def hold_page(path, result):
         listed = Counter(each["class"][1] for each in top.select(".error, .warning, .note"))
         assert said == listed == Counter(finding.severity for finding in own), "the heading"
     cards, gaps = page.select(".card[id]"), page.select_one("#untested").text
-    assert all(item.reason in gaps for item in result.untested), "left out"
+    assert all(item.reason.replace("`", "") in gaps for item in result.untested), "left out"
     for part in result.parts:
         matching = " ".join(card.text for card in cards if part.summary in card.text)
         assert matching, (part.investigation, "has no card")
-        if part.investigation in ONLY_TIMED:
+        assert all(item.reason.replace("`", "") in matching for item in part.untested), "left out"
+        listed_in = [matching] if part.details.get("story") else [gaps, matching]
+        if part.investigation in ONLY_TIMED and "off_by" not in part.details:
             assert "this only timed the call" in matching, "the answers"
         for each in with_its_parts(part):
             hold_rows(each)
             if undecided := sum(row.get("verdict") == "inconclusive" for row in each.rows):
-                assert all(re.search(rf"(?<!\d){undecided} of \d+ timing", text) for text in (gaps, matching)), (
-                    "left out"
-                )
+                assert all(re.search(rf"(?<!\d){undecided} of \d+ timing", text) for text in listed_in), "left out"
     for steps, following in pairwise(result.parts):
         if steps.investigation == "search_steps":
             hold_steps(steps, following)
+    labels = {each.text for each in page.select("p.cell")}
+    for number in re.findall(r"\(cell (\d+), line", " ".join(finding.summary for finding in own)) if labels else ():
+        assert f"Cell {number}" in labels, "a cited cell is not on the page"
     hold_links(path)
 
 

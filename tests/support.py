@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from kernelscope.results.finding import Untested
 ROOT = Path(__file__).parents[1]
 BASIC = ("layouts", "empty")  # the checks that every pass needs
 HOSTILE = "<script>alert(1)</script> $\\bad{$ & {{ 7*7 }}"
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
 class FakeClock:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -14,9 +13,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from kernelscope.report import notebooks
-from support import eventually
+from support import CHROMIUM, eventually
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 PATIENCE_MS = 240_000
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")

@@ -12,6 +12,8 @@ from kernelscope.report.prose import prose
 from kernelscope.results.result import combine
 from support import FakeClock, fake_comparison, fake_machine
 
+CUT_LINE = ("y = " + "f(x, " * 20)[:80] + "…"
+
 
 def page_of(*results):
     ks.write_report(results, "page.html")
@@ -109,14 +111,47 @@ def test_a_sweep_of_our_own_kernel_states_its_losses():
         ),
         ("Cause: view (cell 3, line 12: return f(x.view(-1)) < 2).", ["return f(x.view(-1)) < 2"]),
         ("args[0] is 1.5× slower (1.4 to 1.6) in batch_norm's pass.", ["args[0]", "batch_norm"]),
+        ("From rows=2,090, as after x[..., ::2], 3 fail.", ["rows=2,090", "x[..., ::2]"]),
+        ('Use backend="eager" in net.1.mlp (net.py:31).', ['backend="eager"', "net.1.mlp", "net.py:31"]),
+        ("Change: x = ks.repair_strides(x); then stop.", ["x = ks.repair_strides(x)"]),
+        ("Run `kernelscope gpu --json FILE` there.", ["kernelscope gpu --json FILE"]),
+        (f"Cause: f (cell 3, line 2: {CUT_LINE}). And 1 more.", [CUT_LINE]),
     ],
 )
 def test_code_in_a_sentence_is_set_as_code(sentence, code):
     Path("page.html").write_text(prose(sentence))
-    assert ([each.text for each in visible("page.html").select("code")], visible("page.html").text) == (code, sentence)
+    page = visible("page.html")
+    assert ([each.text for each in page.select("code")], page.text) == (code, sentence.replace("`", ""))
 
 
 def test_a_term_is_explained_once_on_a_page():
     result = replace(fake_comparison(a=1e-4, b=2e-4), rows=[], summary="It fails with x stepped.")
     page_of(result, replace(result, summary="And with y stepped or cropped."))
     assert [each.text for each in visible("page.html").select("dfn")] == ["stepped", "cropped"]
+
+
+def test_a_term_that_only_the_advice_uses_is_explained():
+    finding = ks.Finding(kind="k", severity="error", key="k", summary="It fails.", advice="Make x contiguous.")
+    page_of(replace(fake_comparison(a=1e-4, b=2e-4), rows=[], findings=[finding]))
+    assert [each.text for each in visible("page.html").select(".verdict dfn")] == ["contiguous"]
+
+
+def test_a_finding_names_its_subject_though_that_is_part_of_an_ops_name():
+    finding = ks.Finding(kind="k", severity="error", key="k", summary="Cause: avg_pool2d.", advice="")
+    result = replace(fake_comparison(a=1e-4, b=2e-4), rows=[])
+    page_of(replace(result, subject="pool", findings=[finding]), result)
+    assert visible("page.html").select_one(".verdict .finding b").text == "pool:"
+
+
+def test_the_figure_of_a_search_has_the_time_that_its_sentence_gives():
+    result = ks.load(Path(__file__).parents[1] / "results/saved/tune_chunks.json")
+    drawn = [tuple(point) for axes in result.plot().axes for line in axes.lines for point in line.get_xydata()]
+    assert (result.chunk_size, result.details["call_seconds"]) in drawn
+
+
+def test_variants_with_long_names_that_begin_alike_each_keep_their_row():
+    result = ks.load(Path(__file__).parents[1] / "results/saved/check_batch.json")
+    rows = [result.rows[0] | {"variant": f"{'packed ' * 10}in row {n}"} for n in range(2)]
+    page_of(replace(result, rows=rows))
+    labels = [" ".join(cell.text.split()) for cell in visible("page.html").select(".matrix tr + tr td:first-child")]
+    assert labels == [row["variant"] for row in rows]

@@ -3,15 +3,19 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 
 import kernelscope as ks
 from claims import visible
-from kernelscope.report import terminal
+from kernelscope.report import evidence, terminal
+from kernelscope.report.page import page_html
 from kernelscope.report.report import NotebookRun, _index
 from kernelscope.results.finding import Untested
-from support import BASIC, HOSTILE, fake_comparison, hostile_result
+from kernelscope.results.result import combine
+from support import BASIC, CHROMIUM, HOSTILE, fake_comparison, hostile_result
 
 
 @pytest.mark.parametrize("name", ["fit", "tune"])
@@ -84,5 +88,41 @@ def test_the_index_opens_with_the_errors_of_every_notebook_and_counts_lessons_ap
     runs = [run("first", "warning"), run("old", "error", lesson=True), run("last", "error")]
     page = _index(runs, "today")
     assert "<h1>1 error and 1 warning, besides 1 finding in the stories</h1>" in page
-    assert re.findall(r"(\w+) fails|<h2>", page) == ["last", "first", "", "", "old"]
+    assert re.findall(r"(\w+) fails|<h2", page) == ["last", "first", "", "", "old"]
     assert runs[1].result.ok
+
+
+def test_the_index_names_each_pages_subject_and_counts_its_gaps_beside_it():
+    result = replace(fake_comparison(a=1e-4, b=2e-4), untested=[Untested("a GPU", "there is none.")])
+    runs = [NotebookRun(name, name, replace(result, subject=f"{name}_net"), None) for name in ("one", "two")]
+    Path("index.html").write_text(_index(runs, "today"))
+    rows = visible("index.html").select("#pages ~ .finding .advice")
+    assert [row.text.split(" · ")[:2] for row in rows] == [["one_net", "2 not checked"], ["two_net", "2 not checked"]]
+    assert "_net" not in visible("index.html").select_one(".examined").text
+
+
+def notebook_page(source, *results):
+    outputs = [nbformat.v4.new_output("display_data", {"text/html": result._repr_html_()}) for result in results]
+    cell = nbformat.v4.new_code_cell(source, execution_count=7, outputs=outputs, metadata={"tags": ["example"]})
+    blocks = evidence.blocks(nbformat.v4.new_notebook(cells=[cell]), has_target=False)
+    return page_html(combine(results, investigation="mine", subject="", details={}), "Mine", blocks=blocks)
+
+
+def test_a_cell_has_the_number_and_the_lines_by_which_a_finding_cites_it():
+    Path("page.html").write_text(notebook_page("x = 1\ny = 2", replace(fake_comparison(a=1e-4, b=2e-4), rows=[])))
+    label = visible("page.html").select_one(".cell")
+    assert (label.text, label.find_next("pre").text) == ("Cell 7", "x = 1\ny = 2")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+def test_no_figure_table_or_line_of_code_is_wider_than_a_phone():
+    saved = Path(__file__).parents[1] / "results/saved"
+    (atlas,) = ks.load(saved / "model_atlas.json")._leaves()
+    many = [atlas.rows[0] | {"architecture": f"a_long_name_of_an_architecture_{n}"} for n in range(20)]
+    text = notebook_page("x = " + " + ".join(["1"] * 60), fake_comparison(a=1e-4, b=2e-4), replace(atlas, rows=many))
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 390, "height": 800})
+        page.set_content(text)
+        widths = page.eval_on_selector_all("html, pre", "all => all.map(each => each.scrollWidth)")
+    assert max(widths) == 390

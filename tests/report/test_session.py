@@ -6,6 +6,7 @@ import torch
 from torch import randn
 
 import kernelscope as ks
+from kernelscope.results.finding import Untested
 from support import command, fake_comparison, write_notebook
 
 
@@ -82,6 +83,15 @@ def test_the_verdict_leaves_the_stories_out_and_the_saved_result_counts_them_apa
     run.show_story(replace(own, decided=True, findings=[error]))
     assert (run.verdict.findings, run.verdict.decided, run.verdict.subject) == ([], False, own.subject)
     assert run.result.summary == "Nothing could be decided, besides 1 finding in the stories."
+
+
+def test_what_a_story_examined_and_left_unchecked_stays_with_the_story():
+    run, timed = ks.Session("memory_format", {}), replace(fake_comparison(a=1e-4, b=2e-4), rows=[])
+    run.show(replace(timed, investigation="check", subject="mine"))
+    run.show_story(replace(timed, subject="theirs", untested=[Untested("a GPU", "there is none.", essential=True)]))
+    assert (run.result.subject, run.result._gaps(), run.result.decided) == ("mine", [], True)
+    assert "theirs" not in run.result.examined
+    assert [item.what for item in run.result.parts[1].untested] == ["a GPU"]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from kernelscope.measure import machine
 from kernelscope.measure.statistics import Ratio
 from kernelscope.profile.layouts.layout_costs import SLOW
 from kernelscope.profile.scans.thread_readings import MATERIAL
-from kernelscope.quantities import format_bytes, join_words
+from kernelscope.quantities import format_bytes, join_words, plural
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 from kernelscope.results.result import Result
 
@@ -221,7 +221,8 @@ class _Diff:
             if after := self.b.ratios.get(key):
                 figures = {f"{name}_a": value for name, value in vars(before).items()}
                 figures |= {f"{name}_b": value for name, value in vars(after).items()}
-                status, how = (CHANGED, f"{before} became {after}") if _moved(before, after) else (SAME, "")
+                how = f"{before.against()} became {after.against()}" if _moved(before, after) else ""
+                status = CHANGED if how else SAME
                 yield {"what": "ratio", "name": f"{key[1]}: {key[2]}", "status": status, **figures, "how": how}
 
     def note_undecided(self) -> None:
@@ -253,7 +254,7 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
     summary = f"Findings: {tally}."
     if ratios:
         moved = sum(row["status"] == CHANGED for row in ratios)
-        summary += f" Of {len(ratios):,} ratios that both measured, {moved or 'none'} clearly changed."
+        summary += f" Of {plural(len(ratios), 'ratio')} that both measured, {moved or 'none'} clearly changed."
     are_related = any(map(a.like, b.parts))
     names = dict.fromkeys(name for part in (*a.parts, *b.parts) for name in part.machine if name != "date")
     differing = {

@@ -22,6 +22,7 @@ MAX_TEXT_CHARACTERS = 20_000
 class PagePart:
     kind: Literal["html", "code", "shown", "png", "text"]
     content: str
+    cell: int | None = None  # the number by which a finding cites this code
 
 
 def _output(output: Any) -> PagePart | None:
@@ -44,13 +45,7 @@ def _prose(source: str) -> PagePart:
     return PagePart("html", re.sub(r"<(/?)h([2-5])>", lambda match: f"<{match[1]}h{int(match[2]) + 1}>", html))
 
 
-def _code(cell: Any, file: str) -> str:
-    """It runs as pasted if it has its own imports."""
-    stands_alone = EXAMPLE in cell.metadata.get("tags", []) and re.match(r"(import|from) ", cell.source)
-    return str(cell.source) if stands_alone else f"# Needs the cells above it in {file}.\n{cell.source}"
-
-
-def _section(cells: list[Any], file: str) -> list[PagePart]:
+def _section(cells: list[Any]) -> list[PagePart]:
     """Nothing if its code showed nothing, as the built-in subject's does when there is a target."""
     made: list[PagePart] = []
     is_about_the_example = bool(cells) and EXAMPLE in cells[0].metadata.get("tags", [])
@@ -62,13 +57,13 @@ def _section(cells: list[Any], file: str) -> list[PagePart]:
         outputs = [block for block in map(_output, cell.get("outputs", [])) if block]
         has_content |= bool(outputs)
         if EXAMPLE in cell.metadata.get("tags", []):
-            made += [PagePart("shown", _code(cell, file)), *outputs]
+            made += [PagePart("shown", cell.source, cell.execution_count), *outputs]
         elif outputs:
-            made += [*outputs, PagePart("code", _code(cell, file))]
+            made += [*outputs, PagePart("code", cell.source, cell.execution_count)]
     return made if has_content else []
 
 
-def blocks(node: Any, file: str, *, has_target: bool) -> list[PagePart]:
+def blocks(node: Any, *, has_target: bool) -> list[PagePart]:
     left_out = {LAB_ONLY, EXAMPLE} if has_target else {LAB_ONLY}
     sections: list[list[Any]] = [[]]
     for cell in own_cells(node):
@@ -77,4 +72,4 @@ def blocks(node: Any, file: str, *, has_target: bool) -> list[PagePart]:
                 sections.append([])
             sections[-1].append(cell)
     introduction = [_prose(cell.source) for cell in sections[0] if cell.cell_type == "markdown"]
-    return (_section(sections[0], file) or introduction) + [b for cells in sections[1:] for b in _section(cells, file)]
+    return (_section(sections[0]) or introduction) + [b for cells in sections[1:] for b in _section(cells)]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -75,7 +76,7 @@ def _subject_of(result: Result, finding: Finding) -> str:
     if len({leaf.subject for leaf in leaves}) == 1:
         return ""
     subject = next((leaf.subject for leaf in leaves if finding in leaf.findings), "")
-    return "" if subject in finding.summary else subject
+    return "" if re.search(rf"(?<!\w){re.escape(subject)}(?!\w)", finding.summary) else subject
 
 
 def _pasteable_repro(finding: Finding) -> str:

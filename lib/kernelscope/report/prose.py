@@ -4,15 +4,22 @@ import re
 
 from markupsafe import Markup
 
+from kernelscope.cells import MAX_QUOTED_CHARACTERS
+
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # nested up to three deep
 _NAME = r"[A-Za-z_]\w*"
-_SUFFIX = rf"(?:\.{_NAME}|::{_NAME}|\[[^\]\s]*\]|=[\w.]*\w|{_BRACKETS})"
+_VALUE = r"""(?:"[^"\s]*"|\d{1,3}(?:,\d{3})+|[\w.]*\w)"""
+_SUFFIX = rf"(?:\.{_NAME}(?::\d+)?|\.\d+|\.\*|::{_NAME}|\[[^\]]*\]|={_VALUE}|{_BRACKETS})"
 
-# A quoted line of a cell, or else a name that no English word looks like. The one group is the code.
-CODE = re.compile(
-    rf"((?:(?<=line \d: )|(?<=line \d\d: ))(?:[^()]|{_BRACKETS})+(?=\))"
-    rf"|(?<![\w.])\.?{_NAME}{_SUFFIX}+|(?<![\w.])(?=\w*_){_NAME})"
-)
+# A line of a cell as `cite` quotes it: cut short, or whole up to the bracket that closes the citation.
+_AFTER_A_LINE = r"(?:(?<=line \d: )|(?<=line \d\d: ))"
+_QUOTED_LINE = rf"{_AFTER_A_LINE}(?:.{{{MAX_QUOTED_CHARACTERS}}}…|(?:[^()]|{_BRACKETS})+(?=\)))"
+
+# A name that no English word looks like, with the variable that it is assigned to.
+_EXPRESSION = rf"(?<![\w.])(?:{_NAME} = )?\.?{_NAME}{_SUFFIX}+|(?<![\w.])(?=\w*_){_NAME}"
+
+# The one group is the code.
+CODE = re.compile(rf"({_QUOTED_LINE}|`[^`]+`|{_EXPRESSION})")
 
 TERMS = {
     "contiguous": "the elements lie in memory in the order of their indices, with no gaps",
@@ -31,20 +38,21 @@ TERMS = {
     "fake tensors": "torch's rules for shapes, run without data",
     "grain": "the amount of work above which an op splits among threads",
     "cliff": "a jump in time between two adjacent sizes that their work does not explain",
-    "cap": "the most workers that the background may use",
+    "cap": "an upper limit, on the workers of a background or on a size",
     "probe": "one trial call at one size",
     "pick": "the size or setting that a search settles on",
     "peak": "the most memory that the call has allocated at one time",
     "floor": "code that does less than the job, to show how much is left to gain",
     "graph break": "a place at which torch.compile must hand back to Python",
     "eager": "not compiled",
+    "lesson": "an old bug that is re-created for study, and says nothing about your torch",
 }
 
 
 def prose(text: str) -> Markup:
     """Escaped, with its code marked."""
-    pieces = enumerate(CODE.split(text))
-    return Markup().join(Markup("<code>{}</code>").format(piece) if index % 2 else piece for index, piece in pieces)
+    code, pieces = Markup("<code>{}</code>"), enumerate(CODE.split(text))
+    return Markup().join(code.format(piece.strip("`")) if index % 2 else piece for index, piece in pieces)
 
 
 def terms_in(text: str) -> dict[str, str]:

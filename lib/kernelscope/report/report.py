@@ -7,7 +7,6 @@ from typing import Any
 
 from kernelscope.errors import UsageError
 from kernelscope.files import write_atomically
-from kernelscope.quantities import join_words, plural
 from kernelscope.report import evidence, folders
 from kernelscope.report.execution import NotebookFailure, execute
 from kernelscope.report.html import render
@@ -16,7 +15,7 @@ from kernelscope.report.page import page_html
 from kernelscope.report.prose import without_repeated_terms
 from kernelscope.results.finding import Untested
 from kernelscope.results.opening import on_what
-from kernelscope.results.result import Result, combine, load
+from kernelscope.results.result import Result, load, tally, worst_first
 
 # The parameters that bring in code or measurements of the user's.
 USERS_OWN = ("target", "log", "measured", "run_a")
@@ -56,7 +55,7 @@ def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeou
     node, failure = execute(notebook, values, folder, timeout)
     result = _saved_result(folder / f"{notebook.name}.json", notebook.name, failure)
     parameters = result.details.get("parameters", values)
-    blocks = evidence.blocks(node, f"{notebook.name}.ipynb", has_target=bool(parameters.get("target")))
+    blocks = evidence.blocks(node, has_target=bool(parameters.get("target")))
     is_built_in = notebook.is_packaged and not any(parameters.get(name) for name in USERS_OWN)
     facts = {"blocks": blocks, "failure": failure, "parameters": parameters, "is_built_in": is_built_in}
     write_atomically(folder / f"{notebook.name}.html", page_html(result, notebook.title, in_run=True, **facts))
@@ -64,20 +63,15 @@ def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeou
 
 
 def _index(runs: Sequence[NotebookRun], started: str) -> str:
-    results = [run.result for run in runs]
-    subjects = join_words(list(dict.fromkeys(result.subject for result in results)))
-    whole = combine(results, investigation="report", subject=subjects, details={})
-    whole = replace(whole, findings=[finding for result in results for finding in result.findings])
     found = [(run, finding) for run in runs for finding in run.result.findings]
-    found.sort(key=lambda pair: whole.findings.index(pair[1]))
-    machines = on_what(leaf.machine for leaf in whole._leaves())
-    several = f"{subjects}, in {plural(len(runs), 'notebook')}, with {machines}."
+    findings = worst_first(finding for _, finding in found)
+    found.sort(key=lambda pair: findings.index(pair[1]))
     page = render(
         "index.html",
         title="Verdicts",
         runs=runs,
-        whole=whole,
-        examined=several if len(runs) > 1 else results[0].examined,
+        heading=tally(findings, decided=any(run.result.decided for run in runs)),
+        machines=on_what(leaf.machine for run in runs for leaf in run.result._leaves()),
         worst=[pair for pair in found if not pair[1].is_story],
         stories=[pair for pair in found if pair[1].is_story],
         started=started,

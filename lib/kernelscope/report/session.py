@@ -20,7 +20,7 @@ from kernelscope.measure.state import preserved_state
 from kernelscope.optimize.grains.grain_map import parse_grains
 from kernelscope.optimize.grains.kernel import as_kernel
 from kernelscope.profile.scans.sweep import DEFAULT_MAX_SECONDS, planned_sizes
-from kernelscope.quantities import plural, some
+from kernelscope.quantities import join_words, plural
 from kernelscope.report import notebooks, parameters
 from kernelscope.report.notebooks import RESULT_VARIABLE
 from kernelscope.results.finding import Untested
@@ -34,6 +34,8 @@ QUICK_BUILT_IN_SECONDS = 1.2
 BUILT_IN_SECONDS = 8
 
 BUILT_IN_ONLY = ("shape",)
+
+MAX_SUBJECTS_NAMED = 6
 
 INJECTED_MARK = "# Parameters\n"
 
@@ -285,8 +287,8 @@ class Session:
         own = list(dict.fromkeys(result.subject for result in results if "story" not in result.details))
         target = given.target if isinstance(given.target, str | None) else self.name
         runs = given.run_a and f"A is {given.run_a}, B is {given.run_b}"
-        subjects = some(own, "subject") + (", and the stories" if any("story" in r.details for r in results) else "")
-        subject = target or runs or (subjects if own else "the stories")
+        subjects = join_words(own) if len(own) <= MAX_SUBJECTS_NAMED else plural(len(own), "subject")
+        subject = target or runs or subjects or "the stories"
         return combine(results, investigation=self.notebook, subject=subject, details=details)
 
     @property

@@ -8,6 +8,7 @@ from kernelscope.results import display
 
 # What each investigation looks at.
 TOPICS = {
+    "atlas": "faults in each operator",
     "audit_search": "wasted probes",
     "check": "correctness",
     "check_batch": "other batches",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-# These decide nothing about correctness, and their first line says so.
+# These decide nothing about correctness, and their first line says so, unless a story adds what they are `off_by`.
 TIMING_ONLY = ("compare", "measure_overlap", "scan_sizes", "scan_threads", "time_ops", "trace_model")
 
 # Here "Nothing to fix" would read as if nothing could be gained.
@@ -96,7 +96,7 @@ class Result:
     @property
     def examined(self) -> str:
         """What was examined, and on what."""
-        leaves = self._leaves()
+        leaves = _without_stories(self._leaves())
         ran = [leaf for leaf in leaves if leaf.decided or leaf.findings or leaf.rows] or leaves
         each_topic = (opening.topic(leaf.investigation, leaf.details.get("topic", "")) for leaf in ran)
         topics = join_words(list(dict.fromkeys(each_topic)))
@@ -117,18 +117,17 @@ class Result:
 
     def _gaps(self) -> list[Untested]:
         """All that was not checked, the essential first."""
-        subjects = {leaf.subject for leaf in self._leaves()}
-        timed = sorted(subjects - {leaf.subject for leaf in self._leaves() if leaf.investigation not in TIMING_ONLY})
-        what = (
-            "the answers are right" if len(timed) == len(subjects) else f"these give right answers: {'; '.join(timed)}"
-        )
-        answers = [Untested(f"whether {what}", "this only timed the call. ks.check judges them.")] if timed else []
+        leaves = _without_stories(self._leaves())
+        judged = {leaf.subject for leaf in leaves if leaf.investigation not in TIMING_ONLY or "off_by" in leaf.details}
+        timed = list(dict.fromkeys(leaf.subject for leaf in leaves if leaf.subject not in judged))
+        what = "whether the answers are right" + (f" ({'; '.join(timed)})" if judged else "")
+        answers = [Untested(what, "this only timed the call. ks.check judges them.")] if timed else []
         return sorted([*answers, *self.untested, *self._unsettled()], key=lambda item: not item.essential)
 
     def _unsettled(self) -> list[Untested]:
         in_parts = (
             replace(item, what=_in_context(item.what, part, self.subject))
-            for part in self.parts
+            for part in _without_stories(self.parts)
             for item in part._unsettled()
         )
         return [*ledger.unsettled(self.rows), *in_parts]
@@ -233,10 +232,15 @@ def tally(findings: Sequence[Finding], *, decided: bool) -> str:
     return (counted if decided or counts["error"] else f"Undecided, with {counted}") + besides
 
 
+def _without_stories(parts: Sequence[Result]) -> Sequence[Result]:
+    """A story says in its own card what it examined and what it left unchecked."""
+    return [part for part in parts if not part.details.get("story")] or parts
+
+
 def _in_context(what: str, part: Result, subject: str) -> str:
     """By itself, `size 16` would read as if its answer had not been checked."""
     if part.subject != subject:
-        return f"{part.subject}, {what}"
+        return f"{what} ({part.subject})"
     is_timing = part.investigation in TIMING_ONLY
     return f"{what}, in the study of {opening.topic(part.investigation)}" if is_timing else what
 
@@ -249,12 +253,13 @@ def combine(parts: Sequence[Result], *, investigation: str, subject: str, detail
             identity = part.subject, finding.key, finding.cause
             if first_met_in.setdefault(identity, part.investigation) == part.investigation:
                 findings.append(finding)
-    untested = [replace(item, what=_in_context(item.what, part, subject)) for part in parts for item in part.untested]
+    own = _without_stories(parts)
+    untested = [replace(item, what=_in_context(item.what, part, subject)) for part in own for item in part.untested]
     whole = Result(
         investigation=investigation,
         subject=subject,
         summary="",
-        decided=any(part.decided for part in [part for part in parts if not part.details.get("story")] or parts),
+        decided=any(part.decided for part in own),
         machine=parts[0].machine,
         findings=findings,
         untested=list(dict.fromkeys(untested)),

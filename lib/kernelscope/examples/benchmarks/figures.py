@@ -25,8 +25,8 @@ def _draw_races(result: Result, figure: FigureBase) -> None:
         axes, [1 / row["ratio"] for row in result.rows], names, "ours, against the rival", of_speeds=True
     )
     axes.tick_params(axis="y", labelsize=8.5)
-    means = [format_speed(1 / mean_speed(rows)) for rows in grouped.values()]
-    axes.secondary_yaxis("right").set_yticks(range(len(names)), means)
+    means = [f"ours is\n{format_speed(1 / mean_speed(rows))}" for rows in grouped.values()]
+    axes.secondary_yaxis("right").set_yticks(range(len(names)), means, size=8.5)
 
 
 def _draw_growth(result: Result, figure: FigureBase) -> None:
@@ -46,7 +46,8 @@ def _draw_growth(result: Result, figure: FigureBase) -> None:
 DRAWINGS = {
     "benchmark": Drawing(
         _draw_races,
-        "Each point is one case, and the stroke their geometric mean. Triangles are losses. Hollow ones are undecided.",
+        "Each point is one case, and the stroke their geometric mean. Triangles are losses, and hollow points are "
+        "undecided. Squares are against a floor, which is no peer.",
         1.0,
         0.36,
         lambda result: len(groups(result.rows)),

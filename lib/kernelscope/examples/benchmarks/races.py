@@ -101,12 +101,12 @@ class Races:
             return "No peer was timed."
         by_rival = {name: [row for row in peers if row["rival"] == name] for name in (row["rival"] for row in peers)}
         speeds = join_words([f"{format_speed(1 / mean_speed(rows))} than {name}" for name, rows in by_rival.items()])
-        summary = f"In geometric mean, it is {speeds}."
+        summary = f"In geometric mean, ours is {speeds}."
         summary += f" In {plural(len(peers), 'pairing')} with a peer: {count_verdicts(peers)}."
         if lost := [row for row in peers if row["verdict"] == "slower"]:
             worst = max(lost, key=lambda row: row["ratio"])
             where = f"{worst['case']}, {plural(worst['threads'], 'thread')}"
-            summary += f" At worst it is {format_speed(worst['ratio'])} than {worst['rival']} ({where})."
+            summary += f" At worst ours is {format_speed(worst['ratio'])} than {worst['rival']} ({where})."
         return summary
 
     def result(self) -> Result:

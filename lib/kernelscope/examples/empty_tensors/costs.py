@@ -39,7 +39,7 @@ def _summary(rows: Rows, unit: str) -> str:
     for own in others:
         ends = (extreme(own, key=lambda row: row["ratio"]) for extreme in (max, min))
         worst, best = (f"{Ratio.of(row).against()} at {row['size']:,} {unit}" for row in ends)
-        sentences.append(f"{own[0]['name']}: from {worst} to {best}.")
+        sentences.append(f"{own[0]['name']}: at worst {worst}, and at best {best}.")
     return " ".join(sentences)
 
 

@@ -72,8 +72,8 @@ _TURNS = "At each size the lines were timed in turns. A hollow point could not b
 DRAWINGS = {
     "skipping_decisions": Drawing(
         draw_decisions,
-        "The graph is on the left. Each step is headed by its index and its past + new tokens. A cell gives the "
-        "decision and the bytes that were not copied. The measurements give the reasons.",
+        "The graph is on the left. Each step is headed by its order of beams and its past + new tokens. A cell gives "
+        "the decision and the bytes that were not copied. The measurements give the reasons.",
         4.4,
     ),
     "cache_upkeep": Drawing(partial(draw_costs, "tokens of context"), _TURNS, 3.6),

@@ -73,7 +73,9 @@ def predict_threads(scan: Result, fork: float) -> Result:
     if small == large or (item := (serial[large] - serial[small]) / (large - small)) <= 0:
         return scan
     call = max(0, serial[small] - item * small)
-    return _with_model(scan, Costs(call, parse_seconds(fork, "fork"), item, max(scan.details["threads"])), "Your")
+    return _with_model(
+        scan, Costs(call, parse_seconds(fork, "fork"), item, max(scan.details["threads"])), "The guessed"
+    )
 
 
 def _fits(batch: int, shape: Shape) -> bool:

@@ -40,7 +40,7 @@ def draw_addresses(result: Result, figure: FigureBase) -> None:
     for axes, row in zip(figure.subplots(len(result.rows)), result.rows, strict=True):
         cells = [None if value is None else (value // 4, str(value % 4)) for value in row["memory"]]
         guess = "some" if row["guessed"] else "none"
-        counts = f"Misread: you said {guess}, the rule {row['predicted']}, measured {row['measured']}"
+        counts = f"Misread: guess {guess}, rule {row['predicted']}, measured {row['measured']}"
         _draw_memory(axes, cells, f"{row['layout']} {tuple(row['strides'])}. {counts}", length)
         for index in range(sum(map(bool, cells))):
             is_right = row["memory"][row["start"] + index] == index

@@ -94,7 +94,7 @@ def layouts_in_memory(misread: Collection[str] = ()) -> Result:
     wrong = [str(row["layout"]) for row in rows if row["measured"]]
     summary = (
         f"A kernel that ignores strides misreads {join_words(wrong)}. The rule gives the exact count for "
-        f"{sum(row['predicted'] == row['measured'] for row in rows)} of {len(rows)} layouts, and you were right about "
+        f"{sum(row['predicted'] == row['measured'] for row in rows)} of {len(rows)} layouts. The guess was right for "
         f"{sum(row['guessed'] == bool(row['measured']) for row in rows)}."
     )
     return _result("addresses", "an image of 2×2 pixels", summary, rows=rows)
@@ -179,10 +179,11 @@ def resize_against_torch(photograph: Tensor, quick: bool) -> Result:
     images = _layouts(photograph)
     expected = _torch_resize(images["channels_last"], RESIZED).short()
     gap = max(int((resize_bilinear(image, RESIZED) - expected).abs().max()) for image in images.values())
-    functions = {"torch, channels_last": partial(_torch_resize, images["channels_last"], RESIZED)}
-    functions |= {f"ours, {name}": partial(resize_bilinear, image, RESIZED) for name, image in images.items()}
+    functions = {"torch on channels_last": partial(_torch_resize, images["channels_last"], RESIZED)}
+    functions |= {f"ours on {name}": partial(resize_bilinear, image, RESIZED) for name, image in images.items()}
     result = _compare("kernels.resize_bilinear", functions, 0.5 if quick else None)
-    return replace(result, summary=f"Its pixels differ from torch's by at most {gap} in 255. {result.summary}")
+    summary = f"Its pixels differ from torch's by at most {gap} in 255. {result.summary}"
+    return replace(result, summary=summary, details=result.details | {"off_by": gap})
 
 
 def ops_in_other_layouts(*, timing: bool, quick: bool, skip: Collection[str] = ()) -> Iterator[Result]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelscope.checks.registry import CHECKS
-from kernelscope.quantities import join_words, plural
+from kernelscope.quantities import plural
 from kernelscope.results.finding import Finding, Untested
 from kernelscope.results.result import Result
 from kernelscope.worker.processes import Processes
@@ -57,15 +57,13 @@ def is_decided(row: Mapping[str, Any]) -> bool:
 def _summary(noun: str, rows: Sequence[Mapping[str, Any]], left: int, earlier: int) -> str:
     checks = checks_in(rows)
     faulty = sum("error" in (row[check] for check in checks) for row in rows)
-    decided = f"{sum(map(is_decided, rows))} decided"
+    text = f"Decided: {sum(map(is_decided, rows))} of {plural(len(rows) + left, noun)}"
     if len(checks) != 1:
         by_all = sum(all(row[check] != UNTESTED for check in checks) for row in rows)
-        decided += f" ({by_all} by {'all' if len(checks) > 2 else 'both'} checks)"
-    counts = [f"{faulty or 'none'} with an error", decided]
-    if left:
-        counts.append(f"{left} not reached")
-    taken = f" {earlier} taken from an earlier run." if earlier else ""
-    return f"Of {plural(len(rows) + left, noun)}: {join_words(counts)}.{taken}"
+        text += f", {by_all} of them by {'all' if len(checks) > 2 else 'both'} checks"
+    text += f". With an error: {faulty or 'none'}."
+    text += f" {left} not reached." if left else ""
+    return text + (f" {earlier} taken from an earlier run." if earlier else "")
 
 
 def result_of(

@@ -49,7 +49,7 @@ def prefetch_beside_step(model: Recommender, caps: list[int] | None, max_seconds
     result = _overlap(model, caps, max_seconds, quick, machine.usable_cores())
     if model.device.type == "cuda":
         return result
-    reason = "this run was on the CPU. Run `kernelscope gpu --json FILE` on a GPU, and give that file as measured."
+    reason = "this run was on the CPU. Run `kernelscope gpu --json FILE` on a GPU, and set `measured` to that file."
     return replace(result, untested=[*result.untested, Untested("a capped grid on CUDA streams", reason)])
 
 

@@ -53,7 +53,7 @@ def predict_peaks(tuned: Result, fixed: int | str, per_row: int | str) -> Result
     if not (peaks := {row["size"]: row["peak_bytes"] for row in tuned.rows if row["full"] and row["peak_bytes"]}):
         return tuned
     size = max(peaks)
-    said = f"At size {size:,} you predicted {format_bytes(fixed + size * per_row)}, and the peak is"
+    said = f"At size {size:,} the guess gives {format_bytes(fixed + size * per_row)}, and the peak is"
     summary = f"{tuned.summary} {said} {format_bytes(peaks[size])}."
     return replace(tuned, summary=summary, details=tuned.details | {"model": {"fixed": fixed, "per_row": per_row}})
 

@@ -12,11 +12,11 @@ from kernelscope.report.figures import style
 from kernelscope.report.figures.style import BAD, BLANK, COSTLY, FINE, Cell, Matrix
 from kernelscope.results.result import Result
 
-MAX_LABEL_WIDTH = 52
+MAX_LABEL_WIDTH = 54
 
 # More layers than this are told apart by their order, and only the one nearest to each limit is named.
 MAX_NAMED_LAYERS = 12
-RANGE_INCHES, INCHES_PER_ROW = 3.0, 0.27
+RANGE_INCHES, INCHES_PER_ROW = 3.0, 0.3
 
 FLOAT16 = torch.finfo(torch.float16)
 
@@ -39,10 +39,7 @@ def _cell(row: style.Row) -> Cell:
 
 def _matrix(result: Result) -> Matrix:
     rows = (row for row in result.rows if row["check"] == "values")
-    return {
-        textwrap.shorten(style.drawable(row["variant"]), MAX_LABEL_WIDTH, placeholder=" …"): {"answer": _cell(row)}
-        for row in rows
-    }
+    return {textwrap.fill(style.drawable(row["variant"]), MAX_LABEL_WIDTH): {"answer": _cell(row)} for row in rows}
 
 
 def _draw_ranges(rows: list[style.Row], axes: Axes) -> None:

@@ -133,7 +133,11 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     draw_memory_axis(panels["memory"], peaks, details["budget_bytes"])
     if (tied := details.get("tied")) and tied[0] < tied[1]:
         panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
-    _value_axis(panels["time"], "time of a full call", [row["seconds"] for row in timed])
+    times = [row["seconds"] for row in timed]
+    if settled := details.get("call_seconds"):
+        panels["time"].plot(pick, settled, "*", color=style.GREEN, markersize=13, label="the pick's time", zorder=4)
+        times.append(settled)
+    _value_axis(panels["time"], "time of a full call", times)
     if not timed:
         panels["time"].set_yticks([])
         panels["time"].text(0.5, 0.5, "no full call", ha="center", transform=panels["time"].transAxes)
@@ -141,8 +145,9 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
 
 
 _BOUNDS = "The grey band runs from the largest size shown to fit to the smallest shown not to."
+_CALLS = "Each point is one call, so its time is rough. Sizes that come close are timed again to settle the pick."
 
 DRAWINGS = {
     "audit_search": Drawing(_draw_audit, f"Up to {MAX_SEARCHES} searches, those with waste first. {_BOUNDS}", 3.4),
-    "tune_chunks": Drawing(_draw_tuning, f"Each point is one call. {_BOUNDS}", 5.4),
+    "tune_chunks": Drawing(_draw_tuning, f"{_CALLS} {_BOUNDS}", 5.4),
 }

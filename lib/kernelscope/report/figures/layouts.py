@@ -59,8 +59,8 @@ def _matrix(result: Result) -> Matrix:
 DRAWINGS = {
     "check_layouts": style.Drawing(
         lambda result, figure: style.draw_matrix(_matrix(result), result.subject, figure),
-        "A cell has the worst outcome with any tensor in that layout. Where layouts were timed, time is against "
-        "the fastest, and copies are beyond the fewest. "
+        "A cell has the worst outcome with any tensor in that layout. “In bounds” means that nothing was written "
+        "outside the tensor. Where layouts were timed, time is against the fastest, and copies are beyond the fewest. "
         "A hatched cell is undecided, and a dash was not checked or does not apply.",
         0.7,
         0.33,

@@ -66,7 +66,7 @@ def _draw_map(elements: style.Row, axes: Axes) -> None:
     cells = [[cell == "#" for cell in row] for row in elements["rows"]]
     colours, extent = ListedColormap([style.FINE, style.VERMILION]), (-0.5, last - 0.5, math.prod(leading) - 0.5, -0.5)
     axes.imshow(cells, colours, vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="nearest")
-    axes.set(xlabel="last dimension", ylabel="the others")
+    axes.set(xlabel="last dimension", ylabel="the other dimensions")
     axes.set_title(style.drawable(f"Wrong elements of {elements['title']}"), size=9.5, wrap=True)
     axes.locator_params(integer=True, min_n_ticks=1)
     axes.grid(False)
@@ -93,6 +93,6 @@ def _draw(result: Result, figure: FigureBase) -> None:
         _draw_map(result.details["wrong_elements"], next(panels))
 
 
-CAPTION = "Each mark is one input that the reference accepts. In a map of elements, the wrong ones are dark."
+CAPTION = "Each mark is one input that the reference accepts. In a map of elements, the wrong ones are orange."
 
 DRAWINGS = {"same": style.Drawing(_draw, CAPTION, 0.5, INCHES_PER_ROW, lambda result: sum(_heights(result)))}

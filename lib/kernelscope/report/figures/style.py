@@ -60,7 +60,8 @@ RC: dict[Any, Any] = {
 }
 
 INTERVALS = (
-    "Bars are 99.8% intervals. A difference inside the grey band is too small to count. Hollow points are undecided."
+    "Bars, and ranges in brackets, are 99.8% intervals. A difference inside the grey band is too small to count. "
+    "Hollow points are undecided."
 )
 
 Row = Mapping[str, Any]
