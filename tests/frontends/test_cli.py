@@ -64,10 +64,10 @@ def test_failing_hanging_and_dying_notebooks_get_pages_and_the_others_still_run(
     for name, (source, cause) in causes.items():
         page = Path(f"reports/latest/{name}.html").read_text()
         assert "<script" not in page + index
-        assert all(words in html.unescape(page) for words in ("Cell 3, under “A step”", source, cause))
+        assert all(words in html.unescape(page) for words in ("Cell 2, under “A step”", source, cause))
         assert cause in html.unescape(index)
         assert not ks.load(f"reports/latest/{name}.json").ok
-    assert index.partition("<h2>")[0].count("did not finish</span>") == 4
+    assert index.partition("<h2")[0].count("did not finish</span>") == 4
     assert len(re.findall(r'<a href="\w+\.html"><b>', index)) == 5
     assert "all &lt;well&gt;" in Path("reports/latest/fine.html").read_text()
 

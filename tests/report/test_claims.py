@@ -115,6 +115,7 @@ def test_a_sweep_of_our_own_kernel_states_its_losses():
         ('Use backend="eager" in net.1.mlp (net.py:31).', ['backend="eager"', "net.1.mlp", "net.py:31"]),
         ("Change: x = ks.repair_strides(x); then stop.", ["x = ks.repair_strides(x)"]),
         ("Run `kernelscope gpu --json FILE` there.", ["kernelscope gpu --json FILE"]),
+        ("Cause: f (cell 3, line 2: a(b(c(d(e(x)))))).", ["a(b(c(d(e(x)))))"]),
         (f"Cause: f (cell 3, line 2: {CUT_LINE}). And 1 more.", [CUT_LINE]),
     ],
 )

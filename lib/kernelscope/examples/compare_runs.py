@@ -1,5 +1,6 @@
 """What the notebook on two runs compares when it is given none."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,7 +24,7 @@ def runs_around_an_edit() -> tuple[list[Result], list[Result]]:
     a, b = (
         [
             check_layouts(largest, (x,), timing=False, name="largest"),
-            compare({"amax": x.amax, "largest": partial(largest, x)}),
+            replace(compare({"amax": x.amax, "largest": partial(largest, x)}), subject="speed"),
         ]
         for largest in (before, after)
     )

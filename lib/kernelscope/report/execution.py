@@ -119,11 +119,12 @@ def strip_colours(text: str) -> str:
 
 def _failure(node: Any, cause: str) -> NotebookFailure | None:
     """The last cell that started, if anything went wrong. papermill itself takes sys.exit(0) for success."""
-    place, heading, last = "", "", None
-    for number, cell in enumerate(own_cells(node), 1):
+    place, heading, last, number = "", "", None, 0
+    for cell in own_cells(node):
         if cell.cell_type == "markdown" and (match := re.match(r"#+ (.+)", cell.source)):
             heading = f", under “{match[1]}”"
         elif cell.cell_type == "code" and cell.metadata.get("papermill", {}).get("start_time"):
+            number = cell.execution_count or number + 1  # as Jupyter shows it, and as a finding cites it
             place, last = f"Cell {number}{heading}", cell
     if last is None:
         return NotebookFailure(cause) if cause else None

@@ -6,7 +6,8 @@ from markupsafe import Markup
 
 from kernelscope.cells import MAX_QUOTED_CHARACTERS
 
-_BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # nested up to three deep
+_DEPTH = 8  # of brackets within brackets
+_BRACKETS = r"\((?:[^()]|" * _DEPTH + r"\(\)" + r")*\)" * _DEPTH
 _NAME = r"[A-Za-z_]\w*"
 _VALUE = r"""(?:"[^"\s]*"|\d{1,3}(?:,\d{3})+|[\w.]*\w)"""
 _SUFFIX = rf"(?:\.{_NAME}(?::\d+)?|\.\d+|\.\*|::{_NAME}|\[[^\]]*\]|={_VALUE}|{_BRACKETS})"

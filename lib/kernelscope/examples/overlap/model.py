@@ -134,7 +134,7 @@ class Recommender:
         least, most = rows[0], rows[-1]
         return Result(
             investigation="cache_hit_rates",
-            subject=f"Hit rates over a table of {self.sizes.rows:,} rows, on {self.place}",
+            subject=f"a table of {self.sizes.rows:,} rows, on {self.place}",
             summary=(
                 f"Of a batch's {wanted // COUNTED_BATCHES:,} distinct rows, {least['hit_rate']:.0%} are found in "
                 f"a cache of {least['cached_rows']:,} rows, "
