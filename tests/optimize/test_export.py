@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy
 import pytest
@@ -98,6 +99,8 @@ def test_a_plan_in_pieces_keeps_them():
     loaded = ks.export(result_with(model, texts(), Step(graphs.on_runtime, **ON_ONNXRUNTIME), sorting), model, "out")
     ids, mask = texts(7, 9)
     torch.testing.assert_close(tuple(loaded(ids, mask).both), tuple(model(ids, mask)["both"]))
+    assert "import torch" not in Path("out/load.py").read_text()
+    assert "from torch" not in Path("out/load.py").read_text()
 
 
 @pytest.mark.slow

@@ -80,6 +80,7 @@ STEPS = {
     edits.with_weights: {"model": MODEL, "names": ["stem.0.weight"], "layout": "channels_last"},
     edits.folding_norms: {"model": MODEL, "pairs": {"stem.0": "stem.1"}},
     edits.split_modules: {"model": MODEL, "names": ["mlp"], "size": 2, **TOKENS},
+    edits.sorted_modules: {"model": MODEL, "names": [""], "size": 2, **SORTED},
     edits.checkpoint: {"model": MODEL, "names": ["stem", "mlp", "head"]},
     edits.checkpoint_runs: {"model": MODEL, "name": "stem", "runs": [(0, 2), (2, 4)]},
     edits.with_optimizer: {"optimizer": Named("self.optimizer"), "kind": "fused"},

@@ -8,7 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 import kernelscope as ks
+from kernelscope.call.call import Call
 from kernelscope.measure.state import thread_count
+from kernelscope.optimize.late_proof import prove
 from kernelscope.plans import edits, graphs
 from kernelscope.plans.plan import Step
 from kernelscope.plans.runtimes import OutsideTheProof
@@ -210,3 +212,20 @@ def test_a_module_runs_on_a_runtime_inside_python_that_does_not_export():
     planned = ks.apply(proved(model, (POSITIVE,), step), model)
     assert runs_the_plan(planned, POSITIVE)
     assert runs_the_plan(planned, -POSITIVE)
+
+
+def test_a_fitted_graph_serves_its_shapes_and_leaves_the_inputs_and_earlier_answers_alone():
+    graph, kept = on("openvino", lambda x: x.relu() * 2, [[0]], fitted=[[4, 6]]), []
+    for x in (POSITIVE, torch.randn(7, 6), torch.randn(6, 4).T, torch.randn(7, 6)):
+        kept.append((x, x.clone(), graph(x)))
+    for x, before, answer in kept:
+        assert torch.equal(x, before)
+        torch.testing.assert_close(answer, x.relu() * 2)
+    assert kept[1][0].untyped_storage().resizable()
+
+
+@pytest.mark.slow
+def test_a_call_that_goes_by_the_order_of_its_keywords_gets_no_graph():
+    given, step = {"a": POSITIVE, "b": POSITIVE.sqrt()}, step_on("onnxruntime", varying=[[], []])
+    assert prove([step], Call(lambda **parts: parts["a"] - parts["b"], (), given), None).details["plan"]
+    assert not prove([step], Call(lambda **parts: torch.sub(*parts.values()), (), given), None).details["plan"]

@@ -37,8 +37,9 @@ class Call:
         return Call(self.fn, self.args, self.kwargs | keywords)
 
     def elements(self) -> int:
-        """In all its tensors, and at least 1."""
-        return max(1, sum(tensor.numel() for tensor in self.tensors()))
+        """In all its tensors, or else the characters in its texts, and at least 1."""
+        texts = (leaf for leaf in pytree.tree_leaves(self.args) if isinstance(leaf, str))
+        return max(1, sum(tensor.numel() for tensor in self.tensors()) or sum(map(len, texts)))
 
     def argument_names(self) -> list[str]:
         """The function's own name for each positional argument."""

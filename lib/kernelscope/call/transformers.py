@@ -52,6 +52,11 @@ def _has_base(value: Any, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
+def idle_counters(value: Any) -> list[str]:
+    """The attributes that count calls and decide no answer. A pipeline counts them only to advise a data set."""
+    return ["call_count"] if _has_base(value, "Pipeline") and type(value).__module__.startswith("transformers.") else []
+
+
 def is_cache(value: Any) -> bool:
     """Whether it is what a model returns for its own next call."""
     return _has_base(value, "Cache") or (type(value).__name__.endswith("Cache") and not callable(value))

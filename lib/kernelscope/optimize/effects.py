@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from kernelscope.call.call import Call
 from kernelscope.call.dispatch import eagerly
@@ -35,11 +36,13 @@ class _Baseline:
     reads: Reads
     values: dict[str, str]  # of all that it changes. Those of tensors and floats are left to the judge
     writes_weights: bool  # even if it then puts them back
+    only_sets_the_mode: bool  # as with `model.eval()`, and then the next call makes the same ops
 
     @property
     def counter(self) -> str | None:
         """Something that it counts or collects, by which a later call may take another branch."""
-        return next((name for name, value in self.values.items() if value or name.endswith("]")), None)
+        counters = (name for name, value in self.values.items() if value or name.endswith("]"))
+        return None if self.only_sets_the_mode else next(counters, None)
 
 
 # They are the same for every plan. A subject's copies in one process all have the same state.
@@ -108,16 +111,27 @@ def _of_the_baseline(subject: Subject, baseline: Changed) -> _Baseline:
         with subject.fresh(exactly=True) as fresh:
             weights = {address_of(fresh.tensors[each.path]) for each in subject.with_role("parameter", "buffer")}
 
-            def note_writes(op: Call) -> Any:
-                if (name := op_name(op)).endswith("_") or name in SETTING:
-                    writes.extend(name for tensor in memory_of(op.args[:1]) if address_of(tensor) in weights)
-                return op()
+            def ops_of_a_run() -> list[Any]:
+                ops: list[Any] = []
 
-            surroundings = _watching(fresh.call, names)
-            with intercepted(note_writes):
-                _run(subject, baseline, fresh.call)()
+                def note(op: Call) -> Any:
+                    if (name := op_name(op)).endswith("_") or name in SETTING:
+                        writes.extend(name for tensor in memory_of(op.args[:1]) if address_of(tensor) in weights)
+                    leaves = pytree.tree_leaves((op.args, op.kwargs))
+                    ops.append((name, [describe(each) for each in leaves if not isinstance(each, Tensor)]))
+                    return op()
+
+                with intercepted(note):
+                    _run(subject, baseline, fresh.call)()
+                return ops
+
+            surroundings, first = _watching(fresh.call, names), ops_of_a_run()
             changing, values = _changes(surroundings)
-        found = _Baseline(Reads(names, frozenset(changing)), values, bool(writes))
+            only_sets_the_mode = False
+            if values and all(name.endswith(".training") for name in values):
+                later = _watching(fresh.call, names)
+                only_sets_the_mode = ops_of_a_run() == first and not _changes(later)[1]
+        found = _Baseline(Reads(names, frozenset(changing)), values, bool(writes), only_sets_the_mode)
         tallies = _tallies(surroundings) if found.counter else ()
         known[baseline] = replace(found, reads=Reads(names, frozenset({*changing, *tallies})))
     return known[baseline]

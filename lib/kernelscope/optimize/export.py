@@ -20,13 +20,20 @@ from kernelscope.optimize.apply import plan_details, saved_plan
 from kernelscope.optimize.export_folder import LOADER, check_folder, loader_code, write_folder
 from kernelscope.optimize.proved_plan import proved_shapes
 from kernelscope.optimize.speed_up.batches import PADDING_NOTE
-from kernelscope.optimize.speed_up.runtimes import chosen_runtimes, installed_version, varying_of_the_call, why_no_graph
+from kernelscope.optimize.speed_up.runtimes import (
+    chosen_runtimes,
+    installed_version,
+    step_on,
+    varying_of_the_call,
+    why_no_graph,
+)
 from kernelscope.optimize.speed_up.speed_up import DEFAULT_MAX_SECONDS
 from kernelscope.optimize.trials import USUAL_PATIENCE, Trial, Trials
 from kernelscope.plans import graphs
 from kernelscope.plans.loader import Tree
 from kernelscope.plans.models import named_in
-from kernelscope.plans.plan import Step, build
+from kernelscope.plans.pieces import by_path
+from kernelscope.plans.plan import IN_PIECES, Step, build
 from kernelscope.plans.runtimes import RUNTIMES, first_places
 from kernelscope.plans.tracing import flattened, is_graph_value
 from kernelscope.profile.changed_call import Change, Changed, PaddedOutputs
@@ -34,7 +41,6 @@ from kernelscope.results import storage
 from kernelscope.results.result import Result
 
 # The loader does these around the graph.
-IN_PIECES = ("split", "sorted_by_length")
 AROUND = (*IN_PIECES, "with_threads")
 
 # A trace records what these do. ONNX's runtimes choose layouts and fold norms for themselves. The other steps need
@@ -71,10 +77,11 @@ def _described_arguments(call: Call, shapes: Sequence[Any]) -> dict[str, Any]:
     later = [
         each.name for each in (known.parameters.values() if known else ()) if each.kind is each.POSITIONAL_OR_KEYWORD
     ]
-    given = dict(zip(names, call.args, strict=True)) | dict(sorted(call.kwargs.items()))
+    in_order = call.args, dict(sorted(call.kwargs.items()))
+    given = dict(zip(names, call.args, strict=True)) | in_order[1]
     return {
         "parameters": list(dict.fromkeys([*names, *later])),
-        "positional": len(names),
+        "paths": [path for path, leaf in by_path(*in_order)[0].items() if isinstance(leaf, Tensor)],
         "first_places": first_places([leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]),
         "arguments": tree_of(given, iter(shapes))[1],
     }
@@ -88,7 +95,7 @@ def _frozen(subject: Subject, plan: Sequence[Step]) -> tuple[bytes, dict[str, An
         inside = build(plan[:place], call.fn, named_in(subject.reached), (*call.args, *call.kwargs.values()))
 
         def trace_once(*args: Any, **kwargs: Any) -> Any:
-            found[:] = found or [graphs.judged_trace(inside, *flattened(args, kwargs), **plan[place].settings)]
+            found[:] = found or [graphs.judged_trace(inside, *flattened(args, kwargs), plan[place].settings)]
             return inside(*args, **kwargs)
 
         output = build(plan[place + 1 :], trace_once, {}, ())(*call.args, **call.kwargs)
@@ -104,12 +111,13 @@ def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]
     others = [] if details["plan"]["budget_bytes"] else chosen_runtimes()  # their memory cannot be measured
     sorting = next((step.settings for step in plan if step.kind == "sorted_by_length"), None)
     padded = PaddedOutputs(sorting["mask"], tuple(sorting["outputs"])) if sorting and details.get("lossy") else None
+    is_in_bfloat16 = any(step.kind == "in_bfloat16" for step in plan)
     for runtime in [own["runtime"]] if own else [*others, "torch"]:
-        if version := installed_version(runtime):
+        if installed_version(runtime):
             kinds = (*AROUND, *IN_ANY_GRAPH, *(IN_TORCHSCRIPT if runtime == "torch" else ()))
-            how = {"runtime": runtime, "version": version, "precision": "float32"}
+            how = {"precision": "bfloat16" if runtime == "openvino" and is_in_bfloat16 else "float32"}
             how |= {name: own[name] for name in ("precision", "kept") if name in own}
-            steps = (*(step for step in plan if step.kind in kinds), Step(graphs.on_runtime, varying=varying, **how))
+            steps = (*(step for step in plan if step.kind in kinds), step_on(runtime, trials, varying, **how))
             is_lossy = any(step.loses_precision for step in steps)
             yield Changed((Change(RUNTIMES[runtime], steps=steps, is_lossy=is_lossy, padded=padded),))
         elif own:
@@ -156,7 +164,7 @@ def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: 
         _notes(examination.name, best, conditions, difference),
         "graph.pt" if runtime == "torch" else "graph.onnx",
     )
-    needed = dict.fromkeys(["numpy", f"{runtime}=={settings['version']}", *(["torch"] if pieces else [])])
+    needed = ["numpy", f"{runtime}=={settings['version']}"]
     files = {
         graph_name: graph,
         LOADER: loader_code(notes, pieces).encode(),
@@ -165,7 +173,7 @@ def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: 
     }
     gain = best.ratio.inverse() if best.ratio and best.ratio.low else None  # without an interval it is no evidence
     manifest = {
-        **{name: settings[name] for name in ("runtime", "version", "precision")},
+        **{name: settings.get(name) for name in ("runtime", "version", "precision", "fitted")},
         "threads": best.changed.threads,
         "graph": graph_name,
         **_described_arguments(call, proved_shapes(proved, call)),

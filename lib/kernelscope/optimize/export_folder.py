@@ -14,7 +14,7 @@ from kernelscope.errors import UsageError
 from kernelscope.files import PathLike
 from kernelscope.plans.code import WIDTH, definitions
 from kernelscope.plans.loader import MANIFEST
-from kernelscope.plans.plan import Step
+from kernelscope.plans.plan import IN_PIECES, Step
 
 FORMAT, FORMAT_VERSION = "kernelscope.export", 1
 LOADER = "load.py"
@@ -27,10 +27,11 @@ It takes NumPy arrays or torch tensors, and answers in kind. A call outside the 
 
 def loader_code(notes: Sequence[str], pieces: Step | None) -> str:
     settings = "".join(f", {name}={value!r}" for name, value in pieces.settings.items()) if pieces else ""
-    in_pieces = f", lambda fn: {pieces.kind}(fn{settings})" if pieces else ""
+    cutter = IN_PIECES[pieces.kind] if pieces else ""
+    in_pieces = f", lambda run, given: {cutter}(run, given{settings})" if pieces else ""
     comments = [f"# {row}" for note in notes for row in textwrap.wrap(note, WIDTH)]
     load = f"def load(threads=None):\n    return open_export(Path(__file__).parent, threads{in_pieces})\n"
-    code = definitions(["open_export", *([pieces.kind] if pieces else [])])
+    code = definitions(["open_export", cutter])
     return "\n".join([*comments, f'"""A frozen model. To use it:\n\n{USE}\n"""\n', code, "", load])
 
 

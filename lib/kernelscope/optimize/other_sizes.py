@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
+from kernelscope.call.texts import TEXTS, shape_of, texts_of
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
-from kernelscope.engine.dimensions.resizing import Axes, Cut, Resized
+from kernelscope.engine.dimensions.resizing import Axes, Axis, Cut, Resized
 from kernelscope.engine.verdict import FAULTS, Verdict
 from kernelscope.plans.signature import Range
 
@@ -21,6 +22,9 @@ def _is_prime(number: int) -> bool:
 def free_dimensions(finder: Dimensions[Resized]) -> Iterator[Dimension]:
     """Those of the arguments that the call takes at another size, the batch first. No axis is in two."""
     subject = finder.subject
+    if texts := texts_of(subject.call):
+        for dim, size in list(enumerate(shape_of(texts)))[isinstance(subject.call.args[0], str) :]:
+            yield Dimension((Axis(TEXTS, dim),), size, 2 * size)
     for size, axes in finder.axes_by_size().items() if subject.arguments else ():
         taken, free = set[object](), [each for each in finder.among(axes, size) if each.other]
         for dimension in sorted(free, key=lambda each: -len(each.axes)):

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from kernelscope.call.texts import TEXTS, texts_of
 from kernelscope.engine.checking import NO_VALUES, UNREPEATABLE, VACUOUS
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions, inputs
 from kernelscope.engine.dimensions.resizing import Cut, Resized
@@ -102,7 +103,7 @@ class Proofs:
         named_masks = [each for each in inputs(self.subject) if "mask" in each.name.lower()]
         masks = tuple(each.path for each in named_masks if _masks_nothing(each.values))
         values = (each for each in inputs(self.subject) if "mask" not in each.name.lower())
-        paths = tuple(each.path for each in values if each.role != "out")
+        paths = (TEXTS,) if texts_of(self.subject.call) else tuple(each.path for each in values if each.role != "out")
         others = OtherInput(paths, masks=masks), OtherInput(paths), OtherInput(paths, is_moved=False)
         for other in dict.fromkeys(others) if paths else ():
             reference = judge.reference(replace(given, other=other))
@@ -127,7 +128,9 @@ class Proofs:
         """Of the whole observation: outputs, gradients and all that is written."""
         if self.obstacle:
             return Verdict("untested", self.obstacle)
-        for other in filter(None, (OtherInput(), self._second)):
+        # A graph takes keywords by name, and the call may go by their order.
+        second = self._second and replace(self._second, reverses_keywords=changed.is_on_a_runtime)
+        for other in filter(None, (OtherInput(), second)):
             verdict = self._verdict(variant := self._variant(changed, other))
             if (moved := self._judges[variant.is_compiled].output_errors.get(variant)) is not None:
                 self.differences[changed] = max(moved, self.differences.get(changed, 0))
@@ -184,16 +187,23 @@ class Proofs:
                 raise OutOfTime
             return self._at_sizes(changed, cuts)
 
-        series = SizeSeries(verdict, growth, is_unlimited, pieces, is_slow=seconds > SLOW_SECONDS / 10)
+        # Whatever takes texts makes its own batches of them, and cuts them to its model's length.
+        has_no_limit = is_unlimited or bool(texts_of(subject.call))
+        series = SizeSeries(verdict, growth, has_no_limit, pieces, is_slow=seconds > SLOW_SECONDS / 10)
         proof.ranges = series.ranges
         for dimension in self.free_dimensions() if changed.plan else ():
             series.widen(dimension)
             proof.failures = [
-                SizeFailure(f"at size {size:,} in {each.words(subject)}, {self.objection(verdict)}", verdict)
+                SizeFailure(f"at size {size:,} in {self._words(each)}, {self.objection(verdict)}", verdict)
                 for each, size, verdict in series.failures
                 if not (changed.is_compiled and any(name in verdict.detail for name in NEEDS_OTHER_CODE))
             ]
         proof.is_cut_short = False
+
+    def _words(self, dimension: Dimension) -> str:
+        if texts_of(self.subject.call):
+            return "the length of the texts" if dimension.axes[0].dim else "the number of texts"
+        return dimension.words(self.subject)
 
     def objection(self, verdict: Verdict) -> str:
         """In words that follow `faster, but`. Nothing for a pass."""

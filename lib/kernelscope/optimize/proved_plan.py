@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from kernelscope.call.call import Call, name_of
 from kernelscope.call.subject import Subject
+from kernelscope.call.texts import TEXTS
 from kernelscope.call.walk import walk
-from kernelscope.engine.dimensions.resizing import Axes
+from kernelscope.engine.dimensions.resizing import Axes, Axis
 from kernelscope.engine.findings import sentence
 from kernelscope.engine.verdict import Verdict
 from kernelscope.plans.code import code_of
@@ -87,13 +88,16 @@ class Proof:
         signature = Signature.of(call, self.reads, is_compiled=self.changed.is_compiled)
         tensors, sizes = Arguments(self.subject.call).tensors, dict[str, Range]()
         for axes, (low, high) in self.ranges.items():
-            holders = [(self.subject.operands[path].holder, dim) for path, dim in axes]
-            places = [(path, dim) for holder, dim in holders for path in tensors if tensors[path] is holder]
+            places: Sequence[tuple[str, int]] = axes
+            if tensors:
+                holders = [(self.subject.operands[path].holder, dim) for path, dim in axes]
+                places = [(path, dim) for holder, dim in holders for path in tensors if tensors[path] is holder]
             if len({path for path, _ in places}) >= len({path for path, _ in axes}):
                 sizes[name := f"size {len(sizes) + 1}"] = low, high
                 for path, dim in places:
                     signature.shapes[path][dim] = name
-        return replace(signature, sizes=sizes)
+        has_other_texts = (Axis(TEXTS, 1),) in self.ranges
+        return replace(signature, sizes=sizes, texts="" if has_other_texts else signature.texts)
 
     def details(
         self, call: Call, notes: Sequence[str] = (), *, defaults: Mapping[str, Any] = {}, budget: int | None = None

@@ -24,7 +24,7 @@ from kernelscope.measure.memory import is_out_of_memory
 from kernelscope.optimize.mixing import summing_op
 from kernelscope.plans import edits, pieces
 from kernelscope.plans.models import Part, parts_of, pattern_of
-from kernelscope.plans.plan import SPLITTING, Step
+from kernelscope.plans.plan import IN_PIECES, Step
 from kernelscope.profile.changed_call import Bench, Change, Changed
 from kernelscope.quantities import plural
 from kernelscope.results.values import Named
@@ -175,7 +175,7 @@ def _is_list_of_items(argument: Any, dim: int, length: int) -> bool:
     return is_as_long and not all(is_dense(each) and each.shape[dim : dim + 1] == (length,) for each in argument)
 
 
-def _split_along(call: Call, dim: int) -> Split:
+def split_along(call: Call, dim: int) -> Split:
     """One argument may have the same length by chance, so the first alone is tried as well."""
     given = pieces.by_path(call.args, call.kwargs)[0]
     lengths = {path: x.shape[dim] for path, x in given.items() if is_dense(x) and x.ndim > dim}
@@ -208,7 +208,7 @@ def find_batch(subject: Subject, *, of_one: bool = False) -> Split | str:
         return "a training step has no answer for one sample."
     with subject.fresh(exactly=True) as fresh:
         try:
-            return _split_along(fresh.call.map_tensors(_with_a_second_sample) if of_one else fresh.call, 0)
+            return split_along(fresh.call.map_tensors(_with_a_second_sample) if of_one else fresh.call, 0)
         except CannotSplit as reason:
             return str(reason)
 
@@ -218,7 +218,7 @@ def _splits(call: Call) -> Iterator[Split]:
     is_plain = all(is_dense(leaf) or isinstance(leaf, int | float | str | None) for leaf in leaves)  # no cache
     for dim in range(next((leaf.ndim for leaf in leaves if is_dense(leaf)), 0) if is_plain else 0):
         with suppress(CannotSplit):
-            if (split := _split_along(call, dim)).sizes:
+            if (split := split_along(call, dim)).sizes:
                 yield split
 
 
@@ -279,6 +279,6 @@ def why_not_split(examination: Examination, changed: Changed) -> str:
             groups = run(partial(find_groups, subject, Changed(), others)).value or []
             if not any(names.intersection(group.paths) for group in groups):
                 return "its modules cannot be split"
-        elif step.kind in SPLITTING and not isinstance(found := run(partial(find_batch, subject)).value, Split):
+        elif step.kind in IN_PIECES and not isinstance(found := run(partial(find_batch, subject)).value, Split):
             return found or "the call cannot be split"
     return ""

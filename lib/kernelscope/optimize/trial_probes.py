@@ -27,6 +27,10 @@ from kernelscope.profile.changed_call import Bench, Changed
 # A fast call's rough time is the least of this many.
 ROUGH_SAMPLES = 3
 
+# torch's threads spin for some milliseconds after a call. That would slow a call on another runtime that follows it and
+# takes less than this, so each such call is timed after one of its own.
+HINDERED_BELOW_SECONDS = 0.1
+
 _prepare_compiler = cache(toolchain.prepare)
 
 
@@ -100,6 +104,7 @@ def race_changes(
     """Each runner is a set of changes, its time and its thread count. Also, whether the cores were free."""
     names = [str(index) for index in range(len(runners))]
     switches = len({changed.threads or torch.get_num_threads() for changed, _, _ in runners}) > 1
+    switches |= any(changed.is_on_a_runtime and seconds < HINDERED_BELOW_SECONDS for changed, seconds, _ in runners)
     with settled_heap(), Bench(subject) as bench:
         # A new thread count empties oneDNN's cache.
         alternatives = [

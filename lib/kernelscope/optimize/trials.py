@@ -281,10 +281,10 @@ class Trials:
         leader, has_moved = self.leader, self.promote(new)
         for trial in new:
             leader = trial if trial is self.leader else leader
-            trial.leader_after, trial.rough_gain = leader, self._gain(trial)
+            trial.leader_after, trial.rough_gain = leader, self.gain(trial)
         return has_moved
 
-    def _gain(self, trial: Trial) -> float | None:
+    def gain(self, trial: Trial) -> float | None:
         return self.given.seconds / trial.seconds if self.given.cost and trial.cost and trial.seconds else None
 
     def _faster_than(self, leader: Trial, group: Sequence[Trial]) -> list[Trial]:
@@ -377,27 +377,11 @@ class Trials:
             if not self.was_busy or self.runner.allowance.left < 1.5 * (time.perf_counter() - start):
                 return
 
-    def _step(self, trial: Trial) -> dict[str, Any]:
-        before = trial.leader_before or self.given
-        return {
-            "change": trial.name,
-            "parts": [change.name for change in trial.changed.changes],
-            "parts_of_leader": [change.name for change in before.changed.changes],
-            "reason": trial.reason,
-            "gain": trial.rough_gain or self._gain(trial),
-            "passed": trial.is_judged_right,
-            "objection": trial.objection,
-            "difference": self.proofs.differences.get(trial.changed),
-            "leader": (trial.leader_after or before).name,
-        }
-
     def result(self, investigation: str, summary: str, rest: str, untested: list[Untested], **fields: Any) -> Result:
         """With all that the trials left untested. `rest` names the part of the search that an early end leaves out."""
         reason = INTERRUPTED if self.was_interrupted else self.runner.allowance.shortfall()
         early_end = [Untested(rest, reason)] if self.was_interrupted or self.was_cut_short else []
         untested = [*early_end, *self.proofs.untested, *self.untested, *untested]
         summary = f"Interrupted. {summary}" if self.was_interrupted else summary
-        if investigation == "try_changes":  # its rows are ranked, and so have lost the order of the search
-            fields["details"] |= {"history": list(map(self._step, self.tried.values()))}
         result = self.examination.result(investigation, summary, untested=untested, samples=self.samples, **fields)
         return beside_busy_cores(result) if self.was_busy else result

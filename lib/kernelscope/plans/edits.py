@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from kernelscope.plans.clones import Edit, Function, Redirected, can_be_cloned, clone_of
 from kernelscope.plans.graphs import on_runtime
-from kernelscope.plans.pieces import split
+from kernelscope.plans.pieces import sorted_by_length, split
 from kernelscope.plans.steps import compiled, laid_out
 
 # While a thread runs a checkpointed module, no other may draw from the generators that it has noted or set back.
@@ -95,6 +95,10 @@ def modules_on_runtime(model: nn.Module, names: dict[str, list[list[int]]], **ho
 
 def split_modules(model: nn.Module, names: list[str], **how: Any) -> Iterator[Edit]:
     return new_forwards(model, names, lambda clone: split(clone.forward, **how))
+
+
+def sorted_modules(model: nn.Module, names: list[str], **how: Any) -> Iterator[Edit]:
+    return new_forwards(model, names, lambda clone: sorted_by_length(clone.forward, **how))
 
 
 def with_optimizer(optimizer: Any, kind: str) -> Iterator[Edit]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,19 +39,14 @@ def form_of(leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]])
     )
 
 
-def judged_trace(
-    fn: Function,
-    leaves: list[Any],
-    structure: Any,
-    runtime: str,
-    version: str,
-    varying: Sequence[Sequence[int]],
-    precision: str = "float32",
-    kept: Sequence[int] = (),
-    graphs: Iterable[str] | None = None,
-) -> Traced:
-    """It must be one of the `graphs`, unless it is yet to be judged. In int8, the products `kept` are not."""
-    check_version(runtime, version)
+def judged_trace(fn: Function, leaves: list[Any], structure: Any, how: Mapping[str, Any]) -> Traced:
+    """`how` has the `runtime`, its `version`, and the dimensions that are `varying`.
+
+    It may have the `graphs` that were judged, a `precision`, and for int8 the products that are `kept` in float32.
+    """
+    runtime, varying, graphs = how["runtime"], how["varying"], how.get("graphs")
+    precision, kept = how.get("precision", "float32"), how.get("kept", ())
+    check_version(runtime, how["version"])
     form, traced = form_of(leaves, structure, varying), trace_call(fn, leaves, structure, varying, runtime != "torch")
     digest = hashlib.sha256(repr((traced.digest, form, runtime, precision, list(kept))).encode()).hexdigest()[:16]
     if graphs is not None and digest not in graphs:
@@ -73,9 +68,8 @@ def on_runtime(fn: Function, **how: Any) -> Function:
         if len(failures) == MAX_TRACES:
             raise OutsideTheProof(failures[-1])
         try:
-            traced = judged_trace(fn, leaves, structure, **how)
-            precision, threads = how.get("precision", "float32"), torch.get_num_threads()
-            run = open_graph(traced.graph, traced.assumptions, how["runtime"], precision, threads)
+            traced = judged_trace(fn, leaves, structure, how)
+            run = open_graph(traced.graph, traced.assumptions, how, torch.get_num_threads())
         except Exception as error:
             failures.append(f"it does not export: {' '.join(str(error).split())[:200]}")
             raise OutsideTheProof(failures[-1]) from error

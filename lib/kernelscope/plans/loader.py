@@ -1,6 +1,7 @@
 """Opening an export, with NumPy alone. The load.py of each export is cut from this file."""
 
 import collections
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -72,6 +73,12 @@ def tensors_of(value: Any, tree: Tree, path: str) -> Iterator[tuple[str, Any, di
         raise OutsideTheProof(f"{path} must be {in_words(tree)}, and is {given}")
 
 
+@functools.cache
+def name_of_dtype(dtype: Any) -> str:
+    """NumPy takes long to spell one."""
+    return str(dtype).removeprefix("torch.")
+
+
 def checked_tensors(manifest: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors of a call that is inside the proof, in the order in which the graph takes them."""
     given, names = dict(zip(manifest["parameters"], args, strict=False)), list(manifest["arguments"])
@@ -79,7 +86,7 @@ def checked_tensors(manifest: dict[str, Any], args: tuple[Any, ...], kwargs: dic
         raise OutsideTheProof(f"it takes {', '.join(names)}, and was given {', '.join([*given, *kwargs]) or 'nothing'}")
     found, met = list(tensors_of(given | kwargs, ["dict", manifest["arguments"]], "")), dict[str, int]()
     for path, tensor, proved in found:
-        if (dtype := str(tensor.dtype).removeprefix("torch.")) != proved["dtype"]:
+        if (dtype := name_of_dtype(tensor.dtype)) != proved["dtype"]:
             raise OutsideTheProof(f"{path} is of {dtype}, and the proof is for {proved['dtype']}")
         if not has_shape(tensor.shape, proved["shape"], manifest["sizes"], met):
             raise OutsideTheProof(f"{path} has the shape {tuple(tensor.shape)}. {manifest['conditions']}")
@@ -89,30 +96,28 @@ def checked_tensors(manifest: dict[str, Any], args: tuple[Any, ...], kwargs: dic
     return tensors
 
 
-def open_export(folder: Path, threads: int | None, in_pieces: Callable[[Any], Any] | None = None) -> Callable[..., Any]:
-    """`in_pieces` wraps a function of tensors, and makes it run on a part of the batch at a time."""
+def open_export(
+    folder: Path, threads: int | None, pieces: Callable[..., list[Any]] | None = None
+) -> Callable[..., Any]:
+    """`pieces` runs the graph on a part of the batch at a time."""
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    runtime, names, count = manifest["runtime"], list(manifest["arguments"]), manifest["positional"]
-    check_version(runtime, manifest["version"])
+    check_version(manifest["runtime"], manifest["version"])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = threads or manifest["threads"] or cores or 1
-    run = open_graph(str(folder / manifest["graph"]), manifest["assumptions"], runtime, manifest["precision"], threads)
-    arguments = ["dict", manifest["arguments"]]
-
-    def on_a_piece(*args: Any, **kwargs: Any) -> list[Any]:
-        found = tensors_of(dict(zip(names, args, strict=False)) | kwargs, arguments, "")
-        results = map(import_runtime("torch").from_numpy, run([as_array(tensor) for _, tensor, _ in found]))
-        return [next(results) if is_tensor else None for is_tensor in manifest["leaves"]]
+    run = open_graph(str(folder / manifest["graph"]), manifest["assumptions"], manifest, threads)
 
     def run_in_pieces(arrays: list[Any]) -> list[Any]:
-        given = rebuilt(arguments, map(import_runtime("torch").tensor, arrays))
-        args = [given.pop(name) for name in names[:count]]
-        leaves = in_pieces(on_a_piece)(*args, **given)  # type: ignore[misc]
-        return [leaf.numpy() for leaf in leaves if leaf is not None]
+        given = dict(zip(manifest["paths"], arrays, strict=True))
+
+        def on_a_piece(piece: dict[str, Any]) -> list[Any]:
+            results = iter(run(list(map(as_array, (given | piece).values()))))
+            return [next(results) if is_tensor else None for is_tensor in manifest["leaves"]]
+
+        return [leaf for leaf in pieces(on_a_piece, given) if leaf is not None]  # type: ignore[misc]
 
     def exported(*args: Any, **kwargs: Any) -> Any:
         tensors = checked_tensors(manifest, args, kwargs)
-        results = (run_in_pieces if in_pieces else run)([as_array(tensor) for tensor in tensors])
+        results = (run_in_pieces if pieces else run)(list(map(as_array, tensors)))
         if any(hasattr(tensor, "detach") for tensor in tensors):
             results = list(map(import_runtime("torch").from_numpy, results))
         return rebuilt(manifest["outputs"], iter(results))

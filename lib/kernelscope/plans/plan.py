@@ -22,6 +22,7 @@ KINDS: dict[str, Callable[..., Any]] = {
         edits.compiled_model,
         edits.modules_on_runtime,
         edits.split_modules,
+        edits.sorted_modules,
         edits.checkpoint,
         edits.checkpoint_runs,
         edits.with_optimizer,
@@ -43,7 +44,10 @@ KINDS: dict[str, Callable[..., Any]] = {
 
 # These handle each op as it comes, which compiled code does not allow.
 HANDLING_OPS = {"with_own_kernels", "repairing_strides", "with_attention", "flushing_denormals"}
-SPLITTING = {"split", "sorted_by_length", "split_modules"}
+
+# These cut up the whole call. Each has the name of its form for arrays, which an export uses.
+IN_PIECES = {"split": "pieces_in_order", "sorted_by_length": "pieces_by_length"}
+SPLITTING = {*IN_PIECES, "split_modules", "sorted_modules"}
 
 
 class Step:

@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -26,6 +26,7 @@ LARGEST_INTEGER = 2**24
 MAX_FAILURES = 3
 
 RunGraph = Callable[[Sequence[Any]], list[Any]]
+Shapes = Sequence[Sequence[int]]
 
 
 class OutsideTheProof(ValueError):
@@ -80,7 +81,8 @@ def with_a_receipt(model: Any) -> Any:
     return model
 
 
-def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
+def on_openvino(graph: bytes | str, threads: int, precision: str, shapes: Shapes = ()) -> RunGraph:
+    """With `shapes`, it takes inputs of no others."""
     core = import_runtime("openvino").Core()
     settings = {
         # Left to itself, it takes bfloat16 wherever the processor has that.
@@ -91,15 +93,25 @@ def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
     }
     model = core.read_model(graph)
     names = [next(name for name in each.names if name.startswith("input_")) for each in model.inputs]
-    used, model, lock = [int(name.removeprefix("input_")) for name in names], with_a_receipt(model), threading.Lock()
+    used = [int(name.removeprefix("input_")) for name in names]
+    if shapes:
+        model.reshape({name: list(shapes[index]) for name, index in zip(names, used, strict=True)})
+    model, lock = with_a_receipt(model), threading.Lock()
     numbers = itertools.cycle(range(1, 200))  # exact in bfloat16 too
 
     requests = [core.compile_model(model, "CPU", settings).create_infer_request()]
+    buffers: dict[int, Any] = {}  # to fill an input's memory is quicker than to hand over other memory
 
     def infer(arrays: list[Any]) -> list[Any]:
-        number = numpy.array(next(numbers), numpy.float32)
-        *outputs, receipt = requests[-1].infer([*arrays, number], share_inputs=True).to_tuple()
-        if receipt != number:
+        request, number = requests[-1], next(numbers)
+        for index, array in enumerate([*arrays, numpy.array(number, numpy.float32)]):
+            if index not in buffers or buffers[index].shape != array.shape:
+                buffer = numpy.empty(array.shape, array.dtype)
+                request.set_input_tensor(index, import_runtime("openvino").Tensor(buffer, shared_memory=True))
+                buffers[index] = buffer
+            buffers[index][...] = array
+        *outputs, receipt = request.infer().values()
+        if receipt.item() != number:
             raise RuntimeError("it gave no answer")
         return list(outputs)
 
@@ -114,10 +126,17 @@ def on_openvino(graph: bytes | str, threads: int, precision: str) -> RunGraph:
                 return infer([arrays[index] for index in used])
             except RuntimeError:
                 keep_for_good(requests[-1])  # its threads stay broken, and the next model would be given them
+                buffers.clear()
                 requests.append(core.compile_model(model, "CPU", settings).create_infer_request())
                 raise
 
     return run
+
+
+def with_a_fitted_graph(general: RunGraph, fitted: RunGraph, shapes: Shapes) -> RunGraph:
+    """A graph for these shapes alone fuses more ops, and need not work out any size."""
+    wanted = list(map(tuple, shapes))
+    return lambda arrays: (fitted if [array.shape for array in arrays] == wanted else general)(arrays)
 
 
 def on_torchscript(graph: bytes | str) -> RunGraph:
@@ -133,8 +152,9 @@ def on_torchscript(graph: bytes | str) -> RunGraph:
 
 
 def as_array(value: Any) -> Any:
-    """A tensor is copied, since NumPy's view of it would leave it unable to grow."""
-    return numpy.asarray(value.detach().clone().numpy() if hasattr(value, "detach") else value, order="C")
+    """`Tensor.numpy` would leave the tensor unable to grow. A copy by torch would leave its threads on the cores."""
+    values = numpy.from_dlpack(value.detach().resolve_neg()) if hasattr(value, "detach") else value
+    return numpy.asarray(values, order="C")
 
 
 def first_places(tensors: Sequence[Any]) -> list[int]:
@@ -153,12 +173,17 @@ def keep_in_a_fork(run: RunGraph, owner: int) -> None:
         keep_for_good(run)
 
 
-def open_graph(graph: bytes | str, assumptions: Sequence[str], runtime: str, precision: str, threads: int) -> RunGraph:
-    """The graph's last output says which of its `assumptions` hold. Where one does not, there is no answer."""
-    if runtime == "torch":
-        run = on_torchscript(graph)
+def open_graph(graph: bytes | str, assumptions: Sequence[str], how: Mapping[str, Any], threads: int) -> RunGraph:
+    """The graph's last output says which of its `assumptions` hold. Where one does not, there is no answer.
+
+    `how` has the `runtime`, and may have a `precision` and the shapes for which a second graph is `fitted`.
+    """
+    runtime, precision, shapes = how["runtime"], how.get("precision", "float32"), how.get("fitted")
+    if runtime == "openvino":
+        run = on_openvino(graph, threads, precision)
+        run = with_a_fitted_graph(run, on_openvino(graph, threads, precision, shapes), shapes) if shapes else run
     else:
-        run = on_openvino(graph, threads, precision) if runtime == "openvino" else on_onnxruntime(graph, threads)
+        run = on_torchscript(graph) if runtime == "torch" else on_onnxruntime(graph, threads)
 
     def checked(arrays: Sequence[Any]) -> list[Any]:
         # The runtimes do not pass a NaN on as torch does.

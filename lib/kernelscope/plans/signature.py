@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kernelscope.call.call import Call
+from kernelscope.call.fingerprints import digest
 from kernelscope.call.tensors import Parts, is_dense, leaves, parts_of, stride_order
+from kernelscope.call.texts import TEXTS, shape_of, texts_of
 from kernelscope.measure.strides import FORMATS, is_interleaved
 from kernelscope.plans.steps import has_shape
 from kernelscope.plans.surroundings import Surroundings, describe, is_flag
@@ -47,6 +49,9 @@ class Arguments:
         self.tensors: dict[str, Tensor] = {}
         self.held: dict[str, Any] = {}  # functions, models and optimizers
         given = [(f"args[{index}]", value) for index, value in enumerate(call.args)]
+        self.texts = texts_of(call)
+        if self.texts:
+            self.facts[TEXTS] = "a text" if isinstance(given.pop(0)[1], str) else "a list of texts"
         for name, argument in (*given, *((f"kwargs[{key!r}]", value) for key, value in call.kwargs.items())):
             for path, value, is_leaf in leaves(argument, name, _parts):
                 if is_dense(value) and not is_flag(value):
@@ -59,6 +64,8 @@ class Arguments:
                     self.facts[path] = describe(value)
                     if is_leaf and (callable(value) or parts_of(value)):
                         self.held[path] = value
+        self.shapes = {path: tuple(tensor.shape) for path, tensor in self.tensors.items()}
+        self.shapes |= {TEXTS: shape_of(self.texts)} if self.texts else {}
 
 
 def roots_of(call: Call, held: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,6 +129,7 @@ class Signature:
     names: list[str] | None = None
     changing: list[str] = field(default_factory=list)
     versions: str = ""
+    texts: str = ""
 
     @classmethod
     def of(cls, call: Call, reads: Reads = Reads(), *, is_compiled: bool = False) -> Self:
@@ -130,13 +138,14 @@ class Signature:
         return cls(
             positional=len(call.args),
             arguments=given.facts,
-            shapes={path: list(tensor.shape) for path, tensor in given.tensors.items()},
+            shapes={path: list(shape) for path, shape in given.shapes.items()},
             sizes={},
             modes=modes(),
             surroundings=Surroundings(roots_of(call, given.held), reads.names, reads.changing).facts,
             names=None if reads.names is None else sorted(reads.names),
             changing=sorted(reads.changing),
             versions=versions(is_compiled=is_compiled),
+            texts=digest(given.texts) if given.texts else "",
         )
 
     def why_not(self, given: Arguments) -> str:
@@ -144,22 +153,31 @@ class Signature:
         for now, proved in ((modes(), self.modes), (given.facts, self.arguments)):
             if key := first_difference(now, proved):
                 return f"{key} is {now.get(key, 'missing')}, and was {proved.get(key, 'not given')} in the proof"
+        if self.texts and self.texts != digest(given.texts):
+            return "the proof is for the example's texts alone"
         met: dict[str, int] = {}
-        for path, tensor in given.tensors.items():
-            if not has_shape(tensor.shape, self.shapes[path], self.sizes, met):
-                return f"{path} has the shape {tuple(tensor.shape)}, and the proof is for {self.shape_in_words(path)}"
+        for path, shape in given.shapes.items():
+            if not has_shape(shape, self.shapes[path], self.sizes, met):
+                return f"{path} has the shape {shape}, and the proof is for {self.shape_in_words(path)}"
         return ""
+
+    def _sizes_in_words(self, path: str) -> list[str]:
+        sizes = [self.sizes[size] if isinstance(size, str) else (size, size) for size in self.shapes[path]]
+        return [f"{low}" if low == high else f"{low} to {high}" if high else f"{low} or more" for low, high in sizes]
 
     def shape_in_words(self, path: str) -> str:
         """`(1 to 17, 3, 2 or more)`."""
-        sizes = [self.sizes[size] if isinstance(size, str) else (size, size) for size in self.shapes[path]]
-        words = [f"{low}" if low == high else f"{low} to {high}" if high else f"{low} or more" for low, high in sizes]
+        words = self._sizes_in_words(path)
         return f"({', '.join(words)}{',' * (len(words) == 1)})"
 
     def sentence(self, call: Call) -> str:
         names = dict(zip((f"args[{index}]" for index in range(len(call.args))), call.argument_names(), strict=True))
         names |= {f"kwargs[{name!r}]": name for name in call.kwargs}
         shapes = [f"{names.get(path, path)} of shape {self.shape_in_words(path)}" for path in self.shapes]
+        if texts_of(call):
+            count, length = self._sizes_in_words(TEXTS)
+            which = "a text" if isinstance(call.args[0], str) else f"{count} texts, the longest"
+            shapes = ["the example's texts alone" if self.texts else f"{which} of {length} characters"]
         return (
             f"It was proved for {join_words([*shapes[:MAX_SHAPES_NAMED], 'gradients ' + self.modes['the grad mode']])}."
         )

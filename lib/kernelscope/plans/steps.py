@@ -254,6 +254,22 @@ def digest_of(graph: Any) -> str:
     return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(facts)).encode()).hexdigest()[:16]
 
 
+def inductor_settings() -> dict[str, Any]:
+    """Ops that take indices keep torch's own kernels, which raise for one out of range. Inductor's end the process."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class KeepIndexing(CustomGraphPass):
+        def __call__(self, graph: Any) -> None:
+            for node in graph.nodes:
+                if re.match(r"aten\.(embedding|gather|index|index_put|scatter\w*)\.", str(node.target)):
+                    node.meta["should_fallback"] = True
+
+        def uuid(self) -> str:
+            return "keep indexing"
+
+    return {"fallback_random": True, "post_grad_custom_post_pass": KeepIndexing()}
+
+
 def compiled(
     fn: Function, dynamic: bool = False, freezing: bool = False, graphs: Iterable[str] | None = None
 ) -> Function:
@@ -276,7 +292,7 @@ def compiled(
         if graphs is not None and digest_of(graph) not in graphs:
             return eagerly
         COMPILED_GRAPHS.add(digest_of(graph))
-        return compile_fx.compile_fx(graph, inputs, config_patches={"fallback_random": True})
+        return compile_fx.compile_fx(graph, inputs, config_patches=inductor_settings())
 
     def inner(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)

@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 from kernelscope.call.call import name_of
 from kernelscope.call.fingerprints import digest
 from kernelscope.call.tensors import attributes, is_dense
-from kernelscope.call.transformers import PROVENANCE, is_idle_hook
+from kernelscope.call.transformers import PROVENANCE, idle_counters, is_idle_hook
 from kernelscope.call.walk import globals_used, is_installed, is_opaque, is_the_users
 from kernelscope.plans.clones import MAX_ITEMS, codes_in, is_of_the_system
 
@@ -96,6 +96,8 @@ class Table:
         source = self.source() if isinstance(self.source, partial) else self.source
         if isinstance(source, CellType):
             return [] if source == CellType() else [(self.name.partition(" ")[0], source.cell_contents)]
+        if isinstance(source, Mapping) and not isinstance(source, dict):
+            source = dict(source)
         if not isinstance(source, dict):
             is_data = len(source) > (MAX_ITEMS if source and callable(source[0]) else MAX_LISTED)
             return [("length", len(source))] if is_data else list(enumerate(source))
@@ -207,9 +209,11 @@ class Surroundings:
         elif isinstance(value, nn.Module) or not (is_opaque(value) or is_of_the_system(type(value).__module__)):
             has_slots = bool(getattr(type(value), "__slots__", ())) or not hasattr(value, "__dict__")
             source = partial(attributes, value) if has_slots else vars(value)
+            if counters := idle_counters(value):
+                self.changing = {*self.changing, *(f"{name}.{counter}" for counter in counters)}
             self._add(name, source, keys=self._names, prefix=f"{name}.")
             self._waiting += [(kind.__name__, kind) for kind in value.__class__.__mro__]
-        if type(value).__module__.startswith("kernelscope") and hasattr(value, "__wrapped__"):  # another plan
+        if str(type(value).__module__).startswith("kernelscope") and hasattr(value, "__wrapped__"):  # another plan
             self._waiting.append((name, value.__wrapped__))
 
     def _function(self, function: FunctionType) -> None:

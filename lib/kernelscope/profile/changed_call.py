@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from kernelscope.call import texts
 from kernelscope.call.call import Call
 from kernelscope.call.dispatch import recompiling_freely
 from kernelscope.call.sites import from_the_top
@@ -100,6 +101,16 @@ class OtherInput:
     cut: Cut = WHOLE
     smaller: tuple[Cut, ...] = ()  # they come before the cut
     masks: tuple[str, ...] = ()  # they hold one value throughout, and get the other here and there
+    reverses_keywords: bool = False
+
+    def of_the_call(self, call: Call) -> Call:
+        """All that is no tensor."""
+        if own := texts.texts_of(call):
+            own = texts.reworded(own) if self.paths else own
+            for cut in (*self.smaller, self.cut):
+                own = texts.resized(own, cut.axes[0].dim, cut.size) if cut.axes else own
+            call = texts.with_texts(call, own)
+        return Call(call.fn, call.args, dict(reversed(call.kwargs.items()))) if self.reverses_keywords else call
 
     def of(self, ref: Ref, values: Tensor) -> Tensor:
         if ref.kind == "tensor" and ref.path in self.paths and 0 not in values.stride():
@@ -208,6 +219,7 @@ class Changed(Variant):
         return frozenset(COMPILED_GRAPHS)
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
+        call = self.other.of_the_call(call)
         if self.plan:
             call = Call(_planned(subject, self.plan, call), call.args, call.kwargs)
         if self.padded:

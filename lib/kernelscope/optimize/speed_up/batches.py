@@ -7,15 +7,20 @@ from itertools import combinations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from kernelscope.call.call import Call, signature
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
+from kernelscope.call.texts import texts_of
 from kernelscope.call.transformers import MASK
 from kernelscope.engine.dimensions.padding import markers
 from kernelscope.engine.examination import Examination
-from kernelscope.optimize.splits import BATCH, CannotSplit, Split, find_batch, output_dims
-from kernelscope.plans import pieces
+from kernelscope.optimize.speed_up.module_calls import watch_calls
+from kernelscope.optimize.splits import BATCH, CannotSplit, Split, find_batch, output_dims, split_along
+from kernelscope.plans import edits, pieces
+from kernelscope.plans.models import Part, parts_of
 from kernelscope.plans.plan import Step
 from kernelscope.profile.changed_call import Change, PaddedOutputs
 from kernelscope.results.result import Result
@@ -72,12 +77,47 @@ def _why_not_safe(check: Result) -> str:
     return "" if passed and check.decided else "check_batch could not show that the padding changes nothing."
 
 
+def _padding_share(mask: Tensor) -> float:
+    return float(((mask != 0).flip(1).cumsum(1) == 0).float().mean())
+
+
+def _sorted_module(part: Part, call: Call) -> list[Change]:
+    mask = call.kwargs.get(MASK)
+    if not isinstance(mask, Tensor) or any(each.shape[:2] != mask.shape for each in call.tensors()):
+        raise CannotSplit("its tensors are not all of the mask's shape.")
+    split = split_along(call, 0)
+    if _padding_share(mask) < MIN_PADDING_SHARE or any(split.outputs):
+        return []
+    outputs = [1 if each is not None and each.shape[:2] == mask.shape else None for each in pytree.tree_leaves(call())]
+    how = {"mask": f"kwargs[{MASK!r}]", "inputs": {path: 1 for path, _ in split.inputs}, "outputs": outputs}
+    step = partial(Step, edits.sorted_modules, model=part.model, names=[part.path], **how)
+    return [
+        Change(f"batches of {size:,} sorted by length in {part.name}", BATCH, (step(size=size),))
+        for size in split.sizes[:MAX_SIZES]
+    ]
+
+
+def _sorted_inside(subject: Subject) -> list[Change]:
+    """For the outermost module that is given tokens with their mask. The call must hide what it gives for the padding.
+
+    Labels alone would hide a difference too, so the call must return floats.
+    """
+    parts = [part for part in parts_of(subject.reached) if MASK in getattr(signature(part.module), "parameters", ())]
+    calls = watch_calls(subject, [], parts)
+    with subject.fresh(exactly=True) as fresh, torch.no_grad():
+        answers = pytree.tree_leaves(fresh.call())
+        has_floats = any(isinstance(each, float) or "float" in str(getattr(each, "dtype", "")) for each in answers)
+        for part in parts:
+            if has_floats and (first := calls[part].first):
+                with suppress(CannotSplit):
+                    return _sorted_module(part, Call(part.module.forward, *pytree.tree_unflatten(*first)))
+    return []
+
+
 def _sorted_changes(
     examination: Examination, split: Split, mask: Operand, check: Callable[[], Result]
 ) -> list[Change] | str:
-    is_real = mask.values != 0
-    share = float((is_real.flip(1).cumsum(1) == 0).float().mean())
-    if share < MIN_PADDING_SHARE:
+    if (share := _padding_share(mask.values)) < MIN_PADDING_SHARE:
         return f"only {share:.0%} of the batch is padding at the end of a sample."
     if dict(split.inputs).get(mask.path) != 0 or any(split.outputs):
         return "the mask or an output does not have the batch as its first dimension."
@@ -99,6 +139,9 @@ def batch_changes(examination: Examination, check: Callable[[], Result]) -> tupl
     """Also, why those that are left out are. `check` gives the result of `check_batch`."""
     smaller, by_length = "a smaller batch", "sorting by length and trimming the padding"
     subject = examination.subject
+    if texts_of(subject.call):
+        inside = examination.runner.run(partial(_sorted_inside, subject), runs=8, confirm=False).value or []
+        return inside, {} if inside else {by_length: f"no module gets a padded batch of the texts, with its {MASK}."}
     outcome = examination.runner.run(partial(find_batch, subject), runs=5, confirm=False)
     if not isinstance(split := outcome.value or outcome.message, Split):
         return [], {f"{smaller}, or {by_length}": split}

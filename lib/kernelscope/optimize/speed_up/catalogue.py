@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch.optim import Optimizer
 
+from kernelscope.call.texts import texts_of
 from kernelscope.call.transformers import ATTENTION_SETTING
 from kernelscope.engine.examination import Examination
 from kernelscope.measure import machine
@@ -62,6 +63,7 @@ class Catalogue:
         self.examination, self.recording, self.cost = examination, recording, cost
         self.subject = subject = examination.subject
         self.named, behavior = named_in(subject.reached), subject.behavior
+        self.takes_texts = bool(texts_of(subject.call))
         self.not_tried: dict[str, str] = {}
         self._axes: list[tuple[float, KnobChoices]] = []
         probe = partial(find_structure, subject)
@@ -132,7 +134,8 @@ class Catalogue:
             self.not_tried["flushing denormals"] = "this build of torch cannot set it on every thread."
 
     def _batches(self, check_batch: Callable[[], Result]) -> None:
-        if self.cost.peak_bytes < CACHE_BYTES and not any("mask" in each.name for each in self.subject.arguments):
+        may_be_padded = self.takes_texts or any("mask" in each.name for each in self.subject.arguments)
+        if self.cost.peak_bytes < CACHE_BYTES and not may_be_padded:
             self.not_tried["a smaller batch"] = "the call's tensors already fit in the cache."
             return
         changes, reasons = batch_changes(self.examination, check_batch)
@@ -227,11 +230,11 @@ class Catalogue:
 
     @property
     def repeated_model(self) -> tuple[Named, int] | None:
-        """A model that is best compiled by itself, without the loop or the training step around it, and its calls."""
+        """A model that is best compiled without the loop, training step or tokenizer around it, and its calls."""
         if len(self.structure.calls) != 1:
             return None
         ((model, calls),) = self.structure.calls.items()
-        return (model, calls) if calls > 1 or self.subject.behavior.accumulates else None
+        return (model, calls) if calls > 1 or self.subject.behavior.accumulates or self.takes_texts else None
 
     def compilers(self, *, has_many_sizes: bool) -> list[Change]:
         """The likelier to win comes first."""
@@ -239,7 +242,8 @@ class Catalogue:
             self.not_tried["torch.compile"] = reason
             return []
         model, calls = self.repeated_model or (None, 1)
-        settings = {**({"model": model} if model else {}), **({"dynamic": True} if has_many_sizes or calls > 1 else {})}
+        is_dynamic = has_many_sizes or calls > 1 or self.takes_texts
+        settings = {**({"model": model} if model else {}), **({"dynamic": True} if is_dynamic else {})}
         step = partial(Step, edits.compiled_model if model else steps.compiled, **settings)
         plain = Change("torch.compile", COMPILER, (step(), *self.inference))
         if not self.subject.with_role("parameter"):

@@ -108,6 +108,21 @@ class Ranking:
             "lossy": trial.changed.is_lossy,
         }
 
+    def _step(self, trial: Trial) -> dict[str, Any]:
+        """The rows are ranked, and so have lost the order of the search."""
+        before = trial.leader_before or self.trials.given
+        return {
+            "change": trial.name,
+            "parts": [change.name for change in trial.changed.changes],
+            "parts_of_leader": [change.name for change in before.changed.changes],
+            "reason": trial.reason,
+            "gain": trial.rough_gain or self.trials.gain(trial),
+            "passed": trial.is_judged_right,
+            "objection": trial.objection,
+            "difference": self.trials.proofs.differences.get(trial.changed),
+            "leader": (trial.leader_after or before).name,
+        }
+
     def _gain(self, trial: Trial) -> str:
         assert trial.ratio
         return f"{trial.ratio.against()} with {trial.name}"
@@ -245,6 +260,7 @@ class Ranking:
                 "seconds": trials.given.seconds if trials.given.cost else None,
                 "threads": torch.get_num_threads(),
                 **plan,
+                "history": list(map(self._step, trials.tried.values())),
                 "not_tried": self.not_tried,
                 "shares": dict(list(self.recording.shares.items())[:MAX_SHARES]),
             },

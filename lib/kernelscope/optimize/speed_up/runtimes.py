@@ -1,10 +1,8 @@
 """Changes that run the call, or its largest modules that export, on ONNX Runtime or OpenVINO."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import cached_property, partial
 from importlib import metadata
 from typing import Any
@@ -14,19 +12,19 @@ from torch import Tensor, nn
 
 from kernelscope.call.subject import Subject
 from kernelscope.call.transformers import is_idle_hook
-from kernelscope.engine.dimensions.resizing import WHOLE, Cut
-from kernelscope.engine.variant import Ref
+from kernelscope.engine.dimensions.resizing import Cut
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure.devices import is_gpu
 from kernelscope.optimize.speed_up.catalogue import COMPILER, USES_GRADIENTS, Catalogue
+from kernelscope.optimize.speed_up.module_calls import Varying, watch_calls
 from kernelscope.optimize.trials import Trials
 from kernelscope.plans import edits, graphs
 from kernelscope.plans.int8 import most_harmed_first
-from kernelscope.plans.models import Part, parts_of
+from kernelscope.plans.models import parts_of
 from kernelscope.plans.plan import Step
 from kernelscope.plans.runtimes import RUNTIMES, OutsideTheProof, as_array
-from kernelscope.plans.tracing import flattened, is_graph_value, trace_call
-from kernelscope.profile.changed_call import Change, OtherInput
+from kernelscope.plans.tracing import flattened, trace_call
+from kernelscope.profile.changed_call import Change
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
 from kernelscope.results.values import Named
 from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
@@ -51,8 +49,8 @@ MAX_REPEATS = 2
 # To import the exporter and a runtime, and to trace and load each op and each byte of the weights.
 START_SECONDS, OP_SECONDS, BYTE_SECONDS = 2, 0.005, 2e-8
 
-# For each tensor among the arguments, the dimensions that may vary.
-Varying = list[list[int]]
+# To work out sizes takes OpenVINO about 0.4 ms a call. A call this quick gets a second graph for its own sizes.
+FITTED_BELOW_SECONDS = 0.05
 
 
 def chosen_runtimes() -> list[str]:
@@ -81,48 +79,8 @@ def _weight_bytes(module: nn.Module) -> int:
     return sum(weight.nbytes for weight in module.parameters())
 
 
-@dataclass
-class _Calls:
-    """Of the function or of one module: the first one's arguments, and the shapes of the tensors in each."""
-
-    first: tuple[list[Any], Any] | None = None
-    shapes: list[list[torch.Size]] = field(default_factory=list)
-    is_plain: bool = True  # whether all had the same kinds of argument, and only such as a graph takes
-
-    def note(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        leaves, structure = flattened(args, kwargs)
-        self.first = self.first or (leaves, structure)
-        self.shapes.append([leaf.shape for leaf in leaves if isinstance(leaf, Tensor)])
-        is_alike = structure == self.first[1] and [*map(len, self.shapes[-1])] == [*map(len, self.shapes[0])]
-        self.is_plain &= is_alike and bool(self.shapes[-1]) and all(map(is_graph_value, leaves))
-
-    @property
-    def varying(self) -> Varying | None:
-        if not (self.first and self.is_plain):
-            return None
-        of_each_tensor = zip(*self.shapes, strict=True)
-        return [
-            [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len({*sizes}) > 1]
-            for shapes in of_each_tensor
-        ]
-
-
-def _watch_calls(subject: Subject, cuts: Sequence[Cut], parts: Sequence[Part]) -> dict[Part | None, _Calls]:
-    """On the example, and with each cut made. None stands for the function."""
-    calls = defaultdict[Part | None, _Calls](_Calls)
-    for other in (OtherInput(cut=cut) for cut in (WHOLE, *cuts)):
-        memory = {each.path: other.of(Ref("tensor", each.path), each.values).clone() for each in subject.arguments}
-        with subject.fresh(memory, exactly=True) as fresh, ExitStack() as hooks, torch.no_grad():
-            calls[None].note(None, fresh.call.args, fresh.call.kwargs)
-            for part in parts:
-                hooks.enter_context(part.module.register_forward_pre_hook(calls[part].note, with_kwargs=True))
-            if parts:
-                fresh.call()
-    return calls
-
-
 def _of_the_function(subject: Subject, cuts: Sequence[Cut]) -> Varying | None:
-    return _watch_calls(subject, cuts, [])[None].varying
+    return watch_calls(subject, cuts, [])[None].varying
 
 
 def _products_by_harm(varying: Varying, subject: Subject, cuts: Sequence[Cut]) -> list[int]:
@@ -136,7 +94,7 @@ def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, d
     least = MIN_WEIGHT_SHARE * _all_weight_bytes(subject)
     parts = [part for part in parts_of(subject.reached) if _weight_bytes(part.module) >= least]
     parts = [part for part in parts if not (_has_hooks(part.module) or isinstance(part.module, nn.Embedding))]
-    calls, found, taken = _watch_calls(subject, cuts, parts), dict[Named, dict[str, Varying]](), list[nn.Module]()
+    calls, found, taken = watch_calls(subject, cuts, parts), dict[Named, dict[str, Varying]](), list[nn.Module]()
     for part in sorted(parts, key=lambda part: -_weight_bytes(part.module)):  # so each comes before its own parts
         first, varying = calls[part].first, calls[part].varying
         is_inside = any(part.module is inner for module in taken for inner in module.modules())
@@ -157,6 +115,14 @@ def _found(trials: Trials, probe: Callable[[Subject, Sequence[Cut]], Any], secon
 def varying_of_the_call(trials: Trials) -> Varying | None:
     """None if a graph cannot take its arguments."""
     return _found(trials, _of_the_function)  # type: ignore[no-any-return]
+
+
+def step_on(runtime: str, trials: Trials, varying: Varying, **how: Any) -> Step:
+    """For the whole call. `how` has the `precision`, and the products that are `kept`."""
+    call = trials.subject.call
+    if runtime == "openvino" and any(varying) and trials.given.seconds < FITTED_BELOW_SECONDS:
+        how["fitted"] = [list(leaf.shape) for leaf in flattened(call.args, call.kwargs)[0] if isinstance(leaf, Tensor)]
+    return Step(graphs.on_runtime, runtime=runtime, version=installed_version(runtime), varying=varying, **how)
 
 
 def _all_weight_bytes(subject: Subject) -> int:
@@ -191,11 +157,20 @@ class Runtimes:
                 missing = f"it is not installed. Run: pip install onnx {runtime}"
                 catalogue.not_tried[RUNTIMES[runtime]] = reason or missing
 
+    @property
+    def _has_gradients_on(self) -> bool:
+        return torch.is_grad_enabled() and not self.catalogue.inference
+
+    @property
+    def _turns_gradients_off(self) -> bool:
+        """Inside the call, as a pipeline does."""
+        return not self.catalogue.makes_a_graph and any(w.requires_grad for w in self.subject.with_role("parameter"))
+
     def _why_not(self) -> str:
         catalogue = self.catalogue
         if not catalogue.may_copy_weights:
             return USES_GRADIENTS
-        if torch.is_grad_enabled() and not catalogue.inference:
+        if self._has_gradients_on and not self._turns_gradients_off:
             return "gradients are on. Wrap the call in torch.no_grad()."
         if catalogue.cost.seconds < MIN_SECONDS:
             return f"a call takes only {format_seconds(catalogue.cost.seconds)}."
@@ -216,7 +191,7 @@ class Runtimes:
             _has_hooks(nn.Sequential(each)) for each in self.catalogue.named.values() if isinstance(each, nn.Module)
         )
         is_possible = not (has_hooks or self.subject.behavior.keeps_state) and self._repeats <= MAX_REPEATS
-        return varying_of_the_call(self.trials) if is_possible else None
+        return varying_of_the_call(self.trials) if is_possible and not self._has_gradients_on else None
 
     @cached_property
     def _modules(self) -> dict[Named, dict[str, Varying]]:
@@ -228,9 +203,8 @@ class Runtimes:
         is_lossy = precision != "float32"
         name, inference = RUNTIMES[runtime] + f" in {precision}" * is_lossy, self.catalogue.inference
         if self._whole:
-            yield Change(
-                name, COMPILER, (Step(graphs.on_runtime, varying=self._whole, **how), *inference), is_lossy=is_lossy
-            )
+            step = step_on(runtime, self.trials, self._whole, precision=precision)
+            yield Change(name, COMPILER, (step, *inference), is_lossy=is_lossy)
         if not self._modules:
             self.catalogue.not_tried[f"{name} for single modules"] = (
                 "no large one takes and returns only tensors, and exports."
@@ -250,7 +224,8 @@ class Runtimes:
 
     def in_int8(self, kept: int) -> Change:
         """With that many products left in float32."""
-        how = {"version": self.versions["onnxruntime"], "precision": "int8", "kept": sorted(self.products[:kept])}
-        step = Step(graphs.on_runtime, runtime="onnxruntime", varying=self._whole, **how)
+        step = step_on(
+            "onnxruntime", self.trials, self._whole or [], precision="int8", kept=sorted(self.products[:kept])
+        )
         name = "ONNX Runtime in int8" + f" but for {kept} of {len(self.products)} products" * bool(kept)
         return Change(name, COMPILER, (step, *self.catalogue.inference), is_lossy=True)

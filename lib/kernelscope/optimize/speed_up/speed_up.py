@@ -142,6 +142,8 @@ class _SpeedUp:
         for runtime in runtimes.versions:
             self._try_runtime(runtimes, runtime, in_torch)
         self._compile(catalogue, in_torch)
+        if THREADS in self.leader.changed.groups:
+            self._fall_back_if_busy()
         exact = self.leader
         base = in_torch if lossy and exact.changed.is_on_a_runtime else exact  # autocast does not reach into a runtime
         further = [self._with(change, base) for change in catalogue.lossy()]
@@ -197,7 +199,7 @@ class _SpeedUp:
         was_cut_short, trials.was_cut_short = trials.was_cut_short, False
         had_time = trials.has_time(needed)
         if had_time and (proposal := changed()):
-            trials.advance([proposal], "on top of the best so far")
+            trials.advance([proposal], "it is slow to set up, so it comes after the quick changes")
         if trials.was_cut_short or not had_time:
             more = HARDER * needed if had_time else needed + trials.reserve
             trials.untested.append(Untested(name, trials.runner.allowance.shortfall(more)))
@@ -244,7 +246,7 @@ class _SpeedUp:
     def _confirm(self, exact: Trial) -> None:
         """The winner races alone, so that it gets all the rounds. Then as many of the losers as take little time."""
         trials = self.trials
-        if THREADS in self.leader.changed.groups:
+        if THREADS in self.leader.changed.groups and self.leader is not exact:
             self._fall_back_if_busy()
         winner = self.leader
         if winner is not trials.given:
