@@ -12,11 +12,10 @@ import torch
 from kernelscope.api.verdict import Announce, ChosenChecks, WhenSlow, concluded
 from kernelscope.call.call import Call, as_call, name_of
 from kernelscope.call.cases import Case, as_case
-from kernelscope.call.subject import FailsAsGiven
 from kernelscope.checks.layouts.check import LayoutsCheck
 from kernelscope.checks.registry import CHECKS, Names
 from kernelscope.engine import checking
-from kernelscope.engine.examination import Examination, allowance_of, examine
+from kernelscope.engine.examination import Examination, allowance_of, examine, examine_working_call
 from kernelscope.errors import UsageError
 from kernelscope.profile.layouts.layout_costs import with_costs
 from kernelscope.results.result import Result
@@ -176,14 +175,9 @@ def function_of(check_name: str) -> Callable[..., Result]:
     ) -> Result:
         signature.bind(fn, args, **options)
         call, parsed = check.with_options(as_call(fn, args, kwargs), **options)
-
-        def work(examination: Examination) -> list[Result]:
-            if error := examination.subject.behavior.error:
-                raise FailsAsGiven(error)
-            return [checking.run(check, examination, **parsed)]
-
+        work = partial(checking.run, check, **parsed)
         name, allowance = name or name_of(call.fn), allowance_of(max_seconds)
-        return examine(call, name, allowance, work, investigation=function.__name__, by_name=True)[0]
+        return examine_working_call(call, name, allowance, work, investigation=function.__name__, by_name=True)
 
     *of_the_call, seconds, name, _ = inspect.signature(function).parameters.values()
     _, *options = inspect.signature(check.with_options).parameters.values()

@@ -36,6 +36,16 @@ class Call:
     def with_keywords(self, **keywords: Any) -> "Call":
         return Call(self.fn, self.args, self.kwargs | keywords)
 
+    def with_values(self, values: Mapping[int | str, Any]) -> "Call":
+        """The same call with other values for arguments that it has, each known by its position or its keyword."""
+        args = tuple(values.get(position, value) for position, value in enumerate(self.args))
+        return Call(self.fn, args, {name: values.get(name, value) for name, value in self.kwargs.items()})
+
+    def seeded(self, seed: int) -> Any:
+        """Make the call with torch's generators at this seed."""
+        torch.manual_seed(seed)
+        return self()
+
     def elements(self) -> int:
         """In all its tensors, or else the characters in its texts, and at least 1."""
         texts = (leaf for leaf in pytree.tree_leaves(self.args) if isinstance(leaf, str))

@@ -140,11 +140,6 @@ class Subject:
         """With a GradScaler, which expects gradients to overflow now and then, and skips that step."""
         return any("non_finite_check" in name for name in self.behavior.op_names)
 
-    @property
-    def is_in_eval_mode(self) -> bool:
-        modules = [node.value for node in self.reached.of_type(nn.Module)]
-        return bool(modules) and not any(module.training for module in modules)
-
     @cached_property
     def paths(self) -> frozenset[str]:
         return frozenset(self.operands)

@@ -81,7 +81,7 @@ def side_of(name: str) -> str:
 
 
 def pad_token(reached: Reached) -> int:
-    modules = [node.value for node in reached.of_type(nn.Module)]
+    modules = reached.modules
     configs = [getattr(module, "config", None) for module in modules if takes_a_batch(module)]
     tokens = [getattr(config, "pad_token_id", None) for config in configs]
     tokens += [module.padding_idx for module in modules if isinstance(module, nn.Embedding)]

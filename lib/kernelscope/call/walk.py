@@ -8,7 +8,7 @@ import site
 import sys
 import sysconfig
 from collections import OrderedDict, UserDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -96,6 +96,18 @@ class Reached:
     def of_type(self, kind: Any) -> list[Node]:
         return [node for node in self.nodes.values() if isinstance(node.value, kind)]
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [node.value for node in self.of_type(nn.Module)]
+
+    @property
+    def named_modules(self) -> dict[str, nn.Module]:
+        return {node.name: node.value for node in self.of_type(nn.Module)}
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        return {bool(module.training) for module in self.modules} == {False}
+
     def leading_to(self, ids: Iterable[int]) -> set[int]:
         """The ids of all that hold one of these, at any depth."""
         found, waiting = set[int](), list(ids)
@@ -117,6 +129,11 @@ class Reached:
     def has_compiled_code(self) -> bool:
         wrappers = [vars(node.value) for node in self.of_type(FunctionType)]
         return any("_torchdynamo_orig_callable" in each and "_torchdynamo_disable" not in each for each in wrappers)
+
+
+def outermost(modules: Collection[str]) -> list[str]:
+    """The names of those that lie in none of the others."""
+    return [name for name in modules if not any(name.startswith(f"{other}.") for other in modules)]
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:

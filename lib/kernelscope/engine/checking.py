@@ -136,6 +136,10 @@ class Checking(Generic[V]):
             **data,
         )
 
+    def note(self, kind: str, summary: str, advice: str, when: When = When.REMARK, **data: Any) -> Fault:
+        """A fault of the call as a whole, with no op for a cause."""
+        return findings.fault_at(self.name, self.examination.name, kind, when, None, summary, advice, **data)
+
     def harness(self, tried: Tried[V], gradients: bool) -> Harness | None:
         """How a script runs the ops at fault in this variant and in its reference."""
         ours, theirs = tried.variant.plain(), tried.variant.reference().plain()
@@ -175,7 +179,8 @@ class Checking(Generic[V]):
     def is_large_inference(self) -> bool:
         """Then backward passes would take more time and memory than all else, and the user may never need them."""
         subject = self.subject
-        return (subject.is_large or is_heavy(subject)) and subject.is_in_eval_mode and not self.examination.by_name
+        is_inference = subject.reached.is_in_eval_mode and not self.examination.by_name
+        return (subject.is_large or is_heavy(subject)) and is_inference
 
     def is_common(self, variant: V) -> bool:
         """Whether people meet it without meaning to."""
@@ -226,8 +231,7 @@ class Checking(Generic[V]):
         return variant.name
 
     def row(self, tried: Tried[V]) -> dict[str, Any]:
-        verdict = tried.verdict
-        first = verdict.differences[0] if verdict.differences else None
+        verdict, first = tried.verdict, tried.verdict.first
         return {
             "variant": tried.variant.name,
             "status": verdict.status,
@@ -306,7 +310,7 @@ class Checking(Generic[V]):
         return bool(known.reads_a_clock)
 
     def _enter_values(self, main: Reference[V]) -> None:
-        seen, has_agreed = main.seen, any(each.verdict.status == "ok" for each in self.search.tried)
+        seen, has_agreed = main.seen, bool(self.search.agreed)
         faulty = (each.verdict for each in self.search.tried if each.verdict.status in OF_VALUES)
         differing = {difference.ref: verdict for verdict in faulty for difference in verdict.differences}
         for path, kind in seen.unknown.items():

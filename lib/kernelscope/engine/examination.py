@@ -13,6 +13,7 @@ import torch
 
 from kernelscope.call.call import Call, Sides
 from kernelscope.call.subject import FailsAsGiven, Outline, Subject, WroteToBorrowed
+from kernelscope.call.tensors import dtype_name
 from kernelscope.engine.observation import Observation
 from kernelscope.engine.observe import Options, forms
 from kernelscope.engine.sent_call import missing_op
@@ -98,8 +99,10 @@ class Examination:
 
 def _inputs(subject: Subject) -> str:
     """`x (2, 3) float32`, for the first few arguments."""
-    arguments = [(each.name, tuple(each.values.shape), str(each.values.dtype)) for each in subject.arguments]
-    return some([f"{name} {shape} {dtype.removeprefix('torch.')}" for name, shape, dtype in arguments], "tensor")
+    described = [
+        f"{each.name} {tuple(each.values.shape)} {dtype_name(each.values.dtype)}" for each in subject.arguments
+    ]
+    return some(described, "tensor")
 
 
 Work = Callable[[Examination], list[Result]]

@@ -44,6 +44,11 @@ def sentence(text: str) -> str:
     return text.rstrip(".") + "."
 
 
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the user's names in the rest as they are."""
+    return text[0].upper() + text[1:]
+
+
 def briefly(exception: str) -> str:
     """Its first sentence, without the line that the cause names anyway."""
     text = re.sub(r" \((\S+|cell \d+), line \d+\)$", "", exception).partition(". ")[0]
@@ -101,7 +106,7 @@ def fault_of(
 ) -> Fault:
     tried, place = group.smallest, group.place
     kind, symptom = kind or tried.verdict.status, data.get("why") or tried.symptom[1]
-    first = tried.verdict.differences[0] if tried.verdict.differences else None
+    first = tried.verdict.first
     return Fault(
         kind=kind,
         when=when,
@@ -121,6 +126,21 @@ def fault_of(
         repro=repro,
         script=script.text,
         is_rounding=tried.verdict.is_rounding,
+    )
+
+
+def fault_at(
+    check: str, name: str, kind: str, when: When, place: Place | None, summary: str, advice: str, /, **data: Any
+) -> Fault:
+    """A fault of the call of that `name` which a check has found outside its search."""
+    return Fault(
+        kind=kind,
+        when=when,
+        key=f"{kind}:{name}:{check}",
+        cause=cause(check, kind, place),
+        summary=summary + cause_sentence(place),
+        advice=advice,
+        data=place_data(place) | data,
     )
 
 
@@ -154,14 +174,10 @@ def rounding_note(check: str, examination: Examination, shares: Mapping[str, flo
     if not (moved and examination.by_name):
         return []
     variant = max(moved, key=moved.__getitem__)
-    note = Fault(
-        kind="rounding",
-        when=When.REMARK,
-        key=f"rounding:{examination.name}:{check}",
-        cause=f"{check}:rounding",
-        summary=f"Rounding depends on {what}: the output moves by up to {moved[variant]:.1e} of its largest value "
-        f"({variant}). That is no fault.",
-        advice=f"To get the same bits, keep {what} the same.",
-        data={"variant": variant, "difference": moved[variant]},
+    share, advice = moved[variant], f"To get the same bits, keep {what} the same."
+    summary = (
+        f"Rounding depends on {what}: the output moves by up to {share:.1e} of its largest value ({variant}). "
+        "That is no fault."
     )
-    return [note]
+    data = {"variant": variant, "difference": share}
+    return [fault_at(check, examination.name, "rounding", When.REMARK, None, summary, advice, **data)]

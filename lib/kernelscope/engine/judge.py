@@ -152,6 +152,11 @@ class Judge(References[V]):
                 errors[ref] = error
         return errors or self._by_sharing(variant, reference)
 
+    def agrees_at_once(self, variant: V) -> bool:
+        """At first sight, as two runs do that compute the same."""
+        screened = self.screen(variant)
+        return isinstance(screened, Verdict) and screened.status == "ok"
+
     def _by_sharing(self, variant: V, reference: Reference[V]) -> Verdict:
         """For a variant whose values agree."""
         shared = self.seen[variant].shared if variant in self.seen else reference.seen.shared

@@ -105,6 +105,10 @@ class Search(Generic[V]):
     _waiting: deque[V] = field(default_factory=deque)
     _narrowed: list[V] = field(default_factory=list)
 
+    @property
+    def agreed(self) -> list[V]:
+        return [each.variant for each in self.tried if each.verdict.status == "ok"]
+
     def run(self, variants: Iterable[V]) -> None:
         self._waiting.extend(variants)
         try:
@@ -207,9 +211,7 @@ class Search(Generic[V]):
 
     def _shows(self, variant: V, tried: Tried[V]) -> bool:
         """By one run, where the judge's first look can tell."""
-        first = (
-            tried.verdict.differences[0] if tried.verdict.status in OF_VALUES and tried.verdict.differences else None
-        )
+        first = tried.verdict.first if tried.verdict.status in OF_VALUES else None
         if first is None or first.sharing or variant == variant.reference():
             return Tried(variant, self.rules.verdict(variant)).symptom == tried.symptom
         screened = self.rules.judge.screen(variant)

@@ -84,6 +84,11 @@ class Verdict:
     is_rounding: bool = False  # two runs that should give the same bits differ by no more than that
     is_intermittent: bool = False
 
+    @property
+    def first(self) -> Difference | None:
+        """The difference that a finding speaks of."""
+        return self.differences[0] if self.differences else None
+
 
 def not_judged(reason: Reason, detail: str, differences: tuple[Difference, ...] = ()) -> Verdict:
     return Verdict("skipped" if reason is Reason.NOT_AN_INPUT else "untested", detail, differences, why=reason)

@@ -19,6 +19,7 @@ from kernelscope.call.fingerprints import address_of
 from kernelscope.call.sites import Handler, Site, from_the_top, intercepted, op_name, site_of
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import held_tensors, is_dense, memory_of
+from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.grouping import grouped
 from kernelscope.measure.devices import gpus_in_use, synchronize
 from kernelscope.measure.memory import recorded_events
@@ -43,8 +44,8 @@ PRODUCTS = {"addmm", "einsum", "linear", "matmul", "mm", "mv"}
 # kernelscope's own products are tuned for matrices up to this side.
 MAX_OWN_SIDE = 32
 
-# The profiler takes a few seconds to start, and a watched run as long as this many plain ones.
-PROFILER_SECONDS, WATCHED_RUNS = 10, 20
+# The profiler takes a few seconds to start.
+PROFILER_SECONDS = 10
 
 _CLONES = ("aten::clone", "aten::_to_copy")
 

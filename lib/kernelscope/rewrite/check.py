@@ -258,7 +258,7 @@ class Same(Checking[Side]):
     def _deny_a_pass_to_a_constant(self, main: Reference[Side]) -> None:
         """Unless for some value there is no one number that lies within the allowed error on every input."""
         floor, ceiling, count = dict[Ref, float](), dict[Ref, float](), dict[Ref, int]()
-        agreed = [each.variant for each in self.search.tried if each.verdict.status == "ok"]
+        agreed = self.search.agreed
         for side in agreed:
             reference = self.judge.made.get((side.reference(), Options()))
             for ref, form in reference.seen.forms.items() if isinstance(reference, Reference) else ():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kernelscope.call.tensors import dtype_name
 from kernelscope.engine import findings
 from kernelscope.engine.judge import SLIGHT
 from kernelscope.engine.observation import Form
@@ -53,7 +54,7 @@ IF_LOSSY = " If it is meant to be lossy, pass tolerance=."
 
 
 def _form(form: Form) -> str:
-    return f"{form.shape} {str(form.dtype).removeprefix('torch.')}"
+    return f"{form.shape} {dtype_name(form.dtype)}"
 
 
 def _in_words(check: "Same", tried: Tried[Side]) -> Verdict:
@@ -146,7 +147,7 @@ def _draws(check: "Same", side: Side) -> bool:
 
 def _advice(check: "Same", tried: Tried[Side]) -> str:
     side, match = tried.variant, tried.variant.terms.match
-    first = next(iter(tried.verdict.differences), None) if tried.verdict.status in OF_VALUES else None
+    first = tried.verdict.first if tried.verdict.status in OF_VALUES else None
     if side.factor_at is not None:
         return "Look at how that argument is used. A value of 1 hides it."
     if not side.is_example:
@@ -208,11 +209,6 @@ def of_group(check: "Same", group: Group[Side]) -> Fault:
     )
 
 
-def _note(check: "Same", kind: str, summary: str, advice: str, when: When = When.REMARK, **data: Any) -> Fault:
-    key, cause = f"{kind}:{check.examination.name}:{check.name}", f"{check.name}:{kind}"
-    return Fault(kind=kind, when=when, key=key, cause=cause, summary=summary, advice=advice, data=data)
-
-
 def _refusals(check: "Same") -> list[Fault]:
     refused = [each for each in check.search.tried if each.verdict.status == "refuses"]
     if not refused:
@@ -231,7 +227,7 @@ def _refusals(check: "Same") -> list[Fault]:
     exception = findings.briefly(refused[0].verdict.detail).rstrip(": ")  # a bare assertion has no message
     first = findings.sentence(f"The candidate refuses some inputs: {exception}")
     advice = "Nothing, if it never gets such inputs."
-    return [_note(check, "refuses", " ".join([first, *sentences]), advice, takes=takes, refused=labels)]
+    return [check.note("refuses", " ".join([first, *sentences]), advice, takes=takes, refused=labels)]
 
 
 def _differs_on(check: "Same", side: Side) -> bool:
@@ -242,24 +238,22 @@ def _differs_on(check: "Same", side: Side) -> bool:
 
 
 def _padded_on_the_left(check: "Same") -> list[Fault]:
-    passed = [each.variant for each in check.search.tried if each.verdict.status == "ok"]
-    masked = next((side for side in reversed(passed) if side.change == MASKED), None)
+    masked = next((side for side in reversed(check.search.agreed) if side.change == MASKED), None)
     if not (masked and _differs_on(check, replace(masked, change=MASKED_FIRST, is_forward_only=True))):
         return []
     summary = "If the padding is on the left, which it is not in your example, the candidate gives another answer."
     advice = "Look for a length that is counted from the mask, and for a tile or a row that is all masked."
-    return [_note(check, "left_padding", summary, advice, When.DOUBTFUL)]
+    return [check.note("left_padding", summary, advice, When.DOUBTFUL)]
 
 
 def _overflows_in_float16(check: "Same") -> list[Fault]:
     """Only a note, since the example asks for neither that dtype nor such values."""
-    passed = (each.variant for each in check.search.tried if each.verdict.status == "ok")
-    half = next((side for side in passed if side.dtypes and side.dtypes[1] == torch.float16), None)
+    half = next((side for side in check.search.agreed if side.dtypes and side.dtypes[1] == torch.float16), None)
     large = half and replace(half, change=LARGE_VALUES, within=half.terms.data, is_forward_only=True)
     if not (large and _differs_on(check, large)):
         return []
     summary = "In float16, which your example does not use, the candidate differs on large values."
-    return [_note(check, "float16", summary, "If it will get float16, square and sum in float32.")]
+    return [check.note("float16", summary, "If it will get float16, square and sum in float32.")]
 
 
 def notes(check: "Same") -> list[Fault]:
@@ -267,9 +261,9 @@ def notes(check: "Same") -> list[Fault]:
     if check.example.terms.match.lends_weights:
         summary = "The two models hold different weights, so the candidate was judged only with the reference's."
         advice = "If it should have loaded them, it has not. Otherwise copy them first, with load_state_dict."
-        found.append(_note(check, "other_weights", summary, advice, When.DOUBTFUL))
+        found.append(check.note("other_weights", summary, advice, When.DOUBTFUL))
     if details.get("more_accurate") == "candidate" and details["error"] > SLIGHT and not check.search.groups:
         errors = f"{details['reference_error']:.1e}, and the candidate by {details['candidate_error']:.1e}"
         summary = f"The reference is the less accurate: it is off its own float64 run by {errors}."
-        found.append(_note(check, "more_accurate", summary, "Nothing, unless you need the reference's own rounding."))
+        found.append(check.note("more_accurate", summary, "Nothing, unless you need the reference's own rounding."))
     return found

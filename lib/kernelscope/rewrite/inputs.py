@@ -8,12 +8,11 @@ from functools import partial
 from itertools import permutations
 
 import torch
-from torch import nn
 
 from kernelscope.call import transformers
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
-from kernelscope.call.tensors import is_inexact
+from kernelscope.call.tensors import dtype_name, is_inexact
 from kernelscope.checks.layouts.catalogue import CONTIGUOUS, LAYOUTS
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
 from kernelscope.engine.dimensions.resizing import Axis, Cut
@@ -70,7 +69,7 @@ def positions(subject: Subject) -> tuple[str, ...]:
 
 def attention_masks(subject: Subject) -> list[str]:
     """The paths of the arguments that mark the padding for a model of transformers."""
-    if not any(transformers.takes_a_batch(node.value) for node in subject.reached.of_type(nn.Module)):
+    if not any(map(transformers.takes_a_batch, subject.reached.modules)):
         return []
     named = (each for each in subject.arguments if transformers.MASK in each.name or each.name == "mask")
     masks = (each for each in named if not any(word in each.name for word in transformers.NO_PADDING_MASKS))
@@ -238,7 +237,7 @@ def _dtypes(subject: Subject, usual: Side) -> Iterator[Side]:
     given = next((each.values.dtype for each in subject.arguments if each.values.dtype in DTYPES), None)
     for dtype in DTYPES:
         if given and dtype != given:
-            yield replace(usual, family="dtype", dtypes=(given, dtype), label=str(dtype).removeprefix("torch."))
+            yield replace(usual, family="dtype", dtypes=(given, dtype), label=dtype_name(dtype))
 
 
 def _histories(subject: Subject, usual: Side, free: Sequence[Dimension]) -> Iterator[Side]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernelscope.call.call import Call, Sides
 from kernelscope.call.operands import Operand
@@ -84,11 +84,6 @@ def _held(subject: Subject, fn: Callable[..., Any] | None) -> list[Operand]:
     return [each for each in subject.operands.values() if id(each.holder) in nodes and not each.is_argument]
 
 
-def is_in_eval_mode(fn: Callable[..., Any] | None) -> bool:
-    modules = [node.value for node in walk(Call(fn, (), {})).of_type(nn.Module)] if fn is not None else []
-    return bool(modules) and not any(module.training for module in modules)
-
-
 def _form(operand: Operand) -> object:
     return operand.values.shape, operand.values.dtype, operand.role == "parameter"
 
@@ -142,6 +137,6 @@ def match(subject: Subject) -> Match:
         differing=tuple(own.path for own, _ in pairs if own not in equal and own.role != "captured"),
         lends_weights=lends,
         holds_more=any(each not in equal for each in ours),
-        is_for_inference=is_in_eval_mode(sides.reference),
+        is_for_inference=sides.reference is not None and walk(Call(sides.reference, (), {})).is_in_eval_mode,
         only_lent=frozenset(each.path for each in equal if lends) - subject.behavior.written,
     )

@@ -157,7 +157,7 @@ class AgainstRecording(Same):
             unmatched_state=tuple(key for key in written if key not in map(_key, kept)),
             unmatched=tuple(each.path for each in others if each.role == "parameter"),
             differing=tuple(each.path for each in others if _key(each) in digests),
-            is_for_inference=self.subject.is_in_eval_mode,
+            is_for_inference=self.subject.reached.is_in_eval_mode,
         )
 
     def attention_masks(self) -> list[str]:

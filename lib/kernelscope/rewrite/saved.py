@@ -11,7 +11,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from kernelscope.call.tensors import is_dense, stride_order
+from kernelscope.call.tensors import dtype_name, is_dense, stride_order
 from kernelscope.engine import outputs, variant
 from kernelscope.errors import UsageError, shorten
 from kernelscope.files import PathLike, read_limited, write_own
@@ -21,11 +21,7 @@ FORMAT, FORMAT_VERSION = "kernelscope.recording", 1
 SIGNATURE = rf'\s*{{\s*"format"\s*:\s*"{FORMAT}"\s*,\s*"format_version"'
 MAX_FILE_BYTES = 256 * 2**20
 
-DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-
-
-def name_of_dtype(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+DTYPES = {dtype_name(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class SavedTensor:
     def of(tensor: Tensor) -> "SavedTensor":
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
         content = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
-        return SavedTensor(name_of_dtype(tensor.dtype), list(tensor.shape), base64.b64encode(content).decode())
+        return SavedTensor(dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(content).decode())
 
     def tensor(self) -> Tensor:
         content, dtype = bytearray(base64.b64decode(self.base64, validate=True)), DTYPES[self.dtype]
@@ -112,7 +108,7 @@ def encoded(value: Any, tensors: list[Tensor]) -> Any:
     if type(value) is dict and all(type(key) is str for key in value):
         return {"dict": {key: encoded(item, tensors) for key, item in value.items()}}
     if isinstance(value, torch.dtype):
-        return {"dtype": name_of_dtype(value)}
+        return {"dtype": dtype_name(value)}
     if type(value) is float:
         return {"float": repr(value)}
     if value is None or type(value) in (bool, int, str):

@@ -169,11 +169,9 @@ class Side(Resized):
         for own, other in self.terms.match.operands if self.is_candidate and self.terms.match.lends_weights else ():
             if own != other:  # the run's end gives it back its own memory
                 subject.operands[own].holder.data = subject.operands[other].holder.data.clone()
-        args = tuple(OTHER_FACTOR if at == self.factor_at else each for at, each in enumerate(call.args))
-        kwargs = {key: OTHER_FACTOR if key == self.factor_at else each for key, each in call.kwargs.items()}
-        call = Call(fn, args, kwargs)
+        call = replace(call, fn=fn).with_values({} if self.factor_at is None else {self.factor_at: OTHER_FACTOR})
         if self.seed:
-            return partial(_reseeded, self.seed, call)
+            return partial(call.seeded, self.seed)
         if self.history == "before another call":
             return partial(_before_another, call)
         if self.other_size:
@@ -224,11 +222,6 @@ def _make_other(call: Call) -> None:
         call()
     except Exception as error:
         raise OtherCallFails(describe_exception(error)) from None
-
-
-def _reseeded(seed: int, call: Call) -> Any:
-    torch.manual_seed(seed)
-    return call()
 
 
 def _other_values(call: Call) -> Callable[[Tensor], Tensor]:

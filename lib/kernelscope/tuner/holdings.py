@@ -79,7 +79,7 @@ class _Places:
         opened = [node.value for key, node in reached.nodes.items() if key in reached.opened]
         self.tables = [each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in opened]
         places = [(table, name) for table in self.tables for name in table if name not in _OF_EVERY_MODULE]
-        modules = [node.value for node in reached.of_type(nn.Module)]
+        modules = reached.modules
         hooks = [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
         self.tables += hooks
         self.lengths = list(map(len, self.tables))

@@ -353,8 +353,7 @@ class BatchCheck(Checking[Rebatched]):
         has_signs = batches.has_signs_of_a_batch(self.subject) or any(each.is_certain for each in self.paddings)
         has_indices = any(self._has_indices(each.variant.batch) for each in tried[:1])
         found = BatchReport(self, self.examination.by_name or has_signs, has_indices).faults()
-        passed = (each.variant for each in tried if each.verdict.status == "ok")
-        rounded = {variant.name: self.judge.output_errors.get(variant, 0) for variant in passed}
+        rounded = {variant.name: self.judge.output_errors.get(variant, 0) for variant in self.search.agreed}
         is_told = any(fault.data["why"] == TRAINING for fault in found)
         notes = [note for note in self.notes if not (is_told and note.kind == "training_mode")]
         return (found or rounding_note("batch", self.examination, rounded, "the batch")) + notes

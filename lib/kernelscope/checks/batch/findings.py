@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from kernelscope.call.operands import as_code
+from kernelscope.call.walk import outermost
 from kernelscope.checks.batch.script import script, squeezed_dims
 from kernelscope.checks.batch.variants import Rebatched
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.dimensions.batch import training_modules
-from kernelscope.engine.findings import what_differs, what_happens
+from kernelscope.engine.findings import capitalized, what_differs, what_happens
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.scripts.text import share_of
 from kernelscope.engine.search import Group
@@ -31,10 +32,6 @@ class BatchReport:
     check: Checking[Rebatched]
     is_a_batch: bool
     has_indices: bool  # outside the batch, which may point into it
-
-    def _agreeing(self, purpose: str) -> list[Rebatched]:
-        tried = (each for each in self.check.search.tried if each.verdict.status == "ok")
-        return [each.variant for each in tried if each.variant.purpose == purpose]
 
     def _why(self, group: Group[Rebatched]) -> str:
         variant, verdict = group.smallest.variant, group.smallest.verdict
@@ -63,7 +60,8 @@ class BatchReport:
         if self.is_a_batch:
             return When.AS_GIVEN if shows_as_given else When.ORDINARY
         # Samples that are separate at two sizes are meant to be so at all.
-        is_separate = not shows_as_given and any(len(each.samples) > 1 for each in self._agreeing("size"))
+        sizes = (len(each.samples) for each in self.check.search.agreed if each.purpose == "size")
+        is_separate = not shows_as_given and any(size > 1 for size in sizes)
         return When.ORDINARY if is_separate else When.IF_A_BATCH
 
     def _summary(self, group: Group[Rebatched], why: str, when: When) -> str:
@@ -78,8 +76,7 @@ class BatchReport:
             SQUEEZED: "a batch of 1 loses its dimension",
             MIXED: "they should not affect each other" if when is When.IF_A_BATCH else "samples affect each other",
         }[why]
-        text = f"{start}{what}: {variant.name}, {what_differs(subject, verdict)}."
-        return text[0].upper() + text[1:]
+        return capitalized(f"{start}{what}: {variant.name}, {what_differs(subject, verdict)}.")
 
     def _with_dim(self, group: Group[Rebatched]) -> str | None:
         dims = squeezed_dims(group.cause)
@@ -93,9 +90,8 @@ class BatchReport:
     def _advice(self, group: Group[Rebatched], why: str, when: When) -> str:
         variant, cause = group.smallest.variant, group.cause
         if why == TRAINING:
-            names = list(training_modules(self.check.subject))
-            outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
-            return f"Call {some([f'{as_code(name)}.eval()' for name in outermost], 'module')}, unless you are training."
+            names = outermost(training_modules(self.check.subject))
+            return f"Call {some([f'{as_code(name)}.eval()' for name in names], 'module')}, unless you are training."
         if why == MASK and group.smallest.verdict.status in OF_VALUES:
             if cause and cause.pair and (not cause.inputs or cause.place.site.op == "getitem"):
                 return (

@@ -11,6 +11,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from kernelscope.call.subject import Subject
+from kernelscope.call.walk import outermost
 from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.variants import Compiled
 from kernelscope.engine.observe import Options, observe
@@ -38,13 +39,9 @@ def modules_that_run(subject: Subject, eager: Compiled) -> list[str]:
     return list(filter(None, called))
 
 
-def _outermost(modules: Sequence[str]) -> list[str]:
-    return [name for name in modules if not any(name.startswith(f"{other}.") for other in modules)]
-
-
 def narrowest_module(modules: Sequence[str], shows: Callable[[tuple[str, ...]], bool]) -> str | None:
     """The innermost module that shows the fault when nothing else is compiled."""
-    culprit, candidates = None, _outermost(modules)
+    culprit, candidates = None, outermost(modules)
     while candidates:
         halves = [candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]]
         if not (half := next((half for half in halves if half and shows(tuple(half))), None)):
@@ -52,7 +49,7 @@ def narrowest_module(modules: Sequence[str], shows: Callable[[tuple[str, ...]], 
         candidates = half
         if len(half) == 1:
             culprit = half[0]
-            candidates = _outermost([name for name in modules if name.startswith(f"{culprit}.")])
+            candidates = outermost([name for name in modules if name.startswith(f"{culprit}.")])
     return culprit
 
 

@@ -91,7 +91,7 @@ class CompileReport:
         return script_for(record, harness, self.check.runner)
 
     def _modules_to_leave_out(self, variant: Compiled) -> tuple[str, ...]:
-        modules = {node.name: node.value for node in self.check.subject.reached.of_type(nn.Module)}
+        modules = self.check.subject.reached.named_modules
         if not self.module or all(f"{name}.".startswith(f"{self.module}.") for name in modules):
             return ()
         alike = tuple(name for name, module in modules.items() if type(module) is type(modules[self.module]))

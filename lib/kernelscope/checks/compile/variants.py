@@ -53,11 +53,6 @@ class Inputs:
     def after(change: ArgumentChange, **fields: Any) -> "Inputs":
         return Inputs(f"after a change to {change.words}", change=change, **fields)
 
-    def with_scalars(self, call: Call) -> Call:
-        changed = dict(self.scalars)
-        args = tuple(changed.get(position, value) for position, value in enumerate(call.args))
-        return Call(call.fn, args, {name: changed.get(name, value) for name, value in call.kwargs.items()})
-
 
 class Facts(NamedTuple):
     log: list[LogRecord]
@@ -155,7 +150,7 @@ class Compiled(Variant):
         return output
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
-        call = self.inputs.with_scalars(call)
+        call = call.with_values(dict(self.inputs.scalars))
         return partial(self._calls, call if self.is_eager else replace(call, fn=self._compiled(subject, call.fn)))
 
     def facts(self) -> Facts:

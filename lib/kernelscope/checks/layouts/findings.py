@@ -26,8 +26,7 @@ def _names(subject: Subject, refs: tuple[Ref, ...]) -> str:
 
 
 def row(subject: Subject, tried: Tried[Laid]) -> dict[str, Any]:
-    variant, verdict = tried.variant, tried.verdict
-    first = verdict.differences[0] if verdict.differences else None
+    variant, verdict, first = tried.variant, tried.verdict, tried.verdict.first
     labels = [ref.label(subject) for ref in variant.varied]
     return {
         "layout": variant.layout,
@@ -54,7 +53,7 @@ class _Report:
         fewest = min(self.ordinary or [group.smallest, *group.showing], key=lambda tried: len(tried.variant.varied))
         self.shown = given[0] if given else fewest
         self.variant, self.verdict = self.shown.variant, self.shown.verdict
-        self.first = self.verdict.differences[0] if self.verdict.differences else None
+        self.first = self.verdict.first
         self.blames_contiguous = bool(self.first and self.first.blames_the_reference)
 
     def _is_ordinary(self, variant: Laid) -> bool:

@@ -10,19 +10,19 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import nn
 
 from kernelscope.call.call import Call
 from kernelscope.call.operands import Operand
 from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import dtype_name
 from kernelscope.checks.precision import numeric_faults
-from kernelscope.checks.precision.numeric_faults import NumericFault, dtype_name
+from kernelscope.checks.precision.numeric_faults import NumericFault
 from kernelscope.checks.precision.ranges import ranges
 from kernelscope.checks.precision.variants import HALVES, Precision
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import briefly, what_happens
+from kernelscope.engine.findings import briefly, capitalized, what_happens
 from kernelscope.engine.scripts.program import recorded_program
 from kernelscope.engine.scripts.shrinking import NO_EXCEPTION, Script, script_for
 from kernelscope.engine.scripts.text import Harness
@@ -207,7 +207,7 @@ class PrecisionCheck(Checking[Precision]):
 
     def _next_to_keep(self, kept: tuple[str, ...], culprit: str) -> tuple[str, ...]:
         """The culprit, or its parent if keeping it has not helped. A second of one class brings all of that class."""
-        modules = {node.name: node.value for node in self.subject.reached.of_type(nn.Module)}
+        modules = self.subject.reached.named_modules
         if holder := next((name for name in kept if f"{culprit}.".startswith(f"{name}.")), None):
             parents = [
                 name for name in modules if holder.startswith(f"{name}.") and "forward" in vars(type(modules[name]))
@@ -251,8 +251,7 @@ class PrecisionCheck(Checking[Precision]):
         if place and line and self.passes(replace(variant, kept_line=place.site)):
             autocast = f"torch.autocast('{self.subject.device.type}', enabled=False)"
             return f"Put that line ({line}) under `with {autocast}`.", {"keep_in_float32": [line]}
-        passed = [tried.variant for tried in self.search.tried if tried.verdict.status == "ok"]
-        if passed := [other for other in passed if self.judge.output_errors.get(other, 1) < other.tolerance]:
+        if passed := [each for each in self.search.agreed if self.judge.output_errors.get(each, 1) < each.tolerance]:
             best = min(passed, key=lambda other: (other.way != variant.way, other.dtype != variant.dtype))
             return f"Run it {best.name} instead, which gave the right answer.", {"instead": best.name}
         return "Keep this call in float32, with autocast off.", {"instead": "float32"}
@@ -285,7 +284,7 @@ class PrecisionCheck(Checking[Precision]):
         summary = what_happens(self.subject, self.examination.name, verdict, condition)
         if cause:
             text = cause.detail if why in ("NaN", "whole numbers rounded") else f"{why}: {cause.detail}"
-            summary += f" {text[0].upper()}{text[1:]}."
+            summary += f" {capitalized(text)}."
         elif verdict.status == "imprecise":
             summary += " That is far more than rounding its inputs explains."
         advice, remedy = self._remedy(variant, place, why)
@@ -302,23 +301,17 @@ class PrecisionCheck(Checking[Precision]):
         )
 
     def _large_rounding(self) -> list[Fault]:
-        passed = (each.variant for each in self.search.tried if each.verdict.status == "ok")
-        errors = [(self.judge.output_errors.get(variant, 0), variant.name) for variant in passed]
+        errors = [(self.judge.output_errors.get(variant, 0), variant.name) for variant in self.search.agreed]
         error, variant = max(errors, key=itemgetter(0), default=(0, ""))
         self.details["rounding"] = error
         if error < LARGE_ROUNDING:
             return []
-        note = Fault(
-            kind="rounding",
-            when=When.REMARK,
-            key=f"rounding:{self.examination.name}:precision",
-            cause="precision:rounding",
-            summary=f"No op is at fault, but rounding moves the output by up to {percent(error)} of its "
-            f"largest value, {variant}.",
-            advice="The call is that sensitive to rounding. Measure its accuracy before you run it in half precision.",
-            data={"variant": variant, "difference": error},
+        summary = (
+            f"No op is at fault, but rounding moves the output by up to {percent(error)} of its largest value, "
+            f"{variant}."
         )
-        return [note]
+        advice = "The call is that sensitive to rounding. Measure its accuracy before you run it in half precision."
+        return [self.note("rounding", summary, advice, variant=variant, difference=error)]
 
     def faults(self) -> list[Fault]:
         return list(map(self._fault, self.search.groups)) or self._large_rounding()

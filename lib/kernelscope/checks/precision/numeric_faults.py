@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import dtype_name
 from kernelscope.engine.cause import Badness, last_spoiled, way_back, worst
 from kernelscope.engine.compare import share_off
 from kernelscope.engine.recording import Recording, Value, ancestors, one_pass
@@ -54,10 +55,6 @@ class NumericFault:
     detail: str
     keys: tuple[object, ...]
     turns: int = 1
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _floats(own: Tensor, other: Tensor) -> bool:

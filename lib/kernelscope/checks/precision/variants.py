@@ -14,8 +14,9 @@ from kernelscope.call.call import Call
 from kernelscope.call.dispatch import Mode, eagerly
 from kernelscope.call.sites import Site, at_site
 from kernelscope.call.subject import Subject
+from kernelscope.call.tensors import dtype_name
 from kernelscope.checks.precision import rounding
-from kernelscope.checks.precision.numeric_faults import OFF, dtype_name
+from kernelscope.checks.precision.numeric_faults import OFF
 from kernelscope.engine.dimensions.resizing import WHOLE, Cut
 from kernelscope.engine.judge import Judge
 from kernelscope.engine.variant import Ref, Variant

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
 
 from kernelscope.checks.repeat.dropout import dropout_in_eval_mode
 from kernelscope.checks.repeat.variants import Threads
@@ -82,8 +81,7 @@ class RepeatCheck(Checking[Threads]):
         return any(each.verdict.status in FAULTS and not each.verdict.is_rounding for each in self.search.tried)
 
     def _look_for_dropout(self) -> None:
-        modules = (node.value for node in self.subject.reached.of_type(nn.Module))
-        if not self.subject.behavior.draws or all(module.training for module in modules):
+        if not self.subject.behavior.draws or all(module.training for module in self.subject.reached.modules):
             return
         places = self.runner.run(partial(dropout_in_eval_mode, self.subject), runs=WATCHED_RUNS).value or []
         sites = (place.site if self.finds_every_cause else replace(place.site, module=None) for place in places[::-1])
@@ -184,6 +182,5 @@ class RepeatCheck(Checking[Threads]):
         shared, self.judge.unrepeatable = self.judge.unrepeatable, set()  # a remedy must make those values repeat
         found = [self._fault(group) for group in self.search.groups]
         self.judge.unrepeatable = shared
-        passed = (tried.variant for tried in self.search.tried if tried.verdict.status == "ok")
-        rounded = {variant.name: self.judge.output_errors.get(variant, math.nan) for variant in passed}
+        rounded = {variant.name: self.judge.output_errors.get(variant, math.nan) for variant in self.search.agreed}
         return found or rounding_note("repeat", self.examination, rounded, "the number of threads")

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
 from kernelscope.call.call import Call
 from kernelscope.call.dispatch import random_state
 from kernelscope.call.subject import Subject
@@ -22,8 +20,7 @@ class _Watch(Trail[None]):
         output = super().make(event, op)
         may_drop = "dropout" in site.op or "attention" in site.op
         if may_drop and site.module and random_state(()).of_torch != before.of_torch:
-            modules = {node.name: node.value for node in self.subject.reached.of_type(nn.Module)}
-            self.found += [] if modules[site.module].training else [event.place]
+            self.found += [] if self.subject.reached.named_modules[site.module].training else [event.place]
         return output
 
 

@@ -119,13 +119,9 @@ class SequenceCheck(Checking[Reading]):
     def located(self) -> locating.Located:
         return locating.locate(self.dimensions)
 
-    def _changes_nothing(self, variant: Reading) -> bool:
-        screened = self.judge.screen(variant)
-        return isinstance(screened, Verdict) and screened.status == "ok"
-
     @cached_property
     def _is_random(self) -> bool:
-        return self.subject.behavior.draws and not self._changes_nothing(replace(self.located.whole, seed=1))
+        return self.subject.behavior.draws and not self.judge.agrees_at_once(replace(self.located.whole, seed=1))
 
     def verdict(self, variant: Reading) -> Verdict:
         verdict, is_decoded = self.judge.verdict(variant), isinstance(variant, Decoded)
@@ -298,7 +294,7 @@ class SequenceCheck(Checking[Reading]):
         if not variants:
             if self.examination.by_name and can_be_parted and located.dependence.is_mostly_backward:
                 self._try_to_pack()
-        elif sequence.documents and not self._changes_nothing(replace(located.widened, is_renumbered=True)):
+        elif sequence.documents and not self.judge.agrees_at_once(replace(located.widened, is_renumbered=True)):
             self.ledger.not_judged("packed documents", Reason.DOES_NOT_APPLY, SEGMENTS)
         elif can_be_parted:
             self.search.run(variants)
@@ -357,8 +353,7 @@ class SequenceCheck(Checking[Reading]):
             self._packing()
             self._decoding()
             self._state()
-        agreed = [each.variant for each in self.search.tried if each.verdict.status == "ok"]
-        self.ledger.basis = findings.basis(sequence, seen, agreed, self.details["can_be_packed"])
+        self.ledger.basis = findings.basis(sequence, seen, self.search.agreed, self.details["can_be_packed"])
 
     def remedies(self, group: Group[Reading]) -> Iterator[tuple[str, Reading]]:
         return findings.remedies(self.subject, group.smallest.variant)

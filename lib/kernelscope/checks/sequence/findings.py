@@ -11,6 +11,7 @@ from kernelscope.checks.sequence.positions import Dependence
 from kernelscope.checks.sequence.variants import Decoded, Packing, Reading, Way, arguments_of
 from kernelscope.engine import findings
 from kernelscope.engine.dimensions.batch import training_modules
+from kernelscope.engine.findings import capitalized, fault_at
 from kernelscope.engine.search import Tried
 from kernelscope.engine.trail import Place
 from kernelscope.quantities import join_words
@@ -40,10 +41,6 @@ def why(variant: Reading) -> str:
     return {Way.CAUSAL: LEAK, Way.PACKED: PACKING}.get(variant.way, CACHE)
 
 
-def _opening(text: str) -> str:
-    return text[0].upper() + text[1:]
-
-
 def summary(subject: Subject, tried: Tried[Reading], position: int | None, *, is_doubtful: bool) -> str:
     condition = "if it is meant to be causal, it is not: " if is_doubtful else ""
     path, dim = tried.variant.sequence.axes[0]
@@ -51,8 +48,8 @@ def summary(subject: Subject, tried: Tried[Reading], position: int | None, *, is
     along = f" along dim {dim} of {operand.name}" if operand.values.ndim > 2 else ""
     where = "" if position is None else f", first at position {position}{along}"
     differs = findings.what_differs(subject, replace(tried.verdict, differences=tried.verdict.differences[:1]))
-    text = f"{condition}{WHAT[why(tried.variant)]}{where}. {_opening(tried.variant.name)}, {differs}."
-    return _opening(text) + (" Weights of zero were given small values." if tried.variant.woken else "")
+    text = f"{condition}{WHAT[why(tried.variant)]}{where}. {capitalized(tried.variant.name)}, {differs}."
+    return capitalized(text) + (" Weights of zero were given small values." if tried.variant.woken else "")
 
 
 def remedies(subject: Subject, variant: Reading) -> Iterator[tuple[str, Reading]]:
@@ -74,23 +71,10 @@ def remedies(subject: Subject, variant: Reading) -> Iterator[tuple[str, Reading]
                 )
 
 
-def _plain(name: str, kind: str, when: When, text: str, advice: str, place: Place | None = None, **data: Any) -> Fault:
-    return Fault(
-        kind=kind,
-        when=when,
-        key=f"{kind}:{name}:sequence",
-        cause=findings.cause("sequence", kind, place),
-        summary=text + findings.cause_sentence(place),
-        advice=advice,
-        data=data | findings.place_data(place),
-    )
-
-
 def of_overwriting(name: str, operand: Operand, place: Place | None) -> Fault:
     text = f"{name} overwrites its argument {operand.name}, so a second call on that tensor gets other values."
-    return _plain(
-        name, "overwrites", When.DOUBTFUL, text, "Work on a copy there, or pass one.", place, where=operand.name
-    )
+    advice = "Work on a copy there, or pass one."
+    return fault_at("sequence", name, "overwrites", When.DOUBTFUL, place, text, advice, where=operand.name)
 
 
 def of_packing(name: str, packing: Packing, arguments: tuple[tuple[str, Any], ...], can_be_packed: bool) -> Fault:
@@ -105,7 +89,7 @@ def of_packing(name: str, packing: Packing, arguments: tuple[tuple[str, Any], ..
         names = join_words(list(filter(None, (positions, documents))))
         text = f"It could not be packed by {names} alone: a document would differ from itself alone."
         advice = "Before you pack, keep the documents apart in every layer."
-    return _plain(name, "packing", When.REMARK, text, advice, can_be_packed=can_be_packed)
+    return fault_at("sequence", name, "packing", When.REMARK, None, text, advice, can_be_packed=can_be_packed)
 
 
 def basis(sequence: str, seen: Dependence, agreed: list[Reading], can_be_packed: bool | None) -> str:

@@ -2,8 +2,6 @@
 
 import re
 
-from torch import nn
-
 from kernelscope.call import transformers
 from kernelscope.call.call import Call, signature
 from kernelscope.call.dispatch import is_a_triangle
@@ -17,10 +15,6 @@ CAUSAL_CLASS = re.compile(r"(?<!Non)(?<!Anti)Causal")
 CACHE_NAME = re.compile(r"(\w+_)?caches?|past(_kvs?|_key_values?)?|layer_past")
 WINDOW_NAME = re.compile(r"(\w+_)?(window|chunk)(_size|_len|_length)?")
 STATE_NAME = re.compile(r"cache|state(?!s)|past|kv|mem|carry|buffer|workspace")
-
-
-def _modules(subject: Subject) -> list[nn.Module]:
-    return [node.value for node in subject.reached.of_type(nn.Module)]
 
 
 def parameter_names(subject: Subject) -> list[str]:
@@ -39,7 +33,7 @@ def declares_causal(subject: Subject) -> bool:
         return is_as_usual and is_called_directly(subject.call.fn, decoder[1])
     if said := [arguments[name] for name in CAUSAL_NAMES if isinstance(arguments.get(name), bool)]:
         return any(said)
-    modules = _modules(subject)
+    modules = subject.reached.modules
     if not (modules and is_called_directly(subject.call.fn, modules[0])):
         return False
     flags = [[vars(module)[name] is True for name in CAUSAL_NAMES if name in vars(module)] for module in modules]
@@ -86,7 +80,7 @@ def may_be_causal(subject: Subject) -> bool:
         return False
     if transformers.decoder_in(subject.reached) or declares_causal(subject) or looks_causal(subject):
         return True
-    modules = _modules(subject)
+    modules = subject.reached.modules
     if any(map(transformers.takes_a_batch, modules)):  # such a model says so if it decodes
         return False
     has_a_triangle = any(name.startswith(("tril", "triu")) for name in subject.behavior.op_names)
@@ -97,7 +91,7 @@ def may_be_causal(subject: Subject) -> bool:
 
 def windows(subject: Subject) -> dict[int, str]:
     """The lengths at which the model may change its path, each with the name of its setting."""
-    modules = _modules(subject)
+    modules = subject.reached.modules
     holders = [*modules, *(module.config for module in modules if hasattr(vars(module).get("config"), "__dict__"))]
     settings = [*arguments_of(subject.call).items(), *(pair for holder in holders for pair in vars(holder).items())]
     return {value: name for name, value in settings if type(value) is int and value > 1 and WINDOW_NAME.fullmatch(name)}

@@ -75,20 +75,14 @@ def is_called_directly(fn: Any, model: nn.Module) -> bool:
 
 
 def _with_argument(call: Call, name: str, value: Any) -> Call:
-    if (at := position_in(call, name)) is None:
-        return call.with_keywords(**{name: value})
-    return Call(call.fn, (*call.args[:at], value, *call.args[at + 1 :]), call.kwargs)
+    at = position_in(call, name)
+    return call.with_keywords(**{name: value}) if at is None else call.with_values({at: value})
 
 
 def _tensor_at(subject: Subject, call: Call, path: str) -> Tensor:
     """As this run's call has it."""
     given = held_tensors(call.args, "args") | held_tensors(call.kwargs, "kwargs")
     return given.get(path, subject.operands[path].holder)
-
-
-def _with_seed(seed: int, call: Call) -> Any:
-    torch.manual_seed(seed)
-    return call()
 
 
 @dataclass(frozen=True)
@@ -120,7 +114,7 @@ class Reading(Tokens):
                 call = _with_argument(call, name, marks[name])
         if self.after:
             self._call_before(subject, call)
-        return super().run(subject, Call(_with_seed, (self.seed, call), {}) if self.seed else call)
+        return super().run(subject, Call(call.seeded, (self.seed,), {}) if self.seed else call)
 
     def _call_before(self, subject: Subject, call: Call) -> None:
         sequence = self.sequence

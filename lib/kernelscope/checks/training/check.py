@@ -153,11 +153,6 @@ class TrainingCheck(Checking[Step]):
         count = plural(len(self.steps.updates), "update")
         return f"{self.steps.calls} calls made {count} of its weights. Give arguments on which the optimizer steps."
 
-    def _agrees(self, step: Step) -> bool:
-        """At first sight, as two runs do that compute the same."""
-        screened = self.judge.screen(step)
-        return isinstance(screened, Verdict) and screened.status == "ok"
-
     def _dropped(self, given: Step) -> list[int]:
         """The places at which any sample gives the same update."""
         count, numbers = len(given.samples), given.samples
@@ -165,7 +160,7 @@ class TrainingCheck(Checking[Step]):
         groups = dict.fromkeys([*(numbers[at : at + width] for at in range(0, count, width)), numbers[-1:]])
 
         def counts(places: Iterable[int], donor: int) -> bool:
-            return not self._agrees(given.with_samples(donor if at in places else at for at in numbers))
+            return not self.judge.agrees_at_once(given.with_samples(donor if at in places else at for at in numbers))
 
         dropped = sorted({at for group in groups if not counts(group, (group[-1] + 1) % count) for at in group})
         donors = [at for at in numbers if at not in dropped][:MAX_DONORS] if dropped else []
@@ -175,10 +170,12 @@ class TrainingCheck(Checking[Step]):
         """Whether the next update uses a place that this one does not, as when a step draws its own samples."""
         donor = next((at for at in given.samples if at not in dropped), 0)
         without = given.with_samples(donor if at in dropped else at for at in given.samples)
-        if self.steps.updates[0].cleared or not self._agrees(without):
+        if self.steps.updates[0].cleared or not self.judge.agrees_at_once(without):
             return False
         later = replace(without, is_later=True)
-        return not (isinstance(self.judge.first_reference(later.reference()), Verdict) or self._agrees(later))
+        return not (
+            isinstance(self.judge.first_reference(later.reference()), Verdict) or self.judge.agrees_at_once(later)
+        )
 
     def _weigh(self, given: Step, *others: Step) -> Weights | None:
         count, weights = len(given.samples), None
@@ -259,7 +256,7 @@ class TrainingCheck(Checking[Step]):
         """Up to the first that does not agree. None is tried if the samples are alike, which would prove nothing."""
         tried: list[Tried[Step]] = []
         if not isinstance(self.judge.first_reference(given), Verdict):
-            is_vacuous = self._agrees(given.with_samples([0] * len(given.samples)))
+            is_vacuous = self.judge.agrees_at_once(given.with_samples([0] * len(given.samples)))
             for step in () if is_vacuous else samples.other_orders(given):
                 tried.append(Tried(step, self.verdict(step)))
                 if tried[-1].verdict.status != "ok":

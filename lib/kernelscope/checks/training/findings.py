@@ -14,7 +14,7 @@ from kernelscope.call.subject import Subject
 from kernelscope.checks.training.cuts import Cuts, cuts, flat_spots
 from kernelscope.checks.training.updates import Steps, Update, weights_of
 from kernelscope.engine.examination import Examination
-from kernelscope.engine.findings import cause, cause_sentence, place_data
+from kernelscope.engine.findings import fault_at
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.verdict import percent
 from kernelscope.quantities import some
@@ -30,16 +30,7 @@ CLEAR_ONCE = "Call zero_grad once for each update: after the optimizer's step, o
 def fault(
     examination: Examination, kind: str, when: When, site: Site | None, summary: str, advice: str, **data: Any
 ) -> Fault:
-    place = Place(site) if site else None
-    return Fault(
-        kind=kind,
-        when=when,
-        key=f"{kind}:{examination.name}:training",
-        cause=cause("training", kind, place),
-        summary=summary + cause_sentence(place),
-        advice=advice,
-        data={**place_data(place), **data},
-    )
+    return fault_at("training", examination.name, kind, when, Place(site) if site else None, summary, advice, **data)
 
 
 @dataclass

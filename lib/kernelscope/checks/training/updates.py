@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -146,7 +146,7 @@ class _Watch:
         self.subject, self.weights, self.steps = subject, weights, Steps()
         self.paths = {id(weight): path for path, weight in weights.items()}
         self.names = {id(node.value): node.name for node in subject.reached.of_type(Optimizer)}
-        self.buffers = {id(each) for node in subject.reached.of_type(nn.Module) for each in node.value.buffers(False)}
+        self.buffers = {id(each) for module in subject.reached.modules for each in module.buffers(False)}
         self.held: dict[str, _Held] = {}
         self.by_address: dict[int, str] = {}  # of each gradient
         self.lost: dict[str, _Held] = {}

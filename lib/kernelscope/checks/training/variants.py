@@ -99,9 +99,8 @@ class Step(Variant):
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         if self.batch:
-            args = tuple(_dealt(each, self.samples) if at in self.lists else each for at, each in enumerate(call.args))
-            given = (("args", args), ("kwargs", call.kwargs))
-            call = Call(call.fn, *(self.batch.with_lists(value, path, self.samples) for path, value in given))
+            dealt = call.with_values({at: _dealt(call.args[at], self.samples) for at in self.lists})
+            call = self.batch.with_lists(dealt, self.samples)
         return partial(
             self._until_it_updates, call, [subject.operands[path].holder for path in subject.behavior.accumulates]
         )

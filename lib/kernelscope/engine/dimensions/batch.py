@@ -82,8 +82,11 @@ class Batch:
         dim = self.dim_of(path)
         return values if dim is None else torch.stack([self._sample(values, dim, each) for each in samples], dim)
 
-    def with_lists(self, value: Any, path: str, samples: Collection[int]) -> Any:
-        """The arguments at this path, with the items of these samples in each of the lists."""
+    def with_lists(self, call: Call, samples: Collection[int]) -> Call:
+        """The call with the items of these samples in each of the lists."""
+        return Call(call.fn, self._picked(call.args, "args", samples), self._picked(call.kwargs, "kwargs", samples))
+
+    def _picked(self, value: Any, path: str, samples: Collection[int]) -> Any:
         if path in self.lists:
             picks = [number % self.size for number in samples]
             return value[picks] if isinstance(value, numpy.ndarray) else [value[pick] for pick in picks]
@@ -92,9 +95,9 @@ class Batch:
         if isinstance(value, Mapping):
             changed: Any = copy.copy(value)
             for key, item in value.items():
-                changed[key] = self.with_lists(item, f"{path}[{key!r}]", samples)
+                changed[key] = self._picked(item, f"{path}[{key!r}]", samples)
             return changed
-        items = [self.with_lists(item, f"{path}[{index}]", samples) for index, item in enumerate(value)]
+        items = [self._picked(item, f"{path}[{index}]", samples) for index, item in enumerate(value)]
         return getattr(value, "_make", type(value))(items)
 
 
@@ -135,8 +138,7 @@ class Samples(Variant):
         return self.batch.tensor(ref.path, values, self.samples) if ref.kind == "tensor" else values
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
-        given = (("args", call.args), ("kwargs", call.kwargs))
-        call = Call(call.fn, *(self.batch.with_lists(value, path, self.samples) for path, value in given))
+        call = self.batch.with_lists(call, self.samples)
         modules = [module for name, module in training_modules(subject).items() if name in self.evaluated]
         drops = subject.behavior.draws and not subject.is_compiled
         return partial(_in_eval_mode, modules, intercepted(without_dropout)(call) if drops else call)
@@ -160,7 +162,7 @@ def _items(value: Any) -> list[tuple[str, Any]] | None:
 
 def has_signs_of_a_batch(subject: Subject) -> bool:
     """Without one, the rows may be a graph's nodes or a sequence, which rightly affect each other."""
-    modules = (node.value for node in subject.reached.of_type(nn.Module))
+    modules = subject.reached.modules
     has_module = any(isinstance(each, BATCHED_MODULES) or transformers.takes_a_batch(each) for each in modules)
     return has_module or "convolution" in subject.behavior.op_names
 

@@ -13,7 +13,7 @@ from kernelscope.call.call import Call
 from kernelscope.call.fingerprints import address_of
 from kernelscope.call.sites import Site
 from kernelscope.call.subject import Subject
-from kernelscope.call.tensors import memory_of
+from kernelscope.call.tensors import dtype_name, memory_of
 from kernelscope.measure.memory import MemoryEvent, memory_events, recorded_events
 from kernelscope.profile.changed_call import AS_GIVEN, Bench, Changed
 from kernelscope.profile.op_profile import SCOPE, Op, OpTimer, every_event
@@ -84,8 +84,7 @@ class _Label(NamedTuple):
 
 
 def _label(tensor: Tensor, gradient_of: str = "") -> _Label:
-    form = f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
-    return _Label(address_of(tensor), form, gradient_of)
+    return _Label(address_of(tensor), f"{tuple(tensor.shape)} {dtype_name(tensor.dtype)}", gradient_of)
 
 
 class _Labels:
