@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from kernelscope.checks.registry import CHECKS, Check, Names, named
 from kernelscope.engine import checking
+from kernelscope.engine.conclusion import left_out, with_advice
 from kernelscope.engine.examination import Examination
 from kernelscope.errors import UsageError
 from kernelscope.measure.progress import say
@@ -78,7 +79,7 @@ class ChosenChecks:
         checks = [check for check in self.checks if check not in unused]
         for check in checks:
             if why := self._why_not(check, examination):
-                results[check] = checking.left_out(check, examination, *why, essential=why[0] is Reason.REFERENCE_FAILS)
+                results[check] = left_out(check, examination, *why, essential=why[0] is Reason.REFERENCE_FAILS)
         waiting = [check for check in checks if check not in results]
         waiting.sort(
             key=lambda check: (
@@ -104,7 +105,7 @@ def concluded(parts: Sequence[Result], *, investigation: str, name: str, allowan
     whole = combine(parts, investigation=investigation, subject=name, details={})
     titles = {f"check_{check.name}": check.title for check in CHECKS.values()}
     judging = [part for part in parts if part.investigation in titles and part.details.get("judged")]
-    untested, enough = checking.with_advice(sorted(whole.untested, key=lambda item: not item.essential), allowance)
+    untested, enough = with_advice(sorted(whole.untested, key=lambda item: not item.essential), allowance)
     has_decided = any(part.decided for part in parts if part.investigation in titles)
     if not has_decided and not any(item.essential for item in untested):
         reason = "none of the checks could judge this call."

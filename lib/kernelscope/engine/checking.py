@@ -1,7 +1,6 @@
 """The frame of a check: it runs the search, and enters every variant, value and fault in the ledger."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,8 +10,10 @@ from kernelscope.call.call import Call
 from kernelscope.call.subject import Subject
 from kernelscope.engine import as_given, failures, findings, repro
 from kernelscope.engine.cause import MAX_CAUSES, Cause, causes_of
+from kernelscope.engine.conclusion import left_out, result_of
 from kernelscope.engine.dimensions.finder import Dimensions
 from kernelscope.engine.dimensions.resizing import Resized
+from kernelscope.engine.entries import enter_values, enter_variants
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge
@@ -21,30 +22,20 @@ from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.program import recorded_program
 from kernelscope.engine.scripts.shrinking import NEVER_ENDS, NOT_TRACED, Script, script_for
 from kernelscope.engine.scripts.text import Harness
-from kernelscope.engine.search import MAX_HANGS, Group, Search, Tried, is_like
+from kernelscope.engine.search import Group, Search, Tried, is_like
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.variant import Ref, V, Variant
-from kernelscope.engine.verdict import FAULTS, NOT_JUDGED, OF_VALUES, Verdict
-from kernelscope.quantities import format_seconds
+from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict
 from kernelscope.results import ledger
-from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Entry, Fault, Ledger, Reason, When
 from kernelscope.results.result import Result
-from kernelscope.worker.runner import Allowance, OutOfTime, Runner
+from kernelscope.worker.runner import OutOfTime, Runner
 
-UNREPEATABLE = "two runs on the same input differ. ks.check_repeat looks for the cause."
-CLOCK = "it changes from run to run, and the call reads a clock."
-NO_VALUES = "it returns no tensor, number or text, and writes none."
-VACUOUS = "it gives nothing but zeros or NaN, so agreement proves little. Use real weights and inputs."
-NAN = "your inputs give NaN there, which agrees with NaN and so proves nothing."
 DAMAGED = "a process crashed after several runs, and none of them does that alone. The call may corrupt memory."
 FOR_INFERENCE = " For inference, check it under torch.no_grad()."
 IN_EVAL = "the model is large and in eval mode. If you train it, call train(), or name the check."
 NO_REMEDY = "Until that is fixed, do not run it {}."
-CACHE = "a cache is state for the next call, and no answer."
-
-# The limit is only a cap, and what is left out is seldom like what was timed. So the advice is generous.
-ENOUGH = 3
 
 
 class Checking(Generic[V]):
@@ -289,13 +280,6 @@ class Checking(Generic[V]):
             if outcome.value:
                 self.ledger.faults.append(findings.of_nan(self.examination, outcome.value))
 
-    def _why_not_judged(self, ref: Ref, main: Reference[V]) -> tuple[Reason, str] | None:
-        if ref in self.judge.unrepeatable:
-            return (Reason.CLOCK, CLOCK) if self.is_a_clock(ref, main) else (Reason.DOES_NOT_REPEAT, UNREPEATABLE)
-        if ref in main.expected.with_nan:
-            return Reason.NAN, NAN
-        return self.why_not_observed(ref, main)
-
     def why_not_observed(self, ref: Ref, main: Reference[V]) -> tuple[Reason, str] | None:
         return None
 
@@ -308,59 +292,6 @@ class Checking(Generic[V]):
             if known.reads_a_clock is None:
                 known.reads_a_clock = self.runner.run(partial(as_given.reads_a_clock, self.subject), runs=20).value
         return bool(known.reads_a_clock)
-
-    def _enter_values(self, main: Reference[V]) -> None:
-        seen, has_agreed = main.seen, bool(self.search.agreed)
-        faulty = (each.verdict for each in self.search.tried if each.verdict.status in OF_VALUES)
-        differing = {difference.ref: verdict for verdict in faulty for difference in verdict.differences}
-        for path, kind in seen.unknown.items():
-            is_state = seen.is_in_a_cache(Ref("output", path))
-            detail = f"a {kind} cannot be compared. Return what it holds, as tensors, arrays, numbers or text."
-            self.ledger.not_judged(
-                path, *(Reason.STATE, CACHE) if is_state else (Reason.CANNOT_COMPARE, detail), is_value=True
-            )
-        is_vacuous = self.needs_values and main.expected.is_vacuous
-        if is_vacuous and (seen.forms or not seen.unknown):
-            self.ledger.not_judged("the answer", Reason.NO_VALUES, VACUOUS if seen.forms else NO_VALUES, is_value=True)
-        for ref in seen.forms:
-            name = ref.name(self.subject)
-            if verdict := differing.get(ref):
-                self.ledger.entries.append(
-                    Entry(name, "differed", _code(verdict), "", True, False, verdict.is_intermittent)
-                )
-            elif why := self._why_not_judged(ref, main):
-                self.ledger.not_judged(name, *why, is_value=True)
-            elif has_agreed and not is_vacuous:
-                self.ledger.entries.append(Entry(name, "agreed", is_value=True))
-            else:
-                self.ledger.not_judged(name, Reason.NOT_AN_INPUT, "no variant could be compared.", is_value=True)
-
-    def _enter_variants(self) -> None:
-        for tried in self.search.tried:
-            what, verdict, is_common = self.label(tried.variant), tried.verdict, self.is_common(tried.variant)
-            if verdict.status in NOT_JUDGED:
-                reason = Reason(verdict.why or Reason.NOT_AN_INPUT)
-                self.leave_out(what, reason, verdict.detail, is_common=is_common and reason != Reason.NOT_AN_INPUT)
-            elif verdict.status == "ok":
-                self.ledger.entries.append(Entry(what, "agreed"))
-            else:
-                self.ledger.entries.append(
-                    Entry(what, "differed", _code(verdict), intermittent=verdict.is_intermittent)
-                )
-            if failure := self.judge.without_gradients.get(tried.variant.reference()):
-                detail = f"the backward pass of the run that it is compared with raises {failure}"
-                is_needed = self.subject.behavior.returns_graph and is_common
-                self.leave_out(f"gradients, {what}", Reason.REFERENCE_FAILS, detail, is_common=is_needed)
-        seconds = self.search.seconds
-        each = sum(seconds) / len(seconds) if seconds else self.seconds_for_everything() / 20
-        for variant in self.search.left:
-            what, is_common = self.label(variant), self.is_common(variant)
-            if self.runner.hangs >= MAX_HANGS:
-                self.leave_out(what, Reason.RUN_FAILED, "too many earlier runs had hung.", is_common=is_common)
-            elif variant in self.judge.suspects:  # it differs, and only a closer look could clear it
-                self.ledger.not_judged(what, Reason.OUT_OF_TIME, "", essential=True, seconds=10 * each)
-            else:
-                self.leave_out(what, Reason.OUT_OF_TIME, "", is_common=is_common, seconds=each)
 
     def seconds_for_everything(self) -> float:
         return self.usual_runs * (self.runner.run_seconds + 0.01)
@@ -393,58 +324,10 @@ class Checking(Generic[V]):
             self.ledger.entries.append(Entry("one run", "differed", "crash", intermittent=True))
         for tried in {each.verdict.status: each for each in reversed(self.search.intermittent)}.values():
             self.ledger.faults.append(findings.of_intermittent(self.examination, tried, self.when_intermittent()))
-        self._enter_variants()
+        enter_variants(self)
         if self.main:
-            self._enter_values(self.main)
+            enter_values(self, self.main)
         return result_of(type(self), self.examination, self.ledger, details=self.details, rows=self.rows())
-
-
-def _code(verdict: Verdict) -> str:
-    return "rounding" if verdict.is_rounding else verdict.status
-
-
-def with_advice(untested: Sequence[Untested], allowance: Allowance) -> tuple[list[Untested], int | None]:
-    """What there was no time for gets its reason: one `max_seconds` for all of it, which is returned too."""
-    if not (needed := sum(item.seconds for item in untested)):
-        return list(untested), None
-    enough = math.ceil(ENOUGH * (max(allowance.seconds, allowance.spent) + needed))
-    reason = f"beyond the time limit of {format_seconds(allowance.seconds)}. Raise max_seconds to {enough}."
-    return [replace(item, reason=reason) if item.seconds else item for item in untested], enough
-
-
-def result_of(check: type[Checking[Any]], examination: Examination, book: Ledger, **fields: Any) -> Result:
-    found, judged = book.findings(), ledger.agreed(book.entries)
-    untested, enough = with_advice(book.untested(), examination.runner.allowance)
-    # An empty input that is refused has been judged too.
-    decided = any(entry.state != "not judged" for entry in book.entries) or any(each.label == "error" for each in found)
-    if not (decided or untested):
-        untested = [Untested(check.title, f"no {check.noun} could be judged.", examination.by_name)]
-    word = ledger.verdict(found, untested, decided=decided)
-    applies = not untested or any(item.code != Reason.DOES_NOT_APPLY for item in untested)
-    summary = (
-        ledger.first_line(word, found, judged, [check.title], book.basis)
-        if applies or decided
-        else "It does not apply."
-    )
-    details = {"verdict": word, "judged": judged, "enough_seconds": enough, "topic": check.title}
-    fields["details"] = details | fields.get("details", {})
-    return examination.result(
-        f"check_{check.name}",
-        summary,
-        decided=decided,
-        findings=found,
-        untested=untested,
-        ledger=book.entries,
-        **fields,
-    )
-
-
-def left_out(
-    check: type[Checking[Any]], examination: Examination, reason: Reason, detail: str, essential: bool
-) -> Result:
-    book = Ledger(check.noun, examination.by_name)
-    book.not_judged(check.title, reason, detail, essential=essential)
-    return result_of(check, examination, book)
 
 
 def run(check: type[Checking[Any]], examination: Examination, **options: Any) -> Result:

@@ -9,9 +9,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from kernelscope.call.texts import TEXTS, texts_of
-from kernelscope.engine.checking import NO_VALUES, UNREPEATABLE, VACUOUS
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions, inputs
 from kernelscope.engine.dimensions.resizing import Cut, Resized
+from kernelscope.engine.entries import NO_VALUES, UNREPEATABLE, VACUOUS
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.gradients import with_gradients
 from kernelscope.engine.judge import Judge

@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.call.sites import Site
 from kernelscope.engine.cause import Cause
-from kernelscope.engine.checking import CACHE, FOR_INFERENCE, NO_VALUES, Checking
+from kernelscope.engine.checking import FOR_INFERENCE, Checking
 from kernelscope.engine.dimensions.finder import Dimension, Dimensions
+from kernelscope.engine.entries import CACHE, NO_VALUES
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import briefly
 from kernelscope.engine.judge import differences_of, is_noise

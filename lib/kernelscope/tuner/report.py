@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernelscope.call.call import name_of
-from kernelscope.engine.checking import VACUOUS
+from kernelscope.engine.entries import VACUOUS
 from kernelscope.measure import machine
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.results.finding import Untested

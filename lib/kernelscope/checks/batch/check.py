@@ -18,11 +18,12 @@ from kernelscope.checks.batch.script import squeezed_dims
 from kernelscope.checks.batch.variants import Rebatched, Reseeded
 from kernelscope.engine.as_given import uses_a_generator
 from kernelscope.engine.cause import Cause, causes_of
-from kernelscope.engine.checking import CACHE, Checking
+from kernelscope.engine.checking import Checking
 from kernelscope.engine.dimensions import batch as batches
 from kernelscope.engine.dimensions import padding as paddings
 from kernelscope.engine.dimensions.batch import Batch, BatchFinder, training_modules
 from kernelscope.engine.dimensions.finder import inputs
+from kernelscope.engine.entries import CACHE
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.findings import rounding_note
 from kernelscope.engine.references import Reference

@@ -23,7 +23,7 @@ from kernelscope.call.call import name_of
 from kernelscope.call.walk import is_the_users
 from kernelscope.checks.runs.state import State
 from kernelscope.checks.runs.values import Gap, Snapshot, update_of
-from kernelscope.engine.checking import with_advice
+from kernelscope.engine.conclusion import with_advice
 from kernelscope.engine.examination import allowance_of
 from kernelscope.errors import KernelscopeError, UsageError, describe_exception
 from kernelscope.measure import devices, machine

@@ -24,8 +24,9 @@ from kernelscope.checks.sequence.variants import (
     with_decode,
 )
 from kernelscope.engine.cause import Cause
-from kernelscope.engine.checking import CACHE, Checking
+from kernelscope.engine.checking import Checking
 from kernelscope.engine.dimensions import sequence as sequences
+from kernelscope.engine.entries import CACHE
 from kernelscope.engine.examination import Examination
 from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.shrinking import Script
