@@ -32,7 +32,7 @@ TOPICS = {
     "same": "agreement with a reference",
     "scan_sizes": "cliffs between sizes",
     "scan_threads": "threads",
-    "speed_up": "changes for speed",
+    "speed_up": "faster ways to run it",
     "time_ops": "each op's layout",
     "trace_memory": "memory over time",
     "trace_model": "formats and copies",

@@ -131,12 +131,12 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
         panels["memory"].plot(sorted(sizes), predicted, "--", color=style.INK, label="predicted")
         peaks += predicted
     draw_memory_axis(panels["memory"], peaks, details["budget_bytes"])
-    if (tied := details.get("tied")) and tied[0] < tied[1]:
-        panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
     times = [row["seconds"] for row in timed]
-    if settled := details.get("call_seconds"):
-        panels["time"].plot(pick, settled, "*", color=style.GREEN, markersize=13, label="the pick's time", zorder=4)
-        times.append(settled)
+    if tied := details.get("tied"):  # which only a finished search for the fastest size has
+        times.append(details["call_seconds"])
+        panels["time"].plot(pick, times[-1], "*", color=style.GREEN, markersize=13, label="the pick's time", zorder=4)
+    if tied and tied[0] < tied[1]:
+        panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
     _value_axis(panels["time"], "time of a full call", times)
     if not timed:
         panels["time"].set_yticks([])
