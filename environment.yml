@@ -21,7 +21,7 @@ dependencies:
   - mistune>=3
   - nbclient>=0.10
   - nbformat>=5.9
-  - numpy>=1.24
+  - numpy>=1.25
   - pandas>=2
   - papermill>=2.6
   - pillow>=10

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import runpy
 import subprocess
 import sys
 from importlib.metadata import version
@@ -16,6 +17,7 @@ import kernelscope as ks
 from kernelscope.optimize.export_folder import write_folder
 from kernelscope.plans import graphs, pieces
 from kernelscope.plans.plan import Step
+from kernelscope.plans.runtimes import version_of
 from planning import FOLD, network, result_with
 
 ON_ONNXRUNTIME = {"runtime": "onnxruntime", "version": version("onnxruntime"), "varying": []}
@@ -146,3 +148,14 @@ def test_a_write_that_fails_leaves_the_earlier_export(tmp_path):
         write_folder(folder, {"load.py": b"new", "no/such/folder": b""}, {})
     assert [each.name for each in folder.parent.iterdir()] == ["out"]
     assert (folder / "load.py").read_bytes() == b"old"
+
+
+@pytest.mark.slow
+def test_a_plan_on_aotinductor_is_exported_for_this_kind_of_processor(monkeypatch):
+    model, x = network(), torch.randn(4, 3, 8, 8)
+    step = Step(graphs.on_runtime, runtime="aotinductor", version=version_of("aotinductor"), varying=[])
+    loaded = ks.export(result_with(model, (x,), step), model, "out")
+    torch.testing.assert_close(loaded(x[:3]), model(x[:3]))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse2": True})
+    with pytest.raises(ImportError, match="processor"):
+        runpy.run_path("out/load.py")["load"]()

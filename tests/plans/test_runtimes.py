@@ -11,9 +11,9 @@ import kernelscope as ks
 from kernelscope.call.call import Call
 from kernelscope.measure.state import thread_count
 from kernelscope.optimize.late_proof import prove
-from kernelscope.plans import edits, graphs
+from kernelscope.plans import edits, graphs, steps
 from kernelscope.plans.plan import Step
-from kernelscope.plans.runtimes import OutsideTheProof
+from kernelscope.plans.runtimes import OutsideTheProof, version_of
 from planning import MODEL, network, proved, runs_the_plan
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -229,3 +229,36 @@ def test_a_call_that_goes_by_the_order_of_its_keywords_gets_no_graph():
     given, step = {"a": POSITIVE, "b": POSITIVE.sqrt()}, step_on("onnxruntime", varying=[[], []])
     assert prove([step], Call(lambda **parts: parts["a"] - parts["b"], (), given), None).details["plan"]
     assert not prove([step], Call(lambda **parts: torch.sub(*parts.values()), (), given), None).details["plan"]
+
+
+@pytest.mark.slow
+def test_aotinductor_keeps_to_its_sizes_and_raises_for_a_bad_index():
+    def embed(ids):
+        rows = functional.embedding(ids, TABLE).cumsum(1)
+        return rows.sin() if ids.shape[0] < 9 else rows
+
+    graph = graphs.on_runtime(embed, runtime="aotinductor", version=version_of("aotinductor"), varying=[[0]])
+    for ids in (COUNTS, COUNTS.repeat(2, 1)):
+        torch.testing.assert_close(graph(ids), embed(ids))
+    for ids in (COUNTS.repeat(3, 1), COUNTS + 20):
+        with pytest.raises(OutsideTheProof):
+            graph(ids)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x * 2 if x.sum() > 0 else x, lambda x: x if torch.compiler.is_compiling() or x.max() < 20 else x / 255],
+)
+@pytest.mark.slow
+def test_aotinductor_gets_no_call_that_branches_on_values(fn):
+    with pytest.raises(OutsideTheProof):
+        graphs.on_runtime(fn, runtime="aotinductor", version=version_of("aotinductor"), varying=[[]])(POSITIVE)
+
+
+@pytest.mark.slow
+def test_compiled_code_raises_for_a_bad_index_and_does_not_end_the_process():
+    model, ids = nn.Sequential(nn.Embedding(100, 384), nn.LayerNorm(384)), torch.randint(100, (4, 128))
+    planned = steps.compiled(model)
+    torch.testing.assert_close(planned(ids), model(ids))
+    with pytest.raises(IndexError):
+        planned(ids + 100)

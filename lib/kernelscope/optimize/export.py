@@ -2,6 +2,7 @@
 
 import runpy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -21,10 +22,12 @@ from kernelscope.optimize.export_folder import LOADER, check_folder, loader_code
 from kernelscope.optimize.proved_plan import proved_shapes
 from kernelscope.optimize.speed_up.batches import PADDING_NOTE
 from kernelscope.optimize.speed_up.runtimes import (
+    AHEAD,
     chosen_runtimes,
     installed_version,
     step_on,
     varying_of_the_call,
+    why_missing,
     why_no_graph,
 )
 from kernelscope.optimize.speed_up.speed_up import DEFAULT_MAX_SECONDS
@@ -34,7 +37,7 @@ from kernelscope.plans.loader import Tree
 from kernelscope.plans.models import named_in
 from kernelscope.plans.pieces import by_path
 from kernelscope.plans.plan import IN_PIECES, Step, build
-from kernelscope.plans.runtimes import RUNTIMES, first_places
+from kernelscope.plans.runtimes import ON_ONNX, RUNTIMES, first_places, package_of
 from kernelscope.plans.tracing import flattened, is_graph_value
 from kernelscope.profile.changed_call import Change, Changed, PaddedOutputs
 from kernelscope.results import storage
@@ -46,7 +49,7 @@ AROUND = (*IN_PIECES, "with_threads")
 # A trace records what these do. ONNX's runtimes choose layouts and fold norms for themselves. The other steps need
 # a compiler, kernelscope or gradients, and are left out.
 IN_ANY_GRAPH = ("with_keyword", "with_attribute")
-IN_TORCHSCRIPT = (
+IN_TORCHS_GRAPHS = (
     "with_weights",
     "folding_norms",
     "split_modules",
@@ -54,6 +57,8 @@ IN_TORCHSCRIPT = (
     "in_bfloat16",
     "with_contiguous_outputs",
 )
+
+FILES = {"torch": "graph.pt", AHEAD: "graph.pt2"}
 
 
 def tree_of(value: Any, shapes: Iterator[Any] | None = None) -> Tree:
@@ -100,11 +105,11 @@ def _frozen(subject: Subject, plan: Sequence[Step]) -> tuple[bytes, dict[str, An
 
         output = build(plan[place + 1 :], trace_once, {}, ())(*call.args, **call.kwargs)
     leaves = [isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(output)]
-    return found[0].graph, {"assumptions": found[0].assumptions, "outputs": tree_of(output), "leaves": leaves}
+    return found[0].graph(), {"assumptions": found[0].assumptions, "outputs": tree_of(output), "leaves": leaves}
 
 
 def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -> Iterator[Changed]:
-    """A plan on a runtime stays on it. Any other is tried in TorchScript, and on each runtime that is installed."""
+    """A plan on a runtime stays on it. Any other is tried on each that is installed, the quickest to start first."""
     if not (varying := varying_of_the_call(trials)):
         raise UsageError("its arguments must be CPU tensors of float32, integers or bools, or plain numbers and text")
     own = next((step.settings for step in plan if step.kind == "on_runtime"), {})
@@ -112,16 +117,19 @@ def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]
     sorting = next((step.settings for step in plan if step.kind == "sorted_by_length"), None)
     padded = PaddedOutputs(sorting["mask"], tuple(sorting["outputs"])) if sorting and details.get("lossy") else None
     is_in_bfloat16 = any(step.kind == "in_bfloat16" for step in plan)
-    for runtime in [own["runtime"]] if own else [*others, "torch"]:
+    others = [runtime for runtime in others if runtime != AHEAD]
+    # Only a plan that torch.compile has gained on is compiled again.
+    ahead = [AHEAD] if AHEAD in chosen_runtimes() and any(step.is_compiled for step in plan) else []
+    for runtime in [own["runtime"]] if own else [*others, "torch", *ahead]:
         if installed_version(runtime):
-            kinds = (*AROUND, *IN_ANY_GRAPH, *(IN_TORCHSCRIPT if runtime == "torch" else ()))
+            kinds = (*AROUND, *IN_ANY_GRAPH, *(() if runtime in ON_ONNX else IN_TORCHS_GRAPHS))
             how = {"precision": "bfloat16" if runtime == "openvino" and is_in_bfloat16 else "float32"}
             how |= {name: own[name] for name in ("precision", "kept") if name in own}
             steps = (*(step for step in plan if step.kind in kinds), step_on(runtime, trials, varying, **how))
             is_lossy = any(step.loses_precision for step in steps)
             yield Changed((Change(RUNTIMES[runtime], steps=steps, is_lossy=is_lossy, padded=padded),))
         elif own:
-            raise UsageError(f"its plan needs {RUNTIMES[runtime]}. Run: pip install onnx {runtime}")
+            raise UsageError(f"its plan needs {RUNTIMES[runtime]}, and {why_missing(runtime)}")
 
 
 def _fastest(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -> Trial:
@@ -129,7 +137,9 @@ def _fastest(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -
         raise UsageError(reason)
     with trials.running():
         trials.measure(trials.given)
-        trials.advance(_candidates(trials, plan, details), "it can be frozen")
+        for changed in _candidates(trials, plan, details):
+            with trials.for_slow_starters() if changed.name not in map(RUNTIMES.get, ON_ONNX) else nullcontext():
+                trials.advance([changed], "it can be frozen")
         if trials.leader:
             trials.proofs.proof(trials.leader.changed)
             trials.confirm(trials.leader, patience=USUAL_PATIENCE)
@@ -160,11 +170,8 @@ def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: 
     (graph, of_the_graph), runtime = outcome.value, settings["runtime"]
     conditions, difference = proved.sentence(call), trials.proofs.differences.get(best.changed, 0)
     pieces = next((step for step in proof.steps if step.kind in IN_PIECES), None)
-    notes, graph_name = (
-        _notes(examination.name, best, conditions, difference),
-        "graph.pt" if runtime == "torch" else "graph.onnx",
-    )
-    needed = ["numpy", f"{runtime}=={settings['version']}"]
+    notes, graph_name = _notes(examination.name, best, conditions, difference), FILES.get(runtime, "graph.onnx")
+    needed = ["numpy", f"{package_of(runtime)}=={settings['version'].split()[0]}"]
     files = {
         graph_name: graph,
         LOADER: loader_code(notes, pieces).encode(),

@@ -36,8 +36,8 @@ SLOW_SECONDS = 1
 # Of the time that is left, the proofs at other sizes may take this share.
 SIZES_SHARE = 0.6
 
-# Compiled code that declines a size is no failure. torch names its stance, and a graph raises this class.
-NEEDS_OTHER_CODE = ("recompile", OutsideTheProof.__name__)
+# Compiled code that declines a size is no failure. torch then names its stance.
+NEEDS_OTHER_CODE = "recompile"
 
 SECOND_INPUT = "on a second input"
 
@@ -159,7 +159,9 @@ class Proofs:
         reference = self._judges[variant.is_compiled].reference(variant.reference())
         if isinstance(reference, Reference) and reference.expected.is_vacuous:
             return Verdict("untested", VACUOUS)
-        return self._verdict(variant)
+        verdict = self._verdict(variant)
+        # A graph declines such a size in a user's call too, so it may still serve the smaller ones.
+        return Verdict("untested", verdict.detail) if OutsideTheProof.__name__ in verdict.detail else verdict
 
     def proof(self, changed: Changed, *, is_unlimited: bool = False) -> Proof:
         """For changes that were judged right. It is widened to other sizes for as long as there is time."""
@@ -196,7 +198,7 @@ class Proofs:
             proof.failures = [
                 SizeFailure(f"at size {size:,} in {self._words(each)}, {self.objection(verdict)}", verdict)
                 for each, size, verdict in series.failures
-                if not (changed.is_compiled and any(name in verdict.detail for name in NEEDS_OTHER_CODE))
+                if not (changed.is_compiled and NEEDS_OTHER_CODE in verdict.detail)
             ]
         proof.is_cut_short = False
 

@@ -57,7 +57,7 @@ def _first_call(subject: Subject, changed: Changed) -> tuple[float, int]:
 
 
 def cost_of(subject: Subject, changed: Changed, threads: int | None, warms_up: bool) -> Cost:
-    if changed.is_compiled and not changed.is_on_a_runtime and (reason := _prepare_compiler()):
+    if changed.uses_inductor and (reason := _prepare_compiler()):
         raise RuntimeError(reason)
     outputs: list[Any] = []
     with settled_heap(), thread_count(threads or torch.get_num_threads()):

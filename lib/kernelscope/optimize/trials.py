@@ -42,6 +42,9 @@ RECALLED, RECALL_SHARE = 10, 0.2
 # rounds than the other. It takes at most so many rounds, and such a share of the spare time.
 CLEAR_LEAD, MOST_PLAYOFF_ROUNDS, PLAYOFF_SHARE = 1.8, 40, 0.12
 
+# Compiled code takes several times as long to start as a graph on another runtime, and must beat it by this much.
+SLOW_START_MARGIN = 0.15
+
 # The last race may take a few seconds, or this many times the rounds that an interval needs.
 USUAL_PATIENCE = 3
 # A gain is settled once its interval is no wider than this factor.
@@ -159,6 +162,16 @@ class Trials:
             raise
         finally:
             forget_built_plans()
+
+    @contextmanager
+    def for_slow_starters(self) -> Iterator[None]:
+        margin, leader = self.margin, self.leader
+        if leader and leader.changed.is_on_a_runtime:
+            self.margin = SLOW_START_MARGIN
+        try:
+            yield
+        finally:
+            self.margin = margin
 
     def _threads(self, trial: Trial) -> int | None:
         return trial.changed.threads if self.holds_threads else None

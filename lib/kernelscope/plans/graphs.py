@@ -47,12 +47,12 @@ def judged_trace(fn: Function, leaves: list[Any], structure: Any, how: Mapping[s
     runtime, varying, graphs = how["runtime"], how["varying"], how.get("graphs")
     precision, kept = how.get("precision", "float32"), how.get("kept", ())
     check_version(runtime, how["version"])
-    form, traced = form_of(leaves, structure, varying), trace_call(fn, leaves, structure, varying, runtime != "torch")
+    form, traced = form_of(leaves, structure, varying), trace_call(fn, leaves, structure, varying, runtime)
     digest = hashlib.sha256(repr((traced.digest, form, runtime, precision, list(kept))).encode()).hexdigest()[:16]
     if graphs is not None and digest not in graphs:
         raise OutsideTheProof("the call takes another way through the code than the one that was judged")
     COMPILED_GRAPHS.add(digest)
-    return traced._replace(graph=in_int8(traced.graph, kept)) if precision == "int8" else traced
+    return traced._replace(graph=lambda: in_int8(traced.graph(), kept)) if precision == "int8" else traced
 
 
 def on_runtime(fn: Function, **how: Any) -> Function:
@@ -69,11 +69,11 @@ def on_runtime(fn: Function, **how: Any) -> Function:
             raise OutsideTheProof(failures[-1])
         try:
             traced = judged_trace(fn, leaves, structure, how)
-            run = open_graph(traced.graph, traced.assumptions, how, torch.get_num_threads())
+            run = open_graph(traced.graph(), traced.assumptions, how, torch.get_num_threads())
         except Exception as error:
             failures.append(f"it does not export: {' '.join(str(error).split())[:200]}")
             raise OutsideTheProof(failures[-1]) from error
-        opened.append((form, traced._replace(graph=b""), run))
+        opened.append((form, traced._replace(graph=bytes), run))
 
     def answer(leaves: list[Any], structure: Any) -> Any:
         form = form_of(leaves, structure, how["varying"])

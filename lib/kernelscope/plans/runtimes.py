@@ -1,4 +1,4 @@
-"""Running an ONNX graph on ONNX Runtime or OpenVINO with NumPy alone, or a TorchScript graph on torch.
+"""Running an ONNX graph on ONNX Runtime or OpenVINO with NumPy alone, or a graph of torch's own on torch.
 
 The code that a user pastes and the loader of an export are cut from this file.
 """
@@ -12,12 +12,17 @@ import sys
 import threading
 import warnings
 import weakref
+import zipfile
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
 
-RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "TorchScript"}
+RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "torch": "TorchScript", "aotinductor": "AOTInductor"}
+
+# The quicker to start comes first, so the other must be clearly faster to take its place.
+ON_ONNX = ("onnxruntime", "openvino")
 
 # OpenVINO computes with integers as 32-bit ones or as floats, whatever the graph says. Both are exact up to here.
 LARGEST_INTEGER = 2**24
@@ -33,6 +38,10 @@ class OutsideTheProof(ValueError):
     """The graph was not shown to give the model's answer for this call."""
 
 
+def package_of(runtime: str) -> str:
+    return runtime if runtime in ON_ONNX else "torch"
+
+
 def import_runtime(runtime: str) -> Any:
     """With its telemetry off. Each would otherwise report to its makers."""
     if runtime not in RUNTIMES:
@@ -41,12 +50,22 @@ def import_runtime(runtime: str) -> Any:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     elif runtime == "openvino" and runtime not in sys.modules:
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    return importlib.import_module(runtime)
+    return importlib.import_module(package_of(runtime))
+
+
+def version_of(runtime: str) -> str:
+    """AOTInductor's code may use any instruction of the processor that it was compiled on."""
+    library = import_runtime(runtime)
+    version = str(library.__version__).partition("-")[0]
+    if runtime != "aotinductor":
+        return version
+    instructions = sorted(name for name, is_there in library.cpu.get_capabilities().items() if is_there is True)
+    return f"{version} on a processor of kind {zlib.crc32(repr(instructions).encode()):08x}"
 
 
 def check_version(runtime: str, version: str) -> None:
-    if (found := import_runtime(runtime).__version__.partition("-")[0]) != version:
-        raise ImportError(f"the proof is for {runtime}=={version}, and {found} is installed")
+    if (found := version_of(runtime)) != version:
+        raise ImportError(f"the proof is for {package_of(runtime)}=={version}, and this is {found}")
 
 
 def on_onnxruntime(graph: bytes | str, threads: int) -> RunGraph:
@@ -139,14 +158,35 @@ def with_a_fitted_graph(general: RunGraph, fitted: RunGraph, shapes: Shapes) -> 
     return lambda arrays: (fitted if [array.shape for array in arrays] == wanted else general)(arrays)
 
 
+def as_file(graph: bytes | str) -> io.BytesIO | str:
+    return io.BytesIO(graph) if isinstance(graph, bytes) else graph
+
+
 def on_torchscript(graph: bytes | str) -> RunGraph:
     library = import_runtime("torch")
     with warnings.catch_warnings(action="ignore"):
-        module = library.jit.load(io.BytesIO(graph) if isinstance(graph, bytes) else graph)
+        module = library.jit.load(as_file(graph))
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         with library.no_grad(), library.jit.optimized_execution(False):  # or it would stall, and run other code
             return [output.numpy() for output in module(*map(library.tensor, arrays))]
+
+    return run
+
+
+def on_aotinductor(graph: bytes | str) -> RunGraph:
+    """Its code checks no size. So the package's comment has a condition on them, in Python."""
+    library = import_runtime("torch")
+    names = importlib.import_module("torch.fx.experimental.symbolic_shapes").SYMPY_INTERP
+    with zipfile.ZipFile(as_file(graph)) as package:
+        condition = compile(package.comment.decode(), "the sizes", "eval")
+    module = importlib.import_module("torch._inductor").aoti_load_package(as_file(graph))
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        sizes = {f"t{index}": size for index, size in enumerate(size for array in arrays for size in array.shape)}
+        if not eval(condition, names | {"L": sizes}):
+            raise OutsideTheProof("the code was not compiled for these sizes")
+        return [*(output.numpy() for output in module(*map(library.tensor, arrays))), numpy.array([True])]
 
     return run
 
@@ -173,6 +213,11 @@ def keep_in_a_fork(run: RunGraph, owner: int) -> None:
         keep_for_good(run)
 
 
+def last_words(error: Exception) -> str:
+    """Without the stack of C++ that torch appends."""
+    return " ".join(str(error).partition("Exception raised from")[0].split())[-200:]
+
+
 def open_graph(graph: bytes | str, assumptions: Sequence[str], how: Mapping[str, Any], threads: int) -> RunGraph:
     """The graph's last output says which of its `assumptions` hold. Where one does not, there is no answer.
 
@@ -182,8 +227,10 @@ def open_graph(graph: bytes | str, assumptions: Sequence[str], how: Mapping[str,
     if runtime == "openvino":
         run = on_openvino(graph, threads, precision)
         run = with_a_fitted_graph(run, on_openvino(graph, threads, precision, shapes), shapes) if shapes else run
+    elif runtime == "onnxruntime":
+        run = on_onnxruntime(graph, threads)
     else:
-        run = on_torchscript(graph) if runtime == "torch" else on_onnxruntime(graph, threads)
+        run = on_torchscript(graph) if runtime == "torch" else on_aotinductor(graph)
 
     def checked(arrays: Sequence[Any]) -> list[Any]:
         # The runtimes do not pass a NaN on as torch does.
@@ -194,7 +241,7 @@ def open_graph(graph: bytes | str, assumptions: Sequence[str], how: Mapping[str,
         except OutsideTheProof:
             raise
         except Exception as error:
-            raise OutsideTheProof(f"{RUNTIMES[runtime]} fails: {' '.join(str(error).split())[-200:]}") from error
+            raise OutsideTheProof(f"{RUNTIMES[runtime]} fails: {last_words(error)}") from error
         if not held.all():
             raise OutsideTheProof(f"the graph holds only if {assumptions[held.argmin()]}")
         if not all(map(is_finite, outputs)):

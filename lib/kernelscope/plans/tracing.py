@@ -13,7 +13,8 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from kernelscope.plans.clones import Function, is_of_the_system
 from kernelscope.plans.known_ops import Op, built_in_sizes, conditions, is_a_count, obstacle
-from kernelscope.plans.runtimes import OutsideTheProof
+from kernelscope.plans.runtimes import ON_ONNX, OutsideTheProof
+from kernelscope.plans.steps import inductor_settings
 
 GRAPH_DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 CONSTANT_TYPES = (type(None), bool, int, float, str)
@@ -38,6 +40,7 @@ HARMLESS_READS = {
 
 # torch and transformers ask these only to pass over a shortcut that depends on values.
 ASKING_FOR_A_TRACE = {"is_tracing", "is_in_onnx_export", "_is_tracing", "_get_tracing_state"}
+ASKING_FOR_A_COMPILER = {"is_compiling", "is_exporting"}
 MAY_ASK = ("torch.", "transformers.")
 
 # Python that reads more values than this computes with them, and the next call would have others.
@@ -50,7 +53,7 @@ TRACING_LOCK = threading.RLock()
 class Traced(NamedTuple):
     """`outputs` are the leaves of the result, with the class Tensor in the place of each that the graph gives."""
 
-    graph: bytes
+    graph: Callable[[], bytes]  # it may take long, and is asked for only of a trace that was judged
     assumptions: list[str]
     outputs: list[Any]
     structure: Any
@@ -77,6 +80,12 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def for_tracing() -> Iterator[None]:
+    with TRACING_LOCK, warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def calling_line() -> str:
     for frame, line in traceback.walk_stack(None):
         if frame.f_globals is not globals() and not is_of_the_system(frame.f_globals.get("__name__")):
@@ -92,9 +101,10 @@ def exact_sigmoid(x: Tensor) -> Tensor:
 class Assumptions(torch.overrides.TorchFunctionMode):
     """A tensor that an op takes, and that the trace does not record it as taking, has been built in."""
 
-    def __init__(self, inputs: Sequence[Tensor], is_for_onnx: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], runtime: str) -> None:
         super().__init__()
-        self.is_for_onnx, self.versions = is_for_onnx, WeakTensorKeyDictionary()
+        self.is_for_onnx, self.versions = runtime in ON_ONNX, WeakTensorKeyDictionary()
+        self.questions = ASKING_FOR_A_TRACE | (ASKING_FOR_A_COMPILER if runtime == "aotinductor" else set())
         self.computed = WeakTensorKeyDictionary()  # as in `Op`
         self.computed.update(dict.fromkeys(inputs, True))
         self.held, self.texts, self.facts = [torch.tensor(True)], [""], list[Any]()
@@ -113,7 +123,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):
             self.is_in_an_op = False
         elif event == "c_call" or frame.f_back:
             name, asker = (builtin.__name__, frame) if event == "c_call" else (frame.f_code.co_name, frame.f_back)
-            if name in ASKING_FOR_A_TRACE and not str(asker.f_globals.get("__name__")).startswith(MAY_ASK):  # type: ignore[union-attr]
+            if name in self.questions and not str(asker.f_globals.get("__name__")).startswith(MAY_ASK):  # type: ignore[union-attr]
                 self.failure = f"{calling_line()} asks whether it is being traced"
 
     def assume(self, condition: Tensor, text: str) -> None:
@@ -201,12 +211,12 @@ class Assumptions(torch.overrides.TorchFunctionMode):
             if condition is not True:
                 self.assume(torch.as_tensor(condition), f"{op.name} at {calling_line()} has {words}")
 
-    def output_of(self, fn: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    def output_of(self, fn: Function, tensors: Sequence[Tensor]) -> Any:
         profiler = sys.getprofile()
         try:
             with self:
                 sys.setprofile(self.watch_python)
-                output = fn(*args, **kwargs)
+                output = fn(*tensors)
         finally:
             sys.setprofile(profiler)
         if self.failure:
@@ -215,20 +225,46 @@ class Assumptions(torch.overrides.TorchFunctionMode):
         return output
 
 
+def compiled_ahead(fn: Function, example: tuple[Tensor, ...], varying: Sequence[Sequence[int]]) -> bytes:
+    """A package of AOTInductor's. torch.export itself refuses a branch on values, and notes each on a size."""
+    from torch import _inductor
+
+    class Flat(nn.Module):
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(leaf.clone() for leaf in pytree.tree_leaves(fn(*tensors)) if torch.is_tensor(leaf))
+
+    any_size, file = torch.export.Dim.AUTO, io.BytesIO()
+    free = tuple({dim: any_size for dim in dims if x.shape[dim] > 1} for x, dims in zip(example, varying, strict=True))
+    settings = inductor_settings() | {"freezing": True, "fx_graph_cache": False, "cpp.dynamic_threads": True}
+    with for_tracing():
+        program = torch.export.export(
+            Flat(), tuple(map(Tensor.contiguous, example)), dynamic_shapes=(free,), strict=False
+        )
+        inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        _inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=settings)
+    sizes = [size for each in inputs for size in each.shape]
+    with zipfile.ZipFile(file, "a") as package:
+        package.comment = inputs[0].fake_mode.shape_env.produce_guards_expression(sizes, ignore_static=False).encode()
+    return file.getvalue()
+
+
 def trace_call(
-    fn: Function, leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]], is_for_onnx: bool
+    fn: Function, leaves: list[Any], structure: Any, varying: Sequence[Sequence[int]], runtime: str = ON_ONNX[0]
 ) -> Traced:
     """`varying` has, for each tensor among the leaves of the arguments, the dimensions whose size may change."""
     found: dict[str, Any] = {}
+
+    def of_tensors(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
+        return fn(*args, **kwargs)
 
     class Flat(nn.Module):
         """The model is no part of it, since the exporter sets the mode of all that is."""
 
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-            given, versions = iter(tensors), [tensor._version for tensor in tensors]
-            args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
-            assumptions = Assumptions(tensors, is_for_onnx)
-            outputs, found["structure"] = pytree.tree_flatten(assumptions.output_of(fn, args, kwargs))
+            assumptions, versions = Assumptions(tensors, runtime), [tensor._version for tensor in tensors]
+            outputs, found["structure"] = pytree.tree_flatten(assumptions.output_of(of_tensors, tensors))
             if versions != [tensor._version for tensor in tensors]:
                 raise OutsideTheProof("it writes to an input")
             if odd := [leaf for leaf in outputs if not is_graph_value(leaf)]:
@@ -239,12 +275,16 @@ def trace_call(
             return *(leaf.clone() for leaf in outputs if torch.is_tensor(leaf)), torch.stack(assumptions.held)
 
     names, file = [f"input_{index}" for index in range(len(varying))], io.BytesIO()
-    with TRACING_LOCK, warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
+    with for_tracing():
         module, example = Flat().eval(), tuple(leaf.detach().clone() for leaf in leaves if torch.is_tensor(leaf))
-        if is_for_onnx:
+        if runtime in ON_ONNX:
             axes = {name: list(dims) for name, dims in zip(names, varying, strict=True)}
             options: dict[str, Any] = {"f": file, "input_names": names, "dynamic_axes": axes}
             torch.onnx.export(module, example, dynamo=False, opset_version=20, **options)
-        else:
+        elif runtime == "torch":
             torch.jit.save(torch.jit.trace(module, example, check_trace=False), file)
-    return Traced(file.getvalue(), **found)
+        else:
+            torch.jit.trace(module, example, check_trace=False)  # for its digest, and for all that it refuses
+            found["assumptions"] = [""]
+            return Traced(lambda: compiled_ahead(of_tensors, example, varying), **found)
+    return Traced(file.getvalue, **found)

@@ -187,6 +187,10 @@ class Changed(Variant):
         return any(step.is_on_a_runtime for step in self.plan)
 
     @property
+    def uses_inductor(self) -> bool:
+        return any(step.is_compiled and step.settings.get("runtime") in (None, "aotinductor") for step in self.plan)
+
+    @property
     def sets_only_keywords(self) -> bool:
         return all(step.kind == "with_keyword" for step in self.plan)
 

@@ -22,8 +22,8 @@ def tally(rows: Sequence[Row], threads: int, size_name: str) -> str:
     verdicts = [row["verdict"] for row in rows if row["verdict"] != "baseline"]
     return (
         f"Of {plural(len(verdicts), 'pair')} of grain and {size_name} on {threads} threads, "
-        f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lose to it, "
-        f"{verdicts.count('same')} match it and {verdicts.count('inconclusive')} are undecided."
+        f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lost to it, "
+        f"{verdicts.count('same')} matched it and {verdicts.count('inconclusive')} stayed undecided."
     )
 
 

@@ -37,7 +37,7 @@ def input_changes(subject: Subject, recording: Trace) -> Iterator[Change]:
     """No copy is offered where the call writes to an argument, since the copy would take the write."""
     writes = any(operand.path in subject.behavior.written for operand in subject.arguments)
     conversions: list[tuple[str, str, Callable[[Tensor], bool], str]] = [
-        ("repair the input's strides", "repaired", is_ambiguous, "ks.repair_strides({x})"),
+        ("repaired strides of the input", "repaired", is_ambiguous, "ks.repair_strides({x})"),
         ("channels_last input", "channels_last", _is_planar, "{x}.to(memory_format=torch.{format})"),
         ("contiguous input", "contiguous", _is_strided, "{x}.contiguous()"),
     ]

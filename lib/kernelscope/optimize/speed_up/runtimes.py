@@ -22,7 +22,7 @@ from kernelscope.plans import edits, graphs
 from kernelscope.plans.int8 import most_harmed_first
 from kernelscope.plans.models import parts_of
 from kernelscope.plans.plan import Step
-from kernelscope.plans.runtimes import RUNTIMES, OutsideTheProof, as_array
+from kernelscope.plans.runtimes import ON_ONNX, RUNTIMES, OutsideTheProof, as_array, version_of
 from kernelscope.plans.tracing import flattened, trace_call
 from kernelscope.profile.changed_call import Change
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
@@ -31,8 +31,7 @@ from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
 
 VARIABLE = "KERNELSCOPE_RUNTIMES"
 
-# The quicker to start comes first, so the other must be clearly faster to take its place.
-ON_ONNX = ("onnxruntime", "openvino")
+AHEAD = "aotinductor"
 
 # An ONNX graph holds at most 2 GiB. Each trial keeps a copy of the weights, and makes several more on the way.
 MAX_WEIGHT_BYTES = 2**30
@@ -54,18 +53,23 @@ FITTED_BELOW_SECONDS = 0.05
 
 
 def chosen_runtimes() -> list[str]:
-    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").split() or ON_ONNX
-    if not {*words} <= {*ON_ONNX, "none"}:
-        known = join_words([*ON_ONNX, "none"])
+    every = [*ON_ONNX, AHEAD]
+    words = os.environ.get(VARIABLE, "").lower().replace(",", " ").split() or every
+    if not {*words} <= {*every, "none"}:
+        known = join_words([*every, "none"])
         raise UsageError(f"{VARIABLE} is {shorten(repr(os.environ[VARIABLE]))}. Its words can be {known}.")
-    return [runtime for runtime in ON_ONNX if runtime in words]
+    return [runtime for runtime in every if runtime in words]
 
 
 def installed_version(runtime: str) -> str | None:
     """Without importing it. torch's exporter to ONNX needs onnx too."""
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version("onnx" if runtime in ON_ONNX else runtime) and metadata.version(runtime)
+    with suppress(metadata.PackageNotFoundError, AttributeError):
+        return metadata.version("onnx") and metadata.version(runtime) if runtime in ON_ONNX else version_of(runtime)
     return None
+
+
+def why_missing(runtime: str) -> str:
+    return f"it is not installed. Run: pip install onnx {runtime}" if runtime in ON_ONNX else "it needs a later torch."
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -86,8 +90,8 @@ def _of_the_function(subject: Subject, cuts: Sequence[Cut]) -> Varying | None:
 def _products_by_harm(varying: Varying, subject: Subject, cuts: Sequence[Cut]) -> list[int]:
     with subject.fresh(exactly=True) as fresh:
         leaves, structure = flattened(fresh.call.args, fresh.call.kwargs)
-        traced = trace_call(fresh.call.fn, leaves, structure, varying, is_for_onnx=True)
-        return most_harmed_first(traced.graph, [as_array(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
+        traced = trace_call(fresh.call.fn, leaves, structure, varying)
+        return most_harmed_first(traced.graph(), [as_array(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
 
 
 def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, dict[str, Varying]]:
@@ -100,7 +104,7 @@ def _largest_that_export(subject: Subject, cuts: Sequence[Cut]) -> dict[Named, d
         is_inside = any(part.module is inner for module in taken for inner in module.modules())
         if first and varying and not is_inside and len(taken) < MAX_MODULES:
             with suppress(OutsideTheProof, RuntimeError, TypeError), subject.fresh(exactly=True):
-                trace_call(part.module.forward, *first, varying, is_for_onnx=True)
+                trace_call(part.module.forward, *first, varying)
                 found.setdefault(part.model, {})[part.path] = varying
                 taken.append(part.module)
     return found
@@ -154,8 +158,7 @@ class Runtimes:
             if not (reason := self._why_not()) and (version := installed_version(runtime)):
                 self.versions[runtime] = version
             else:
-                missing = f"it is not installed. Run: pip install onnx {runtime}"
-                catalogue.not_tried[RUNTIMES[runtime]] = reason or missing
+                catalogue.not_tried[RUNTIMES[runtime]] = reason or why_missing(runtime)
 
     @property
     def _has_gradients_on(self) -> bool:

@@ -19,7 +19,7 @@ from kernelscope.optimize.speed_up.catalogue import CHUNKS, COMPILER, LEFT_TO_TH
 from kernelscope.optimize.speed_up.examples import for_each_size
 from kernelscope.optimize.speed_up.layouts import INPUT, WEIGHTS
 from kernelscope.optimize.speed_up.ranking import Ranking
-from kernelscope.optimize.speed_up.runtimes import Runtimes, chosen_runtimes
+from kernelscope.optimize.speed_up.runtimes import AHEAD, Runtimes, chosen_runtimes
 from kernelscope.optimize.speed_up.slowdowns import slowdowns
 from kernelscope.optimize.splits import BATCH
 from kernelscope.optimize.trials import USUAL_PATIENCE, Trial, Trials, round_seconds
@@ -37,6 +37,9 @@ DEFAULT_MAX_SECONDS = 280
 # Compiling one op takes about this long, and this many times more with gradients or with sizes that vary.
 OP_SECONDS = 0.04
 HARDER = 2
+
+# To enter torch.compile's code and check its guards takes up to this long for a large model.
+ENTERING_SECONDS = 1e-3
 
 # The changes that lost get a race with intervals, as far as that fits in this time.
 LOSERS_SECONDS = 8
@@ -98,8 +101,7 @@ def _veto(checks: Mapping[str, Result], changed: Changed) -> str:
     unsafe = {layout for fault in faults if fault.kind in FAULTS for layout in fault.data.get("layouts", [])}
     if faulty := sorted({change.layout for change in changed.changes} & unsafe):
         return f"a fault was found with {join_words(faulty)} tensors"
-    uses_inductor = changed.is_compiled and not changed.is_on_a_runtime
-    compiled = checks["check_compile"].findings if "check_compile" in checks and uses_inductor else []
+    compiled = checks["check_compile"].findings if "check_compile" in checks and changed.uses_inductor else []
     is_faulty = any(fault.kind in ("wrong", "crash", "raises") for fault in compiled)
     return "check_compile found a fault" if is_faulty else ""
 
@@ -135,13 +137,17 @@ class _SpeedUp:
         catalogue.gather(self._check_batch, chunk_size, any(each.kind == "denormals" for each in ranking.findings))
         runtimes = Runtimes(catalogue, trials)
         compiling = self._compile_seconds(catalogue, self.leader) if catalogue.compilers(has_many_sizes=False) else 0
-        for needed in (*[runtimes.seconds] * len(runtimes.versions), compiling):
+        on_onnx = [runtime for runtime in runtimes.versions if runtime != AHEAD]
+        for needed in (*[runtimes.seconds] * len(on_onnx), compiling):
             trials.set_aside += needed if trials.has_time(needed) else 0
         self._search(catalogue)
         trials.set_aside, in_torch = 0, self.leader
-        for runtime in runtimes.versions:
+        for runtime in on_onnx:
             self._try_runtime(runtimes, runtime, in_torch)
-        self._compile(catalogue, in_torch)
+        with trials.for_slow_starters():
+            self._compile(catalogue, in_torch)
+        if AHEAD in runtimes.versions:
+            self._compile_ahead(catalogue, runtimes, in_torch)
         if THREADS in self.leader.changed.groups:
             self._fall_back_if_busy()
         exact = self.leader
@@ -207,10 +213,13 @@ class _SpeedUp:
         trials.was_cut_short = was_cut_short
         return trials.tried.get(proposal) if proposal else None
 
-    def _try_runtime(self, runtimes: Runtimes, runtime: str, base: Trial, precision: str = "float32") -> None:
-        """On the whole call, and only if that fails on its modules."""
+    def _try_runtime(
+        self, runtimes: Runtimes, runtime: str, base: Trial, precision: str = "float32", seconds: float = 0
+    ) -> None:
+        """On the whole call, and only if that fails on its modules. `seconds` are for compiling."""
+        needed = runtimes.seconds + seconds
         proposals = (self._with(change, base) for change in runtimes.changes(runtime, precision))
-        while trial := self._try_if_there_is_time(RUNTIMES[runtime], partial(next, proposals, None), runtimes.seconds):
+        while trial := self._try_if_there_is_time(RUNTIMES[runtime], partial(next, proposals, None), needed):
             if not trial.objection:
                 return
 
@@ -233,6 +242,18 @@ class _SpeedUp:
                 catalogue.not_tried[f"{change.name} without freezing"] = "it is seldom the faster of the two."
             else:
                 trial = self._try_if_there_is_time(change.name, partial(self._with, change, base), needed)
+
+    def _compile_ahead(self, catalogue: Catalogue, runtimes: Runtimes, base: Trial) -> None:
+        """It makes the code that torch.compile does, and enters it more quickly."""
+        name, seconds = RUNTIMES[AHEAD], self.leader.seconds
+        compiled = (trial for trial in self.trials.tried.values() if trial.changed.uses_inductor)
+        if not any(trial.seconds < seconds + ENTERING_SECONDS and not trial.objection for trial in compiled):
+            catalogue.not_tried[name] = "it makes the same code as torch.compile, which was not close to the best."
+        elif seconds > ENTERING_SECONDS / NOISE_FLOOR:
+            catalogue.not_tried[name] = "it only saves the time to enter compiled code, which is too small a share."
+        else:
+            with self.trials.for_slow_starters():
+                self._try_runtime(runtimes, AHEAD, base, seconds=HARDER * self._compile_seconds(catalogue, base))
 
     def _fall_back_if_busy(self) -> None:
         """On busy cores no thread count is recommended, so the best plan without one should get the last race."""
