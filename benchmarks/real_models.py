@@ -54,6 +54,37 @@ def dinov2() -> Call:
     return Call(loaded("AutoModel", "facebook/dinov2-small"), (torch.randn(1, 3, 224, 224),), {})
 
 
+def distilbert() -> Call:
+    model = loaded("AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    ids = torch.randint(1000, 20_000, (1, 64))
+    return Call(model, (), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+
+
+def vit() -> Call:
+    return Call(
+        loaded("AutoModelForImageClassification", "google/vit-base-patch16-224"), (torch.randn(1, 3, 224, 224),), {}
+    )
+
+
+def texts(count: int, seed: int = 0) -> list[str]:
+    draw, words = (
+        random.Random(seed),
+        ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "while", "seven", "wizards", "brew"],
+    )
+    return [" ".join(draw.choices(words, k=4 + int(draw.expovariate(1 / 20)))) for _ in range(count)]
+
+
+def encode() -> Call:
+    from sentence_transformers import SentenceTransformer
+
+    return Call(SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode, (texts(32),), {})
+
+
+def pipeline() -> Call:
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return Call(transformers.pipeline("text-classification", model=name), (texts(8),), {})
+
+
 def trunk(tokens: int = 1024) -> Call:
     model = loaded("AutoModel", "distilbert/distilgpt2")
     return Call(model, (torch.randint(50_000, (1, tokens)),), {"use_cache": False})

@@ -17,9 +17,9 @@ QUOTE_THEIR_ROWS = ONLY_TIMED | {"cache_upkeep", "identity_test", "chunk_sizes",
 
 COUNTS = {
     "faster": r"(\d+) (?:faster,|beat one thread)",
-    "slower": r"(\d+) (?:slower,|lose to it)",
-    "same": r"(\d+) (?:tied and|match it)",
-    "inconclusive": r"and (\d+) (?:are )?undecided",
+    "slower": r"(\d+) (?:slower,|lost to it)",
+    "same": r"(\d+) (?:tied and|matched it)",
+    "inconclusive": r"and (\d+) (?:stayed )?undecided",
 }
 
 

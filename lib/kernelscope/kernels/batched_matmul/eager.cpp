@@ -126,6 +126,10 @@ struct Product : torch::autograd::Function<Product> {
 
 namespace {
 
+// A call of a few microseconds keeps the GIL. To let go of it costs more than a tiny batch does, since torch takes it
+// back for each tensor whose count of references moves.
+bool is_brief(const Tensor& a, const Tensor& b) { return a.numel() <= 1024 && b.numel() <= 1024; }
+
 bool is_number(PyObject* value) { return PyFloat_CheckExact(value) || PyLong_CheckExact(value); }
 
 // Takes beta, alpha, the grain that was asked for or None, a and b. baddbmm adds its input.
@@ -142,7 +146,8 @@ PyObject* repeat(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   const bool records = needs_gradient && at::GradMode::is_enabled();
   Tensor output;
   {
-    pybind11::gil_scoped_release other_threads_may_run;
+    std::optional<pybind11::gil_scoped_release> other_threads_may_run;
+    if (!is_brief(a, b)) other_threads_may_run.emplace();
     output = records ? kernelscope::Product::apply(a, b, input, beta, alpha, grain)
                      : multiply(input, a, b, beta, alpha, grain);
   }
