@@ -14,6 +14,8 @@ from kernelscope.call.call import Call
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+WORDS = "the quick brown fox jumps over a lazy dog while seven wizards brew"
+
 
 @cache
 def loaded(kind: str, name: str) -> Any:
@@ -67,10 +69,7 @@ def vit() -> Call:
 
 
 def texts(count: int, seed: int = 0) -> list[str]:
-    draw, words = (
-        random.Random(seed),
-        ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "while", "seven", "wizards", "brew"],
-    )
+    draw, words = random.Random(seed), WORDS.split()
     return [" ".join(draw.choices(words, k=4 + int(draw.expovariate(1 / 20)))) for _ in range(count)]
 
 
