@@ -457,6 +457,8 @@ def test_each_size_among_the_examples_gets_the_plan_that_is_fastest_for_it(clock
         assert [part.details["example_elements"] for part in result.parts] == [
             x.numel() for x in (large, middling, small)
         ]
+        assert all(part.details["conditions"] in result.details["conditions"] for part in result.parts)
+        assert all(row["change"] in str(result) for part in result.parts for row in part.rows)
         result.save("plan.json")
         planned = ks.apply(ks.load("plan.json"), model)
         assert [runs_the_plan(planned, x) for x in (small, middling, large)] == [True, False, True]

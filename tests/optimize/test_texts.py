@@ -14,7 +14,9 @@ from kernelscope.optimize.speed_up import catalogue, runtimes
 from kernelscope.optimize.speed_up.batches import _sorted_inside
 from kernelscope.plans import edits, steps
 from kernelscope.plans.plan import Step
+from kernelscope.results.values import Named
 from planning import MODEL, proved, runs_the_plan
+from support import pasted
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +96,7 @@ def test_a_call_that_computes_otherwise_once_it_has_set_the_mode_gets_no_graph()
 
     how = {"runtime": "onnxruntime", "version": version("onnxruntime"), "names": {"": [[0]]}}
     with torch.no_grad():
-        result = proved(call, (torch.randn(3, 4),), Step(edits.modules_on_runtime, model=type(MODEL)("layer"), **how))
+        result = proved(call, (torch.randn(3, 4),), Step(edits.modules_on_runtime, model=Named("layer"), **how))
     assert result.details["plan"] is None
 
 
@@ -107,3 +109,31 @@ def test_speed_up_tries_a_runtime_and_trimming_with_gradients_on_outside(monkeyp
     timed = {row["change"].split(" + ")[-1] for row in result.rows if row["seconds"]}
     assert {"ONNX Runtime for model.tokens", "batches of 4 sorted by length in model.tokens"} <= timed
     numpy.testing.assert_allclose(ks.apply(result, model.encode)(OTHERS[1]), model.encode(OTHERS[1]), atol=1e-5)
+
+
+class Classifier:
+    """As a pipeline, it takes one text, and draws a seed for its loader."""
+
+    def __init__(self, **loading):
+        self.model, self.loading = Tokens().eval(), loading
+
+    @torch.no_grad()
+    def __call__(self, text):
+        batches = torch.utils.data.DataLoader([torch.tensor([*text.encode()])], **self.loading)
+        return [self.model(ids, ids > 0).mean() for ids in batches]
+
+
+def test_a_loader_without_workers_or_shuffling_draws_nothing_that_counts():
+    def draws(**loading):
+        return Subject.of(Call(Classifier(**loading), ("two words",), {})).behavior.draws
+
+    assert [draws(), draws(shuffle=True)] == [False, True]
+
+
+def test_a_plan_for_one_text_serves_a_single_word_and_its_code_needs_only_the_callable():
+    fn = Classifier()
+    how = {"runtime": "onnxruntime", "version": version("onnxruntime"), "names": {"": [[1], [1]]}}
+    result = proved(fn, ("two words",), Step(edits.modules_on_runtime, model=Named("self.model"), **how))
+    planned = ks.apply(result, fn)
+    assert all(runs_the_plan(planned, text) for text in ("good", "很好", "a much longer text than the example"))
+    torch.testing.assert_close(pasted(result, fn=fn)("fine"), fn("fine"))

@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy
@@ -84,6 +85,11 @@ def _generators_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Generator]:
 
 def _may_draw(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _seeds_no_worker(caller: FrameType) -> bool:
+    """A DataLoader draws a seed for its workers even if it has none. Nothing depends on that number."""
+    return caller.f_code.co_qualname == "_BaseDataLoaderIter.__init__" and not caller.f_locals["loader"].num_workers
 
 
 def _storage(tensor: Tensor) -> int:
@@ -185,6 +191,8 @@ class OpWatcher(Mode):
         is_foreign = getattr(op, "namespace", "") not in ("aten", "profiler")
         self.has_custom_ops |= is_foreign
         generators = _generators_of(args, kwargs) if _may_draw(op) or is_foreign else []
+        if generators and _seeds_no_worker(sys._getframe(1)):
+            return args[0].zero_()
         before = _states(generators)
         output = op(*args, **kwargs)
         if _states(generators) != before:

@@ -9,14 +9,18 @@ from kernelscope.call.call import Call
 TEXTS = "args[0]"
 
 
-def texts_of(call: Call) -> list[str]:
-    """The first argument, if it is text and the call is given no tensor. A single word is more likely an option."""
+def given_texts(call: Call) -> list[str]:
+    """The first argument, if it is text and the call is given no tensor."""
     first = call.args[0] if call.args else None
-    if type(first) is str:
-        texts = [first] if len(first.split()) > 1 else []
-    else:
-        texts = first if type(first) is list and all(type(each) is str for each in first) else []
-    return texts if any(texts) and not call.tensors() else []
+    texts = first if type(first) is list else [first]
+    return texts if all(type(each) is str for each in texts) and any(texts) and not call.tensors() else []
+
+
+def texts_of(call: Call) -> list[str]:
+    """Those that a proof may vary. A single word in ASCII is more likely an option."""
+    texts = given_texts(call)
+    is_a_word = texts and isinstance(call.args[0], str) and texts[0].isascii() and len(texts[0].split()) < 2
+    return [] if is_a_word else texts
 
 
 def shape_of(texts: Sequence[str]) -> tuple[int, int]:

@@ -29,6 +29,7 @@ ATTENTION_SETTING = "config._attn_implementation_internal"
 PROVENANCE = (
     *("name_or_path", "_commit_hash", "transformers_version", "_original_object_hash", "architectures"),
     *("_output_capturing_hooks_installed", "_gradient_checkpointing_func", "config.dtype", "config.problem_type"),
+    "deprecation_warnings",
 )
 
 # What a label holds where there is nothing to predict.

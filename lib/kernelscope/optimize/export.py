@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from kernelscope.call.call import Call, as_call, name_of, signature
 from kernelscope.call.subject import Subject
+from kernelscope.call.texts import given_texts
 from kernelscope.engine.examination import Examination, allowance_of, examine_working_call
 from kernelscope.errors import UsageError
 from kernelscope.files import PathLike
@@ -21,6 +22,7 @@ from kernelscope.optimize.apply import plan_details, saved_plan
 from kernelscope.optimize.export_folder import LOADER, check_folder, loader_code, write_folder
 from kernelscope.optimize.proved_plan import proved_shapes
 from kernelscope.optimize.speed_up.batches import PADDING_NOTE
+from kernelscope.optimize.speed_up.ranking import LOSSY_NOTE
 from kernelscope.optimize.speed_up.runtimes import (
     AHEAD,
     chosen_runtimes,
@@ -87,6 +89,9 @@ def _described_arguments(call: Call, shapes: Sequence[Any]) -> dict[str, Any]:
     return {
         "parameters": list(dict.fromkeys([*names, *later])),
         "paths": [path for path, leaf in by_path(*in_order)[0].items() if isinstance(leaf, Tensor)],
+        "inputs": [
+            name for name, value in given.items() for leaf in pytree.tree_leaves(value) if torch.is_tensor(leaf)
+        ],
         "first_places": first_places([leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]),
         "arguments": tree_of(given, iter(shapes))[1],
     }
@@ -111,7 +116,7 @@ def _frozen(subject: Subject, plan: Sequence[Step]) -> tuple[bytes, dict[str, An
 def _candidates(trials: Trials, plan: Sequence[Step], details: Mapping[str, Any]) -> Iterator[Changed]:
     """A plan on a runtime stays on it. Any other is tried on each that is installed, the quickest to start first."""
     if not (varying := varying_of_the_call(trials)):
-        raise UsageError("its arguments must be CPU tensors of float32, integers or bools, or plain numbers and text")
+        raise UsageError("it must take CPU tensors of float32, integers or bools, with only plain options beside them")
     own = next((step.settings for step in plan if step.kind == "on_runtime"), {})
     others = [] if details["plan"]["budget_bytes"] else chosen_runtimes()  # their memory cannot be measured
     sorting = next((step.settings for step in plan if step.kind == "sorted_by_length"), None)
@@ -155,7 +160,8 @@ def _notes(name: str, trial: Trial, conditions: str, difference: float) -> list[
         f"{name} on {trial.name}. {conditions}",
         f"{speed} Its outputs differed by {difference:.2g} of the largest.",
     ]
-    return [*notes, PADDING_NOTE] if any(change.padded for change in trial.changed.changes) else notes
+    (change,) = trial.changed.changes
+    return [*notes, *[LOSSY_NOTE] * change.is_lossy, *[PADDING_NOTE] * bool(change.padded)]
 
 
 def _write(result: Result, plan: Sequence[Step], folder: PathLike, examination: Examination) -> Result:
@@ -215,6 +221,10 @@ def export(
             "This result does not hold its example. Give one too: ks.export(result, fn, folder, args=(x,))."
         )
     call, allowance, name = as_call(fn, *example), allowance_of(max_seconds, DEFAULT_MAX_SECONDS), name_of(fn)
+    if given_texts(call):
+        raise UsageError(
+            f"{name} takes texts, and an export takes tensors. Make a plan for its model, and export that."
+        )
     check_folder(folder)
     try:
         with torch.no_grad():

@@ -7,7 +7,8 @@ import pprint
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 
 from kernelscope.call.call import Call, name_of
 from kernelscope.plans import clones, edits, graphs, int8, known_ops, loader, pieces, runtimes, steps, tracing
-from kernelscope.plans.plan import Step, in_layers
+from kernelscope.plans.plan import KINDS, Step, in_layers
 from kernelscope.quantities import join_words
 from kernelscope.results.values import Named, Unsaved, encode
 
@@ -113,9 +114,19 @@ def function_name(call: Call) -> str:
     return name if inspect.isfunction(call.fn) and name.isidentifier() and not keyword.iskeyword(name) else "fn"
 
 
+def _without_self(step: Step, owner: str) -> Step:
+    """A callable object, or the owner of a method, has that name only in its own code."""
+    named = {key: value.name for key, value in step.settings.items() if isinstance(value, Named)}
+    renamed = {key: Named(re.sub(r"^self\b", owner, name)) for key, name in named.items()}
+    return Step(KINDS[step.kind], **step.settings | renamed)
+
+
 def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str]) -> str:
     """The `notes` come first."""
-    function, layers = function_name(call), in_layers(plan)
+    function = function_name(call)
+    if function == "fn" and not isinstance(call.fn, FunctionType | partial):
+        plan = [_without_self(step, "fn.__self__" if inspect.ismethod(call.fn) else "fn") for step in plan]
+    layers = in_layers(plan)
     used = [value.name for step in plan for value in step.settings.values() if isinstance(value, Named)]
     arguments = dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
     passed = [name for name in arguments if name in {re.split(r"[.[]", each)[0] for each in used}]

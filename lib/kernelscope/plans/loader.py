@@ -89,7 +89,9 @@ def checked_tensors(manifest: dict[str, Any], args: tuple[Any, ...], kwargs: dic
         if (dtype := name_of_dtype(tensor.dtype)) != proved["dtype"]:
             raise OutsideTheProof(f"{path} is of {dtype}, and the proof is for {proved['dtype']}")
         if not has_shape(tensor.shape, proved["shape"], manifest["sizes"], met):
-            raise OutsideTheProof(f"{path} has the shape {tuple(tensor.shape)}. {manifest['conditions']}")
+            is_in_range = has_shape(tensor.shape, proved["shape"], manifest["sizes"], {})
+            why = "It must have the sizes of the arguments before it." if is_in_range else manifest["conditions"]
+            raise OutsideTheProof(f"{path} has the shape {tuple(tensor.shape)}. {why}")
     tensors = [tensor for _, tensor, _ in found]
     if first_places(tensors) != manifest["first_places"]:
         raise OutsideTheProof("it was proved with one tensor for several arguments, or with one for each, and not both")

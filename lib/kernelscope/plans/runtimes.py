@@ -135,9 +135,6 @@ def on_openvino(graph: bytes | str, threads: int, precision: str, shapes: Shapes
         return list(outputs)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
-        for array in arrays:
-            if array.dtype.kind == "i" and max(int(array.max()), -int(array.min())) > LARGEST_INTEGER:
-                raise OutsideTheProof(f"an input has an integer beyond {LARGEST_INTEGER:,}")
         with lock:  # it has one stream, so calls would take turns anyway
             if len(requests) > MAX_FAILURES:
                 raise OutsideTheProof(f"OpenVINO has failed {MAX_FAILURES} times, and is no longer used")
@@ -221,7 +218,7 @@ def last_words(error: Exception) -> str:
 def open_graph(graph: bytes | str, assumptions: Sequence[str], how: Mapping[str, Any], threads: int) -> RunGraph:
     """The graph's last output says which of its `assumptions` hold. Where one does not, there is no answer.
 
-    `how` has the `runtime`, and may have a `precision` and the shapes for which a second graph is `fitted`.
+    `how` has the `runtime`, and may have a `precision`, the `inputs`' names, and the shapes of a `fitted` graph.
     """
     runtime, precision, shapes = how["runtime"], how.get("precision", "float32"), how.get("fitted")
     if runtime == "openvino":
@@ -234,8 +231,12 @@ def open_graph(graph: bytes | str, assumptions: Sequence[str], how: Mapping[str,
 
     def checked(arrays: Sequence[Any]) -> list[Any]:
         # The runtimes do not pass a NaN on as torch does.
-        if not all(array.size and is_finite(array) for array in arrays):
-            raise OutsideTheProof("an input is empty, or has a NaN or an infinity")
+        for name, array in zip(how.get("inputs") or ["an input"] * len(arrays), arrays, strict=True):
+            if not (array.size and is_finite(array)):
+                raise OutsideTheProof(f"{name} has a NaN or an infinity" if array.size else f"{name} is empty")
+            is_limited = runtime == "openvino" and array.dtype.kind == "i"
+            if is_limited and max(int(array.max()), -int(array.min())) > LARGEST_INTEGER:
+                raise OutsideTheProof(f"{name} has an integer beyond {LARGEST_INTEGER:,}")
         try:
             *outputs, held = run(arrays)
         except OutsideTheProof:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from kernelscope.call.call import Call
 from kernelscope.call.fingerprints import digest
 from kernelscope.call.tensors import Parts, is_dense, leaves, parts_of, stride_order
-from kernelscope.call.texts import TEXTS, shape_of, texts_of
+from kernelscope.call.texts import TEXTS, given_texts, shape_of
 from kernelscope.measure.strides import FORMATS, is_interleaved
 from kernelscope.plans.steps import has_shape
 from kernelscope.plans.surroundings import Surroundings, describe, is_flag
@@ -49,7 +49,7 @@ class Arguments:
         self.tensors: dict[str, Tensor] = {}
         self.held: dict[str, Any] = {}  # functions, models and optimizers
         given = [(f"args[{index}]", value) for index, value in enumerate(call.args)]
-        self.texts = texts_of(call)
+        self.texts = given_texts(call)
         if self.texts:
             self.facts[TEXTS] = "a text" if isinstance(given.pop(0)[1], str) else "a list of texts"
         for name, argument in (*given, *((f"kwargs[{key!r}]", value) for key, value in call.kwargs.items())):
@@ -174,7 +174,7 @@ class Signature:
         names = dict(zip((f"args[{index}]" for index in range(len(call.args))), call.argument_names(), strict=True))
         names |= {f"kwargs[{name!r}]": name for name in call.kwargs}
         shapes = [f"{names.get(path, path)} of shape {self.shape_in_words(path)}" for path in self.shapes]
-        if texts_of(call):
+        if given_texts(call):
             count, length = self._sizes_in_words(TEXTS)
             which = "a text" if isinstance(call.args[0], str) else f"{count} texts, the longest"
             shapes = ["the example's texts alone" if self.texts else f"{which} of {length} characters"]

@@ -83,7 +83,7 @@ class Result:
         sentences = [self.summary, f"Not checked: {'; '.join(missing)}."] if missing else [self.summary]
         if gaps and not self.decided:
             sentences.append(f"Why: {gaps[0].reason}")
-        elif self.details.get("code") and self.ok:
+        elif self.ok and any(each.details.get("code") for each in (self, *self._searches())):
             sentences.append(APPLY)
         elif self.findings and self.findings[0].label in ("error", "warning"):
             sentences += [] if self.details.get("verdict") == ledger.CAUTION else [f"To do: {self.findings[0].advice}"]
@@ -101,7 +101,8 @@ class Result:
         each_topic = (opening.topic(leaf.investigation, leaf.details.get("topic", "")) for leaf in ran)
         topics = join_words(list(dict.fromkeys(each_topic)))
         subjects = {leaf.subject for leaf in leaves}
-        inputs = next((leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")), "")
+        given = [leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")]
+        inputs = ", and on ".join(given if self._searches() else given[:1])
         subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if len(subjects) == 1 else self.subject
         machines = opening.on_what(leaf.machine for leaf in leaves)
         return f"{subject}, for {topics}{f', with {machines}' if machines else ''}."
@@ -131,6 +132,10 @@ class Result:
             for item in part._unsettled()
         )
         return [*ledger.unsettled(self.rows), *in_parts]
+
+    def _searches(self) -> list[Result]:
+        """Those of `speed_up` for several examples."""
+        return self.parts if self.investigation == "speed_up" else []
 
     def _leaves(self) -> list[Result]:
         return [leaf for part in self.parts for leaf in part._leaves()] or [self]

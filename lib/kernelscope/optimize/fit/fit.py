@@ -134,6 +134,7 @@ class _Report:
             "judged": trial.is_judged_right,
             "rejected": bool(trial.objection),
             **(asdict(trial.ratio) if trial.ratio else {}),
+            "verdict": trial.ratio.verdict if trial.ratio and trial is not self.trials.given else None,
         }
 
     def _fitted(self, best: Trial) -> str:

@@ -28,11 +28,14 @@ def _searches_needed(calls: Sequence[Call]) -> int:
     return 1 + _searches_needed(smaller) if calls else 0
 
 
-def _sentence(part: Result) -> str:
-    facts = part.details
-    if "gain" not in facts:
-        return f"On {facts.get('inputs') or 'one example'}, no change was shown to be faster."
-    return f"On {facts['inputs']}, it is {facts['gain']:.3g}× as fast with {facts['change']}."
+def _on(part: Result) -> str:
+    return f"On {part.details.get('inputs') or 'one example'}"
+
+
+def _in_context(part: Result) -> Result:
+    """What holds for one size may be wrong advice for another."""
+    findings = [replace(each, summary=f"{_on(part)}: {each.summary}") for each in part.findings]
+    return replace(part, findings=findings)
 
 
 def for_each_size(calls: Sequence[Call], allowance: Allowance, search: Callable[[Call, Allowance], Result]) -> Result:
@@ -45,5 +48,6 @@ def for_each_size(calls: Sequence[Call], allowance: Allowance, search: Callable[
         waiting = [call for call in waiting[1:] if not _is_served(call, example, part)]
     if len(parts) == 1:
         return parts[0]
-    whole = combine(parts, investigation="speed_up", subject=parts[0].subject, details={})
-    return replace(whole, summary=" ".join(map(_sentence, parts)))
+    details = {"conditions": " ".join(filter(None, (part.details.get("conditions") for part in parts)))}
+    whole = combine(list(map(_in_context, parts)), investigation="speed_up", subject=parts[0].subject, details=details)
+    return replace(whole, summary=" ".join(f"{_on(part)}: {part.summary}" for part in parts))

@@ -26,6 +26,8 @@ NO_GAIN = {"same": "no gain", "slower": "slower", "inconclusive": "no gain was s
 
 MAX_SHARES = 6
 
+LOSSY_NOTE = "This plan loses precision, which may change a label where two scores are close."
+
 
 class Ranking:
     def __init__(self, trials: Trials, recording: Trace, allows_loss: bool) -> None:
@@ -71,7 +73,7 @@ class Ranking:
 
     def _outcome(self, trial: Trial) -> str:
         if self._is_recommended(trial):
-            return "recommended"
+            return "recommended" if trial is self.best() else "faster too, but not the plan"
         if not (ratio := self._ratio(trial)):
             return trial.objection
         if self._is_a_gain(trial):
@@ -183,7 +185,7 @@ class Ranking:
         notes = [PADDING_NOTE] if any(change.padded for change in best.changed.changes) else []
         if any(change.is_lossy for change in best.changed.changes):
             moved = percent(self.trials.proofs.differences.get(best.changed, 0))
-            notes.append(f"This plan loses precision: the outputs move by up to {moved} of their largest value.")
+            notes.append(f"{LOSSY_NOTE} In the proof, the outputs moved by up to {moved} of their largest value.")
         return notes
 
     def _forbidden(self) -> Trial | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -166,6 +167,8 @@ def as_it_is_trained(subject: Subject) -> Subject:
 
 def record_timeline(subject: Subject, changed: Changed = AS_GIVEN) -> Timeline:
     labels = _Labels()
+    if subject.behavior.differentiated:  # the first backward pass imports it, which would fill most of the timeline
+        import_module("torch.fx.experimental.symbolic_shapes")
     with Bench(subject) as bench, ExitStack() as hooks:
         run, recorder = bench.prepare(changed), OpTimer(subject, labels.on_output)
         for operand in subject.operands.values():

@@ -82,6 +82,7 @@ def _draw_losses(axes: Axes, rows: Sequence[Row], all_rows: Sequence[Row]) -> No
         axes.plot(*point, "o", color=colour)
         if row in all_rows:
             axes.annotate(f"{all_rows.index(row) + 1}", point, xytext=(5, 3), textcoords="offset points")
+    axes.set_title("Blue is recommended, and orange is not", fontsize="small")
     axes.set(xlabel="error, as a share of the largest output", ylabel="times as fast", xscale="log")
     axes.xaxis.set(major_formatter="{x:g}%", minor_formatter="")
     axes.margins(0.15)
