@@ -63,10 +63,32 @@ def test_a_plan_serves_other_texts_and_follows_the_weights():
     proved(model.encode, (TEXTS,), *plan).save("plan.json")
     assert model.training
     planned = ks.apply(ks.load("plan.json"), model.encode)
+    assert not runs_the_plan(planned, TEXTS)  # it is for the mode that this first call sets
     assert all(runs_the_plan(planned, texts) for texts in OTHERS)
     model.tokens.layer.weight.data.neg_()
     assert not runs_the_plan(planned, TEXTS)
     assert not runs_the_plan(planned, tuple(TEXTS))
+    assert runs_the_plan(planned, TEXTS)
+    model.tokens.layer.train()
+    assert not runs_the_plan(planned, TEXTS)
+
+
+class Stretching(Tokens):
+    """Beyond 200 tokens, it scales its positions to the padded length. It needs three tokens."""
+
+    def forward(self, input_ids, attention_mask):
+        length = input_ids.shape[1]
+        positions = torch.arange(length) * min(1, 200 / length) + input_ids[:, 2:3].amax(1, keepdim=True) * 0
+        return super().forward(input_ids, attention_mask) + positions[:, :, None].sin()
+
+
+@pytest.mark.filterwarnings("ignore:This call runs whole")
+def test_trimming_keeps_the_answer_for_texts_too_long_or_too_short_to_trim():
+    model = Encoder().eval()
+    model.tokens = Stretching().eval()
+    planned = ks.apply(proved(model.encode, (TEXTS,), *sorting_changes(model.encode)[0].steps), model.encode)
+    assert runs_the_plan(planned, [*TEXTS, "long " * 60])
+    assert not runs_the_plan(planned, ["a", "b", "", "d", *TEXTS])
 
 
 def test_trimming_is_refused_where_the_padding_counts_or_could_count_unseen():

@@ -256,9 +256,28 @@ def test_aotinductor_gets_no_call_that_branches_on_values(fn):
 
 
 @pytest.mark.slow
-def test_compiled_code_raises_for_a_bad_index_and_does_not_end_the_process():
-    model, ids = nn.Sequential(nn.Embedding(100, 384), nn.LayerNorm(384)), torch.randint(100, (4, 128))
-    planned = steps.compiled(model)
-    torch.testing.assert_close(planned(ids), model(ids))
-    with pytest.raises(IndexError):
-        planned(ids + 100)
+@pytest.mark.parametrize(
+    ("fn", "bad"),
+    [
+        (lambda ids: functional.embedding(ids, TABLE).sin(), 10),
+        (lambda ids: TABLE.index_select(0, ids).sin(), -1),
+        (lambda ids: (TABLE * 2).index_add(0, ids, torch.ones(len(ids), 3)), -1),
+        (lambda ids: torch.div(ids + 7, ids, rounding_mode="trunc") + 1, 0),
+    ],
+)
+def test_compiled_code_raises_where_torch_does_and_does_not_end_the_process(fn, bad):
+    planned, ids = steps.compiled(fn), torch.randint(1, 10, (50_000,))
+    torch.testing.assert_close(planned(ids), fn(ids))
+    ids[-1] = bad
+    for each in (fn, planned):
+        with pytest.raises((IndexError, RuntimeError)):
+            each(ids)
+
+
+@pytest.mark.slow
+def test_compiled_attention_gives_nan_where_torch_does():
+    def attend(q, k, v, bias):
+        return (q @ k.transpose(-1, -2) / 4.0 + bias).softmax(-1) @ v
+
+    given = *torch.randn(3, 2, 2, 8, 16), torch.tensor([0, -torch.inf]).view(2, 1, 1, 1).repeat(1, 1, 8, 8)
+    torch.testing.assert_close(steps.compiled(attend)(*given), attend(*given), equal_nan=True)

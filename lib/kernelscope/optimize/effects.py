@@ -36,13 +36,12 @@ class _Baseline:
     reads: Reads
     values: dict[str, str]  # of all that it changes. Those of tensors and floats are left to the judge
     writes_weights: bool  # even if it then puts them back
-    only_sets_the_mode: bool  # as with `model.eval()`, and then the next call makes the same ops
 
     @property
     def counter(self) -> str | None:
         """Something that it counts or collects, by which a later call may take another branch."""
         counters = (name for name, value in self.values.items() if value or name.endswith("]"))
-        return None if self.only_sets_the_mode else next(counters, None)
+        return None if self.reads.modes else next(counters, None)
 
 
 # They are the same for every plan. A subject's copies in one process all have the same state.
@@ -127,13 +126,14 @@ def _of_the_baseline(subject: Subject, baseline: Changed) -> _Baseline:
 
             surroundings, first = _watching(fresh.call, names), ops_of_a_run()
             changing, values = _changes(surroundings)
-            only_sets_the_mode = False
+            reads = Reads(names, frozenset(changing))
             if values and all(name.endswith(".training") for name in values):
                 later = _watching(fresh.call, names)
-                only_sets_the_mode = ops_of_a_run() == first and not _changes(later)[1]
-        found = _Baseline(Reads(names, frozenset(changing)), values, bool(writes), only_sets_the_mode)
+                if ops_of_a_run() == first and not _changes(later)[1]:
+                    reads = Reads(names, modes=tuple(values.items()))
+        found = _Baseline(reads, values, bool(writes))
         tallies = _tallies(surroundings) if found.counter else ()
-        known[baseline] = replace(found, reads=Reads(names, frozenset({*changing, *tallies})))
+        known[baseline] = replace(found, reads=replace(reads, changing=reads.changing.union(tallies)))
     return known[baseline]
 
 

@@ -153,15 +153,15 @@ class _Pieces:
         shared = tuple(path for path, _ in inputs if self.given[path].shape[self.dim : self.dim + 1] == (1,))
         split = Split(tuple(inputs), dims, self.given[next(iter(self.paths))].shape[self.dim], overlap, shared)
         if overlap > (MAX_OVERLAP_SHARE * self.count if self.dim else 0) or not all(
-            map(_agree, self.run(pieces.split(self.fn, **split.settings(few)), self.count), whole)
+            map(agree, self.run(pieces.split(self.fn, **split.settings(few)), self.count), whole)
         ):
             raise CannotSplit("the answer for one item depends on the others, or on random numbers.")
-        if site := summing_op(partial(self.run, self.fn), few, self.count, lambda got: all(map(_agree, got, whole))):
+        if site := summing_op(partial(self.run, self.fn), few, self.count, lambda got: all(map(agree, got, whole))):
             raise CannotSplit(f"{site} looks at all items at once, so on other values they may affect each other.")
         return split
 
 
-def _agree(value: Tensor | None, expected: Tensor | None) -> bool:
+def agree(value: Tensor | None, expected: Tensor | None) -> bool:
     if value is None or expected is None:
         return value is expected
     size = magnitude(expected) if is_inexact(expected) else 0

@@ -86,12 +86,12 @@ def pieces_in_order(
 
 
 def pieces_by_length(
-    run: RunPiece, given: dict[str, Any], size: int, mask: str, inputs: Dims, outputs: list[int | None]
+    run: RunPiece, given: dict[str, Any], size: int, mask: str, inputs: Dims, outputs: list[int | None], widest: int = 0
 ) -> list[Any]:
     if not given.keys() >= inputs.keys():
         raise DoesNotSplit("its tensors are not like those that the split was proved on")
     count, padded = given[mask].shape
-    if not (count and padded):
+    if not (count and padded) or 0 < widest < padded:
         return run({})
     lengths = padded - numpy.array((given[mask] != 0).tolist())[:, ::-1].argmax(1)
     order = lengths.argsort(kind="stable").tolist()
@@ -99,7 +99,10 @@ def pieces_by_length(
     for start in range(0, count, size):
         rows = order[max(0, min(start, count - size)) :][:size]
         length = int(lengths[rows].max())
-        parts = run({path: given[path][span(dim, 0, length)][rows] for path, dim in inputs.items()})
+        try:
+            parts = run({path: given[path][span(dim, 0, length)][rows] for path, dim in inputs.items()})
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:  # it may be too short for a convolution
+            raise DoesNotSplit(f"a piece of length {length} fails: {error}") from error
         for index, (part, dim) in enumerate(zip(parts, outputs, strict=True)):
             if part is not None:
                 shape = (count, *(padded if each == dim else part.shape[each] for each in range(1, part.ndim)))
@@ -140,9 +143,12 @@ def split(
     return in_pieces(fn, pieces_in_order, size, inputs, outputs, overlap, shared)
 
 
-def sorted_by_length(fn: Function, size: int, mask: str, inputs: Dims, outputs: list[int | None]) -> Function:
+def sorted_by_length(
+    fn: Function, size: int, mask: str, inputs: Dims, outputs: list[int | None], widest: int = 0
+) -> Function:
     """Run `size` samples of like length at a time, without the padding that they all end in.
 
     `inputs` are the tensors that hold the batch. They and `outputs` give each one's padded dimension, if it has one.
+    A batch that is padded beyond `widest`, if that is given, runs whole.
     """
-    return in_pieces(fn, pieces_by_length, size, mask, inputs, outputs)
+    return in_pieces(fn, pieces_by_length, size, mask, inputs, outputs, widest)

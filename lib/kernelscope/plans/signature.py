@@ -110,10 +110,14 @@ def first_difference(now: Mapping[str, str], proved: Mapping[str, str]) -> str |
 
 @dataclass(frozen=True)
 class Reads:
-    """What one run has shown: every name in the code that ran, and the attributes and variables that it set."""
+    """What one run has shown: every name in the code that ran, and the attributes and variables that it set.
+
+    If it only sets `modes`, as with `model.eval()`, and the next run makes the same ops, a plan is for those modes.
+    """
 
     names: frozenset[str] | None = None
     changing: frozenset[str] = frozenset()
+    modes: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class Signature:
             shapes={path: list(shape) for path, shape in given.shapes.items()},
             sizes={},
             modes=modes(),
-            surroundings=Surroundings(roots_of(call, given.held), reads.names, reads.changing).facts,
+            surroundings=Surroundings(roots_of(call, given.held), reads.names, reads.changing, dict(reads.modes)).facts,
             names=None if reads.names is None else sorted(reads.names),
             changing=sorted(reads.changing),
             versions=versions(is_compiled=is_compiled),

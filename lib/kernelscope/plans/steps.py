@@ -254,20 +254,39 @@ def digest_of(graph: Any) -> str:
     return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(facts)).encode()).hexdigest()[:16]
 
 
+def keep_torchs_errors(graph: Any) -> None:
+    """Some ops keep torch's own kernels, which raise for a bad index or divisor. Inductor's would end the process."""
+    aten = torch.ops.aten
+
+    def without_negatives(index: Any) -> Any:
+        is_negative = graph.call_function(aten.lt.Scalar, (index, 0))
+        out_of_range = graph.call_function(aten.mul.Tensor, (is_negative, 2**62))
+        return graph.call_function(aten.add.Tensor, (out_of_range, index))
+
+    for node in list(graph.nodes):
+        name, original = str(node.target), str(node.meta.get("original_aten"))
+        if re.match(r"aten\.((embedding|gather|index|index_put|scatter\w*)\.|div\.Tensor_mode)|prims\.div\.", name):
+            node.meta["should_fallback"] = True
+        # These refuse a negative index, and have been rewritten as ops that count it from the end.
+        if re.match(r"aten\.index(_put)?\.", name) and re.match(r"aten\.index_(select|add|copy)\.", original):
+            with graph.inserting_before(node):
+                node.update_arg(1, [index and without_negatives(index) for index in node.args[1]])
+
+
 def inductor_settings() -> dict[str, Any]:
-    """Ops that take indices keep torch's own kernels, which raise for one out of range. Inductor's end the process."""
+    from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    class KeepIndexing(CustomGraphPass):
+    class KeepErrors(CustomGraphPass):
         def __call__(self, graph: Any) -> None:
-            for node in graph.nodes:
-                if re.match(r"aten\.(embedding|gather|index|index_put|scatter\w*)\.", str(node.target)):
-                    node.meta["should_fallback"] = True
+            keep_torchs_errors(graph)
 
         def uuid(self) -> str:
-            return "keep indexing"
+            return "keep torch's errors"
 
-    return {"fallback_random": True, "post_grad_custom_post_pass": KeepIndexing()}
+    # Those passes fuse hand-written attention into a kernel that gives 0 where that gives NaN.
+    unfused = {"use_joint_graph_passes": False} if hasattr(config, "use_joint_graph_passes") else {}
+    return {"fallback_random": True, "post_grad_custom_post_pass": KeepErrors(), **unfused}
 
 
 def compiled(

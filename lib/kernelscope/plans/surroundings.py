@@ -140,10 +140,17 @@ class Surroundings:
     """`facts` has a digest of each table, by its name.
 
     If the `names` in the call's code are known, no other attribute counts. Nor does what the call is `changing` itself.
+    `assumed` has descriptions to use in place of some entries' own.
     """
 
-    def __init__(self, roots: Mapping[str, Any], names: Collection[str] | None, changing: Collection[str]) -> None:
-        self.roots, self._names, self.changing = roots, names, changing
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        names: Collection[str] | None,
+        changing: Collection[str],
+        assumed: Mapping[str, str] = {},
+    ) -> None:
+        self.roots, self._names, self.changing, self._assumed = roots, names, changing, assumed
         self._has_gradients = names is None or not BACKWARD_HOOKS.isdisjoint(names)
         self.facts = {"the callable": digest(list(map(describe, roots.values())))}
         self.tables: list[Table] = []
@@ -175,7 +182,10 @@ class Surroundings:
 
     def _note(self, table: Table, entries: dict[str, Any]) -> None:
         table.entries = entries
-        described = [(name, describe(item, has_gradients=self._has_gradients)) for name, item in entries.items()]
+        described = [
+            (name, self._assumed.get(name) or describe(item, has_gradients=self._has_gradients))
+            for name, item in entries.items()
+        ]
         self.facts.pop(table.name, None)
         if described:
             is_ordered = table.prefix is None or table.name.endswith("._modules")

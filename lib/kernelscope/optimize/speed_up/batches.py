@@ -16,9 +16,10 @@ from kernelscope.call.subject import Subject
 from kernelscope.call.texts import texts_of
 from kernelscope.call.transformers import MASK
 from kernelscope.engine.dimensions.padding import markers
+from kernelscope.engine.dimensions.resizing import resized
 from kernelscope.engine.examination import Examination
 from kernelscope.optimize.speed_up.module_calls import watch_calls
-from kernelscope.optimize.splits import BATCH, CannotSplit, Split, find_batch, output_dims, split_along
+from kernelscope.optimize.splits import BATCH, CannotSplit, Split, agree, find_batch, output_dims, split_along
 from kernelscope.plans import edits, pieces
 from kernelscope.plans.models import Part, parts_of
 from kernelscope.plans.plan import Step
@@ -27,6 +28,9 @@ from kernelscope.results.result import Result
 
 # The batch is tried at up to this many sizes, each half of the last.
 MAX_SIZES = 4
+
+# A module inside a call on texts is tried with its tokens padded to these lengths.
+WIDTHS = (512, 128)
 
 MIN_PADDING_SHARE = 0.1
 
@@ -81,6 +85,23 @@ def _padding_share(mask: Tensor) -> float:
     return float(((mask != 0).flip(1).cumsum(1) == 0).float().mean())
 
 
+def _widest(call: Call, padded: PaddedOutputs, inputs: dict[str, int | None]) -> int:
+    """The most padding that is seen to change nothing. A model may scale its positions to the batch's length."""
+    own, trimming = (
+        call.kwargs[MASK].shape[1],
+        pieces.sorted_by_length(call.fn, 1, padded.mask, inputs, [*padded.outputs]),
+    )
+    for width in (width for width in WIDTHS if width > own):
+        wide = call.map_tensors(partial(lambda width, x: resized(x[:2], 1, width, fill=0), width))
+        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            whole, trimmed = (
+                padded.blanked(partial(fn, *wide.args, **wide.kwargs), wide) for fn in (call.fn, trimming)
+            )
+            if all(map(agree, pytree.tree_leaves(trimmed), pytree.tree_leaves(whole))):
+                return width
+    return int(own)
+
+
 def _sorted_module(part: Part, call: Call) -> list[Change]:
     mask = call.kwargs.get(MASK)
     if not isinstance(mask, Tensor) or any(each.shape[:2] != mask.shape for each in call.tensors()):
@@ -89,7 +110,12 @@ def _sorted_module(part: Part, call: Call) -> list[Change]:
     if _padding_share(mask) < MIN_PADDING_SHARE or any(split.outputs):
         return []
     outputs = [1 if each is not None and each.shape[:2] == mask.shape else None for each in pytree.tree_leaves(call())]
-    how = {"mask": f"kwargs[{MASK!r}]", "inputs": {path: 1 for path, _ in split.inputs}, "outputs": outputs}
+    how: dict[str, Any] = {
+        "mask": f"kwargs[{MASK!r}]",
+        "inputs": {path: 1 for path, _ in split.inputs},
+        "outputs": outputs,
+    }
+    how["widest"] = _widest(call, PaddedOutputs(f"kwargs[{MASK!r}]", tuple(outputs)), how["inputs"])
     step = partial(Step, edits.sorted_modules, model=part.model, names=[part.path], **how)
     return [
         Change(f"batches of {size:,} sorted by length in {part.name}", BATCH, (step(size=size),))
