@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle, islice
+from typing import Any
 
 from kernelscope.call.call import Call
 
@@ -12,7 +13,7 @@ TEXTS = "args[0]"
 def given_texts(call: Call) -> list[str]:
     """The first argument, if it is text and the call is given no tensor."""
     first = call.args[0] if call.args else None
-    texts = first if type(first) is list else [first]
+    texts: list[Any] = first if type(first) is list else [first]
     return texts if all(type(each) is str for each in texts) and any(texts) and not call.tensors() else []
 
 
