@@ -86,7 +86,7 @@ def generating_peers(call: Call) -> dict[str, Callable[[], Any]]:
     model, prompt, length = call.fn.__closure__[0].cell_contents, call.args[0].shape[1], call().shape[1]
 
     def scores(ids: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        return model(ids, use_cache=False, logits_to_keep=position).logits
+        return model(ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=position).logits
 
     def generate(run: Callable[..., Any]) -> numpy.ndarray:
         ids = numpy.pad(call.args[0].numpy(), ((0, 0), (0, length - prompt)))

@@ -24,7 +24,7 @@ def free_dimensions(finder: Dimensions[Resized]) -> Iterator[Dimension]:
     subject = finder.subject
     if texts := texts_of(subject.call):
         for dim, size in list(enumerate(shape_of(texts)))[isinstance(subject.call.args[0], str) :]:
-            yield Dimension((Axis(TEXTS, dim),), size, 2 * size)
+            yield Dimension((Axis(TEXTS, dim),), size, 2 * size + 1)  # odd, so that its last batch is not full
     for size, axes in finder.axes_by_size().items() if subject.arguments else ():
         taken, free = set[object](), [each for each in finder.among(axes, size) if each.other]
         for dimension in sorted(free, key=lambda each: -len(each.axes)):
