@@ -1,5 +1,7 @@
 """A graph gives torch's answer, or says that it has none. Each case is right on its example and wrong if unguarded."""
 
+import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -232,7 +234,9 @@ def test_a_call_that_goes_by_the_order_of_its_keywords_gets_no_graph():
 
 
 @pytest.mark.slow
-def test_aotinductor_keeps_to_its_sizes_and_raises_for_a_bad_index():
+def test_aotinductor_keeps_to_its_sizes_and_raises_for_a_bad_index(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
     def embed(ids):
         rows = functional.embedding(ids, TABLE).cumsum(1)
         return rows.sin() if ids.shape[0] < 9 else rows
@@ -243,6 +247,7 @@ def test_aotinductor_keeps_to_its_sizes_and_raises_for_a_bad_index():
     for ids in (COUNTS.repeat(3, 1), COUNTS + 20):
         with pytest.raises(OutsideTheProof):
             graph(ids)
+    assert not any(TABLE.numpy().tobytes() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
 
 
 @pytest.mark.parametrize(
@@ -281,3 +286,22 @@ def test_compiled_attention_gives_nan_where_torch_does():
 
     given = *torch.randn(3, 2, 2, 8, 16), torch.tensor([0, -torch.inf]).view(2, 1, 1, 1).repeat(1, 1, 8, 8)
     torch.testing.assert_close(steps.compiled(attend)(*given), attend(*given), equal_nan=True)
+
+
+@pytest.mark.slow
+def test_a_signal_is_still_handled_after_two_graphs_were_closed():
+    program = """
+import faulthandler, gc, signal, torch
+from importlib.metadata import version
+from kernelscope.plans.graphs import on_runtime
+faulthandler.enable()
+graphs = [on_runtime(torch.sin, runtime="openvino", version=version("openvino"), varying=[[]]) for _ in range(2)]
+with torch.no_grad():
+    [graph(torch.ones(3)) for graph in graphs]
+while graphs:
+    del graphs[0]
+    gc.collect()
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.raise_signal(signal.SIGUSR1)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -83,6 +83,20 @@ def keep_for_good(value: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+def new_core() -> Any:
+    """On Linux it sets its own stack for signals. That is undone here.
+
+    Two cores that were closed in the order of their making would leave a freed one, and Ctrl-C would be a SIGSEGV.
+    """
+    core = import_runtime("openvino").Core()
+    if sys.platform == "linux":
+        swap_stack, before = ctypes.CDLL(None).sigaltstack, ctypes.create_string_buffer(64)
+        swap_stack(None, before)
+        core.get_versions("CPU")  # this loads its code for CPUs
+        swap_stack(before, None)
+    return core
+
+
 def with_a_receipt(model: Any) -> Any:
     """It takes a number as its last input, and gives that back as its last output once all the others are done.
 
@@ -102,7 +116,7 @@ def with_a_receipt(model: Any) -> Any:
 
 def on_openvino(graph: bytes | str, threads: int, precision: str, shapes: Shapes = ()) -> RunGraph:
     """With `shapes`, it takes inputs of no others."""
-    core = import_runtime("openvino").Core()
+    core = new_core()
     settings = {
         # Left to itself, it takes bfloat16 wherever the processor has that.
         "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",

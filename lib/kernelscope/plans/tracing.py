@@ -10,6 +10,7 @@ import io
 import os
 import re
 import sys
+import tempfile
 import threading
 import traceback
 import warnings
@@ -228,6 +229,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):
 def compiled_ahead(fn: Function, example: tuple[Tensor, ...], varying: Sequence[Sequence[int]]) -> bytes:
     """A package of AOTInductor's. torch.export itself refuses a branch on values, and notes each on a size."""
     from torch import _inductor
+    from torch._inductor.package import package_aoti
 
     class Flat(nn.Module):
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -236,12 +238,13 @@ def compiled_ahead(fn: Function, example: tuple[Tensor, ...], varying: Sequence[
     any_size, file = torch.export.Dim.AUTO, io.BytesIO()
     free = tuple({dim: any_size for dim in dims if x.shape[dim] > 1} for x, dims in zip(example, varying, strict=True))
     settings = inductor_settings() | {"freezing": True, "fx_graph_cache": False, "cpp.dynamic_threads": True}
-    with for_tracing():
+    with for_tracing(), tempfile.TemporaryDirectory() as folder:  # or the weights would stay in inductor's cache
         program = torch.export.export(
             Flat(), tuple(map(Tensor.contiguous, example)), dynamic_shapes=(free,), strict=False
         )
         inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-        _inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=settings)
+        settings |= {"aot_inductor.package": True, "aot_inductor.output_path": os.path.join(folder, "model")}
+        package_aoti(file, _inductor.aot_compile(program.module(), *program.example_inputs, options=settings))  # type: ignore[arg-type]
     sizes = [size for each in inputs for size in each.shape]
     with zipfile.ZipFile(file, "a") as package:
         package.comment = inputs[0].fake_mode.shape_env.produce_guards_expression(sizes, ignore_static=False).encode()
