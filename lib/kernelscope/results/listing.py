@@ -62,7 +62,7 @@ def _tensors(result: Result) -> Iterator[str]:
 def lines(result: Result) -> Iterator[str]:
     if result.investigation in ("speed_up", "try_changes"):
         yield from _changes(result)
-        for part in result.parts:
+        for part in result._searches():
             yield f"  on {part.details.get('inputs') or 'one example'}:"
             yield from (textwrap.indent(line, "  ") for line in _changes(part))
     elif result.investigation == "trace_memory":

@@ -135,7 +135,7 @@ class Result:
 
     def _searches(self) -> list[Result]:
         """Those of `speed_up` for several examples."""
-        return self.parts if self.investigation == "speed_up" else []
+        return self.parts if "conditions" in self.details else []
 
     def _leaves(self) -> list[Result]:
         return [leaf for part in self.parts for leaf in part._leaves()] or [self]
