@@ -1,7 +1,9 @@
 """A graph gives torch's answer, or says that it has none. Each case is right on its example and wrong if unguarded."""
 
+import os
 import subprocess
 import sys
+from functools import partial
 from importlib.metadata import version
 
 import pytest
@@ -13,6 +15,7 @@ import kernelscope as ks
 from kernelscope.call.call import Call
 from kernelscope.measure.state import thread_count
 from kernelscope.optimize.late_proof import prove
+from kernelscope.optimize.proofs import Proofs
 from kernelscope.plans import edits, graphs, steps
 from kernelscope.plans.plan import Step
 from kernelscope.plans.runtimes import OutsideTheProof, version_of
@@ -305,3 +308,16 @@ signal.signal(signal.SIGUSR1, lambda *_: None)
 signal.raise_signal(signal.SIGUSR1)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_graph_is_proved_at_other_sizes_although_its_worker_has_ended(monkeypatch):
+    usual, model = Proofs.proof, Branching().eval()
+
+    def in_a_new_worker(proofs, *args, **kwargs):
+        proofs.runner.run(partial(os._exit, 1), confirm=False)
+        return usual(proofs, *args, **kwargs)
+
+    monkeypatch.setattr(Proofs, "proof", in_a_new_worker)
+    planned = ks.apply(proved(model, (POSITIVE,), step_on("onnxruntime", varying=[[0]])), model)
+    assert runs_the_plan(planned, POSITIVE[:3])

@@ -21,6 +21,7 @@ from kernelscope.engine.verdict import OF_VALUES, Verdict, of_lost_probe
 from kernelscope.optimize.effects import other_effects, reads_of
 from kernelscope.optimize.other_sizes import SizeSeries, free_dimensions
 from kernelscope.optimize.proved_plan import Proof, SizeFailure
+from kernelscope.optimize.trial_probes import cost_of
 from kernelscope.plans.runtimes import OutsideTheProof
 from kernelscope.plans.signature import Reads
 from kernelscope.profile.changed_call import Change, Changed, OtherInput
@@ -169,6 +170,9 @@ class Proofs:
             self._proofs[changed] = proof = self.known_proof(changed)
             with suppress(OutOfTime):
                 proof.reads = self._learn_what_it_reads()
+                if changed.is_on_a_runtime:  # a later trial that failed has taken the worker, and the graph with it
+                    probe = partial(cost_of, self.subject, changed, None, False)
+                    self.runner.run(probe, runs=RUNS, seconds=SIZES_SHARE * self.runner.allowance.left, confirm=False)
                 self._widen(proof, is_unlimited)
         return self._proofs[changed]
 
