@@ -229,7 +229,7 @@ class Assumptions(torch.overrides.TorchFunctionMode):
 def compiled_ahead(fn: Function, example: tuple[Tensor, ...], varying: Sequence[Sequence[int]]) -> bytes:
     """A package of AOTInductor's. torch.export itself refuses a branch on values, and notes each on a size."""
     from torch import _inductor
-    from torch._inductor.package import package_aoti
+    from torch._inductor.package.package import package_aoti
 
     class Flat(nn.Module):
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
