@@ -87,10 +87,8 @@ def _padding_share(mask: Tensor) -> float:
 
 def _widest(call: Call, padded: PaddedOutputs, inputs: dict[str, int | None]) -> int:
     """The most padding that is seen to change nothing. A model may scale its positions to the batch's length."""
-    own, trimming = (
-        call.kwargs[MASK].shape[1],
-        pieces.sorted_by_length(call.fn, 1, padded.mask, inputs, [*padded.outputs]),
-    )
+    own = call.kwargs[MASK].shape[1]
+    trimming = pieces.sorted_by_length(call.fn, 1, padded.mask, inputs, [*padded.outputs])
     for width in (width for width in WIDTHS if width > own):
         wide = call.map_tensors(partial(lambda width, x: resized(x[:2], 1, width, fill=0), width))
         with suppress(RuntimeError, ValueError, IndexError, AssertionError):
@@ -110,12 +108,9 @@ def _sorted_module(part: Part, call: Call) -> list[Change]:
     if _padding_share(mask) < MIN_PADDING_SHARE or any(split.outputs):
         return []
     outputs = [1 if each is not None and each.shape[:2] == mask.shape else None for each in pytree.tree_leaves(call())]
-    how: dict[str, Any] = {
-        "mask": f"kwargs[{MASK!r}]",
-        "inputs": {path: 1 for path, _ in split.inputs},
-        "outputs": outputs,
-    }
-    how["widest"] = _widest(call, PaddedOutputs(f"kwargs[{MASK!r}]", tuple(outputs)), how["inputs"])
+    padded = PaddedOutputs(f"kwargs[{MASK!r}]", tuple(outputs))
+    inputs: dict[str, int | None] = {path: 1 for path, _ in split.inputs}
+    how = {"mask": padded.mask, "inputs": inputs, "outputs": outputs, "widest": _widest(call, padded, inputs)}
     step = partial(Step, edits.sorted_modules, model=part.model, names=[part.path], **how)
     return [
         Change(f"batches of {size:,} sorted by length in {part.name}", BATCH, (step(size=size),))
