@@ -159,3 +159,10 @@ def test_a_plan_for_one_text_serves_a_single_word_and_its_code_needs_only_the_ca
     planned = ks.apply(result, fn)
     assert all(runs_the_plan(planned, text) for text in ("good", "很好", "a much longer text than the example"))
     torch.testing.assert_close(pasted(result, fn=fn)("fine"), fn("fine"))
+
+
+def test_padding_counts_as_tried_only_if_the_trimmed_pieces_ran():
+    model, texts = Encoder().eval(), ["a", *TEXTS]
+    model.tokens = Stretching().eval()
+    changes = _sorted_inside(Subject.of(Call(model.encode, (texts,), {})))
+    assert {change.steps[0].settings["widest"] for change in changes} == {1 + max(map(len, texts))}

@@ -1,5 +1,6 @@
 """Changes to the batch: smaller ones that stay in the cache, and ones of like length that need little padding."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -23,6 +24,7 @@ from kernelscope.optimize.splits import BATCH, CannotSplit, Split, agree, find_b
 from kernelscope.plans import edits, pieces
 from kernelscope.plans.models import Part, parts_of
 from kernelscope.plans.plan import Step
+from kernelscope.plans.steps import FALLBACK
 from kernelscope.profile.changed_call import Change, PaddedOutputs
 from kernelscope.results.result import Result
 
@@ -91,11 +93,13 @@ def _widest(call: Call, padded: PaddedOutputs, inputs: dict[str, int | None]) ->
     trimming = pieces.sorted_by_length(call.fn, 1, padded.mask, inputs, [*padded.outputs])
     for width in (width for width in WIDTHS if width > own):
         wide = call.map_tensors(partial(lambda width, x: resized(x[:2], 1, width, fill=0), width))
-        with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+        FALLBACK.reason = ""
+        with suppress(RuntimeError, ValueError, IndexError, AssertionError), warnings.catch_warnings(action="ignore"):
             whole, trimmed = (
                 padded.blanked(partial(fn, *wide.args, **wide.kwargs), wide) for fn in (call.fn, trimming)
             )
-            if all(map(agree, pytree.tree_leaves(trimmed), pytree.tree_leaves(whole))):
+            was_trimmed = not FALLBACK.reason  # a batch that ran whole would agree with itself
+            if was_trimmed and all(map(agree, pytree.tree_leaves(trimmed), pytree.tree_leaves(whole))):
                 return width
     return int(own)
 
