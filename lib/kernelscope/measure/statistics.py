@@ -52,6 +52,9 @@ class Ratio:
         words = f"{format_speed(self.ratio)} than {baseline}" if baseline else format_speed(self.ratio)
         if not self.low or not math.isfinite(self.high):
             return f"perhaps {words} (too few rounds for an interval)"
+        if self.verdict == "inconclusive" and factor.ratio < 1 + NOISE_FLOOR and self.low < 1 < self.high:
+            ends = f"{format_speed(self.low)} to {format_speed(self.high)}"
+            return f"perhaps as fast{f' as {baseline}' if baseline else ''} (undecided: {ends})"
         interval = " to ".join(format_factor(end, like=factor.ratio) for end in (factor.low, factor.high))
         return f"perhaps {words} (undecided: {interval})" if self.verdict == "inconclusive" else f"{words} ({interval})"
 

@@ -14,7 +14,7 @@ from kernelscope.report.prose import prose, terms_in
 from kernelscope.results.finding import Finding
 from kernelscope.results.listing import time_shares
 from kernelscope.results.opening import topic
-from kernelscope.results.result import Result, tally
+from kernelscope.results.result import APPLY, Result, tally
 
 # The rest of a table is in the saved JSON.
 MAX_ROWS_SHOWN = 150
@@ -22,6 +22,9 @@ MAX_ROWS_SHOWN = 150
 # As many as fit on a first screen.
 MAX_FINDINGS_FIRST = 6
 MAX_GAPS_FIRST = 3
+
+# What these conclude is a choice, which is no finding.
+SEARCHES = ("fit", "measure_overlap", "speed_up", "try_changes", "tune", "tune_chunks")
 
 NEEDS_THE_CALL = "# Needs fn, args and kwargs: your function, and the arguments that it was checked with."
 NEEDS_THE_NAMES = "# Needs your own model and tensors, under the names below."
@@ -89,6 +92,19 @@ def _pasteable_change(row: dict[str, Any]) -> str:
     return f"{NEEDS_THE_NAMES}\n{imports}\n{row['line']}"
 
 
+def _searches(result: Result) -> list[tuple[Result, Result]]:
+    """Each on the reader's function, after the part whose card shows it. If it has an error, that is its answer."""
+    own = (part for part in result.parts if not part.details.get("story"))
+    found = ((part, leaf) for part in own for leaf in part._leaves() if leaf.investigation in SEARCHES)
+    return [(part, leaf) for part, leaf in found if all(each.severity != "error" for each in leaf.findings)]
+
+
+def _heading(result: Result) -> str:
+    counts = tally(result.findings, decided=result.decided)
+    has_a_plan = result.ok and any(search.details.get("code") for _, search in _searches(result))
+    return f"A plan, and {counts.lower()}" if has_a_plan else counts
+
+
 def _tone(result: Result) -> str:
     own = (finding.severity for finding in result.findings if not finding.is_story)
     return next(own, "clear" if result.decided else "undecided")
@@ -104,9 +120,10 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone, "topic": topic}
 _TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
 _TEMPLATES.filters |= {"time_shares": time_shares, "anchor": anchor, "card_of": _card_of}
-_TEMPLATES.filters |= {"prose": prose, "terms": terms_in}
+_TEMPLATES.filters |= {"prose": prose, "terms": terms_in, "searches": _searches, "heading": _heading}
 _TEMPLATES.globals |= {
     "tally": tally,
+    "apply": APPLY,
     "max_rows": MAX_ROWS_SHOWN,
     "max_findings": MAX_FINDINGS_FIRST,
     "max_gaps": MAX_GAPS_FIRST,

@@ -25,7 +25,7 @@ TIMING_ONLY = ("compare", "measure_overlap", "scan_sizes", "scan_threads", "time
 # Here "Nothing to fix" would read as if nothing could be gained.
 WITHOUT_A_VERDICT = ("compare", "grain_map", "speed_up", "trace_memory")
 
-APPLY = "To do: call ks.apply(result, fn) in place of fn, or paste result.code."
+APPLY = "call ks.apply(result, fn) in place of fn, or paste result.code."
 
 MAX_GAPS_NAMED = 3
 
@@ -84,11 +84,11 @@ class Result:
         if gaps and not self.decided:
             sentences.append(f"Why: {gaps[0].reason}")
         elif self.ok and any(each.details.get("code") for each in (self, *self._searches())):
-            sentences.append(APPLY)
+            sentences.append(f"To do: {APPLY}")
         elif self.findings and self.findings[0].label in ("error", "warning"):
             sentences += [] if self.details.get("verdict") == ledger.CAUTION else [f"To do: {self.findings[0].advice}"]
         elif self.decided and any(part.details.get("code") for part in self.parts):
-            sentences.append(APPLY)
+            sentences.append(f"To do: {APPLY}")
         elif self.decided and self.investigation not in WITHOUT_A_VERDICT:
             sentences.append("Nothing to fix.")
         return " ".join(sentences)

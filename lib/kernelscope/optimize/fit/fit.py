@@ -142,7 +142,7 @@ class _Report:
         peak = format_bytes(best.peak_bytes)
         if best is given:
             return f"The call fits in {budget} as it is, at a peak of {peak}."
-        text = f"With {best.name}, the call fits in {budget}"
+        text = f"With {' and '.join(change.name for change in best.changed.changes)}, the call fits in {budget}"
         if not given.cost:
             takes = format_seconds(best.seconds)
             return f"{text}, at a peak of {peak}, and takes {takes}. As given it runs out of memory."

@@ -221,7 +221,7 @@ class _Scan:
         if crossover and crossover["size"]:
             return (
                 f"Threads start to pay at about {name}={crossover['size']:,} (above {crossover['low']:,}, at most "
-                f"{crossover['high']:,}), which implies a grain of about {crossover['grain']:,}."
+                f"{crossover['high']:,}), so a good grain is about {crossover['grain']:,}."
             )
         if paying := self._with_effect("pays"):
             return f"Threads pay at {self.sweep.describe({r.size for r in paying})}."

@@ -35,9 +35,9 @@ def shared_legend(figure: FigureBase, panels: Sequence[Axes]) -> None:
 
 
 def _mark_probes(axes: Axes, rows: Sequence[Row], x: Sequence[float], y: Sequence[float]) -> None:
-    kinds: dict[str, list[tuple[float, float]]] = {"some chunks only": [], "fitted": [], "failed": []}
+    kinds: dict[str, list[tuple[float, float]]] = {"some chunks only": [], "fits": [], "failed": []}
     for row, *point in zip(rows, x, y, strict=True):
-        kind = "failed" if row["outcome"] != "fits" else "fitted" if row.get("full", True) else "some chunks only"
+        kind = "failed" if row["outcome"] != "fits" else "fits" if row.get("full", True) else "some chunks only"
         kinds[kind].append((point[0], point[1]))
     looks = [("o", style.BLUE, "white"), ("o", style.BLUE, style.BLUE), ("X", style.VERMILION, style.VERMILION)]
     for (name, points), (marker, colour, face) in zip(kinds.items(), looks, strict=True):

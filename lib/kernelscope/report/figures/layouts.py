@@ -37,7 +37,7 @@ def _timing_cells(row: style.Row, least_copied: int) -> dict[str, Cell]:
     return {
         "time": times.get(row["verdict"], speed),
         "copies": (format_bytes(extra), COSTLY) if extra else ("none", FINE),
-        "format": ("lost", COSTLY) if row["format_lost"] else ("–", BLANK),
+        "format": ("lost", COSTLY) if row["format_lost"] else ("not lost", FINE),
     }
 
 
