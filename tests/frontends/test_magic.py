@@ -30,6 +30,37 @@ def test_the_whole_expression_is_the_call(names, code, is_the_model, arguments):
     assert call().equal(eval(code, names))
 
 
+@pytest.mark.parametrize(
+    "inner",
+    [
+        "layers[-1](x)",
+        "heads['a'](x)",
+        "model.forward(x)",
+        "predict(x)",
+        "predict(torch.randn(3, 4))",
+        "model.train()(x)",
+        "model(torch.randn(3, 4))",
+        "step()",
+        "torch.func.functional_call(model, {}, (x,))",
+        "torch.kron(x, x)",
+        "x.matmul(w)",
+        "x @ w",
+    ],
+)
+def test_no_part_of_the_computation_runs_before_the_check(inner):
+    model, x = nn.BatchNorm1d(4), randn(3, 4)
+    names = {"torch": torch, "model": model, "layers": [model], "heads": {"a": model}, "x": x, "w": randn(4, 4)}
+    names |= {"predict": torch.no_grad()(lambda x: model(x)), "step": lambda: model(x), "y": randn(())}
+    call, _ = call_of(f"torch.dist({inner}, y)", names)
+    assert (call.fn is torch.dist, model.num_batches_tracked) == (False, 0)
+
+
+@pytest.mark.parametrize("making", ["make(3)", "**encode('a text').copy()", "x.to(model.weight.device)[:, :]"])
+def test_a_call_that_only_makes_the_input_is_not_examined(names, making):
+    names |= {"make": lambda rows: randn(rows, 4), "encode": lambda text: {"input": randn(len(text), 4)}}
+    assert call_of(f"model({making})", names)[0].fn is names["model"]
+
+
 @pytest.mark.parametrize("code", ["", "model", "x = 1", "1 + 1", "model(x"])
 def test_what_is_no_call_is_refused_with_an_example(names, code):
     with pytest.raises(ks.KernelscopeError, match=r"Write %ks model\(x\)"):

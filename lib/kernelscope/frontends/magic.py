@@ -4,20 +4,18 @@ import ast
 import linecache
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import ModuleType
 from typing import Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
-from torch import nn
 
 import kernelscope as ks
 from kernelscope.call.call import Call
 from kernelscope.call.cases import case_of_call
 from kernelscope.call.tensors import held_tensors
-from kernelscope.call.walk import LIBRARIES
+from kernelscope.call.walk import is_the_users, walk
 from kernelscope.checks.registry import function_names
 from kernelscope.errors import UsageError, unknown_name
 from kernelscope.results.result import Result
@@ -46,26 +44,32 @@ def _evaluated(node: ast.expr, names: dict[str, Any]) -> Any:
     return eval(compile(ast.fix_missing_locations(ast.Expression(node)), "<an argument of %ks>", "eval"), names)
 
 
-def _is_the_users(called: ast.expr, names: dict[str, Any]) -> bool:
-    """Whether it names a module, or a function that they wrote."""
-    if not re.fullmatch(r"[\w.\[\]]+", ast.unparse(called)):
-        return False
-    with suppress(NameError):  # a comprehension's variable
-        value = _evaluated(called, names)
-        function = value.__func__ if isinstance(value, MethodType) else value
-        is_own = isinstance(function, FunctionType) and not function.__code__.co_filename.startswith(LIBRARIES)
-        return is_own or isinstance(value, nn.Module)
-    return False
+def _first_name(node: ast.expr, names: dict[str, Any]) -> Any:
+    """The value that `F.relu`, `layers[-1]` or `x.T.contiguous` starts from."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return names.get(node.id) if isinstance(node, ast.Name) else None
 
 
-def _is_one_call(node: ast.expr, names: dict[str, Any]) -> bool:
+def _only_makes_an_input(call: ast.Call, names: dict[str, Any]) -> bool:
+    """Known to: a method of a tensor, and a call that is given no tensor and can reach no model."""
+    called, given = _first_name(call.func, names), [*call.args, *(keyword.value for keyword in call.keywords)]
+    if held_tensors(called):
+        return not any(_tensor_names(each, names) for each in given)
+    values = [called, *(names.get(each.id) for each in given if isinstance(each, ast.Name))]
+    is_given_tensors = any(_tensor_names(each, names) for each in given)
+    if not (isinstance(called, ModuleType) and not is_the_users(called)):
+        is_given_tensors |= any(isinstance(inner, ast.Call) for each in given for inner in ast.walk(each))
+    return not is_given_tensors and not walk(Call(_arguments, tuple(values), {})).modules
+
+
+def _is_one_call(node: ast.Call, names: dict[str, Any]) -> bool:
     """`model(x.T)` is one, with arguments to make first. In `loss(model(x), y)` and `model(x).sum()` all is meant."""
-    if not isinstance(node, ast.Call):
+    inner = [each for argument in (*node.args, *node.keywords) for each in ast.walk(argument)]
+    if any(isinstance(each, ast.BinOp) and len(_tensor_names(each, names)) > 1 for each in inner):
         return False
-    inner = [each for each in ast.walk(node) if isinstance(each, ast.Call) and each is not node]
-    if any(_is_the_users(each.func, names) and _tensor_names(each, names) for each in inner):
-        return False
-    return not _tensor_names(node.func, names)
+    calls = (each for each in inner if isinstance(each, ast.Call))
+    return all(_only_makes_an_input(each, names) for each in calls) and not _tensor_names(node.func, names)
 
 
 def _tensor_names(node: ast.expr, names: dict[str, Any]) -> list[str]:
@@ -88,12 +92,11 @@ def call_of(code: str, names: dict[str, Any]) -> tuple[Call, str]:
         args, kwargs = _evaluated(gather, names | {"_ks_arguments": _arguments})
         return Call(_evaluated(node.func, names), args, kwargs), ast.unparse(node.func)
     if isinstance(node, ast.Name | ast.Attribute) or not (tensors := _tensor_names(node, names)):
-        raise UsageError(f"%ks needs a call on tensors, and was given {ast.unparse(node)}. {USAGE}")
+        raise UsageError(f"%ks needs a call on tensors that have names, and was given {ast.unparse(node)}. {USAGE}")
     source = f"lambda {', '.join(tensors)}: {ast.unparse(node)}"
     linecache.cache[FILE] = len(source), None, [source], FILE
-    return Call(eval(compile(source, FILE, "eval"), names), tuple(names[each] for each in tensors), {}), ast.unparse(
-        node
-    )
+    function = eval(compile(source, FILE, "eval"), names)
+    return Call(function, tuple(names[each] for each in tensors), {}), ast.unparse(node)
 
 
 def _investigation(which: str, call: Call, name: str, seconds: str | None) -> Callable[[], Result]:
