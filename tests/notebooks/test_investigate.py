@@ -1,13 +1,30 @@
+import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 import kernelscope as ks
+from kernelscope.api.investigate import ORDER
+from kernelscope.report.notebooks import find
 from support import command, empty_headings, kinds, python
 
 pytestmark = pytest.mark.slow
 
 FLAT = "import torch\ndef flat(): return lambda x: x.exp().{}(-1), (torch.randn(3, 4),)"
+
+IGNORES_HALF = """
+import torch
+def case():
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    def step(x):
+        for piece in x.split(2):
+            optimizer.zero_grad()
+            model(piece).square().mean().backward()
+        optimizer.step()
+    return step, (torch.randn(4, 3),)
+"""
 
 
 def test_a_target_gets_every_investigation_and_needs_no_compiler(monkeypatch):
@@ -19,6 +36,22 @@ def test_a_target_gets_every_investigation_and_needs_no_compiler(monkeypatch):
     assert {"try_changes", "trace_model", "check_layouts", "check_empty"} <= {p.investigation for p in result.parts}
     assert (result.findings[0].kind, result.findings[0].data["source"]) == ("raises", "ops.py:2")
     assert empty_headings(Path("reports/latest/investigate.html").read_text()) == []
+
+
+def test_the_notebook_has_a_place_for_every_part_of_an_investigation():
+    calls = re.findall(
+        r"show_parts\(found, (.*)\)", "\n".join(cell.source for cell in find(["investigate"])[0].node.cells)
+    )
+    patterns = re.findall(r'"(.*?)"', " ".join(calls))
+    homeless = {name for name in ORDER if not any(fnmatchcase(name, pattern) for pattern in patterns)}
+    assert homeless == {"layout_costs"}  # which is added to check_layouts
+
+
+def test_a_fault_of_a_training_step_reaches_the_page():
+    Path("ops.py").write_text(IGNORES_HALF)
+    command("kernelscope", "report", "--target", "ops.py:case", "--quick")
+    result = ks.load("reports/latest/investigate.json")
+    assert [part.investigation for part in result.parts if part.exit_status == 1] == ["check_training"]
 
 
 def test_the_built_in_model():

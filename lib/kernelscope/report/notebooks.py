@@ -35,9 +35,17 @@ class Notebook:
         return next((line[2:].strip() for line in lines if line.startswith("# ")), self.name)
 
     @property
+    def _parameters_cell(self) -> str:
+        return next((cell.source for cell in self.node.cells if "parameters" in cell.metadata.get("tags", [])), "")
+
+    @property
     def declared(self) -> list[str]:
-        cells = (cell.source for cell in self.node.cells if "parameters" in cell.metadata.get("tags", []))
-        return parameters.assigned_names(next(cells, ""))
+        return parameters.assigned_names(self._parameters_cell)
+
+    def _untyped(self, name: str, value: object) -> Any:
+        """It stays text if its default is some text, so that the version 1.10 does not become 1.1."""
+        is_text = re.search(rf"""^{name}\s*(:[^=\n]+)?=\s*["'][^"']""", self._parameters_cell, re.MULTILINE)
+        return value if is_text else parameters.parse_untyped(value)
 
     def _defines(self, name: str) -> bool:
         code = (cell.source for cell in self.node.cells if cell.cell_type == "code")
@@ -48,7 +56,7 @@ class Notebook:
         typed = parameters.PARSERS if "kernelscope" in self.node.metadata else {}
         names = {parameters.spelling(name): name for name in self.declared}
         values = {
-            names[name]: parameters.parse(name, value) if name in typed else parameters.parse_untyped(value)
+            names[name]: parameters.parse(name, value) if name in typed else self._untyped(names[name], value)
             for name, value in given.items()
             if name in names
         }

@@ -6,10 +6,9 @@ from typing import Any
 
 from kernelscope.errors import UsageError, shorten
 from kernelscope.files import PAGE_SIGNATURE, PathLike, write_own
-from kernelscope.quantities import plural
 from kernelscope.report.html import anchor, render
 from kernelscope.report.prose import without_repeated_terms
-from kernelscope.results.result import Result, combine
+from kernelscope.results.result import Result, combine, subjects_of
 
 
 def _machines(result: Result) -> list[dict[str, Any]]:
@@ -59,5 +58,5 @@ def write_report(
         raise UsageError(f"write_report takes a Result, or a list or dict of them, not {shorten(repr(results))}.")
     if isinstance(results, Mapping):
         parts = [replace(part, subject=str(name)) for name, part in results.items()]
-    whole = combine(parts, investigation="report", subject=plural(len(parts), "result"), details={})
+    whole = combine(parts, investigation="report", subject=subjects_of(parts), details={})
     write_page(whole, path, title, overwrite=overwrite)

@@ -2,30 +2,33 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from IPython.core.getipython import get_ipython
 from IPython.display import display
 from torch import Tensor
 
-from kernelscope.call.call import as_call, name_of
+from kernelscope.call.call import Call, as_call, name_of
 from kernelscope.call.cases import Case, Pair, as_case
-from kernelscope.errors import KernelscopeError, UsageError, unknown_name
+from kernelscope.call.targets import split_target
+from kernelscope.errors import KernelscopeError, UsageError, shorten, unknown_name
 from kernelscope.files import check_own
 from kernelscope.measure import machine
 from kernelscope.measure.state import preserved_state
 from kernelscope.optimize.grains.grain_map import parse_grains
 from kernelscope.optimize.grains.kernel import as_kernel
 from kernelscope.profile.scans.sweep import DEFAULT_MAX_SECONDS, planned_sizes
-from kernelscope.quantities import join_words, plural
+from kernelscope.quantities import plural
 from kernelscope.report import notebooks, parameters
 from kernelscope.report.notebooks import RESULT_VARIABLE
+from kernelscope.report.shown import shown_here
 from kernelscope.results.finding import Untested
 from kernelscope.results.opening import topic
-from kernelscope.results.result import Result, combine
+from kernelscope.results.result import Result, combine, subjects_of, tally
 from kernelscope.results.storage import SIGNATURE
 
 # What --quick allows one sweep of a target, and one of the several sweeps of a built-in subject.
@@ -34,8 +37,6 @@ QUICK_BUILT_IN_SECONDS = 1.2
 BUILT_IN_SECONDS = 8
 
 BUILT_IN_ONLY = ("shape",)
-
-MAX_SUBJECTS_NAMED = 6
 
 INJECTED_MARK = "# Parameters\n"
 
@@ -52,20 +53,20 @@ def _reject_unknown(history: list[str]) -> None:
 
 
 def _declared(notebook: str, namespace: Mapping[str, Any]) -> list[str]:
-    """The notebook's parameters. In one of the user's own, they are what its first cell sets."""
+    """The notebook's parameters. In one of the user's own, they are what is set by the first cell to set any."""
     if notebook in notebooks.packaged():
         names = notebooks.find([notebook])[0].declared
     else:
-        first_cell = next(filter(None, namespace.get("In", [])), None)
-        names = parameters.assigned_names(first_cell) if first_cell else list(namespace)
+        names = next(filter(None, map(parameters.assigned_names, namespace.get("In", []))), list(namespace))
     return [name for name in parameters.PARSERS if name in names and name in namespace]
 
 
-def _is_the_users_variable(name: str, namespace: Mapping[str, Any]) -> bool:
-    """Whether a cell of ordinary code was the last to set it, as one does that keeps its labels in `target`."""
+def _is_the_users_variable(name: str, declared: Sequence[str], namespace: Mapping[str, Any]) -> bool:
+    """Whether a cell of ordinary code was the last to set it, as one does that keeps its input's size in `shape`."""
     last = next((cell for cell in reversed(namespace.get("In", [])) if name in parameters.assigned_names(cell)), "")
-    sets_others = any(other not in parameters.PARSERS for other in parameters.assigned_names(last))
-    return isinstance(namespace[name], Tensor) or (sets_others and "Session(" not in last)
+    assigned = set(parameters.assigned_names(last))
+    is_the_parameters_cell = assigned >= set(declared) or assigned <= set(parameters.PARSERS) or "Session(" in last
+    return not is_the_parameters_cell
 
 
 class _LiveParameters:
@@ -73,14 +74,21 @@ class _LiveParameters:
 
     def __init__(self, namespace: Mapping[str, Any], declared: Sequence[str], earlier: Mapping[str, Any]) -> None:
         self.namespace, self.declared, self.last = namespace, declared, dict(earlier)
+        self.passed_over: dict[str, object] = {}
 
     def __getattr__(self, name: str) -> Any:
         default = getattr(parameters.Parameters(), name)
+        value = self.namespace.get(name)
+        if name not in self.declared or isinstance(value, Tensor):  # such as the labels in `target`
+            return self.last.get(name, default)
         try:
-            self.last[name] = parameters.parse(name, self.namespace.get(name))
+            self.last[name] = parameters.parse(name, value)
         except UsageError:
-            if name in self.declared and not _is_the_users_variable(name, self.namespace):
+            if not _is_the_users_variable(name, self.declared, self.namespace):
                 raise
+            if self.passed_over.get(name) is not value:
+                self.passed_over[name] = value
+                print(f"{name} = {shorten(repr(value))} is taken for a variable of yours. The parameter is unchanged.")
         return self.last.get(name, default)
 
     def __repr__(self) -> str:
@@ -107,9 +115,11 @@ class Session:
         _reject_unknown(namespace.get("In", []))
         self._names = _declared(notebook, namespace)
         self._live: _LiveParameters = _LiveParameters(namespace, self._names, earlier[0]._live.last if earlier else {})
-        self._results: dict[tuple[str, str, bool], Result] = {}
-        self._shown_by: dict[tuple[str, str, bool], tuple[object, object]] = {}
+        self._shown = shown_here()
+        self._shown.begin(self._save_what_is_left)
+        self._is_target_used = False
         self._case_of: tuple[object, Case] | None = None
+        self._replaced: tuple[Call, Call] | None = earlier[0]._replaced if earlier else None
         given = self.parameters
         if given.save_to:
             check_own(given.save_to, SIGNATURE)
@@ -139,12 +149,15 @@ class Session:
         return self._namespace[target]
 
     def _case(self, target: Any) -> Case:
-        if not self._case_of or self._case_of[0] != target:
+        """It is loaded again when its file has changed."""
+        place = split_target(target)[0] if isinstance(target, str) else None
+        version = target, place.read_bytes() if isinstance(place, Path) else None
+        if not self._case_of or self._case_of[0] != version:
             case = as_case(target)
             case.check(pair=self._pair)
             planned_sizes(case, self.parameters.sizes if "sizes" in self._names else None)
             self._check_grain(case)
-            self._case_of = target, case
+            self._case_of = version, case
         return self._case_of[1]
 
     def _check_grain(self, case: Case) -> None:
@@ -171,6 +184,10 @@ class Session:
     @property
     def case(self) -> Case | None:
         """The target's, or None without one."""
+        self._is_target_used = self.has_target
+        return self._targets_case()
+
+    def _targets_case(self) -> Case | None:
         return self._case(self._target()) if self.parameters.target else None
 
     @property
@@ -183,9 +200,10 @@ class Session:
         """The target's, or None without one."""
         if fn := self._plain_function():
             return name_of(fn)
-        return self.case.name if self.case else None
+        return case.name if (case := self._targets_case()) else None
 
     def _say_what_is_used(self) -> None:
+        self._is_target_used = self.has_target
         if self.has_target and not self.in_report:
             print(f"target is set, so {self.name} is used in place of the function in the cell above.")
 
@@ -194,10 +212,17 @@ class Session:
     ) -> tuple[Function, tuple[Any, ...], dict[str, Any]]:
         """The target's callable and arguments, or else these."""
         self._say_what_is_used()
-        call = as_call(self._plain_function() or fn, args, kwargs)
-        if not self._plain_function() and self.case:
+        if self._replaced and fn is self._replaced[0].fn and args is self._replaced[0].args:
+            own = self._replaced[1]  # the cell has put an earlier target's call in the place of its own
+        else:
+            own = as_call(fn, args, kwargs)
+        call = own
+        if function := self._plain_function():
+            call = as_call(function, own.args, own.kwargs)
+        elif self.case:
             with preserved_state():
                 call = self.case.build()
+        self._replaced = (call, own) if self.has_target else None
         return call.fn, call.args, call.kwargs
 
     def case_or(self, case: Function | Case) -> Case:
@@ -236,24 +261,19 @@ class Session:
             raise UsageError(f"threads is {self.parameters.threads}, but this process may use {plural(cores, 'core')}.")
         return max(usable)
 
-    def _forget_the_cells_last_run(self) -> tuple[object, object]:
-        """A function that was replaced must not stay in the verdict. Returns this cell and this run of it."""
-        shell: Any = get_ipython()
-        request = shell.get_parent() if hasattr(shell, "kernel") else {}
-        cell, run = request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id")
-        for key, (other_cell, other_run) in list(self._shown_by.items()):
-            if cell and other_cell == cell and other_run != run:
-                del self._results[key], self._shown_by[key]
-        return cell, run
+    def _save(self) -> None:
+        for path in filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to)):
+            self.result.save(Path(path))
+
+    def _save_what_is_left(self) -> None:
+        with suppress(KernelscopeError):  # nothing is left, or a parameter is wrong, which the next use will say
+            self._save()
 
     def show(self, result: Result, *, name: str | None = None) -> None:
         """Display a result and save it with the earlier ones, so that a later failure loses nothing."""
-        paths = filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to))
         result = replace(result, subject=name) if name else result
-        key = result.investigation, result.subject, "story" in result.details
-        self._shown_by[key], self._results[key] = self._forget_the_cells_last_run(), result
-        for path in paths:
-            self.result.save(Path(path))
+        self._shown.add(result)
+        self._save()
         # Rendered here, because IPython would show an exception in the drawing and let the notebook pass.
         display({"text/html": result._repr_html_(), "text/plain": repr(result)}, raw=True)
 
@@ -263,10 +283,12 @@ class Session:
         self.show(replace(result, findings=findings, details=result.details | {"story": True}))
 
     def show_parts(self, result: Result, *investigations: str) -> None:
-        """Display and save the parts of a result that these investigations made."""
+        """Display and save the parts of a result that these investigations made. `"check_*"` is every check."""
+        is_explained = any(item.essential for part in result.parts for item in part.untested)
+        of_the_whole = [] if is_explained else [item for item in result.untested if item.essential]
         for part in result.parts:
-            if part.investigation in investigations:
-                self.show(part)
+            if any(fnmatchcase(part.investigation, pattern) for pattern in investigations):
+                self.show(part._with_untested(of_the_whole) if part is result.parts[0] else part)
 
     def undecided(self, investigation: str, error: KernelscopeError) -> Result:
         """A result for an investigation that had to refuse, so that the notebook can go on."""
@@ -284,12 +306,18 @@ class Session:
         if not results:
             raise UsageError("Nothing has been measured yet. Run the cells above first.")
         given = self.parameters
-        own = list(dict.fromkeys(result.subject for result in results if "story" not in result.details))
-        target = given.target if isinstance(given.target, str | None) else self.name
         runs = given.run_a and f"A is {given.run_a}, B is {given.run_b}"
-        subjects = join_words(own) if len(own) <= MAX_SUBJECTS_NAMED else plural(len(own), "subject")
-        subject = target or runs or subjects or "the stories"
-        return combine(results, investigation=self.notebook, subject=subject, details=details)
+        subject = runs or subjects_of(results)
+        is_of_the_target = self.has_target and subject == self.name
+        if is_of_the_target and isinstance(given.target, str):
+            subject = given.target
+        whole = combine(results, investigation=self.notebook, subject=subject, details=details)
+        if self.has_target and not (is_of_the_target or self._is_target_used or given.log):
+            unused = Untested(f"the target {self.name}", "no cell has used it, as through call_or.", essential=True)
+            whole = replace(
+                whole, untested=[unused, *whole.untested], summary=tally(whole.findings, decided=False) + "."
+            )
+        return whole
 
     @property
     def result(self) -> Result:
@@ -298,10 +326,10 @@ class Session:
         values = {name: getattr(self._live, name) for name in used}
         values |= {name: list(value) for name, value in values.items() if isinstance(value, tuple)}
         values |= {"target": self.name} if callable(values.get("target")) else {}
-        return self._combined(list(self._results.values()), {"parameters": values})
+        return self._combined(self._shown.results, {"parameters": values})
 
     @property
     def verdict(self) -> Result:
         """The findings about the reader's function, without the stories or the evidence that the cells above show."""
-        own = [result for result in self._results.values() if "story" not in result.details]
-        return self._combined(own or list(self._results.values()), {"is_verdict": True})
+        own = [result for result in self._shown.results if "story" not in result.details]
+        return self._combined(own or self._shown.results, {"is_verdict": True})

@@ -28,6 +28,7 @@ WITHOUT_A_VERDICT = ("compare", "grain_map", "speed_up", "trace_memory")
 APPLY = "call ks.apply(result, fn) in place of fn, or paste result.code."
 
 MAX_GAPS_NAMED = 3
+MAX_SUBJECTS_NAMED = 6
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -235,6 +236,11 @@ def tally(findings: Sequence[Finding], *, decided: bool) -> str:
         return ("No finding in what was tested" if decided else "Nothing could be decided") + besides
     counted = join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
     return (counted if decided or counts["error"] else f"Undecided, with {counted}") + besides
+
+
+def subjects_of(results: Sequence[Result]) -> str:
+    own = list(dict.fromkeys(result.subject for result in results if not result.details.get("story")))
+    return plural(len(own), "subject") if len(own) > MAX_SUBJECTS_NAMED else join_words(own) or "the stories"
 
 
 def _without_stories(parts: Sequence[Result]) -> Sequence[Result]:

@@ -117,7 +117,13 @@ def _draw_diff(result: Result, figure: FigureBase) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
 
-_CHANGES = Drawing(_draw_changes, f"Blue changes are faster and keep the answer. The first is the plan. {INTERVALS}", 1.0, 0.16, _change_lines)
+_CHANGES = Drawing(
+    _draw_changes,
+    f"Blue changes are faster and keep the answer. The first is the plan. {INTERVALS}",
+    1.0,
+    0.16,
+    _change_lines,
+)
 
 DRAWINGS = {
     "trace_model": Drawing(

@@ -1,0 +1,96 @@
+"""The verdict of a notebook whose cells are run again and edited, as in an editor."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import kernelscope as ks
+
+PARAMETERS = 'target = "{}"\nmax_seconds = "{}"\nsave_to = "saved.json"\nseed = 1'
+START = """
+import kernelscope as ks
+run = ks.Session("mine", globals())
+def judged(is_right):
+    error = ks.Finding(kind="wrong", severity="error", key="k", summary="", advice="")
+    findings = [] if is_right else [error]
+    return ks.Result(investigation="check", subject="net", summary="", decided=True, machine={}, findings=findings)
+"""
+PASSES, HAS_AN_ERROR, UNDECIDED = 0, 1, 3
+
+
+@pytest.fixture
+def cells(monkeypatch):
+    """Runs the cells that are given, each under its id, and returns the session."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell puts its own there
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}), ipython_dir="ipython")
+
+    def run(**sources):
+        for cell, source in sources.items():
+            shell.run_cell(source, store_history=True, cell_id=cell)
+        return shell.user_ns["run"]
+
+    run(parameters=PARAMETERS.format("", ""), start=START)
+    yield run
+    InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"a": "run.show(judged(False))", "b": "run.show(judged(True))"},
+        {"a": "for is_right in (False, True): run.show(judged(is_right))"},
+        {"a": "run.show(judged(False))", "b": "run = ks.Session('next', globals())\nrun.show(judged(True))"},
+    ],
+)
+def test_a_pass_on_a_subject_of_the_same_name_hides_no_error(cells, sources):
+    assert cells(**sources).verdict.exit_status == ks.load("saved.json").exit_status == HAS_AN_ERROR
+
+
+@pytest.mark.parametrize(
+    ("again", "status"),
+    [("run.show(judged(True))", PASSES), ("'nothing is shown'", PASSES), ("run.show(1 / 0)", UNDECIDED)],
+)
+def test_a_cell_that_is_run_again_takes_its_result_along(cells, again, status):
+    cells(a="run.show(judged(False))", b="run.show(judged(True))")
+    assert cells(a=again).verdict.exit_status == ks.load("saved.json").exit_status == status
+
+
+@pytest.mark.parametrize("was_right", [True, False])
+def test_a_result_is_withdrawn_when_a_cell_behind_it_is_edited(cells, was_right):
+    check = "run.show(judged(fn()))"
+    cells(model=f"def net(): return {was_right}", naming="fn = net", check=check)
+    assert cells(model=f"def net(): return {was_right}").verdict.ok == was_right
+    assert cells(model=f"def net(): return {not was_right}").verdict.exit_status == UNDECIDED
+    assert cells(naming="fn = net", check=check).verdict.ok != was_right
+
+
+def test_an_edit_leaves_the_results_of_another_function_under_the_same_variable(cells):
+    cells(a="fn = lambda: True", b="run.show(judged(fn()))", c="fn = lambda: 1", d="run.show(judged(fn()))")
+    assert [part.decided for part in cells(a="fn = lambda: False").verdict.parts] == [False, True]
+
+
+def test_a_wrong_parameter_is_refused_although_its_cell_sets_other_variables(cells):
+    with pytest.raises(ks.KernelscopeError, match="max_seconds"):
+        cells(parameters=PARAMETERS.format("", "ten")).max_seconds  # noqa: B018
+
+
+def test_a_variable_is_no_parameter_unless_the_first_cell_sets_it(cells):
+    assert cells(labels="threads = 64").parameters.threads is None
+
+
+def test_a_target_follows_its_file_and_gives_way_when_it_is_cleared(cells):
+    use = "fn, args, kwargs = run.call_or(fn, args)\nrun.show(judged(fn()))"
+    cells(parameters=PARAMETERS.format("ops.py:case", ""), own="fn, args = lambda: False, ()")
+    for is_right in (False, True):
+        Path("ops.py").write_text(f"def case(): return lambda: {is_right}, ()")
+        assert cells(use=use).verdict.ok == is_right
+    assert not cells(parameters=PARAMETERS.format("", ""), use=use).verdict.ok
+
+
+def test_a_target_that_no_cell_uses_is_not_passed(cells):
+    Path("ops.py").write_text("def case(): return print, ()")
+    verdict = cells(parameters=PARAMETERS.format("ops.py:case", ""), a="run.show(judged(True))").verdict
+    assert (verdict.subject, verdict.exit_status) == ("net", UNDECIDED)
