@@ -90,14 +90,13 @@ def check_form(index: object, who: str) -> None:
         raise RangeError(f"{who} takes a scalar or a vector as its index, not {tuple(index.shape)}. Flatten it.")
 
 
-def check_bounds(index: Tensor, length: int, who: str, *, from_end: bool = False) -> None:
-    """`from_end` allows the negative entries that `x[index]` does."""
+def check_bounds(index: Tensor, length: int, who: str) -> None:
     if not index.numel():
         return
     entries = index if index.numel() <= SHORT_INDEX else torch.stack(index.aminmax())
     values = (entries if entries.dim() == 1 else entries.reshape(-1)).tolist()
     for value in (min(values), max(values)):
-        if not (-length if from_end else 0) <= value < length:
+        if not 0 <= value < length:
             allowed = f"Entries run from 0 to {length - 1}." if length else "Only an empty index can select from it."
             raise RangeError(f"{who}: index {value} is out of range for an axis of length {length}. {allowed}")
 

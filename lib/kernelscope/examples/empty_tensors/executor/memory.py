@@ -10,7 +10,6 @@ import numpy
 import torch
 from torch import Tensor, fx, nn
 
-from kernelscope.examples.empty_tensors.executor import nodes
 from kernelscope.kernels.kv_cache.beam_buffer import capacity_for
 
 
@@ -104,13 +103,11 @@ def allocate(parts: Sequence[Any], dim: int, *, spare: bool) -> Tensor:
         return torch.empty(shape, dtype=parts[0].dtype, device=parts[0].device)
 
 
-def empty_output(node: fx.Node, root: nn.Module, env: Mapping[fx.Node, Any]) -> Absent | None:
+def empty_output(node: fx.Node, env: Mapping[fx.Node, Any]) -> Absent | None:
     """The node's output, if shapes alone show that it is empty. In any doubt the node runs, and torch decides."""
     values = [env[operand] for operand in node.all_input_nodes]
     devices = {value.device for value in values if isinstance(value, Tensor | Absent | Deferred)}
     if len(devices) != 1 or torch.is_autocast_enabled((device := devices.pop()).type):
-        return None
-    if nodes.name_of(node) in ("cpu", "cuda", "type"):  # the meta device cannot stand in for a destination
         return None
 
     def on_meta(value: Any) -> Any:
@@ -121,11 +118,7 @@ def empty_output(node: fx.Node, root: nn.Module, env: Mapping[fx.Node, Any]) -> 
     args: Any = fx.node.map_arg(node.args, lambda operand: on_meta(env[operand]))
     kwargs: Any = fx.node.map_arg(node.kwargs, lambda operand: on_meta(env[operand]))
     try:
-        if node.op == "call_module":
-            module = root.get_submodule(str(node.target))
-            state = {name: on_meta(x) for name, x in (*module.named_parameters(), *module.named_buffers())}
-            output = torch.func.functional_call(module, state, tuple(args), dict(kwargs))
-        elif node.op == "call_method":
+        if node.op == "call_method":
             output = getattr(args[0], str(node.target))(*args[1:], **kwargs)
         else:
             output = node.target(*args, **kwargs)  # type: ignore[operator]

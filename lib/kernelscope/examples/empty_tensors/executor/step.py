@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from kernelscope.errors import describe_exception
 from kernelscope.examples.empty_tensors.executor import memory, nodes
@@ -38,8 +38,7 @@ class Interpreter(fx.Interpreter):
 
     def __init__(
         self,
-        root: nn.Module,
-        graph: fx.Graph,
+        root: fx.GraphModule,
         aliases: Aliases,
         *,
         number: int,
@@ -48,9 +47,9 @@ class Interpreter(fx.Interpreter):
         rooms: Mapping[fx.Node, Tensor],
         aliased_before: set[str],
     ) -> None:
-        super().__init__(root, graph=graph)
+        super().__init__(root)
         self.extra_traceback = False
-        self.aliases, self.number, self.aliased_before = aliases.with_views(), number, aliased_before
+        self.aliases, self.number, self.aliased_before = aliases, number, aliased_before
         self.rules: list[Callable[[fx.Node], Ruling | str | None]] = [getattr(self, name) for name in ORDERS[order]]
         self.caches = caches  # from the concat that extends a state to that state
         self.rooms = dict(rooms)  # from a node to the larger buffer that its value is the start of
@@ -63,7 +62,7 @@ class Interpreter(fx.Interpreter):
             if n.op == "output":
                 return value
             self.given_shapes[n] = getattr(value, "shape", None)
-            if not memory.is_empty(value) or self.aliases.is_written_after(n):  # a write may resize it
+            if not memory.is_empty(value):
                 return value
             outcome = Ruling(Absent.like(value), "empty", "it has no elements, so it gets no buffer")
         else:
@@ -78,8 +77,6 @@ class Interpreter(fx.Interpreter):
         return outcome.value
 
     def _decide(self, node: fx.Node) -> Ruling:
-        if node in self.aliases.doubtful and not ((gather := self._gather(node)) and self.env[gather.indices].shape):
-            self.aliases.join(node, self.aliases.doubtful[node])
         reasons = []
         for rule in self.rules:
             if isinstance(answer := rule(node), Ruling):
@@ -92,7 +89,7 @@ class Interpreter(fx.Interpreter):
         value = self._run_with_room(node)
         if value is None:
             value = super().run_node(node)
-        if memory.is_empty(value) and not self.aliases.is_written_after(node):
+        if memory.is_empty(value):
             return Ruling(Absent.like(value), "empty", "it ran, and its output has no elements")
         return Ruling(value, "run", "; ".join(reasons) or "no rule applies")
 
@@ -127,22 +124,20 @@ class Interpreter(fx.Interpreter):
 
     def empty(self, node: fx.Node) -> Ruling | None:
         absent = [self.env[operand] for operand in node.all_input_nodes if isinstance(self.env[operand], Absent)]
-        if not absent or self.aliases.writes[node] or nodes.is_opaque(node, self.module):
-            return None
-        if nodes.as_concat(node) and len(absent) < len(node.all_input_nodes):
+        if not absent or (nodes.as_concat(node) and len(absent) < len(node.all_input_nodes)):
             return None
         if (gather := self._gather(node)) and isinstance(index := self.env[gather.indices], Tensor):
             length = self.env[gather.data].shape[gather.dim]
-            check_bounds(index, length, node.name, from_end=nodes.name_of(node) == "getitem")
+            check_bounds(index, length, node.name)
         if gather or nodes.as_concat(node) or nodes.name_of(node) in nodes.REORDERS:
             # These only move elements, so torch checks and shapes them at no cost. The skips must never get them.
             value = super().run_node(node)
-            if not memory.is_empty(value) or self.aliases.is_written_after(node):
+            if not memory.is_empty(value):
                 return Ruling(value, "run", "an operand is empty")
             output: Absent | None = Absent.like(value)
         else:
-            output = memory.empty_output(node, self.module, self.env)
-        if output is None or self.aliases.is_written_after(node):
+            output = memory.empty_output(node, self.env)
+        if output is None:
             return None
         return Ruling(output, "empty", "its output has no elements, so it gets no buffer")
 
@@ -180,7 +175,7 @@ class Interpreter(fx.Interpreter):
         value = self._buffer(source, node)
         if objection := self.aliases.objection(node, source):
             return f"{reason}, but {objection}"
-        if not value.is_contiguous() and (self.aliases.needs_dense[node] or not memory.is_row_major(value)):
+        if not value.is_contiguous() and (self.aliases.family(node).returned or not memory.is_row_major(value)):
             return f"{reason}, but its input has other strides than its result would"
         self.aliases.join(node, source)
         if source in self.rooms:
@@ -236,11 +231,11 @@ class Interpreter(fx.Interpreter):
         return buffer if start == buffer.shape[dim] else buffer.narrow(dim, 0, start)
 
     def _defer(self, node: fx.Node) -> Deferred | None:
-        """A pointwise op whose one reader is a concat runs there, if nothing can change its operands meanwhile."""
+        """A pointwise op whose one reader is a concat runs there."""
         op, (user, *others) = nodes.WITH_OUT.get(nodes.name_of(node)), [*node.users] or [node]
         if not op or node.kwargs or others or user in self.caches or not (concat := nodes.as_concat(user)):
             return None
-        if concat.parts.count(node) != 1 or self.aliases.writes_between(node, user):
+        if concat.parts.count(node) != 1:
             return None
         return Deferred.of(op, self.map_nodes_to_values(node.args, node))
 
@@ -255,7 +250,7 @@ class Interpreter(fx.Interpreter):
         data, index, room = self.env[gather.data], self.env[gather.indices], self.rooms[gather.data]
         if not isinstance(index, Tensor) or index.shape != (data.shape[gather.dim],):
             return None
-        check_bounds(index, len(index), node.name, from_end=nodes.name_of(node) == "getitem")
+        check_bounds(index, len(index), node.name)
         self.rooms[node] = torch.empty_like(room)
         start = self.rooms[node][tuple(map(slice, data.shape))]
-        return torch.index_select(data, gather.dim, (index % len(index)).to(data.device), out=start)
+        return torch.index_select(data, gather.dim, index.to(data.device), out=start)
