@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from itertools import islice
 from typing import Any
@@ -120,11 +120,6 @@ def format_ranges(ranges: Sequence[tuple[int, int]]) -> str:
 
 def join_words(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-def tally(faulty: int, others: Mapping[str, int]) -> str:
-    """A check's outcomes in words. Faults are always named, and the others only if there are any."""
-    return join_words([f"{faulty or 'none'} faulty", *(f"{count} {words}" for words, count in others.items() if count)])
 
 
 def plural(count: int, noun: str) -> str:

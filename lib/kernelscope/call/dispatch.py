@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelscope.call.state import generator_state
-from kernelscope.call.tensors import dense_tensors, is_dense, is_inexact, twin
+from kernelscope.call.tensors import dense_tensors, is_dense, is_inexact, storage_id, twin
 from kernelscope.measure.devices import is_gpu
 from kernelscope.measure.state import torch_generators
 from kernelscope.versions import COMPILED_CALLS_SINCE, has_torch
@@ -92,10 +92,6 @@ def _seeds_no_worker(caller: FrameType) -> bool:
     return caller.f_code.co_qualname == "_BaseDataLoaderIter.__init__" and not caller.f_locals["loader"].num_workers
 
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _eps(tensor: Tensor) -> float:
     return float(torch.finfo(tensor.dtype).eps) if is_inexact(tensor) else 0
 
@@ -153,7 +149,7 @@ class OpWatcher(Mode):
     def __init__(self, known: Iterable[Tensor] = (), on_unnamed: Callable[[Tensor], None] | None = None) -> None:
         super().__init__()
         self._on_unnamed = on_unnamed
-        self._familiar = {_storage(tensor) for tensor in known}
+        self._familiar = {storage_id(tensor) for tensor in known}
         self._read: set[int] = set()
         self._written: set[int] = set()
         self.ops = self.work = 0
@@ -167,27 +163,27 @@ class OpWatcher(Mode):
 
     def rounding_of(self, tensor: Tensor) -> float:
         """The eps of the narrowest float that went into it. Of a tensor that no op made, that of the whole run."""
-        own = self._rounding.get(_storage(tensor)) if is_dense(tensor) else None
+        own = self._rounding.get(storage_id(tensor)) if is_dense(tensor) else None
         return max(self.eps, TF32_EPS * self.uses_tf32) if own is None else own
 
     def has_read(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._read
+        return storage_id(tensor) in self._read
 
     def has_written_in_a_list(self, tensor: Tensor) -> bool:
         """Under this mode, an op such as `_foreach_add_` bumps no version. A tiny update changes no value either."""
-        return _storage(tensor) in self._written
+        return storage_id(tensor) in self._written
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = dense_tensors((args, kwargs))
         for tensor in inputs:
-            if _storage(tensor) not in self._familiar and op is not torch.ops.aten.lift_fresh.default:
+            if storage_id(tensor) not in self._familiar and op is not torch.ops.aten.lift_fresh.default:
                 if self._on_unnamed:
                     self._on_unnamed(tensor)
-                self._familiar.add(_storage(tensor))
-            self._read.add(_storage(tensor))
+                self._familiar.add(storage_id(tensor))
+            self._read.add(storage_id(tensor))
         if args and isinstance(args[0], list | tuple) and _name(op).endswith("_"):
-            self._written.update(map(_storage, dense_tensors(args[0])))
+            self._written.update(map(storage_id, dense_tensors(args[0])))
         is_foreign = getattr(op, "namespace", "") not in ("aten", "profiler")
         self.has_custom_ops |= is_foreign
         generators = _generators_of(args, kwargs) if _may_draw(op) or is_foreign else []
@@ -207,7 +203,7 @@ class OpWatcher(Mode):
         return output
 
     def _note(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        self._familiar.update(map(_storage, outputs))
+        self._familiar.update(map(storage_id, outputs))
         self.ops += 1
         self.work += ELEMENTS_PER_OP
         if not getattr(op, "is_view", False):
@@ -219,12 +215,12 @@ class OpWatcher(Mode):
         self.names.add(name := _name(op))
         if any(tensor.dtype == torch.float32 and is_gpu(tensor.device) for tensor in outputs) and _allows_tf32(name):
             self.uses_tf32, made = True, TF32_EPS
-        inherited = [self._rounding.get(_storage(tensor), _eps(tensor)) for tensor in inputs]
+        inherited = [self._rounding.get(storage_id(tensor), _eps(tensor)) for tensor in inputs]
         rounding = max(made, self._rounding_of_numbers, *inherited)
         if name == "_local_scalar_dense":
             self._rounding_of_numbers = rounding
         for tensor in outputs or (inputs if name.endswith("_") else ()):
-            self._rounding[_storage(tensor)] = rounding
+            self._rounding[storage_id(tensor)] = rounding
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

@@ -42,6 +42,10 @@ def memory_of(tree: Any) -> list[Tensor]:
     return tensors
 
 
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

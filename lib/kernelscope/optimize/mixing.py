@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kernelscope.call.call import Call
 from kernelscope.call.sites import Site, from_the_top, intercepted, op_name, site_of
-from kernelscope.call.tensors import memory_of
+from kernelscope.call.tensors import memory_of, storage_id
 
 # These look at a whole batch only to choose between ways that give one answer, such as leaving out a mask of ones.
 KNOWN_TO_BE_SAFE = (
@@ -63,10 +63,6 @@ class _Place(NamedTuple):
     turn: int = 0
 
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _caller() -> tuple[str, int]:
     lines = ((str(frame.f_globals.get("__name__")), line) for frame, line in traceback.walk_stack(sys._getframe()))
     ours = ("torch.", "kernelscope.")
@@ -86,7 +82,7 @@ class _Follower:
         self._turns = Counter[_Place]()
 
     def begin(self, items: list[Tensor]) -> None:
-        self.sums = dict.fromkeys(map(_storage, items))
+        self.sums = dict.fromkeys(map(storage_id, items))
 
     def _sums_up(self, op: Call, place: _Place) -> bool:
         (inputs, outputs), (fewer, before) = self.shapes[place], self.smaller.get(place, self.shapes[place])
@@ -99,13 +95,13 @@ class _Follower:
         output, name = op(), op_name(op)
         every = memory_of((op.args, op.kwargs))
         sources = every[:1] if name in CONVERTING else [] if name.startswith("new_") else every
-        inputs, own = [tensor for tensor in sources if _storage(tensor) in self.sums], set(map(_storage, every))
+        inputs, own = [tensor for tensor in sources if storage_id(tensor) in self.sums], set(map(storage_id, every))
         is_in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv")
-        made = every[:1] if is_in_place else [tensor for tensor in memory_of(output) if _storage(tensor) not in own]
+        made = every[:1] if is_in_place else [tensor for tensor in memory_of(output) if storage_id(tensor) not in own]
         is_reading = name in READING and not isinstance(output, Tensor)
         if not inputs:
             for tensor in made:  # its memory may have held items before
-                self.sums.pop(_storage(tensor), None)
+                self.sums.pop(storage_id(tensor), None)
         if not (is_reading or (inputs and made)):
             return output
         line = _Place(name, *_caller())
@@ -116,9 +112,9 @@ class _Follower:
                 self.switches[place] = output
             return self.lies.get(place, output)
         self.shapes[place] = [tensor.shape for tensor in inputs], [tensor.shape for tensor in made]
-        site = next(filter(None, (self.sums[_storage(tensor)] for tensor in inputs)), None)
+        site = next(filter(None, (self.sums[storage_id(tensor)] for tensor in inputs)), None)
         site = site or (site_of(op, {}) if self._sums_up(op, place) else None)
-        self.sums |= dict.fromkeys(map(_storage, made), site)
+        self.sums |= dict.fromkeys(map(storage_id, made), site)
         if is_reading and site:
             self.readings[place] = site, output
         return self.lies.get(place, output)
@@ -146,7 +142,7 @@ def summing_op(run: Run, few: int, many: int, agrees: Callable[[list[Any]], bool
 
     def found(lies: Mapping[_Place, Any]) -> tuple[_Follower, Site | None]:
         follower, outputs = followed(many, followed(few, {}, lies)[0].shapes, lies)
-        in_outputs = (follower.sums.get(_storage(tensor)) for tensor in memory_of(outputs))
+        in_outputs = (follower.sums.get(storage_id(tensor)) for tensor in memory_of(outputs))
         read = (site for place, (site, value) in follower.readings.items() if lies or not is_harmless(place, value))
         return follower, next(filter(None, in_outputs), None) or next(read, None)
 
