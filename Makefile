@@ -21,7 +21,7 @@ bytecode: $(READY)
 	$(BIN)/python -m compileall -q lib
 
 lab: $(READY)
-	$(BIN)/kernelscope lab notebooks
+	$(BIN)/kernelscope lab
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def test_a_call_that_only_makes_the_input_is_not_examined(names, making):
     assert call_of(f"model({making})", names)[0].fn is names["model"]
 
 
-@pytest.mark.parametrize("code", ["", "model", "x = 1", "1 + 1", "model(x"])
+@pytest.mark.parametrize("code", ["", "model", "x = 1", "1 + 1", "model(x", "check(model(x))"])
 def test_what_is_no_call_is_refused_with_an_example(names, code):
     with pytest.raises(ks.KernelscopeError, match=r"Write %ks model\(x\)"):
         call_of(code, names)
@@ -79,6 +79,8 @@ def test_what_is_no_call_is_refused_with_an_example(names, code):
         ("checked (x)", None, "checked (x)"),
         ("check --quick model(x)", "check", "--quick model(x)"),
         ("check --max-seconds 30 model(x)", "check", "model(x)"),
+        ("check model(x) --max-seconds 30", "check", "model(x)"),
+        ("model(x); # quietly", None, "model(x)"),
         ("--max-seconds=2min check model(x)", "check", "model(x)"),
     ],
 )
@@ -100,6 +102,8 @@ for cell in (
     "print(result.investigation, result.ok)",
     "with torch.no_grad():\\n    %ks check_empty x.sin()",
     "%ks check_empty x.tan();\\n%ks check_empty x.cos()\\n# the end",
+    "%ks check_empty x.abs()\\n%ks check_empty x.abs()",
+    "%%time\\n%ks check_empty x.neg()",
     "%ks chek flat(x, 1)",
     "%ks check flat(xx, 1);",
 ):
@@ -107,5 +111,6 @@ for cell in (
 """)
     assert "\nflat cell 2, line 3: return (x * mask).view(-1)\ninvestigate True\n" in done.stdout, done.stderr
     assert [done.stdout.count(f"check_empty of x.{op}():") for op in ("sin", "cos", "tan")] == [1, 1, 0]
+    assert [done.stdout.count(f"check_empty of x.{op}():") for op in ("abs", "neg")] == [2, 1]
     assert "Did you mean 'check'?" in done.stdout
     assert "In flat(xx, 1), name 'xx' is not defined." in done.stdout

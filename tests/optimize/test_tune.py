@@ -25,6 +25,27 @@ def bowl(value, best):
     return 1 + 0.35 * abs(math.log2(value / best))
 
 
+def test_a_pick_that_is_the_call_as_given_has_no_code_and_is_not_called_slower(clock):
+    calls = itertools.count()
+
+    def blocked(x, rows=32):
+        clock.spend(1e-3 * bowl(rows, 32) * (1 + next(calls) / 1e3))
+        return x.exp()
+
+    result = ks.tune(blocked, (x := randn(4),), knobs={"rows": SIZES})
+    assert (result.best, result.code, result.findings) == ({"rows": 32}, "", [])
+    assert ks.apply(result, blocked)(x).equal(x.exp())
+
+
+def test_once_a_setting_is_wrong_the_slower_ones_are_judged_too(clock):
+    def by_columns(x, rows=2):
+        clock.spend(1e-3 * bowl(rows, 4))
+        return torch.cat([part.softmax(0) for part in x.split(rows)])
+
+    result = ks.tune(by_columns, (randn(16, 3),), knobs={"rows": [1, 2, 4, 8]})
+    assert {each.setting["rows"] for each in result.trace if each.outcome != "wrong"} == {2}
+
+
 def test_the_best_of_many_settings_is_found_in_a_few_tries(clock):
     def cost(rows, columns):
         return 1e-3 * bowl(rows, 32) * bowl(columns * rows, 256) * (0.7 if torch.get_num_threads() == 1 else 1)

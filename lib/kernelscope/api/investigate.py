@@ -108,18 +108,18 @@ def _without_chunk_size(call: Call) -> tuple[Call, object] | None:
     return Call(call.fn, call.args[:first], kwargs), size
 
 
-def _unchunked(call: Call) -> Call:
+def unchunked(call: Call) -> Call:
     return (_without_chunk_size(call) or [call])[0]
 
 
 def _chunked_case(case: Case, chunk_size: object, *size: int) -> tuple[Any, ...]:
-    call = _unchunked(case.build(*size)).with_keywords(chunk_size=chunk_size)
+    call = unchunked(case.build(*size)).with_keywords(chunk_size=chunk_size)
     return call.fn, call.args, call.kwargs
 
 
 def _tuned(call: Call) -> Result:
     """This runs in a worker already, whose call might not be sent on to another."""
-    call = _unchunked(call)
+    call = unchunked(call)
     with patch.dict(os.environ, {IN_PROCESS_VARIABLE: "1"}):
         return tune_chunks(call.fn, call.args, call.kwargs)
 

@@ -5,6 +5,7 @@ import linecache
 import re
 from collections.abc import Callable
 from functools import partial
+from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ from IPython.core.magic import Magics, line_magic, magics_class, needs_local_sco
 from IPython.display import display
 
 import kernelscope as ks
+from kernelscope.api.investigate import unchunked
 from kernelscope.call.call import Call
 from kernelscope.call.cases import case_of_call
 from kernelscope.call.tensors import held_tensors
@@ -33,7 +35,8 @@ LINE = re.compile(
     r"\s*(?:--max[-_]seconds[ =]\s*(?P<before>\S+)\s+)?"
     rf"(?:(?:ks\.)?(?P<name>(?:{'|'.join(KNOWN).replace('_', '[-_]')})(?=\s)"
     r"|(?!lambda\b|not\b)\w+(?:-\w+)?(?=\s+(?:--|(?!if\b|and\b|or\b)[^\W\d])))\s+)?"
-    r"(?:--max[-_]seconds[ =]\s*(?P<after>\S+)\s+)?(?P<code>.*)",
+    r"(?:--max[-_]seconds[ =]\s*(?P<after>\S+)\s+)?(?P<code>.*?)"
+    r"(?:\s+--max[-_]seconds[ =]\s*(?P<last>[^\s;]+))?\s*(?P<quiet>;\s*(?:#.*)?)?",
     re.DOTALL,
 )
 
@@ -87,6 +90,8 @@ def call_of(code: str, names: dict[str, Any]) -> tuple[Call, str]:
         node = ast.parse(code.strip(), mode="eval").body
     except SyntaxError:
         raise UsageError(f"%ks takes one expression, and {code.strip()!r} cannot be read as one. {USAGE}") from None
+    if isinstance(node, ast.Call) and (word := ast.unparse(node.func)) in KNOWN and word not in names:
+        raise UsageError(f"Put a space after {word}, and no brackets around the call. {USAGE}")
     if isinstance(node, ast.Call) and _is_one_call(node, names):
         gather = ast.Call(ast.Name("_ks_arguments", ast.Load()), node.args, node.keywords)
         args, kwargs = _evaluated(gather, names | {"_ks_arguments": _arguments})
@@ -101,6 +106,9 @@ def call_of(code: str, names: dict[str, Any]) -> tuple[Call, str]:
 
 def _investigation(which: str, call: Call, name: str, seconds: str | None) -> Callable[[], Result]:
     if which == "tune_chunks":
+        if seconds:
+            raise UsageError("tune_chunks takes no --max-seconds: it ends when it has its pick.")
+        call = unchunked(call)
         kwargs = {key: value for key, value in call.kwargs.items() if key != "chunk_size"}
         return partial(ks.tune_chunks, call.fn, call.args, kwargs)
     options: dict[str, Any] = {"max_seconds": seconds} if seconds else {}
@@ -113,8 +121,11 @@ def _ends_the_cell(shell: Any, line: str) -> bool:
     """IPython shows the value of a cell's last statement by itself."""
     if not (running := shell.displayhook.exec_result):
         return True  # a program has called the magic, and has its value
-    last = ast.parse(shell.transform_cell(running.info.raw_cell)).body[-1:]
-    return [ast.unparse(each) for each in last] == [f"get_ipython().run_line_magic('ks', {line!r})"]
+    caller = next((frame for frame, _ in walk_stack(None) if frame.f_globals is shell.user_global_ns), None)
+    if not caller or caller.f_code.co_filename == "<timed eval>":  # %time passes the value on
+        return bool(caller)
+    last = ast.parse(shell.transform_cell(running.info.raw_cell)).body[-1]
+    return (last.lineno, ast.unparse(last)) == (caller.f_lineno, f"get_ipython().run_line_magic('ks', {line!r})")
 
 
 @magics_class
@@ -129,7 +140,7 @@ class KernelscopeMagics(Magics):
         %ks check_layouts model(x)
         result = %ks check --max-seconds 30 loss(model(x), y)
         """
-        parts = LINE.fullmatch(line.rstrip("; "))
+        parts = LINE.fullmatch(line.rstrip())
         assert parts
         shell: Any = self.shell
         if (which := (parts["name"] or "investigate").replace("-", "_")) not in KNOWN:
@@ -143,7 +154,7 @@ class KernelscopeMagics(Magics):
             call, name = call_of(parts["code"], names)
         except NameError as error:
             raise UsageError(f"In {parts['code'].strip()}, {error}.") from None
-        result = _investigation(which, call, name, parts["before"] or parts["after"])()
-        if not line.rstrip().endswith(";") and not _ends_the_cell(shell, line):
+        result = _investigation(which, call, name, parts["before"] or parts["after"] or parts["last"])()
+        if not parts["quiet"] and not _ends_the_cell(shell, line):
             display(result)
         return result

@@ -10,8 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
-from kernelscope.report.prose import prose, terms_in
+from kernelscope.report.prose import prose, terms_in, without_repeated_terms
 from kernelscope.results.finding import Finding
+from kernelscope.results.ledger import CORRECT, EXIT_STATUS, WITH_ITSELF, WRONG
 from kernelscope.results.listing import time_shares
 from kernelscope.results.opening import topic
 from kernelscope.results.result import APPLY, Result, tally
@@ -23,8 +24,8 @@ MAX_ROWS_SHOWN = 150
 MAX_FINDINGS_FIRST = 6
 MAX_GAPS_FIRST = 3
 
-# What these conclude is a choice, which is no finding.
-SEARCHES = ("fit", "measure_overlap", "speed_up", "try_changes", "tune", "tune_chunks")
+# What these conclude is a choice or a figure, which is no finding.
+SEARCHES = ("fit", "measure_overlap", "speed_up", "trace_memory", "try_changes", "tune", "tune_chunks")
 
 NEEDS_THE_CALL = "# Needs fn, args and kwargs: your function, and the arguments that it was checked with."
 NEEDS_THE_NAMES = "# Needs your own model and tensors, under the names below."
@@ -92,16 +93,20 @@ def _pasteable_change(row: dict[str, Any]) -> str:
     return f"{NEEDS_THE_NAMES}\n{imports}\n{row['line']}"
 
 
-def _searches(result: Result) -> list[tuple[Result, Result]]:
-    """Each on the reader's function, after the part whose card shows it. If it has an error, that is its answer."""
-    own = (part for part in result.parts if not part.details.get("story"))
-    found = ((part, leaf) for part in own for leaf in part._leaves() if leaf.investigation in SEARCHES)
-    return [(part, leaf) for part, leaf in found if all(each.severity != "error" for each in leaf.findings)]
+def _answers(result: Result) -> list[tuple[Result, Result]]:
+    """The passes and the searches on the reader's function, each after the part whose card shows it."""
+    answers = []
+    for part in (part for part in result.parts if not part.details.get("story")):
+        passes = [part] if part.details.get("verdict") == CORRECT else []
+        searches = (leaf for leaf in part._leaves() if leaf.investigation in SEARCHES)
+        # A search that has an error has that for its answer.
+        answers += [(part, each) for each in (*passes, *searches) if each.exit_status != EXIT_STATUS[WRONG]]
+    return answers
 
 
 def _heading(result: Result) -> str:
     counts = tally(result.findings, decided=result.decided)
-    has_a_plan = result.ok and any(search.details.get("code") for _, search in _searches(result))
+    has_a_plan = result.ok and any(answer.details.get("code") for _, answer in _answers(result))
     return f"A plan, and {counts.lower()}" if has_a_plan else counts
 
 
@@ -120,10 +125,11 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": _tone, "topic": topic}
 _TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
 _TEMPLATES.filters |= {"time_shares": time_shares, "anchor": anchor, "card_of": _card_of}
-_TEMPLATES.filters |= {"prose": prose, "terms": terms_in, "searches": _searches, "heading": _heading}
+_TEMPLATES.filters |= {"prose": prose, "terms": terms_in, "answers": _answers, "heading": _heading}
 _TEMPLATES.globals |= {
     "tally": tally,
     "apply": APPLY,
+    "with_itself": WITH_ITSELF,
     "max_rows": MAX_ROWS_SHOWN,
     "max_findings": MAX_FINDINGS_FIRST,
     "max_gaps": MAX_GAPS_FIRST,
@@ -135,4 +141,4 @@ def render(template: str, **values: Any) -> str:
 
 
 def result_html(result: Result) -> str:
-    return render("result.html", result=result)
+    return without_repeated_terms(render("result.html", result=result))

@@ -30,7 +30,7 @@ class NotebookRun:
     is_built_in: bool = False  # all that it examined is our own examples
 
 
-def _saved_result(path: Path, name: str, failure: NotebookFailure | None) -> Result:
+def _saved_result(path: Path, name: str, subject: str, failure: NotebookFailure | None) -> Result:
     """What the notebook saved. One that failed keeps its findings, but is never `ok`."""
     if path.exists():
         result = load(path)
@@ -38,7 +38,7 @@ def _saved_result(path: Path, name: str, failure: NotebookFailure | None) -> Res
         nothing = [] if failure else [Untested("everything", "the notebook recorded no result.")]
         result = Result(
             investigation=name,
-            subject=name,
+            subject=subject,
             summary="Nothing was recorded.",
             decided=False,
             machine={},
@@ -53,7 +53,8 @@ def _saved_result(path: Path, name: str, failure: NotebookFailure | None) -> Res
 
 def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeout: float) -> NotebookRun:
     node, failure = execute(notebook, values, folder, timeout)
-    result = _saved_result(folder / f"{notebook.name}.json", notebook.name, failure)
+    subject = str(values.get("target") or notebook.name)
+    result = _saved_result(folder / f"{notebook.name}.json", notebook.name, subject, failure)
     parameters = result.details.get("parameters", values)
     blocks = evidence.blocks(node, has_target=bool(parameters.get("target")))
     is_built_in = notebook.is_packaged and not any(parameters.get(name) for name in USERS_OWN)

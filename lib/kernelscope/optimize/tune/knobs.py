@@ -50,11 +50,14 @@ class Knob:
     def is_ordered(self) -> bool:
         return all(map(_is_number, self.values))
 
+    def is_as_given(self, value: Any) -> bool:
+        plain = type(self.given) in (bool, int, float, str, tuple, type(None))
+        return value is self.given or (plain and repr(value) == repr(self.given))
+
     @property
     def start(self) -> int:
         """The value as given if the list has it, and otherwise one from the middle of the numbers, or the first."""
-        plain = type(self.given) in (bool, int, float, str, tuple, type(None))
-        same = [value is self.given or (plain and repr(value) == repr(self.given)) for value in self.values]
+        same = list(map(self.is_as_given, self.values))
         return same.index(True) if any(same) else len(self.values) // 2 if self.is_ordered else 0
 
 

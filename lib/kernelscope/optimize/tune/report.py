@@ -47,6 +47,10 @@ class TuneReport:
         point = self.search.points[trial.changed]
         return {knob.name: knob.values[index] for knob, index in zip(self.knobs, point, strict=True)}
 
+    def _is_as_given(self, trial: Trial) -> bool:
+        """Then any difference from the call as given is noise."""
+        return all(map(Knob.is_as_given, self.knobs, self._setting(trial).values()))
+
     def _ties(self) -> list[Trial]:
         others = (trial for trial in self.finalists if trial is not self.best)
         return [trial for trial in others if trial.against_winner and trial.against_winner.verdict != "slower"]
@@ -97,7 +101,7 @@ class TuneReport:
         for kind, severity, statuses in kinds:
             if faulty := self._with_status(*statuses):
                 first, names = faulty[0], [_label(trial) for trial in faulty]
-                more = f" The same happens with {plural(len(faulty) - 1, 'other setting')}." if faulty[1:] else ""
+                more = f" The same was seen with {plural(len(faulty) - 1, 'other setting')}." if faulty[1:] else ""
                 is_of_values = kind in OF_VALUES
                 against = f" and against {self.baseline}" if is_of_values else ""
                 advice = "Such settings were passed over. Leave them out, or make the code handle them."
@@ -131,7 +135,8 @@ class TuneReport:
                     summary = f"The best {knob.name}, {value}, is the {end} of its list."
                     advice = f"A {'larger' if is_top else 'smaller'} one may be faster still: add some, and tune again."
                     notes.append(self._finding("at_the_edge", "note", summary, advice, knob.name, knob=knob.name))
-        if best.ratio and best.ratio.verdict == "slower" and self.has_default and self.trials.fits(self.trials.given):
+        could_be_kept = self.has_default and self.trials.fits(self.trials.given) and not self._is_as_given(best)
+        if best.ratio and best.ratio.verdict == "slower" and could_be_kept:
             summary = f"The best of these settings is {best.ratio.against('the call as given')}."
             notes.append(self._finding("slower_than_given", "warning", summary, "Keep the setting that you have."))
         return notes
@@ -153,9 +158,12 @@ class TuneReport:
     def _summary(self, best: Trial) -> str:
         trials = self.trials
         within = f" within {format_bytes(trials.budget)}" if trials.budget else ""
-        text = f"The fastest setting {'found' if self.is_finished else 'so far'}{within} is {_label(best)}: "
+        start = "The answer depends on the setting. Of those that keep it, the" if self._with_status("wrong") else "The"
+        text = f"{start} fastest setting {'found' if self.is_finished else 'so far'}{within} is {_label(best)}: "
         text += f"{format_seconds(best.seconds)} a call, at a peak of {format_bytes(best.peak_bytes)}."
-        if best.ratio:
+        if self._is_as_given(best):
+            text += " That is the call as given, so keep it."
+        elif best.ratio:
             text += f" That is {best.ratio.against(self.baseline)}."
         if ties := self._ties():
             text += f" It ties with {join_words([f'({_label(trial)})' for trial in ties])}, as far as the timings show."
@@ -188,6 +196,7 @@ class TuneReport:
                 **best.figures(),
                 "tied": [_label(trial) for trial in self._ties()],
                 **proof.details(trials.subject.call, defaults=self.first, budget=trials.budget),
+                **({"code": ""} if self._is_as_given(best) else {}),
             }
         return trials.result(
             "tune",

@@ -24,7 +24,8 @@ MAX_FINALISTS = 3
 ROUGHLY_FLAT, FLAT = 2, 1.1
 FLAT_ROUNDS = 3
 
-# Where no setting is the user's own, this many others say whether the first one's answer is the usual one.
+# Once a setting has given another answer, this many more are judged. They show how common that is, and where no setting
+# is the user's own, whether the first one's answer is the usual one.
 WITNESSES = 5
 
 # A required keyword's first value may be one that raises.
@@ -78,7 +79,7 @@ def _tune(knobs: list[Knob], budget: int | None, first: dict[str, Any], examinat
 
 class _Tuning:
     def __init__(self, examination: Examination, knobs: list[Knob], budget: int | None, first: dict[str, Any]) -> None:
-        self.knobs, self.has_no_default = knobs, bool(first)
+        self.knobs = knobs
         self.trials = Trials(examination, budget=budget, holds_threads=True)
         axes = [KnobChoices(knob.name, knob.changes, knob.is_ordered) for knob in knobs]
         self.search = SettingSearch(self.trials, axes, tuple(knob.start for knob in knobs))
@@ -108,7 +109,7 @@ class _Tuning:
 
     def _ask_witnesses(self) -> None:
         tried = self.trials.tried.values()
-        if self.has_no_default and any(trial.verdict and trial.verdict.status in OF_VALUES for trial in tried):
+        if any(trial.verdict and trial.verdict.status in OF_VALUES for trial in tried):
             unjudged = [trial for trial in tried if trial.cost and not trial.verdict]
             for trial in islice(unjudged[:: max(1, len(unjudged) // WITNESSES)], WITNESSES):
                 self.trials.is_right(trial)
