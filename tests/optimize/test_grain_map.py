@@ -61,17 +61,49 @@ def test_grains_that_are_wrong_raise_or_crash_are_recorded_and_never_win(monkeyp
     case = fake_case(monkeypatch, answer)
     result = ks.examples.map_grains(case, "min_rows", [64, 4096], grains=[1, 3, 5, 7, 512])
     at_the_largest = {grain: verdict for (grain, size), verdict in verdicts(result).items() if size == 4096}
-    assert at_the_largest == {1: "faster", 3: "wrong", 5: "raises", 7: "crash", 512: "faster"}
-    assert (sorted(kinds(result)), result.ok) == (["crash", "slow_grain", "wrong"], False)
-    assert "min_rows=512 is always within" in result.summary  # although 3 is right and far faster at 64 rows
+    assert at_the_largest == {1: "faster", 3: "differs", 5: "raises", 7: "crash", 512: "faster"}
+    assert (sorted(kinds(result)), result.ok, "Against" in result.summary) == (["crash", "wrong"], False, False)
     assert [(item.what, "not five" in item.reason) for item in result.untested] == [
-        ("min_rows=5 at sizes 64 to 4,096", True)
+        ("min_rows=5 at sizes 64 to 4,096", True),
+        ("a last, shorter block with min_rows=512", False),
     ]
-    assert {"wrong", "crash", "raises"} <= {text.get_text() for text in result.plot().axes[0].texts}
+    assert {"differs", "crash", "raises"} <= {text.get_text() for text in result.plot().axes[0].texts}
     user, (fn, args) = None, case(4096)
     wrong = next(finding for finding in result.findings if finding.kind == "wrong")
+    assert wrong.summary.startswith("The answer depends on the number of threads.")
     with pytest.raises(AssertionError, match="not close"), thread_count(1):
         exec(wrong.repro, {"fn": fn, "args": args, "kwargs": {}})
+
+
+def drops_the_tail(x, grain):
+    return x * (torch.arange(len(x)) < max(1, len(x) // grain) * grain)
+
+
+def test_a_grain_that_differs_from_a_wrong_call_is_not_blamed(monkeypatch):
+    spend = fake_machine(monkeypatch).spend
+
+    def kernel(x, grain=128):
+        spend(1e-3 if grain == 128 else 1e-4)
+        return drops_the_tail(x, grain)
+
+    # Grain 1 is right. 128 and 64 both drop the last 40 of 1,064 rows, and 64 is the faster.
+    result = ks.examples.map_grains(lambda rows=8: (kernel, (torch.randn(rows),)), "grain", [1064], grains=[1, 64, 128])
+    (finding,) = result.findings
+    assert (finding.kind, finding.data["cells"]) == ("wrong", [{"size": 1064, "grain": 1}])
+    assert (verdicts(result)[1, 1064], "Against" in result.summary) == ("differs", False)
+    assert (result.summary[:5], finding.summary[:28]) == ("WRONG", "The answer depends on grain.")
+    assert "Do not use" not in finding.advice
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("own", "grains"), [(1, [5, 73]), (128, [4, 16])])
+def test_the_default_sizes_show_a_dropped_tail_with_every_grain(monkeypatch, own, grains):
+    case = fake_case(monkeypatch, drops_the_tail)
+    result = ks.examples.map_grains(
+        lambda rows=64: (*case(rows), {"min_rows": own}), "min_rows", grains=grains, quick=True
+    )
+    assert {cell["grain"] for cell in result.findings[0].data["cells"]} == set(grains)
+    assert result.untested == []
 
 
 def test_a_grain_that_crashes_only_after_many_calls_spoils_no_other(monkeypatch):
@@ -95,7 +127,7 @@ def test_another_order_of_summation_is_not_wrong(monkeypatch):
 def test_a_kernel_that_writes_to_its_argument_is_judged_on_that(monkeypatch):
     case = fake_case(monkeypatch, lambda x, grain: x.mul_(3 if grain == 3 else 2)[:0])
     result = ks.examples.map_grains(case, "min_rows", [4096], grains=[3, 16])
-    assert verdicts(result) == {(3, 4096): "wrong", (16, 4096): "faster"}
+    assert verdicts(result) == {(3, 4096): "differs", (16, 4096): "faster"}
 
 
 def test_an_answer_that_cannot_be_checked_is_no_win(monkeypatch):
@@ -108,6 +140,7 @@ def test_busy_cores_and_a_single_core_decide_nothing(monkeypatch):
     result = ks.examples.map_grains(fake_case(monkeypatch, control_scales=False), "min_rows", [64], grains=[1, 512])
     assert (set(verdicts(result).values()), result.ok, result.findings) == ({"inconclusive"}, False, [])
     assert ("busy" in result.untested[0].reason, "Against" in result.summary) == (True, False)
+    assert result.summary.startswith("2 of 2 pairs of grain and rows gave the answer")
     alone = ks.examples.map_grains(fake_case(monkeypatch, cores=1), "min_rows")
     assert (alone.rows, alone.ok, len(alone.untested)) == ([], False, 1)
 

@@ -1,7 +1,6 @@
 """Controls for the grain of the user's own kernel."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 from kernelscope.call.cases import Case
@@ -32,8 +31,7 @@ def kernel_grain(
 
     def measure(grain: int, threads: int) -> Result:
         options: dict[str, Any] = {"grains": [grain], "threads": threads, "max_seconds": SECONDS, "quick": True}
-        result = map_grains(kernel.case, kernel.argument, None if sizes is None else planned, **options)
-        return replace(result, investigation="grain_rules")
+        return map_grains(kernel.case, kernel.argument, None if sizes is None else planned, **options)
 
     start = kernel.own if kernel.own in choices else choices[len(choices) // 2]
     return Explorer(

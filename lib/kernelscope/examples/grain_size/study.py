@@ -137,15 +137,15 @@ class GrainStudy:
         return replace(result, findings=[finding for name in grains for finding in self._hurts(name, rows)])
 
     def map_grains(self) -> Result:
-        return self._survey("grain_map", {f"{grain:,}": grain for grain in powers_of_four(self.quick)})
+        return self._survey(powers_of_four(self.quick))
 
     def try_grain(self, grain: int) -> Result:
         around = [batch for batch in (2 * grain, *self._batches) if _fits(batch, self.shape)]
-        return replace(self, batches=around)._survey("grain_rules", {f"grain {grain:,}": grain})
+        return replace(self, batches=around)._survey([grain])
 
-    def _survey(self, investigation: str, grains: Mapping[str, int]) -> Result:
-        rows, samples, untested = self._time(grains, confirm=False)
-        return self._result(investigation, tally(rows, self.threads, "batch"), rows, samples, untested)
+    def _survey(self, grains: Sequence[int]) -> Result:
+        rows, samples, untested = self._time({f"{grain:,}": grain for grain in grains}, confirm=False)
+        return self._result("grain_map", tally(rows, self.threads, "batch"), rows, samples, untested)
 
     def _result(
         self, investigation: str, summary: str, rows: list[Row], samples: list[Row], untested: list[Untested]

@@ -1,4 +1,4 @@
-"""Which grain to use: the one that is never far from the fastest, among those that are right at every size."""
+"""Which grain to use: the one that is never far from the fastest, if all that ran gave the same answer."""
 
 import math
 from collections.abc import Sequence
@@ -67,7 +67,9 @@ class GrainChoice:
 
 
 def choice_among(kernel: Kernel, rows: Sequence[Row]) -> GrainChoice | None:
-    """None unless there are grains to choose between."""
+    """None unless there are grains to choose between. Where answers differ, the fastest may be the wrong one."""
+    if any(row["verdict"] == "differs" for row in rows):
+        return None
     faulty = {row["grain"] for row in rows if row["verdict"] in FAULTS}
     timed: dict[int, dict[Size, Row]] = {}
     fastest: dict[Size, float] = {}

@@ -1,10 +1,13 @@
-"""What the map of the user's kernel shows, in words: the grains that are faulty, and those passed over."""
+"""What the map of the user's kernel shows, in words: where the answers differ, and the grains passed over.
+
+A difference from the call as given does not say which of the two is wrong, so it blames no grain.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelscope.call.subject import Subject
-from kernelscope.engine.verdict import Status, Verdict
+from kernelscope.engine.verdict import OF_VALUES, Status, Verdict
 from kernelscope.grouping import grouped
 from kernelscope.optimize.grains.kernel import Kernel
 from kernelscope.optimize.grains.rows import NO_THREADS, Row, tally, was_timed
@@ -20,6 +23,7 @@ class Answer:
     status: Status
     words: str = ""
     shows_in_the_output: bool = False
+    needs_threads: bool = False  # on one thread, this grain gives the answer of the call as given
 
     @staticmethod
     def of(verdict: Verdict, subject: Subject) -> "Answer":
@@ -37,7 +41,8 @@ Answers = dict[Cell, Answer]
 
 # A kernel may well refuse a grain that we chose, or be very slow with it, so neither of those is a finding.
 ADVICE = {
-    "wrong": "Do not use {grains}. Look at the last, shorter block, and at what two tasks both write.",
+    "wrong": "Either answer may be the wrong one, that of the call as given too: compare both with a version that has "
+    "no blocks. Look at the last, shorter block, and at what two tasks both write.",
     "imprecise": "Look at how partial sums are added up, and add them in a wider dtype.",
     "overrun": "Do not use {grains}. Look at where the last, shorter block ends.",
     "crash": "Do not use {grains}. Look at buffers and loop bounds that depend on it.",
@@ -73,15 +78,26 @@ def _repro(kernel: Kernel, sweep: Sweep, cell: Cell) -> str:
     return sweep.repro_note(size) + REPRO.format(threads=sweep.threads, arguments=arguments)
 
 
+def _what_happened(kernel: Kernel, sweep: Sweep, cells: Sequence[Cell], first: Answer) -> str:
+    (size, grain), where = cells[0], _where(kernel, sweep, cells)
+    example = f"With {kernel.argument}={grain}" + (f" at {kernel.case.size_name}={size}" if size else "")
+    if first.status not in OF_VALUES:
+        opening, what = ("A crash", f"it {first.words}") if first.status == "crash" else ("A stray write", first.words)
+        return f"{opening} on {sweep.threads} threads: {where}. {example}, {what}."
+    what = "answer" if first.status == "wrong" else "rounding error"
+    cause = "the number of threads" if first.needs_threads else kernel.argument
+    only = f" on {sweep.threads} threads, and not on one" if first.needs_threads else ""
+    return (
+        f"The {what} depends on {cause}. These differ from the call as given on one thread: {where}. "
+        f"{example}, {first.words}{only}."
+    )
+
+
 def findings_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Finding]:
     findings = []
     for cells in grouped((each.status, cell) for cell, each in answers.items() if each.status in ADVICE).values():
-        answer, (size, grain), name = answers[cells[0]], cells[0], kernel.case.name
-        example = f"With {kernel.argument}={grain}" + (f" at {kernel.case.size_name}={size}" if size else "")
-        what = f"it {answer.words}" if answer.status == "crash" else answer.words
-        if answer.status in ("wrong", "imprecise"):
-            what += ", against the call as given on one thread"
-        opening = {"crash": "A crash", "overrun": "A stray write"}.get(answer.status, f"{answer.status.title()} answer")
+        cells.sort(key=lambda cell: answers[cell].needs_threads)
+        answer, name = answers[cells[0]], kernel.case.name
         has_repro = answer.shows_in_the_output or answer.status == "crash"
         findings.append(
             Finding(
@@ -89,7 +105,7 @@ def findings_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Finding]
                 severity="warning" if answer.status == "imprecise" else "error",
                 key=f"{answer.status}:{name}:{kernel.argument}",
                 cause=f"grains:{answer.status}",
-                summary=f"{opening} on {sweep.threads} threads: {_where(kernel, sweep, cells)}. {example}, {what}.",
+                summary=_what_happened(kernel, sweep, cells, answer),
                 advice=ADVICE[answer.status].format(grains=_named(kernel, (grain for _, grain in cells))),
                 data={"cells": [{"size": size, "grain": grain} for size, grain in cells]},
                 repro=_repro(kernel, sweep, cells[0]) if has_repro else None,
@@ -102,19 +118,26 @@ def untested_of(kernel: Kernel, sweep: Sweep, answers: Answers) -> list[Untested
     reasons = {"raises": "it raised {}", "hang": "it {}.", "untested": "its answer was not checked: {}"}
     # An exception's text often quotes the grain, so those are told apart by their type alone.
     groups = grouped(((answer.status, answer.words.partition(":")[0]), cell) for cell, answer in answers.items())
-    return [
+    untested = [
         Untested(_where(kernel, sweep, cells), reasons.get(status, "{}").format(answers[cells[0]].words))
         for (status, _), cells in groups.items()
         if status not in ("ok", *ADVICE)
     ]
+    judged = [cell for cell, answer in answers.items() if answer.status in ("ok", *ADVICE)]
+    split = [(size, grain) for size, grain in judged if size and size > grain > 1]
+    if even := {grain for _, grain in split} - {grain for size, grain in split if size % grain}:
+        reason = "each larger size that was judged is a multiple of the grain. Add a size that is not."
+        untested.append(Untested(f"a last, shorter block with {_named(kernel, even)}", reason))
+    return untested
 
 
-def summary_of(kernel: Kernel, threads: int, rows: Sequence[Row]) -> str:
-    if not rows:
+def summary_of(kernel: Kernel, threads: int, answers: Answers, rows: Sequence[Row]) -> str:
+    if not answers:
         return NO_THREADS
-    timed = list(filter(was_timed, rows))
-    faulty = sum(row["verdict"] in ADVICE for row in rows)
-    untested = sum(row["verdict"] != "baseline" for row in rows) - len(timed) - faulty
-    text = tally(timed, threads, kernel.case.size_name or "size") if timed else "No grain was timed."
-    left_out = [plural(count, f"{kind} pair") for kind, count in (("faulty", faulty), ("untested", untested)) if count]
-    return f"{text} Left out: {join_words(left_out)}." if left_out else text
+    statuses, size_name = [answer.status for answer in answers.values()], kernel.case.size_name or "size"
+    pairs = f"{plural(len(statuses), 'pair')} of grain and {size_name}"
+    text = f"{statuses.count('ok')} of {pairs} gave the answer of the call as given."
+    if differing := sum(status in OF_VALUES for status in statuses):
+        text = f"The answers differ in {differing} of {pairs}, so no grain is recommended."
+    is_wrong = any(status in ("wrong", "overrun", "crash") for status in statuses)
+    return f"{'WRONG: ' if is_wrong else ''}{text} {tally(list(filter(was_timed, rows)), threads, size_name)}"

@@ -1,13 +1,14 @@
-"""The map of grain against size for the user's own kernel. Only grains that are judged right are raced."""
+"""The map of grain against size for the user's own kernel. Only grains that keep the answer are raced."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from kernelscope.call.cases import Case
 from kernelscope.engine.examination import Examination, examine
-from kernelscope.engine.verdict import Status
+from kernelscope.engine.verdict import OF_VALUES, Status
 from kernelscope.errors import KernelscopeError, UsageError
 from kernelscope.measure import machine
 from kernelscope.measure.progress import progress_bar
@@ -32,6 +33,9 @@ MAX_GRAINS = 16
 # A grain this many times slower than one thread is raced apart, since it would leave the others too few rounds.
 FAR_SLOWER = 8
 
+# The default sizes, in multiples of the case's own.
+USUAL_SIZES, QUICK_SIZES = (1 / 64, 1 / 4, 1, 4), (1 / 64, 1)
+
 UNTIMED = dict.fromkeys(("seconds", "ratio", "low", "high", "verdict"))
 
 
@@ -41,6 +45,16 @@ def default_grains(kernel: Kernel, sizes: Sequence[int], quick: bool) -> list[in
     while grains[-1] < max(max(sizes, default=1) // 16, 2 * (kernel.own or 0)):
         grains = [4 * grain for grain in grains]
     return sorted({*grains, *filter(None, [kernel.own])})
+
+
+def default_sizes(own: int, grains: Sequence[int], quick: bool) -> list[int]:
+    """With two that no grain divides. The small one leaves a last block of one, and the large one a nearly full one."""
+
+    def uneven(least: int) -> int:
+        return next(size for size in count(least) if all(size % grain for grain in grains if grain > 1))
+
+    usual = [max(1, round(own * factor)) for factor in (QUICK_SIZES if quick else USUAL_SIZES)]
+    return [*usual, uneven(own // 16 + 1), uneven(8 * own - 1)]
 
 
 def parse_grains(grains: Iterable[int]) -> list[int]:
@@ -60,6 +74,7 @@ class _Map:
     rows: list[Row] = field(default_factory=list)
     samples: list[Row] = field(default_factory=list)
     busy: set[Size] = field(default_factory=set)
+    untimed: set[Size] = field(default_factory=set)
 
     def measure(self) -> None:
         sweep = self.sweep
@@ -92,8 +107,9 @@ class _Map:
         for grain in self.grains:
             name, answer = self.kernel.label(grain), self.answers.setdefault((size, grain), Answer("untested", reason))
             if answer.status == "ok" and name not in timed:
-                answer = self.answers[size, grain] = Answer("skipped", f"its timing is {sweep.out_of_time}")
-            row = timed.get(name, UNTIMED | {"verdict": answer.status})
+                self.untimed.add(size)
+            verdict = "differs" if answer.status in OF_VALUES else "skipped" if answer.status == "ok" else answer.status
+            row = timed.get(name, UNTIMED | {"verdict": verdict})
             self.rows.append({"size": size, "name": name, "grain": grain, **row})
 
     def _try_grains(self, size: Size, timed: dict[str, Row], examination: Examination) -> list[Result]:
@@ -110,7 +126,10 @@ class _Map:
                 if trials.is_right(trial):
                     right[grain] = trial
                 assert trial.verdict
-                self.answers[size, grain] = Answer.of(trial.verdict, trials.subject)
+                self.answers[size, grain] = answer = Answer.of(trial.verdict, trials.subject)
+                if answer.status in OF_VALUES:
+                    alone = None if grain == kernel.own else trials.proofs.verdict(Changed(kernel.setting(grain, 1)))
+                    self.answers[size, grain] = replace(answer, needs_threads=not alone or alone.status == "ok")
             slow = {grain: trial for grain, trial in right.items() if trial.seconds > FAR_SLOWER * trials.given.seconds}
             for group in ({grain: trial for grain, trial in right.items() if grain not in slow}, slow):
                 self._race(size, timed, trials, group)
@@ -144,17 +163,18 @@ class _Map:
 
     def result(self, untested: list[Untested]) -> Result:
         sweep, findings = self.sweep, findings_of(self.kernel, self.sweep, self.answers)
-        busy = [Untested(sweep.describe(self.busy), BUSY)] if self.busy else []
+        gaps = {BUSY: self.busy, sweep.out_of_time: self.untimed}
+        times = [Untested(f"times at {sweep.describe(sizes)}", reason) for reason, sizes in gaps.items() if sizes]
         details = {"threads": sweep.threads, "argument": self.kernel.argument, "own_grain": self.kernel.own}
-        summary = summary_of(self.kernel, sweep.threads, self.rows)
-        if not busy and (choice := choice_among(self.kernel, self.rows)):
+        summary = summary_of(self.kernel, sweep.threads, self.answers, self.rows)
+        if not self.busy and (choice := choice_among(self.kernel, self.rows)):
             summary, findings = f"{summary} {choice}", findings + choice.findings(sweep)
         return sweep.result(
             "grain_map",
             summary=summary,
             decided=bool(findings) or any(map(is_decided, self.rows)),
             findings=findings,
-            untested=[*untested, *busy, *untested_of(self.kernel, sweep, self.answers)],
+            untested=[*untested, *times, *untested_of(self.kernel, sweep, self.answers)],
             details=details,
             rows=self.rows,
             samples=self.samples,
@@ -177,21 +197,22 @@ def map_grains(
     `grain` names the argument of the case's callable that takes them. `threads` defaults to the usable cores.
 
     The case must run as it is, with the grain that you use now. `grains` takes up to 16 values: by default your own and
-    eight powers of four. The table has a row for each `size` and `grain`, whose `verdict` is that of its time, or else
-    why it was not timed. Your own grain gets the warning `slow_grain` if it is clearly slower than the one recommended.
-    None is recommended if the cores were busy.
+    eight powers of four. The default `sizes` include two that no grain divides. The table has a row for each `size` and
+    `grain`, whose `verdict` is that of its time, or else why it was not timed. Your own grain gets the warning
+    `slow_grain` if it is clearly slower than the one recommended. None is recommended if the cores were busy, or if any
+    answer `differs`: the call as given may be the wrong one.
     """
     kernel, cores = as_kernel(case, grain), machine.usable_cores()
-    count = cores if threads is None else parse_count(threads, "threads")
-    if count > cores:
-        raise UsageError(f"threads is {count}, but this process may use {plural(cores, 'core')}.")
+    used = cores if threads is None else parse_count(threads, "threads")
+    if used > cores:
+        raise UsageError(f"threads is {used}, but this process may use {plural(cores, 'core')}.")
     planned = planned_sizes(kernel.case, sizes)
-    if quick and sizes is None:
-        planned = planned[::-3]
     tried = default_grains(kernel, planned, quick) if grains is None else parse_grains(grains)
+    if sizes is None and kernel.case.default_size:
+        planned = default_sizes(kernel.case.default_size, [*tried, kernel.own or 1], quick)
     allowed = DEFAULT_MAX_SECONDS if max_seconds is None else max_seconds
-    study = _Map(kernel, Sweep(kernel.case, planned or None, count, allowed, max_memory), tried, quick)
-    if count > 1:
+    study = _Map(kernel, Sweep(kernel.case, planned or None, used, allowed, max_memory), tried, quick)
+    if used > 1:
         with progress_bar(f"grains of {kernel.case.name}") as study.sweep.runner.progress:
             study.measure()
-    return study.result([] if count > 1 else [ONE_THREAD_ONLY])
+    return study.result([] if used > 1 else [ONE_THREAD_ONLY])

@@ -19,9 +19,11 @@ def powers_of_four(quick: bool) -> list[int]:
 
 
 def tally(rows: Sequence[Row], threads: int, size_name: str) -> str:
+    if not any(map(is_decided, rows)):
+        return "No timing was decided."
     verdicts = [row["verdict"] for row in rows if row["verdict"] != "baseline"]
     return (
-        f"Of {plural(len(verdicts), 'pair')} of grain and {size_name} on {threads} threads, "
+        f"Of {plural(len(verdicts), 'pair')} of grain and {size_name} timed on {threads} threads, "
         f"{verdicts.count('faster')} beat one thread, {verdicts.count('slower')} lost to it, "
         f"{verdicts.count('same')} matched it and {verdicts.count('inconclusive')} stayed undecided."
     )

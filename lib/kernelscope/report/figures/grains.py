@@ -15,8 +15,8 @@ CLEAR = ("faster", "slower")
 MAX_LABELLED = 20
 MAX_REACH = 3  # in doublings
 
-# What stands in place of a time.
-FAULTY = {"wrong": "wrong", "imprecise": "inexact", "overrun": "overrun", "crash": "crash"}
+# What stands in place of a time. Older results call an answer that differs wrong or imprecise.
+FAULTY = dict.fromkeys(("differs", "wrong", "imprecise"), "differs") | {"overrun": "overrun", "crash": "crash"}
 UNTIMED = FAULTY | {"raises": "raises", "hang": "hangs", "untested": "untested", "skipped": "untimed"}
 
 
@@ -39,17 +39,10 @@ def _name_the_axes(axes: Axes, result: Result) -> None:
 def draw_rules(result: Result, figure: FigureBase) -> None:
     axes = figure.subplots()
     for index, (name, rows) in enumerate(_tried(result).items()):
-        title = name if name.startswith("grain") else f"{name} (grain {rows[0]['grain']:,})"
-        if "argument" in result.details:
-            title = f"{result.details['argument']} {name}"
+        title = f"{name} (grain {rows[0]['grain']:,})"
         timed = [row for row in rows if row["verdict"] not in UNTIMED]
         # Nudged apart, since two grains on the same side of a batch run the same code.
         style.draw_series(axes, [_size(row) * 1.06**index for row in timed], timed, "ratio", index, title)
-        for row in rows:
-            if words := UNTIMED.get(row["verdict"]):
-                colour = style.VERMILION if row["verdict"] in FAULTY else style.GREY
-                axes.plot(_size(row), 1, "X", color=colour, markersize=8)
-                axes.annotate(words, (_size(row), 1), (0, 8), textcoords="offset points", ha="center", color=colour)
     axes.set_xscale("log")
     _name_the_axes(axes, result)
     style.finish_ratio_axis(axes, [1, *(row["ratio"] for row in result.rows if row["ratio"])])
@@ -98,10 +91,11 @@ def draw_map(result: Result, figure: FigureBase) -> None:
 
 _MAP = (
     "A number says how many times faster (blue) or slower (red) than one thread. "
-    "An equals sign is a tie, a hatched cell is undecided, and a black one is a fault."
+    "An equals sign is a tie, and a hatched cell is undecided. A black cell is a fault. Where it says “differs”, "
+    "either that cell or the call as given is wrong."
 )
 
 DRAWINGS = {
     "grain_rules": style.Drawing(draw_rules, style.INTERVALS, 3.5),
-    "grain_map": style.Drawing(draw_map, _MAP, 3.5),
+    "grain_map": style.Drawing(draw_map, _MAP, 1.8, 0.2, lambda result: len(_tried(result))),
 }
