@@ -86,6 +86,11 @@ def hold_page(path, result):
         said = {severity: int(count) for count, severity in re.findall(r"(\d+) (error|warning|note)", top.h2.text)}
         listed = Counter(each["class"][1] for each in top.select(".error, .warning, .note"))
         assert said == listed == Counter(finding.severity for finding in own), "the heading"
+    for answer in page.select(".verdict .answer"):
+        card = page.select_one(answer.a["href"])
+        said = answer.p.text.removeprefix(answer.select_one(".badge").text).removesuffix("Evidence")
+        said = said.strip().removeprefix(answer.p.b.text if answer.p.b else "").strip()
+        assert said in " ".join(each.text for each in (card, *card.find_next_siblings())), "an answer is not its card's"
     cards, gaps = page.select(".card[id]"), page.select_one("#untested").text
     assert all(item.reason.replace("`", "") in gaps for item in result.untested), "left out"
     for part in result.parts:

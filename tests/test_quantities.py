@@ -50,7 +50,7 @@ def test_byte_sizes(typed, size):
     assert q.parse_bytes(typed, "budget") == size
 
 
-@pytest.mark.parametrize("typed", ["1,5 GB", "300 MiBs and more", "-1GB", "GB", 0, True, "1e999"])
+@pytest.mark.parametrize("typed", ["1.5", "1,5 GB", "300 MiBs and more", "-1GB", "GB", 0, True, "1e999"])
 def test_unclear_byte_sizes_are_refused(typed):
     with pytest.raises(ks.KernelscopeError, match="300MiB"):
         q.parse_bytes(typed, "budget")

@@ -57,7 +57,8 @@ def parse_bytes(value: object, name: str) -> int:
         size = float(match[1]) * TypeAdapter(ByteSize).validate_python(f"1{match[2]}{match[3]}b") if match else 0
     except (ValueError, ValidationError):
         size = 0
-    if not 1 <= size < math.inf:
+    lacks_its_unit = size < 1024 and size % 1 != 0  # nobody means 1.5 bytes
+    if lacks_its_unit or not 1 <= size < math.inf:
         raise UsageError(f"{name} takes a size such as 300MiB, 1.5 GB or 1e9, not {_quoted(value)}.")
     return round(size)
 

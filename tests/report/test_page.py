@@ -1,3 +1,4 @@
+import copy
 import html
 import re
 from dataclasses import replace
@@ -23,6 +24,19 @@ def test_a_plan_is_in_the_verdict_at_the_top(name):
     result = ks.load(Path(__file__).parents[1] / f"results/saved/{name}.json")
     ks.write_report(result, "page.html")
     assert result.summary in visible("page.html").select_one(".verdict").text
+
+
+def test_the_top_of_a_page_has_the_errors_and_then_the_passes_under_the_names_that_they_were_given():
+    x = torch.randn(3, 4)
+    versions = {"after": torch.flatten, "before": lambda x: x.view(-1)}
+    after, before = (ks.check_layouts(version, (x,), name="f") for version in versions.values())
+    ks.write_report({"after": after, "before": before, "again": copy.deepcopy(before)}, "page.html")
+    page = visible("page.html")
+    top = [
+        (each["class"][1], each.b.text, page.select_one(each.a["href"])) for each in page.select(".verdict .finding")
+    ]
+    assert [each[:2] for each in top] == [("error", "before:"), ("error", "again:"), ("answer", "after:")]
+    assert [card.select_one(".subject").text.split()[-1] for *_, card in top] == ["before", "again", "after"]
 
 
 def test_a_page_stands_alone_and_opens_with_its_verdict():

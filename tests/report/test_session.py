@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +32,27 @@ def test_a_target_that_needs_arguments_gets_the_notebooks_own():
     assert run.call_or(torch.relu, (x,)) == (flat, (x,), {})
     call = run.case_or(squares).build(5)
     assert (call.fn, call.args[0].shape, run.name) == (flat, (5, 5), "flat")
+
+
+def test_a_training_step_without_arguments_is_not_run_to_see_whether_it_is_a_case():
+    weight = torch.ones(2, requires_grad=True)
+
+    def step():
+        (loss := weight.sum()).backward()
+        return loss
+
+    assert ks.Session("training", {"target": step}).call_or(flat, (randn(2),)) == (step, (), {})
+    with pytest.raises(ks.KernelscopeError, match="training step"):
+        ks.investigate(step)
+    assert weight.grad is None
+
+
+def test_the_results_are_not_saved_over_a_run_that_the_notebook_reads():
+    (result := fake_comparison(a=1e-4, b=2e-4)).save("base.json")
+    before = Path("base.json").read_bytes()
+    with pytest.raises(ks.KernelscopeError, match="run_a"):
+        ks.Session("compare_runs", {"run_a": "base.json", "save_to": "./base.json"}).show(result)
+    assert Path("base.json").read_bytes() == before
 
 
 def test_a_misspelt_target_is_refused_with_the_nearest_name():
@@ -82,7 +104,7 @@ def test_the_verdict_leaves_the_stories_out_and_the_saved_result_counts_them_apa
     run.show(own)
     run.show_story(replace(own, decided=True, findings=[error]))
     assert (run.verdict.findings, run.verdict.decided, run.verdict.subject) == ([], False, own.subject)
-    assert run.result.summary == "Nothing could be decided, besides 1 finding in the stories."
+    assert run.result.summary == "Undecided, with no finding, besides 1 finding in the stories."
 
 
 def test_what_a_story_examined_and_left_unchecked_stays_with_the_story():

@@ -49,8 +49,11 @@ def search_steps(result: Result, step: int | None = None) -> Result:
     plan = next((row for row in result.rows if row["change"] == result.details.get("change")), None)
     if is_whole:
         leaders = plural(sum(row["outcome"] == "leads" for row in rows), "change")
-        confirmed = f"{plan['change']}, which is {format_speed(plan['ratio'])}" if plan else "no gain"
-        summary = f"In {plural(len(rows), 'step')}, {leaders} took the lead. The last race confirmed {confirmed}."
+        if plan:
+            end = f"The last race confirmed {plan['change']}, which is {format_speed(plan['ratio'])}."
+        else:
+            end = "No gain was confirmed." if result.decided else "The search ended undecided, so there is no plan."
+        summary = f"In {plural(len(rows), 'step')}, {leaders} took the lead. {end}"
     else:
         summary = f"Step {step} of {len(rows)} tries {_sentences(rows[:step][-1])}"
     details = {

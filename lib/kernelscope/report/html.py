@@ -70,17 +70,22 @@ def anchor(result: Result) -> str:
     return f"card-{hashlib.sha256(ascii(words).encode()).hexdigest()[:10]}"
 
 
+def _home(result: Result, finding: Finding) -> Result | None:
+    """The part that has it. Two parts may have equal findings, and in a loaded result none is the same object."""
+    same = (part for part in result.parts if any(each is finding for each in part.findings))
+    return next(same, None) or next((part for part in result.parts if finding in part.findings), None)
+
+
 def _card_of(result: Result, finding: Finding) -> str:
-    return next((f"#{anchor(part)}" for part in result.parts if finding in part.findings), "")
+    return f"#{anchor(part)}" if (part := _home(result, finding)) else ""
 
 
 def _subject_of(result: Result, finding: Finding) -> str:
     """Where a result has several subjects, the one that the finding is about."""
-    leaves = result._leaves()
-    if len({leaf.subject for leaf in leaves}) == 1:
-        return ""
-    subject = next((leaf.subject for leaf in leaves if finding in leaf.findings), "")
-    return "" if re.search(rf"(?<!\w){re.escape(subject)}(?!\w)", finding.summary) else subject
+    part = _home(result, finding)
+    if not part or len({each.subject for each in result.parts}) == 1:
+        return _subject_of(part, finding) if part else ""
+    return "" if re.search(rf"(?<!\w){re.escape(part.subject)}(?!\w)", finding.summary) else part.subject
 
 
 def _pasteable_repro(finding: Finding) -> str:
@@ -106,6 +111,8 @@ def _answers(result: Result) -> list[tuple[Result, Result]]:
 
 def _heading(result: Result) -> str:
     counts = tally(result.findings, decided=result.decided)
+    if {leaf.investigation for leaf in result._leaves()} == {"diff"}:
+        return f"New in run B: {counts.lower()}"
     has_a_plan = result.ok and any(answer.details.get("code") for _, answer in _answers(result))
     return f"A plan, and {counts.lower()}" if has_a_plan else counts
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 from IPython.display import display
 from torch import Tensor
 
-from kernelscope.call.call import Call, as_call, name_of
+from kernelscope.call.call import Call, as_call, name_of, signature
 from kernelscope.call.cases import Case, Pair, as_case
 from kernelscope.call.targets import split_target
 from kernelscope.errors import KernelscopeError, UsageError, shorten, unknown_name
@@ -37,6 +37,8 @@ QUICK_BUILT_IN_SECONDS = 1.2
 BUILT_IN_SECONDS = 8
 
 BUILT_IN_ONLY = ("shape",)
+
+INPUT_FILES = ("run_a", "run_b", "measured", "log")
 
 INJECTED_MARK = "# Parameters\n"
 
@@ -218,7 +220,8 @@ class Session:
             own = as_call(fn, args, kwargs)
         call = own
         if function := self._plain_function():
-            call = as_call(function, own.args, own.kwargs)
+            known = signature(function)
+            call = Call(function, (), {}) if known and not known.parameters else Call(function, own.args, own.kwargs)
         elif self.case:
             with preserved_state():
                 call = self.case.build()
@@ -262,6 +265,10 @@ class Session:
         return max(usable)
 
     def _save(self) -> None:
+        given = self.parameters
+        for name in filter(lambda name: given.save_to and getattr(given, name), INPUT_FILES):
+            if Path(str(given.save_to)).resolve().is_relative_to(Path(getattr(given, name)).resolve()):
+                raise UsageError(f"save_to would write over {name}, which this notebook reads. Name another file.")
         for path in filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to)):
             self.result.save(Path(path))
 

@@ -8,7 +8,7 @@ from kernelscope.results.result import Result
 
 def _differences(result: Result) -> Iterator[str]:
     for row in result.rows:
-        if row["status"] != "unchanged":
+        if row["status"] != "unchanged" or row["what"] == "finding":
             what = f"{row['severity']} [{row['kind']}] {row['summary']}" if row["what"] == "finding" else row["name"]
             yield f"  {row['status']}: {what} ({row['how']})" if row["how"] else f"  {row['status']}: {what}"
     for name, (before, after) in result.details["machines"].items():

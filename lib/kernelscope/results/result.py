@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 # These decide nothing about correctness, and their first line says so, unless a story adds what they are `off_by`.
 TIMING_ONLY = ("compare", "measure_overlap", "scan_sizes", "scan_threads", "time_ops", "trace_model")
 
-# Here "Nothing to fix" would read as if nothing could be gained.
-WITHOUT_A_VERDICT = ("compare", "grain_map", "speed_up", "trace_memory")
+# Here "Nothing to fix" would read as if nothing could be gained, or in a diff as if no old fault were left.
+WITHOUT_A_VERDICT = ("compare", "diff", "grain_map", "speed_up", "trace_memory")
 
 APPLY = "call ks.apply(result, fn) in place of fn, or paste result.code."
 
@@ -102,9 +102,10 @@ class Result:
         each_topic = (opening.topic(leaf.investigation, leaf.details.get("topic", "")) for leaf in ran)
         topics = join_words(list(dict.fromkeys(each_topic)))
         subjects = {leaf.subject for leaf in leaves}
+        is_one = len(subjects) == 1 and len({part.subject for part in _without_stories(self.parts)}) <= 1
         given = [leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")]
         inputs = ", and on ".join(given if self._searches() else given[:1])
-        subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if len(subjects) == 1 else self.subject
+        subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if is_one else self.subject
         machines = opening.on_what(leaf.machine for leaf in leaves)
         return f"{subject}, for {topics}{f', with {machines}' if machines else ''}."
 
@@ -233,7 +234,7 @@ def tally(findings: Sequence[Finding], *, decided: bool) -> str:
     others = len(findings) - counts.total()
     besides = f", besides {plural(others, 'finding')} in the stories" if others else ""
     if not counts:
-        return ("No finding in what was tested" if decided else "Nothing could be decided") + besides
+        return ("No finding in what was tested" if decided else "Undecided, with no finding") + besides
     counted = join_words([plural(counts[severity], severity) for severity in SEVERITIES if counts[severity]])
     return (counted if decided or counts["error"] else f"Undecided, with {counted}") + besides
 
