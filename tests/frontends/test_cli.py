@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 from papermill.clientwrap import PapermillNotebookClient
 
@@ -83,6 +84,22 @@ def test_parameters_reach_this_interpreter_in_order_of_precedence(monkeypatch, t
     assert done.exit_code == 0, done.output
     assert json.loads(Path("seen").read_text()) == [[2], True, HOSTILE, sys.prefix]
     assert set(os.listdir("o {x} $é")) == {"index.html", *(f"my {{n}} é.{kind}" for kind in ("html", "ipynb", "json"))}
+
+
+@pytest.mark.slow
+def test_a_cell_that_is_meant_to_raise_is_no_failure_and_text_that_looks_like_a_number_stays_text():
+    notebook = nbformat.read(
+        write_notebook("n.ipynb", "1 / 0", "open('seen', 'w').write(v)", parameters="v = '2.6'"), 4
+    )
+    notebook.cells[2].metadata["tags"] = ["raises-exception"]
+    nbformat.write(notebook, "n.ipynb")
+    assert kernelscope("report", "n.ipynb", "-p", "v", "2.10").exit_code == 0
+    assert Path("seen").read_text() == "2.10"
+
+
+def test_a_target_is_refused_for_a_notebook_that_would_report_on_its_own_example():
+    done = kernelscope("report", "rewrite", "memory_format", "--target", "ops.py:case")
+    assert (done.exit_code, "rewrite takes no target" in done.stderr) == (2, True)
 
 
 @pytest.mark.slow

@@ -79,6 +79,8 @@ def opened(lab, name, settings="quick, timing = True, False", own_cell=None):
         headings = [index for index, cell in enumerate(notebook.cells) if cell.source.startswith("## ")]
         lesson_ends = next(b for a, b in pairwise(headings) if notebook.cells[a].source.startswith("## Try it"))
         del notebook.cells[lesson_ends : headings[-1]]
+    if name == "same_answer":  # its last lesson compiles
+        del notebook.cells[-7:-2]
     nbformat.write(notebook, folder / f"{name}.ipynb")
     page = browser.new_page(viewport={"width": 1280, "height": 900})
     page.goto(f"{server['url']}doc/tree/{name}.ipynb?token={server['token']}")
@@ -134,8 +136,9 @@ def test_the_lab_opens_on_a_notebook_that_goes_from_a_finding_to_a_page(lab):
     shows(first.locator(".jp-Notebook h1"), "Start here")
     page = opened(lab, "start_here", "max_seconds = 30", OWN_MODEL)
     again = page.locator(".jp-CodeCell", has_text="%ks check")
-    shows(again.locator(".finding.warning"), "line 3: return picture.view(-1)")
-    assert "picture.view" in (folder / "my_report.html").read_text()
+    shows(again, re.compile(r"CAUTION.*line 3: return picture.view\(-1\)"))
+    sent = (folder / "my_report.html").read_text()
+    assert ("picture.view" in sent, "softmax" in sent) == (True, False)
     run_again(page, "def flat", OWN_MODEL.replace("view", "reshape"))
     run_again(page, "%ks check")
     shows(again, "Correct in")
@@ -260,3 +263,33 @@ def test_overlap_follows_a_pair_from_a_cell(lab):
     shows(verdict(page), "doze beside nap")
     widget(page).locator("select").select_option("4")
     shows(widget(page), re.compile("doze beside nap.*cap 4", re.DOTALL))
+
+
+def edit(page, old, new):
+    """Change some words of the cell that has them, and run it."""
+    cell = page.locator(".jp-CodeCell", has=page.locator(".cm-content", has_text=old)).first
+    cell.scroll_into_view_if_needed()
+    run_again(page, old, "\n".join(cell.locator(".cm-line").all_text_contents()).replace(old, new))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new", "before", "after"),
+    [
+        ("rewrite", "carried[-width:]", "carried[:width]", "no multiple of 32", "Correct in"),
+        ("training", "ids.split(2), labels.split(2)", "[ids], [labels]", "A mean of means", "Correct in"),
+        ("sequence", "0 if past is None else past.shape[1]", "seen", "first at position 17", "Correct in"),
+        ("same_answer", "cross(up, ahead)", "cross(up, ahead, -1)", "Samples affect each other", "normal_of: Correct"),
+        ("fit_memory", "randn(2, 2048, 64)", "randn(2, 1024, 64)", "The peak is 18 MiB", "The peak is 9 MiB"),
+    ],
+)
+def test_the_verdict_withdraws_what_an_edit_outdates_and_then_follows_it(lab, name, old, new, before, after):
+    page = opened(lab, name, "max_seconds = 60")
+    shows(verdict(page), before)
+    edit(page, old, new)
+    shows(run_again(page, "run.verdict"), "was edited afterwards")
+    assert before not in verdict(page).inner_text()
+    page.locator(".cm-content", has_text=new).first.click()
+    run_command(page, "notebook:run-all-below")
+    shows(verdict(page), after)
+    assert "was edited afterwards" not in verdict(page).inner_text()

@@ -19,6 +19,11 @@ def dozing():
         return torch.nn.functional.max_pool2d(picture, 2) + torch.rand(1)
     return pool, (torch.randn(2, 8, 16, 16),)
 
+def normalising():
+    norm = torch.nn.BatchNorm2d(8)
+    pool, args = dozing()
+    return lambda picture: norm(pool(picture)), args
+
 def training():
     model = torch.nn.Linear(8, 2)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -67,7 +72,7 @@ def test_each_step_of_a_saved_search_says_what_it_built_on_what_the_judge_said_a
 
     failed = result.details["history"][1] | {"gain": None, "objection": "it fails: no such kernel"}
     steps = ks.examples.search_steps(replace(result, details={"history": [failed]}))
-    assert (steps.rows[0]["outcome"], steps.summary.endswith("confirmed no gain.")) == ("failed", True)
+    assert (steps.rows[0]["outcome"], steps.summary.endswith("No gain was confirmed.")) == ("failed", True)
     assert steps.plot()._repr_png_()
     with pytest.raises(ks.KernelscopeError, match="that has tried a change"):
         ks.widgets.search(replace(result, details={}))  # as an earlier version saved it
@@ -93,7 +98,7 @@ def test_the_built_in_model_is_searched_and_its_plan_applied_and_exported(monkey
     assert "bfloat16" not in parts["speed_up"].details["not_tried"]
     # Whether anything gains is the machine's to say.
     has_plan = bool(parts["speed_up"].code)
-    assert ("compare" in parts, "PlanUsage(" in page, "Files: export.json" in page) == (has_plan,) * 3
+    assert ("compare" in parts, "The plan ran in" in page, "Files: export.json" in page) == (has_plan,) * 3
 
 
 @pytest.mark.slow
@@ -108,6 +113,12 @@ def test_a_training_step_is_searched_and_not_run_in_the_notebooks_process():
     parts, _ = report("--quick", "--target", "ops.py:training", "-p", "grad", "true")
     assert "fused optimizer" in list(parts["search_steps"].table["tries"])
     assert "compare" not in parts
+
+
+@pytest.mark.slow
+def test_a_model_that_was_left_in_training_mode_is_not_raced():
+    parts, _ = report("--quick", "--target", "ops.py:normalising")
+    assert (parts["speed_up"].details["keeps_state"], "compare" in parts) == (True, False)
 
 
 @pytest.mark.slow

@@ -98,6 +98,8 @@ def execute(
         cause = f"it was still running after {format_seconds(timeout)}. Raise --timeout if it only needs longer."
     except DeadKernelError:
         cause = "the kernel died, as it does on a segmentation fault, an exit or a lack of memory."
+    except papermill.PapermillExecutionError:
+        pass  # the cell says what went wrong, or that it was meant to raise
     except Exception as error:
         cause = f"{type(error).__name__}: {shorten(str(error))}"
     if not output.exists():

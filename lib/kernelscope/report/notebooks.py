@@ -110,6 +110,9 @@ def share_out(notebooks: Sequence[Notebook], given: Mapping[str, object]) -> lis
     for name in given:
         if name not in known and name != OPTIONAL:
             raise unknown_name("parameter", name, known)
+    for notebook in notebooks if given.get("target") else ():
+        if notebook.is_packaged and "target" not in notebook.declared:
+            raise UsageError(f"The notebook {notebook.name} takes no target, and would report on its own example.")
     if given.get("save_to") and len(notebooks) > 1:
         raise UsageError(
             "save_to names one file, and several notebooks would write it. Each has its JSON in the report."

@@ -195,6 +195,17 @@ class Ranking:
         is_no_faster = trial and trial.ratio and best and best.ratio and best.ratio.ratio <= trial.ratio.ratio
         return None if is_no_faster else trial
 
+    def _unconfirmed(self, seconds: float) -> str:
+        """A sentence on the change that looked clearly faster than this, if no race has settled that."""
+        allowed = (
+            t for t in self._ranked() if t.cost and not t.objection and (self.allows_loss or not t.changed.is_lossy)
+        )
+        likely = (t for t in allowed if not self._is_a_gain(t) and t.seconds * MATERIAL < seconds)
+        if not (fastest := min(likely, key=lambda trial: trial.seconds, default=None)):
+            return ""
+        remedy = "on a quiet machine" if self.trials.was_busy else "with more time"
+        return f"One looked faster but was not confirmed, so try again {remedy}: {fastest.name}."
+
     def _summary(self, best: Trial | None, plan: dict[str, Any]) -> str:
         trials = self.trials
         if not trials.given.cost or not trials.tried:
@@ -203,11 +214,7 @@ class Ranking:
         start = f"A call takes {format_seconds(trials.given.seconds)}{where}."
         if not best:
             left = [*self.out_of_time, *self.not_tried]
-            usable = (trial for trial in self._ranked() if trial.cost and not trial.objection)
-            likely = [trial for trial in usable if trial.seconds * MATERIAL < trials.given.seconds]
-            hope = "A faster one may still exist."
-            if likely:
-                hope = f"One looked faster but was not confirmed, so try again with more time: {likely[0].name}."
+            hope = self._unconfirmed(trials.given.seconds) or "A faster one may still exist."
             return (
                 f"{start} Of {plural(len(trials.tried), 'change')} tried, none was shown to be faster and keep the "
                 f"answer. {hope} Not tried: {'; '.join(dict.fromkeys(left))}."
@@ -225,13 +232,14 @@ class Ranking:
             f"{cost}, and {setup}.",
             *self._notes(best),
             plan["conditions"],
+            self._unconfirmed(best.seconds / MATERIAL),
         ]
         if best.changed.is_lossy:
             exact = self.best(may_be_lossy=False)
             sentences.append(
                 f"Without lossy=True it is {self._gain(exact)}." if exact else "No gain was found without lossy=True."
             )
-        return " ".join(sentences)
+        return " ".join(filter(None, sentences))
 
     def result(self) -> Result:
         trials, ranked, best = self.trials, self._ranked(), self.best()
@@ -261,6 +269,7 @@ class Ranking:
             details={
                 "seconds": trials.given.seconds if trials.given.cost else None,
                 "threads": torch.get_num_threads(),
+                "keeps_state": trials.subject.behavior.keeps_state,
                 **plan,
                 "history": list(map(self._step, trials.tried.values())),
                 "not_tried": self.not_tried,

@@ -76,7 +76,8 @@ def speed_up(
     plans of their own, which are the result's `parts`.
 
     Findings: `denormals`, `slow_first_call`, `slow_layout`, `threads_hurt` and `keeps_graph`. `details` has `change`,
-    `gain`, `gain_interval`, `lossy_gain`, `memory_bytes`, `setup_seconds`, `calls_to_repay`, `not_tried` and `shares`.
+    `gain`, `gain_interval`, `lossy_gain`, `memory_bytes`, `setup_seconds`, `calls_to_repay`, `not_tried`, `shares` and
+    `keeps_state` (whether a call changes what the next would find).
     The table has a row for each `change` tried, with `line` (an edit that does the same), `recommended`, `outcome`,
     `gain`, `difference` (in the outputs), `lossy`, `memory_bytes`, `weight_bytes` and `setup_seconds`.
     """
