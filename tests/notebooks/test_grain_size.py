@@ -53,7 +53,7 @@ def test_the_built_in_report():
     assert {"check_kernel", "compare", "grain_rules", "grain_map", "scan_threads", "scan_sizes"} <= set(parts)
     assert result.ok
     assert parts["check_kernel"].table["error_share"].between(0, 1).all()
-    assert {(row["name"], row["grain"]) for row in parts["grain_rules"].rows} >= {("old rule", 1), ("fixed rule", 546)}
+    assert {(row["name"], row["grain"]) for row in parts["grain_rules"].rows} >= {("old rule", 1), ("new rule", 546)}
     # Whether threads hurt is the machine's to say, but every ratio must follow from the samples that were saved.
     last_attempts = {(each["batch"], each["name"]): each["seconds"] for each in parts["grain_rules"].samples}
     for row in parts["grain_rules"].rows:

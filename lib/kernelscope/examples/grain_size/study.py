@@ -48,6 +48,9 @@ MAX_WORK = 2**28
 
 SECONDS_PER_BATCH, STRETCH_SECONDS = 0.25, 0.5
 
+# A sweep that tests a prediction goes this far past it, and at most so many doublings past the sweep before.
+PAST_THE_CROSSOVER, MAX_DOUBLINGS = 4, 6
+
 
 def old_rule(shape: Shape) -> int:
     """What torch's kernel used before pytorch/pytorch#98297, where `min` stood for `max`."""
@@ -67,15 +70,20 @@ def predict_threads(scan: Result, fork: float) -> Result:
     """A result of `scan_threads`, with the curve that follows if waking the threads takes `fork` seconds.
 
     The cost of an item comes from the times on one thread. If those do not grow with the size, nothing is added.
+    If the prediction lies beyond the sizes that were timed, `details["wider_sizes"]` has sizes that test it.
     """
     serial = {row["size"]: row["serial_seconds"] for row in scan.rows if row["size"]}
     small, large = min(serial, default=0), max(serial, default=0)
     if small == large or (item := (serial[large] - serial[small]) / (large - small)) <= 0:
         return scan
     call = max(0, serial[small] - item * small)
-    return _with_model(
-        scan, Costs(call, parse_seconds(fork, "fork"), item, max(scan.details["threads"])), "The guessed"
-    )
+    costs = Costs(call, parse_seconds(fork, "fork"), item, max(scan.details["threads"]))
+    if costs.crossover > large:
+        doublings = min(math.ceil(math.log2(PAST_THE_CROSSOVER * costs.crossover / large)), MAX_DOUBLINGS)
+        wider = [math.ceil(large * 2.0**power) for power in range(-2, doublings + 1)]
+        summary = f"{scan.summary} The sizes end at {large:,}, short of the prediction: set sizes to larger ones."
+        scan = replace(scan, summary=summary, details=scan.details | {"wider_sizes": wider})
+    return _with_model(scan, costs, "The guessed")
 
 
 def _fits(batch: int, shape: Shape) -> bool:
@@ -126,13 +134,13 @@ class GrainStudy:
         return _with_model(scan, costs, "The measured")
 
     def compare_rules(self) -> Result:
-        """The old rule, the fixed rule and the calibrated grain, each against staying on one thread."""
+        """The old rule, the new rule and the calibrated grain, each against staying on one thread."""
         with thread_count(self.threads):
             calibrated = products.grain_for(self.shape)
-        grains = {"old rule": old_rule(self.shape), "fixed rule": fixed_rule(self.shape), "calibrated": calibrated}
+        grains = {"old rule": old_rule(self.shape), "new rule": fixed_rule(self.shape), "calibrated": calibrated}
         rows, samples, untested = self._time(grains, confirm=True)
         words = f"The old rule gives a grain of {grains['old rule']:,}"
-        summary = f"{words}, the fixed rule {grains['fixed rule']:,} and calibration {calibrated:,}."
+        summary = f"{words}, the new rule {grains['new rule']:,} and calibration {calibrated:,}."
         result = self._result("grain_rules", summary, rows, samples, untested)
         return replace(result, findings=[finding for name in grains for finding in self._hurts(name, rows)])
 

@@ -240,7 +240,8 @@ class _Scan:
             no_size = "the case has no size: give it a first parameter with an int default."
             untested.append(Untested("cliffs", "this needs two sizes that run." if sweep.planned else no_size))
         found = plural(len(self.findings), "cliff") if self.findings else f"No cliff of {CLIFF} times or more"
-        left = ", but some ranges were left undecided" if self.open else ""
+        undecided = [span for spans in self.open.values() for span in spans]
+        left = f". A cliff could be neither confirmed nor ruled out within {_describe(undecided)}" if undecided else ""
         rows, samples = [], []
         for number, (purpose, window) in enumerate(self.windows, 1):
             samples += window.race.saved(window=number)
@@ -251,7 +252,7 @@ class _Scan:
                 rows.append({"window": number, "purpose": purpose, **measured, **step})
         return sweep.result(
             "scan_sizes",
-            summary=f"{found} found within {_describe(self.screened)}, on {plural(sweep.threads, 'thread')}{left}."
+            summary=f"{found} confirmed within {_describe(self.screened)}, on {plural(sweep.threads, 'thread')}{left}."
             if self.screened
             else "Nothing could be decided about sizes.",
             decided=bool(self.screened),
