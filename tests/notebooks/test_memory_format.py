@@ -99,6 +99,20 @@ def test_what_a_kernel_that_ignores_strides_misreads():
         ks.examples.layouts_in_memory(["steped"])
 
 
+def test_the_guess_is_told_which_layouts_it_missed():
+    guessed = ks.examples.layouts_in_memory(["channels_last", "transposed", "cropped", "offset"])
+    assert guessed.summary.endswith("The guess was wrong about stepped and offset.")
+
+
+def test_both_answers_about_a_view_are_those_of_torch():
+    result = study.views_of_an_image()
+    for row, axes in zip(result.rows, result.plot().axes, strict=True):
+        x = torch.empty_strided(row["shape"], row["strides"]).zero_()
+        resized = torch.nn.functional.interpolate(x, 5)
+        said, treated = ("contiguous" if each.is_contiguous() else "channels_last" for each in (x, resized))
+        assert f"is_contiguous says {said}. Ops treat it as {treated}." in axes.get_title("left")
+
+
 def test_memory_is_drawn_in_address_order():
     planar, interleaved, *_ = study.views_of_an_image().rows
     assert planar["memory"] == [0] * 8 + [1] * 8 + [2] * 8

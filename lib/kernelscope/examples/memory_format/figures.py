@@ -40,8 +40,8 @@ def draw_addresses(result: Result, figure: FigureBase) -> None:
     for axes, row in zip(figure.subplots(len(result.rows)), result.rows, strict=True):
         cells = [None if value is None else (value // 4, str(value % 4)) for value in row["memory"]]
         guess = "some" if row["guessed"] else "none"
-        counts = f"Misread: guess {guess}, rule {row['predicted']}, measured {row['measured']}"
-        _draw_memory(axes, cells, f"{row['layout']} {tuple(row['strides'])}. {counts}", length)
+        counts = f"Misread: guess {guess}, formula {row['predicted']}, measured {row['measured']}"
+        _draw_memory(axes, cells, f"{row['layout']}, strides {tuple(row['strides'])}. {counts}", length)
         for index in range(sum(map(bool, cells))):
             is_right = row["memory"][row["start"] + index] == index
             mark, colour = ("^", style.GREY) if is_right else ("X", style.INK)
@@ -50,8 +50,10 @@ def draw_addresses(result: Result, figure: FigureBase) -> None:
 
 def draw_strides(result: Result, figure: FigureBase) -> None:
     for axes, row in zip(figure.subplots(len(result.rows), squeeze=False).flat, result.rows, strict=True):
-        verdict = f"suggests {row['suggested']}" + (": AMBIGUOUS" if row["ambiguous"] else "")
-        title = f"{row['view']}\nshape {tuple(row['shape'])}, strides {tuple(row['strides'])}, {verdict}"
+        passes = " and ".join(name for name in ("contiguous", "channels_last") if row[name]) or "neither format"
+        answers = f"is_contiguous says {passes}. Ops treat it as {row['suggested'].removesuffix('_format')}."
+        answers += " They DISAGREE." if row["ambiguous"] else ""
+        title = f"{row['view']}\nshape {tuple(row['shape'])}, strides {tuple(row['strides'])}\n{answers}"
         cells = [None if channel is None else (channel, "") for channel in row["memory"]]
         _draw_memory(axes, cells, title, len(cells))
 
@@ -63,7 +65,7 @@ def draw_scramble(result: Result, figure: FigureBase) -> None:
         axes.set_axis_off()
 
 
-_STRIPS = "Each strip is memory, in address order. Grey is outside the view."
+_STRIPS = "Each strip is memory, in address order. A cell with a letter belongs to the view, and holds that colour."
 _READ = (
     "G2 is the green of pixel 2. The kernel reads the marked cells, and takes them for R0 to B3 in that order. "
     "A triangle is right, and a cross is misread."
@@ -71,6 +73,6 @@ _READ = (
 
 DRAWINGS = {
     "addresses": style.Drawing(draw_addresses, f"{_STRIPS} {_READ}", 0.1, 0.72),
-    "strides": style.Drawing(draw_strides, _STRIPS, 0.1, 0.85),
+    "strides": style.Drawing(draw_strides, _STRIPS, 0.1, 1.05),
     "scramble": style.Drawing(draw_scramble, "The fault is re-created here. It is not what torch does today.", 3.6),
 }

@@ -92,10 +92,11 @@ def layouts_in_memory(misread: Collection[str] = ()) -> Result:
         counts = {"predicted": predicted, "measured": int((read != image).sum()), "guessed": name in misread}
         rows.append({"layout": name, "strides": list(x.stride()), "start": start, **counts, "memory": _memory(x)})
     wrong = [str(row["layout"]) for row in rows if row["measured"]]
+    missed = [str(row["layout"]) for row in rows if row["guessed"] != bool(row["measured"])]
     summary = (
-        f"A kernel that ignores strides misreads {join_words(wrong)}. The rule gives the exact count for "
-        f"{sum(row['predicted'] == row['measured'] for row in rows)} of {len(rows)} layouts. The guess was right for "
-        f"{sum(row['guessed'] == bool(row['measured']) for row in rows)}."
+        f"A kernel that ignores strides misreads {join_words(wrong)}. The formula for an address predicts how many "
+        f"elements it misreads in {sum(row['predicted'] == row['measured'] for row in rows)} of {len(rows)} layouts. "
+        f"The guess was {f'wrong about {join_words(missed)}' if missed else 'right'}."
     )
     return _result("addresses", "an image of 2×2 pixels", summary, rows=rows)
 
@@ -125,13 +126,14 @@ def views_of_an_image(chains: Sequence[Sequence[str]] = CHAINS) -> Result:
     except (RuntimeError, IndexError) as error:
         return _result("strides", "views of one image", f"torch refuses this chain: {error}")
     clauses = [
-        f"{row['view']} is laid out channels-last, and yet torch will treat it as contiguous. {row['deciding_step']}"
+        f"{row['view']} passes is_contiguous(memory_format=torch.channels_last), and yet the rule by which ops choose "
+        f"a format treats it as contiguous. {row['deciding_step']}"
         if row["ambiguous"]
-        else f"torch will suggest {row['suggested']}. {row['deciding_step']}"
+        else f"Ops treat it as {row['suggested'].removesuffix('_format')}. {row['deciding_step']}"
         for row in rows
         if row["ambiguous"] or len(rows) == 1
     ]
-    return _result("strides", "views of one image", " ".join(clauses) or "None of these is ambiguous.", rows=rows)
+    return _result("strides", "views of one image", " ".join(clauses) or "None of these misleads an op.", rows=rows)
 
 
 def _torch_resize(image: Tensor, size: Sequence[int]) -> Tensor:
