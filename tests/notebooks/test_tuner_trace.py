@@ -1,10 +1,12 @@
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 
 import kernelscope as ks
 from claims import hold_run, visible
@@ -45,8 +47,7 @@ def test_the_built_in_report(built_in):
         (n, "Open") for n in range(3)
     }
     # The notebook says that its guess, of one row of scores, is half of what a row costs.
-    (small, less), *_, (large, more) = sorted({(p.size, p.peak_bytes) for p in own.trace if p.full and p.size >= 64})
-    assert (more - less) / (large - small) == pytest.approx(2 * own.details["model"]["per_row"], rel=0.05)
+    assert own.details["measured_model"]["per_row"] == pytest.approx(2 * own.details["model"]["per_row"], rel=0.05)
     peaks = {row["size"]: row["peak_bytes"] for row in sweep.rows}
     fitting = [size for size, peak in peaks.items() if peak <= sweep.details["budget_bytes"]]
     assert list(sweep.details["picks"].values()) == [max(peaks), max(fitting), tuning.chunk_size]
@@ -67,6 +68,23 @@ def test_a_target_and_a_log_are_studied_in_place_of_the_built_in_subject():
         ("audit_search", None),
     ]
     assert ("Which probes are wasted" in page, empty_headings(page)) == (False, [])
+
+
+@pytest.mark.slow
+def test_every_finalist_has_its_time_in_the_table_the_figure_and_the_replay():
+    def waits(x, chunk_size):
+        time.sleep(0.01)
+        return torch.cat([part + torch.empty(len(part), 256).dim() for part in x.split(chunk_size)])
+
+    tuned = ks.tune_chunks(waits, (torch.rand(200),), candidates=[32, 64, 128, 256, 512])
+    raced = {row["size"]: row["raced_seconds"] for row in tuned.rows if row["raced_seconds"]}
+    assert (len(raced) > 1, raced[tuned.chunk_size]) == (True, tuned.details["call_seconds"])
+    assert "(most of the free memory)" in tuned.summary
+    for result in (tuned, ks.widgets.budget(tuned).result):
+        (stars,) = [line for axes in result.plot().axes for line in axes.lines if line.get_marker() == "*"]
+        assert dict(stars.get_xydata().tolist()) == raced
+    # A row takes 256 floats, although the sizes from 256 up all hold every row.
+    assert ks.examples.predict_peaks(tuned, 1, 1).details["measured_model"]["per_row"] == pytest.approx(1024, rel=0.02)
 
 
 STEP = """

@@ -49,6 +49,7 @@ class ChunkDecision:
     times: dict[int, float]
     findings: list[Finding] = field(default_factory=list)
     doubt: str = ""
+    raced: dict[int, float] = field(default_factory=dict)  # the times of the last race, which are on one scale
 
 
 def decide(survey: Survey, pick: int, *, races: bool = False) -> ChunkDecision:
@@ -95,7 +96,10 @@ def _race(trials: Trials, survey: Survey, decision: ChunkDecision) -> None:
             attempts.append({size: runner.seconds for size, runner in zip(racing, runners, strict=True)})
             if runners[0].seconds <= DISTURBED_FACTOR * best:
                 break
-        times |= min(attempts, key=lambda attempt: sum(attempt.values()))
+        raced = min(attempts, key=lambda attempt: sum(attempt.values()))
+        if any(times[size] != raced[size] for size in racing):  # a race of one size, or one that failed, timed nothing
+            decision.raced = raced
+        times |= raced
         if FEWEST_ROUNDS * sum(times[size] for size in racing) > FINAL_SECONDS and len(racing) <= FINAL_SIZES:
             break
     best = min(times[size] for size in racing)

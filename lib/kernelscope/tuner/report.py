@@ -19,22 +19,25 @@ from kernelscope.tuner.survey import Survey
 NO_EFFECT = "every size made the same allocations."
 
 
-def result_of(survey: Survey, decision: ChunkDecision, objective: str, seconds: float) -> Result:
+def result_of(survey: Survey, decision: ChunkDecision, objective: str, seconds: float, has_budget: bool) -> Result:
     details, name = _details(survey, decision, objective, seconds), spoken(survey.choices.argument)
     has_fitted = bool(decision.pick or decision.findings)
     untested = [Untested(f"whether the output depends on {name}", decision.doubt)] if decision.doubt else []
     if decision.pick and objective == "fastest":
         untested += _untimed(survey)
+    rows = [asdict(probe) for probe in survey.trace]
+    for row in rows if decision.raced else ():
+        row["raced_seconds"] = decision.raced.get(row["size"]) if row["full"] else None
     return Result(
         investigation="tune_chunks",
         subject=name_of(survey.subject.call.fn),
-        summary=_summary(survey.choices, details, decision) if has_fitted else _nothing_fits(survey),
+        summary=_summary(survey.choices, details, decision, has_budget) if has_fitted else _nothing_fits(survey),
         decided=has_fitted,
         machine=machine.facts(),
         findings=decision.findings,
         untested=untested if has_fitted else [Untested(name, _nothing_fits(survey))],
         details=details,
-        rows=[asdict(probe) for probe in survey.trace],
+        rows=rows,
     )
 
 
@@ -108,11 +111,12 @@ def _cap(choices: Choices, objective: str) -> str:
     return f"It is at the cap, and a larger size may {hope}: raise max_chunk_size"
 
 
-def _summary(choices: Choices, details: dict[str, Any], decision: ChunkDecision) -> str:
+def _summary(choices: Choices, details: dict[str, Any], decision: ChunkDecision, has_budget: bool) -> str:
     depends = f"answer depends on {spoken(choices.argument)}"
     if decision.pick is None:
         return f"No size is picked: the {depends}, and none that fits is known to give the right one."
     within = f" in {format_bytes(details['budget_bytes'])}" if details["budget_bytes"] else ""
+    within += " (most of the free memory)" if within and not has_budget else ""
     quality = "the fastest found" if details["objective"] == "fastest" else "the largest"
     pick, argument = details["chunk_size"], choices.argument
     setting = f"Size {pick:,}" if argument == DEFAULT_ARGUMENT else f"{argument}={pick}"

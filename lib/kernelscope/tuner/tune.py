@@ -151,7 +151,8 @@ def tune(
         with suppress(AttributeError):
             vars(error).setdefault("trace", survey.trace)
         raise
-    result = result_of(survey, decision, objective, time.perf_counter() - start - survey.drawing_seconds)
+    seconds = time.perf_counter() - start - survey.drawing_seconds
+    result = result_of(survey, decision, objective, seconds, has_budget=bool(budget))
     if pick is None:
         raise NothingFitsError(result)
     return result

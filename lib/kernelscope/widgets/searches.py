@@ -127,7 +127,9 @@ def _replayed(tuned: Result, budget: int) -> Result:
         rows.append(row | {"outcome": "fits" if fits else "over_budget", "low": bounds.low, "high": bounds.high})
     times: dict[Any, Any] = {row["size"]: row["seconds"] for row in rows if row["full"] and row["outcome"] == "fits"}
     # The search raced its own pick against its rivals, which counts for more than these single timings.
-    fastest = tuned.chunk_size if tuned.chunk_size in times else min(times, key=times.__getitem__, default=None)
+    raced = {row["size"]: row["raced_seconds"] for row in rows if row["size"] in times and row.get("raced_seconds")}
+    best: dict[Any, Any] = raced or times
+    fastest = tuned.chunk_size if tuned.chunk_size in times else min(best, key=best.__getitem__, default=None)
     pick = max(times, default=None) if tuned.details["objective"] == "largest" else fastest
     if any(finding.severity == "error" for finding in tuned.findings):
         pick = None

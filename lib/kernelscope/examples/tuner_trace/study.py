@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -48,14 +49,21 @@ def audit_log(path: str) -> Result:
 
 
 def predict_peaks(tuned: Result, fixed: int | str, per_row: int | str) -> Result:
-    """A result of `tune_chunks`, with the line that follows if a call peaks at `fixed + size * per_row` bytes."""
-    fixed, per_row = parse_bytes(fixed, "fixed"), parse_bytes(per_row, "per_row")
-    if not (peaks := {row["size"]: row["peak_bytes"] for row in tuned.rows if row["full"] and row["peak_bytes"]}):
+    """A result of `tune_chunks`, with the line that follows if a call peaks at `fixed + size * per_row` bytes.
+
+    `details["measured_model"]` is the line through the two neighbouring sizes between which the peak rises the most
+    for each row. Elsewhere a chunk may not be what sets the peak, or may already hold every row.
+    """
+    guess = {"fixed": parse_bytes(fixed, "fixed"), "per_row": parse_bytes(per_row, "per_row")}
+    peaks = {row["size"]: row["peak_bytes"] for row in tuned.rows if row["full"] and row["peak_bytes"]}
+    if not (slopes := {(a, b): (peaks[b] - peaks[a]) / (b - a) for a, b in pairwise(sorted(peaks))}):
         return tuned
-    size = max(peaks)
-    said = f"At size {size:,} the guess gives {format_bytes(fixed + size * per_row)}, and the peak is"
-    summary = f"{tuned.summary} {said} {format_bytes(peaks[size])}."
-    return replace(tuned, summary=summary, details=tuned.details | {"model": {"fixed": fixed, "per_row": per_row}})
+    (small, large), slope = max(slopes.items(), key=lambda item: item[1])
+    measured = {"fixed": peaks[small] - small * slope, "per_row": slope}
+    both = [f"{name} is {format_bytes(measured[name])} (guessed: {format_bytes(guess[name])})" for name in guess]
+    said = " and ".join(both) if measured["fixed"] >= 0 else "the peak rises faster than the size, unlike the model"
+    summary = f"{tuned.summary} Between sizes {small:,} and {large:,}, {said}."
+    return replace(tuned, summary=summary, details=tuned.details | {"model": guess, "measured_model": measured})
 
 
 class AttentionStudy:

@@ -128,14 +128,14 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     peaks = [row["peak_bytes"] for row in weighed]
     if model := details.get("model"):
         predicted = [model["fixed"] + size * model["per_row"] for size in sorted(sizes)]
-        panels["memory"].plot(sorted(sizes), predicted, "--", color=style.INK, label="predicted")
+        panels["memory"].plot(sorted(sizes), predicted, "--", color=style.INK, label="the guess")
         peaks += predicted
     draw_memory_axis(panels["memory"], peaks, details["budget_bytes"])
-    times = [row["seconds"] for row in timed]
-    if tied := details.get("tied"):  # which only a finished search for the fastest size has
-        times.append(details["call_seconds"])
-        panels["time"].plot(pick, times[-1], "*", color=style.GREEN, markersize=13, label="the pick's time", zorder=4)
-    if tied and tied[0] < tied[1]:
+    raced = {row["size"]: row["raced_seconds"] for row in rows if pick and row.get("raced_seconds")}
+    if raced:
+        panels["time"].plot(list(raced), list(raced.values()), "*", color=style.GREEN, ms=11, label="timed again")
+    times = [*(row["seconds"] for row in timed), *raced.values()]
+    if (tied := details.get("tied")) and tied[0] < tied[1]:
         panels["time"].axvspan(tied[0] / 1.2, tied[1] * 1.2, color=style.GREEN, alpha=0.12, lw=0, label="about tied")
     _value_axis(panels["time"], "time of a full call", times)
     if not timed:
@@ -145,7 +145,10 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
 
 
 _BOUNDS = "The grey band runs from the largest size shown to fit to the smallest shown not to."
-_CALLS = "Each point is one call, so its time is rough. Sizes that come close are timed again to settle the pick."
+_CALLS = (
+    "A dot is a size's first call, under the profiler, so its time is rough and often long. If several sizes come "
+    "close, they are timed again in turns, and those times settle the pick. Compare them only with each other."
+)
 
 DRAWINGS = {
     "audit_search": Drawing(_draw_audit, f"Up to {MAX_SEARCHES} searches, those with waste first. {_BOUNDS}", 3.4),
