@@ -58,6 +58,7 @@ def _details(survey: Survey, decision: ChunkDecision, objective: str, seconds: f
         "partial_calls": len(survey.trace) - survey.full_calls,
         "candidates": survey.sizes,
         "predicted_bytes": [survey.forecast.at(size) for size in survey.sizes],
+        "not_run": _ruled_out(survey),
         "row_count": survey.rows,
         "device": str(survey.subject.device),
         "writes_arguments": survey.writes_arguments,
@@ -66,6 +67,13 @@ def _details(survey: Survey, decision: ChunkDecision, objective: str, seconds: f
         "is_vacuous": decision.doubt == VACUOUS,
         "trace": [asdict(probe) for probe in survey.trace],
     }
+
+
+def _ruled_out(survey: Survey) -> dict[str, Any] | None:
+    """The first size beyond the probes that was left out for its predicted peak alone."""
+    reached = max(probe.size for probe in survey.trace)
+    size = next((size for size in survey.sizes if size > reached and not survey.allowed(size)), None)
+    return {"size": size, "predicted_bytes": survey.forecast.at(size)} if size and not survey.bounds.failed else None
 
 
 def _tied(survey: Survey, times: dict[int, float], pick: int) -> list[int]:
@@ -131,6 +139,9 @@ def _summary(choices: Choices, details: dict[str, Any], decision: ChunkDecision,
         text += f". {_cap(choices, details['objective'])}"
     if (tied := details["tied"]) and tied[0] < tied[1]:
         text += f". Sizes {tied[0]:,} to {tied[1]:,} are estimated to be tied"
+    if skipped := details["not_run"]:
+        text += f". Size {skipped['size']:,} was predicted to need {format_bytes(skipped['predicted_bytes'])}"
+        text += ", and was not run"
     text += f". Tuning took {format_seconds(details['tuning_seconds'])}"
     if decision.doubt:
         text += ". Warning: it could not be checked to give the answer of other sizes"

@@ -59,7 +59,7 @@ def checked_call(
     if not takes(fn, argument):
         raise UsageError(f"{not_taken(fn, argument)} The tuner calls it as fn(*args, {argument}=c).")
     if (position := position_in(call, argument)) is not None:
-        raise UsageError(f"args[{position}] is {argument}, which the tuner sets. Give what follows it in kwargs.")
+        raise UsageError(f"args[{position}] is {argument}, which the tuner sets. Remove it, and name any that follow.")
     return call
 
 

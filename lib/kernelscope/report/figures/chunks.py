@@ -111,7 +111,8 @@ def draw_memory_axis(axes: Axes, peaks: Sequence[int], budget: int | None) -> No
 def _draw_tuning(result: Result, figure: FigureBase) -> None:
     panels: Any = figure.subplot_mosaic([["trace", "trace"], ["memory", "time"]])
     details, rows, pick = result.details, result.rows, result.chunk_size
-    sizes = [row["size"] for row in rows]
+    not_run = [details["not_run"]] if pick and details.get("not_run") else []
+    sizes = [row["size"] for row in (*rows, *not_run)]
     _draw_trace(panels["trace"], rows, pick, sizes)
     argument = details.get("argument", DEFAULT_ARGUMENT)
     size_name = "chunk size" if argument == DEFAULT_ARGUMENT else style.label(argument)
@@ -126,6 +127,11 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
         if pick:
             panels[name].axvline(pick, color=style.GREEN, linestyle="--", linewidth=1.2)
     peaks = [row["peak_bytes"] for row in weighed]
+    for row in not_run:
+        peaks.append(row["predicted_bytes"])
+        panels["memory"].plot(
+            row["size"], peaks[-1], "D", color=style.VERMILION, mfc="white", label="predicted, not run"
+        )
     if model := details.get("model"):
         predicted = [model["fixed"] + size * model["per_row"] for size in sorted(sizes)]
         panels["memory"].plot(sorted(sizes), predicted, "--", color=style.INK, label="the guess")
@@ -144,7 +150,7 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     shared_legend(figure, list(panels.values()))
 
 
-_BOUNDS = "The grey band runs from the largest size shown to fit to the smallest shown not to."
+_BOUNDS = "The grey band has the sizes above the largest shown to fit, and below any shown not to."
 _CALLS = (
     "A dot is a size's first call, under the profiler, so its time is rough and often long. If several sizes come "
     "close, they are timed again in turns, and those times settle the pick. Compare them only with each other."
