@@ -113,6 +113,14 @@ def test_both_answers_about_a_view_are_those_of_torch():
         assert f"is_contiguous says {said}. Ops treat it as {treated}." in axes.get_title("left")
 
 
+@pytest.mark.parametrize(("verdict", "lead"), [("slower", "fastest"), ("inconclusive", "seems\nfastest")])
+def test_a_layout_is_called_the_fastest_only_if_every_timing_was_decided(verdict, lead):
+    timed = {"check": "timing", "ratio": 1.5, "low": 1.0, "copied_bytes": 0, "format_lost": False}
+    rows = [timed | {"layout": "contiguous", "verdict": "baseline"}, timed | {"layout": "stepped", "verdict": verdict}]
+    result = ks.Result(investigation="check_layouts", subject="f", summary="", decided=True, machine={}, rows=rows)
+    assert {lead, "reference"} <= {text.get_text() for text in result.plot().axes[0].texts}
+
+
 def test_memory_is_drawn_in_address_order():
     planar, interleaved, *_ = study.views_of_an_image().rows
     assert planar["memory"] == [0] * 8 + [1] * 8 + [2] * 8

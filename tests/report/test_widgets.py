@@ -66,6 +66,29 @@ def test_arguments_that_share_a_batch_are_shortened_together():
     assert "It raises RuntimeError" in explorer.result.summary
 
 
+def test_an_output_with_nan_is_named_however_many_come_before_it():
+    explorer = ks.widgets.empty(lambda x: (x + 1, x + 2, x + 3, x + 4, x.mean()), (randn(3),))
+    assert "output[4] has shape (), and holds NaN" in explorer.result.summary
+    assert explorer.result.summary.endswith("It returns 1 more tensor.")
+
+
+def test_a_control_whose_tensor_is_gone_says_what_to_do():
+    model = nn.Sequential(nn.Linear(4, 4))
+    explorer = ks.widgets.layouts(model, (randn(3, 4),))
+    model[0] = nn.ReLU()
+    with pytest.raises(ks.KernelscopeError, match="Run this cell again"):
+        list(explorer.controls.values())[1].value = "transposed"
+
+
+@pytest.mark.slow
+def test_a_replay_keeps_the_one_size_that_is_known_to_be_right():
+    tuned = ks.tune_chunks(lambda x, chunk_size: torch.cat([p.softmax(0) for p in x.split(chunk_size)]), (randn(256),))
+    explorer = ks.widgets.budget(tuned)
+    assert explorer.result.chunk_size == tuned.chunk_size >= 256
+    explorer.controls["budget"].index = 0
+    assert explorer.result.chunk_size is None
+
+
 def row_sums(x, chunk_size):
     return torch.cat([(part @ x.T).sum(1) for part in x.split(chunk_size)])
 
@@ -120,6 +143,7 @@ def test_an_interrupt_is_one_line_in_ipython():
 def test_sliding_the_budget_tunes_again():
     explorer = ks.widgets.budget(row_sums, (randn(1024, 8),), budget="300KiB", objective="largest")
     assert explorer.result.chunk_size == 64  # a row's product takes 4 KiB
+    assert explorer.result.details["not_run"] == {"size": 128, "predicted_bytes": pytest.approx(2**19, rel=0.05)}
     explorer.controls["budget"].label = "1 MiB"
     assert explorer.result.chunk_size == 128
 

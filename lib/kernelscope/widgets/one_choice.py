@@ -16,11 +16,12 @@ from kernelscope.engine.observation import workable
 from kernelscope.engine.observe import FORWARD, observe
 from kernelscope.engine.placement import Geometry, contiguous
 from kernelscope.engine.variant import Ref
+from kernelscope.errors import UsageError
 from kernelscope.measure.race import THAT_IS_ON_ONE_THREAD, on_one_thread
 from kernelscope.measure.statistics import Ratio
 from kernelscope.profile.changed_call import Change, Changed
 from kernelscope.profile.layouts.layout_costs import RUNS, SECONDS, race_of
-from kernelscope.quantities import format_seconds, join_words
+from kernelscope.quantities import format_seconds, join_words, plural
 from kernelscope.results.finding import Untested
 from kernelscope.results.ledger import Fault, When
 from kernelscope.results.result import Result
@@ -58,6 +59,8 @@ class OneChoice(LayoutsCheck):
     def __init__(self, examination: Examination, chosen: Mapping[str, str]) -> None:
         super().__init__(examination)
         self.chosen, shapes = chosen, {path: tuple(each.values.shape) for path, each in self.subject.operands.items()}
+        if any(path not in shapes or name not in layouts_for(shapes[path]) for path, name in chosen.items()):
+            raise UsageError("The call's tensors have changed since these controls were made. Run this cell again.")
         self.geometries = {path: layouts_for(shapes[path])[name] for path, name in chosen.items()}
         laid = dict(variants.as_given(self.subject).geometries)
         laid |= {Ref("tensor", path): geometry for path, geometry in self.geometries.items()}
@@ -104,8 +107,10 @@ def _outputs(subject: Subject, variant: Resized) -> str:
     outputs = {ref.path: workable(value) for ref, value in seen.values.items() if ref.kind == "output"}
     said = [
         f"{path} has shape {tuple(value.shape)}{'' if value.isfinite().all() else ', and holds NaN or infinity'}."
-        for path, value in list(outputs.items())[:MAX_OUTPUTS_NAMED]
+        for path, value in sorted(outputs.items(), key=lambda output: bool(output[1].isfinite().all()))
     ]
+    if more := said[MAX_OUTPUTS_NAMED:]:
+        said[MAX_OUTPUTS_NAMED:] = [f"It returns {plural(len(more), 'more tensor')}."]
     return " ".join(said) or "It runs, and returns no tensor."
 
 

@@ -132,7 +132,7 @@ def _replayed(tuned: Result, budget: int) -> Result:
     fastest = tuned.chunk_size if tuned.chunk_size in times else min(best, key=best.__getitem__, default=None)
     pick = max(times, default=None) if tuned.details["objective"] == "largest" else fastest
     if any(finding.severity == "error" for finding in tuned.findings):
-        pick = None
+        pick = tuned.chunk_size if tuned.chunk_size in times else None  # no other is known to be right
     fitting = join_words([f"{size:,}" for size in sorted(times)]) or "none"
     summary = f"Of the sizes that ran in full, these fit in {format_bytes(budget)}: {fitting}."
     summary += f" The pick among them is {pick:,}." if pick else " There is no pick."

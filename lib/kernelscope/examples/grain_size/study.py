@@ -83,7 +83,7 @@ def predict_threads(scan: Result, fork: float) -> Result:
         wider = [math.ceil(large * 2.0**power) for power in range(-2, doublings + 1)]
         summary = f"{scan.summary} The sizes end at {large:,}, short of the prediction: set sizes to larger ones."
         scan = replace(scan, summary=summary, details=scan.details | {"wider_sizes": wider})
-    return _with_model(scan, costs, "The guessed")
+    return _with_model(scan, costs, "An assumed")
 
 
 def _fits(batch: int, shape: Shape) -> bool:

@@ -1,5 +1,8 @@
 """The matrix of layouts and what came of each."""
 
+from collections.abc import Sequence
+
+from kernelscope.checks.layouts.catalogue import CONTIGUOUS
 from kernelscope.profile.layouts.layout_costs import SLOW
 from kernelscope.quantities import format_bytes, format_speed
 from kernelscope.report.figures import style
@@ -30,9 +33,10 @@ def _value_cells(rows: list[style.Row]) -> dict[str, Cell]:
     }
 
 
-def _timing_cells(row: style.Row, least_copied: int) -> dict[str, Cell]:
-    extra = row["copied_bytes"] - least_copied
-    times: dict[str, Cell] = {"baseline": ("fastest", FINE), "same": ("tied", FINE), "inconclusive": ("unclear", None)}
+def _timing_cells(row: style.Row, timed: Sequence[style.Row]) -> dict[str, Cell]:
+    extra = row["copied_bytes"] - min(other["copied_bytes"] for other in timed)
+    lead = "seems\nfastest" if any(other["verdict"] == "inconclusive" for other in timed) else "fastest"
+    times: dict[str, Cell] = {"baseline": (lead, FINE), "same": ("tied", FINE), "inconclusive": ("unclear", None)}
     speed = format_speed(row["ratio"]).replace(" ", "\n"), COSTLY if row["low"] > SLOW else FINE
     return {
         "time": times.get(row["verdict"], speed),
@@ -47,8 +51,10 @@ def _matrix(result: Result) -> Matrix:
     for layout in dict.fromkeys(row["layout"] for row in result.rows):
         rows: list[style.Row] = [row for row in result.rows if row["layout"] == layout and row["check"] == "values"]
         cells[layout] = _value_cells(rows)
+        if layout == CONTIGUOUS and not rows:  # it was timed, and the others' answers were held against it
+            cells[layout] |= {"runs": ("ok", FINE), "outputs": ("reference", BLANK)}
     for row in timed:
-        cells[row["layout"]] |= _timing_cells(row, min(other["copied_bytes"] for other in timed))
+        cells[row["layout"]] |= _timing_cells(row, timed)
     columns = list(dict.fromkeys(column for line in cells.values() for column in line))
     return {
         style.tick_label(layout): {column: line.get(column, ("–", BLANK)) for column in columns}
