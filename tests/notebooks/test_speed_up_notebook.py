@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -98,7 +99,9 @@ def test_the_built_in_model_is_searched_and_its_plan_applied_and_exported(monkey
     assert "bfloat16" not in parts["speed_up"].details["not_tried"]
     # Whether anything gains is the machine's to say.
     has_plan = bool(parts["speed_up"].code)
-    assert ("compare" in parts, "The plan ran in" in page, "Files: export.json" in page) == (has_plan,) * 3
+    assert ("compare" in parts, bool(re.search(r"The plan ran in \d", page)), "Files: export.json" in page) == (
+        has_plan,
+    ) * 3
 
 
 @pytest.mark.slow

@@ -39,6 +39,14 @@ def test_the_top_of_a_page_has_the_errors_and_then_the_passes_under_the_names_th
     assert [card.select_one(".subject").text.split()[-1] for *_, card in top] == ["before", "again", "after"]
 
 
+def test_each_finding_of_a_check_links_to_the_card_of_the_check_that_made_it():
+    result = ks.check(lambda x: x.view(-1) / x.amax(0).sum(), (torch.rand(3, 4),), only="layouts,empty")
+    ks.write_report(result, "page.html")
+    page = visible("page.html")
+    cards = [page.select_one(each.a["href"]) for each in page.select(".verdict .finding")]
+    assert [card.select_one(".topic").text for card in cards] == ["Memory layouts", "Empty inputs"]
+
+
 def test_a_page_stands_alone_and_opens_with_its_verdict():
     ks.write_report([hostile_result(), fake_comparison(a=1e-4, b=3e-4)], "a {b} é/page.html", title=HOSTILE)
     page = Path("a {b} é/page.html").read_text()

@@ -74,7 +74,7 @@ def _announce(run: "NotebookRun") -> None:
     if run.failure:
         click.echo(f"{run.name} did not finish. {run.failure}", err=True)
         return
-    untested = f" {len(run.result.untested)} left untested." if run.result.untested else ""
+    untested = f" {len(gaps)} not checked." if (gaps := run.result._gaps()) else ""
     click.echo(f"{run.name}: {run.result.summary}{untested}")
     for finding in run.result.findings:
         click.echo(f"  {finding}")

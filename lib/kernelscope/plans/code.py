@@ -5,6 +5,7 @@ import inspect
 import keyword
 import pprint
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
@@ -104,28 +105,35 @@ def _statement(layer: list[Step], inner: str, function: str, passed: list[str]) 
     return "\n".join([f"{RESULT} = {STEPS}.on_clones(", *(textwrap.indent(row, "    ") for row in rows), ")"])
 
 
-def function_name(call: Call) -> str:
-    """What the user's code most likely calls it."""
-    if isinstance(call.fn, nn.Module):
-        return "model"
-    name = name_of(call.fn)
-    if isinstance(getattr(call.fn, "__self__", None), nn.Module):
-        return f"model.{name}"
-    return name if inspect.isfunction(call.fn) and name.isidentifier() and not keyword.iskeyword(name) else "fn"
+def _variable_of(model: nn.Module) -> str:
+    """In a script or a notebook, where `model` may well be another one."""
+    names = [name for name, value in vars(sys.modules["__main__"]).items() if value is model and name[0] != "_"]
+    return "model" if "model" in names else next(iter(sorted(names, key="fn".__eq__)), "model")
 
 
-def _without_self(step: Step, owner: str) -> Step:
-    """A callable object, or the owner of a method, has that name only in its own code."""
+def _renamed(step: Step, old: str, new: str) -> Step:
     named = {key: value.name for key, value in step.settings.items() if isinstance(value, Named)}
-    renamed = {key: Named(re.sub(r"^self\b", owner, name)) for key, name in named.items()}
+    renamed = {key: Named(re.sub(rf"^{old}\b", new, name)) for key, name in named.items()}
     return Step(KINDS[step.kind], **step.settings | renamed)
+
+
+def _in_the_users_names(plan: Sequence[Step], call: Call) -> tuple[str, Sequence[Step]]:
+    """What their code most likely calls the function, and the steps with that name."""
+    name, owner = name_of(call.fn), getattr(call.fn, "__self__", call.fn)
+    if isinstance(owner, nn.Module):
+        model = _variable_of(owner)
+        return model if owner is call.fn else f"{model}.{name}", [_renamed(step, "model", model) for step in plan]
+    if isinstance(call.fn, FunctionType | partial):
+        return name if inspect.isfunction(call.fn) and name.isidentifier() and not keyword.iskeyword(
+            name
+        ) else "fn", plan
+    # A callable object, or the owner of a method, is `self` only in its own code.
+    return "fn", [_renamed(step, "self", "fn.__self__" if inspect.ismethod(call.fn) else "fn") for step in plan]
 
 
 def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str]) -> str:
     """The `notes` come first."""
-    function = function_name(call)
-    if function == "fn" and not isinstance(call.fn, FunctionType | partial):
-        plan = [_without_self(step, "fn.__self__" if inspect.ismethod(call.fn) else "fn") for step in plan]
+    function, plan = _in_the_users_names(plan, call)
     layers = in_layers(plan)
     used = [value.name for step in plan for value in step.settings.values() if isinstance(value, Named)]
     arguments = dict(zip(call.argument_names(), call.args, strict=True)) | call.kwargs
@@ -137,4 +145,5 @@ def code_of(plan: Sequence[Step], call: Call, notes: Sequence[str]) -> str:
     first = [f"# {row}" for comment in comments for row in textwrap.wrap(comment, WIDTH)]
     kinds = [*(step.kind for step in plan), *("on_clones" for step in plan if step.is_edit)]
     last = [_statement(layer, RESULT if index else function, function, passed) for index, layer in enumerate(layers)]
-    return "\n".join([*first, _steps_in_a_function(kinds), *last, ""])
+    reminder = f"# Here {function} must be the one that was examined."
+    return "\n".join([*first, _steps_in_a_function(kinds), reminder, *last, ""])

@@ -77,7 +77,12 @@ def _home(result: Result, finding: Finding) -> Result | None:
 
 
 def _card_of(result: Result, finding: Finding) -> str:
-    return f"#{anchor(part)}" if (part := _home(result, finding)) else ""
+    """The innermost that is shown."""
+    part = _home(result, finding)
+    if not part:
+        return ""
+    inner = _home(part, finding)
+    return _card_of(part, finding) if inner and (inner.decided or inner.rows) else f"#{anchor(part)}"
 
 
 def _subject_of(result: Result, finding: Finding) -> str:
@@ -112,7 +117,7 @@ def _answers(result: Result) -> list[tuple[Result, Result]]:
 def _heading(result: Result) -> str:
     counts = tally(result.findings, decided=result.decided)
     if {leaf.investigation for leaf in result._leaves()} == {"diff"}:
-        return f"New in run B: {counts.lower()}"
+        return f"New in run B: {counts}" if result.findings else result._leaves()[0].summary.partition(". ")[0]
     has_a_plan = result.ok and any(answer.details.get("code") for _, answer in _answers(result))
     return f"A plan, and {counts.lower()}" if has_a_plan else counts
 

@@ -59,6 +59,16 @@ def _tensors(result: Result) -> Iterator[str]:
         yield f"    {format_bytes(sum(row['bytes'] for row in rest)):>9}  {len(rest):,} more, in result.table"
 
 
+def _differences(result: Result) -> Iterator[str]:
+    for row in result.rows:
+        if row["status"] != "unchanged" or row["what"] == "finding":
+            what = f"{row['severity']} [{row['kind']}] {row['summary']}" if row["what"] == "finding" else row["name"]
+            yield f"  {row['status']}: {what} ({row['how']})" if row["how"] else f"  {row['status']}: {what}"
+    for name, (before, after) in result.details["machines"].items():
+        yield f"  {name} differs: {before} in A, {after} in B"
+    yield result.details["caution"]
+
+
 def lines(result: Result) -> Iterator[str]:
     if result.investigation in ("speed_up", "try_changes"):
         yield from _changes(result)
@@ -67,3 +77,5 @@ def lines(result: Result) -> Iterator[str]:
             yield from (textwrap.indent(line, "  ") for line in _changes(part))
     elif result.investigation == "trace_memory":
         yield from _tensors(result)
+    elif result.investigation == "diff":
+        yield from _differences(result)
