@@ -1,5 +1,7 @@
-"""What the first release gave, and every later one must: its keys, columns and exit statuses."""
+"""What a release gave, and every later one must: its keys, columns, steps and exit statuses."""
 
+import inspect
+import json
 import shutil
 import tomllib
 from functools import cache
@@ -9,6 +11,7 @@ import pytest
 
 import kernelscope as ks
 import released_calls
+from kernelscope.plans.plan import KINDS
 from support import kernelscope
 
 HERE = Path(__file__).parent
@@ -108,3 +111,10 @@ def test_an_accept_file_that_the_last_release_wrote_accepts_each_of_its_faults(t
         command = "check", entry["target"], "--only", entry["cause"].partition(":")[0]
         statuses = [kernelscope(*command, *more).exit_code for more in ((), ("--accept", "accepted.toml"))]
         assert statuses == [1, 0], entry
+
+
+def test_every_step_that_a_saved_plan_may_name_keeps_its_name_and_its_arguments():
+    for kind, released in json.loads((HERE.parent / "plans/saved/steps.json").read_text()).items():
+        today = inspect.signature(KINDS[kind]).parameters
+        assert set(released) <= set(today)
+        assert all(each.default is not each.empty for name, each in today.items() if name not in released)

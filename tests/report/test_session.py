@@ -41,9 +41,8 @@ def test_a_training_step_without_arguments_is_not_run_to_see_whether_it_is_a_cas
         (loss := weight.sum()).backward()
         return loss
 
-    assert ks.Session("training", {"target": step}).call_or(flat, (randn(2),)) == (step, (), {})
-    with pytest.raises(ks.KernelscopeError, match="training step"):
-        ks.investigate(step)
+    with pytest.raises(ks.KernelscopeError, match="takes no arguments"):
+        ks.Session("training", {"target": step}).call_or(flat, (randn(2),))
     assert weight.grad is None
 
 

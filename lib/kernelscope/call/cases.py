@@ -1,11 +1,9 @@
 """A case: the user's function that returns a callable and its example arguments, perhaps for a given size."""
 
-import dis
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -106,13 +104,6 @@ class Case:
         return Alternative(name, Call.__call__, lambda: (unused.map_tensors(copy),), rewarm=True), unused
 
 
-def _trains(function: Callable[..., Any]) -> bool:
-    """Whether it calls `backward` and returns no tuple. To run it as a case would change the user's weights."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    operations = (each.opname for each in dis.get_instructions(code)) if code else ()
-    return bool(code and "backward" in code.co_names) and ("BUILD_TUPLE", "RETURN_VALUE") not in pairwise(operations)
-
-
 def as_case(case: Case | Callable[..., Any] | str) -> Case:
     """A case from the user's function, or from a target that names one."""
     if isinstance(case, Case):
@@ -128,8 +119,6 @@ def as_case(case: Case | Callable[..., Any] | str) -> Case:
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if required:
         raise UsageError(f"{name} is not a case: its parameter {required[0]!r} has no default. {EXAMPLE}")
-    if _trains(function):
-        raise UsageError(f"{name} is a training step, and not a case. A case for it is `lambda: ({name}, ())`.")
     if not parameters or type(parameters[0].default) is not int:
         return Case(name, function, None, None)
     first = parameters[0]

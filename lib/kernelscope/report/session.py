@@ -12,7 +12,8 @@ from typing import Any, cast
 from IPython.display import display
 from torch import Tensor
 
-from kernelscope.call.call import Call, as_call, name_of, signature
+from kernelscope.api.check import case_of
+from kernelscope.call.call import Call, as_call, name_of
 from kernelscope.call.cases import Case, Pair, as_case
 from kernelscope.call.targets import split_target
 from kernelscope.errors import KernelscopeError, UsageError, shorten, unknown_name
@@ -155,7 +156,7 @@ class Session:
         place = split_target(target)[0] if isinstance(target, str) else None
         version = target, place.read_bytes() if isinstance(place, Path) else None
         if not self._case_of or self._case_of[0] != version:
-            case = as_case(target)
+            case = case_of(target, None, "ks.check", self.max_seconds or 0)
             case.check(pair=self._pair)
             planned_sizes(case, self.parameters.sizes if "sizes" in self._names else None)
             self._check_grain(case)
@@ -220,8 +221,7 @@ class Session:
             own = as_call(fn, args, kwargs)
         call = own
         if function := self._plain_function():
-            known = signature(function)
-            call = Call(function, (), {}) if known and not known.parameters else Call(function, own.args, own.kwargs)
+            call = Call(function, own.args, own.kwargs)
         elif self.case:
             with preserved_state():
                 call = self.case.build()
