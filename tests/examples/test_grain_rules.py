@@ -52,13 +52,13 @@ def test_the_map_splits_where_the_batch_exceeds_the_grain(monkeypatch):
     assert set(table[table["verdict"] == "slower"]["grain"]) == {1, 4, 16}
 
 
-@pytest.mark.parametrize(("fork", "reaches"), [(1e-6, None), (5e-5, 2048)])
-def test_a_prediction_beyond_the_sweep_comes_with_sizes_that_test_it(fork, reaches):
+@pytest.mark.parametrize(("fork", "wider"), [(1e-6, None), (5e-5, [8, 64, 128, 256, 512, 1024, 2048])])
+def test_a_prediction_beyond_the_sweep_comes_with_sizes_that_test_it(fork, wider):
     rows = [{"size": size, "serial_seconds": 1e-5 + 2e-7 * size} for size in (8, 64)]  # 50 µs pay from 500 rows
     details = {"threads": [1, 2], "size_name": "rows"}
     scan = ks.Result(investigation="scan_threads", subject="f", summary="", decided=True, machine={}, details=details)
     predicted = ks.examples.predict_threads(replace(scan, rows=rows), fork)
-    assert max(predicted.details.get("wider_sizes", []), default=None) == reaches
+    assert predicted.details.get("wider_sizes") == wider
 
 
 def test_an_enormous_batch_is_refused():

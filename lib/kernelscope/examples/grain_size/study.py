@@ -70,7 +70,7 @@ def predict_threads(scan: Result, fork: float) -> Result:
     """A result of `scan_threads`, with the curve that follows if waking the threads takes `fork` seconds.
 
     The cost of an item comes from the times on one thread. If those do not grow with the size, nothing is added.
-    If the prediction lies beyond the sizes that were timed, `details["wider_sizes"]` has sizes that test it.
+    If the prediction lies beyond the sizes that were timed, `details["wider_sizes"]` has those and larger ones.
     """
     serial = {row["size"]: row["serial_seconds"] for row in scan.rows if row["size"]}
     small, large = min(serial, default=0), max(serial, default=0)
@@ -78,9 +78,9 @@ def predict_threads(scan: Result, fork: float) -> Result:
         return scan
     call = max(0, serial[small] - item * small)
     costs = Costs(call, parse_seconds(fork, "fork"), item, max(scan.details["threads"]))
-    if costs.crossover > large:
+    if costs.crossover > large and not any(finding.severity == "error" for finding in scan.findings):
         doublings = min(math.ceil(math.log2(PAST_THE_CROSSOVER * costs.crossover / large)), MAX_DOUBLINGS)
-        wider = [math.ceil(large * 2.0**power) for power in range(-2, doublings + 1)]
+        wider = [*serial, *(large * 2**power for power in range(1, doublings + 1))]
         summary = f"{scan.summary} The sizes end at {large:,}, short of the prediction: set sizes to larger ones."
         scan = replace(scan, summary=summary, details=scan.details | {"wider_sizes": wider})
     return _with_model(scan, costs, "An assumed")

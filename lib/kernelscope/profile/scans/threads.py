@@ -225,7 +225,7 @@ class _Scan:
             )
         if paying := self._with_effect("pays"):
             return f"Threads pay at {self.sweep.describe({r.size for r in paying})}."
-        beyond = " Give larger sizes to look further." if name else ""
+        beyond = " Give larger sizes to look further." if name and decided[-1] == self.sweep.planned[-1] else ""
         return f"Threads were not seen to pay at {self.sweep.describe(decided)}.{beyond}"
 
     def _finding(self, kind: str, shown: ThreadReading, all_readings: Sequence[ThreadReading], **text: Any) -> Finding:
