@@ -62,12 +62,12 @@ def test_unrelated_runs_and_a_run_that_decided_nothing_exit_with_3(runs):
 
 
 @pytest.mark.slow
-def test_a_new_fault_is_told_from_a_mended_one_of_the_same_kind():
+def test_a_new_fault_is_told_from_an_earlier_one_of_the_same_kind():
     a, b = (
         ks.check(fn, (randn(3, 4),), name="f", only=BASIC)
         for fn in (lambda x: x.view(-1), lambda x: x.view(torch.uint8))
     )
-    assert sorted(statuses(ks.diff(a, b))) == ["gone", "new"]
+    assert sorted(statuses(ks.diff(a, b))) == ["new", "not retested"]  # the new exception may hide the old one
     models = [nn.Sequential(*layers) for layers in ((Careless(), nn.Tanh()), (nn.Tanh(), Careless()))]
     a, b = (ks.check(model, (randn(3, 4),), only=BASIC) for model in models)
     assert a.findings[0].key == b.findings[0].key
@@ -80,6 +80,127 @@ def test_a_new_fault_is_told_from_a_mended_one_of_the_same_kind():
 class Careless(nn.Module):
     def forward(self, x):
         return scrambles(x)
+
+
+def outcome(a, b):
+    """Of the findings that only run A has."""
+    return {row["status"] for row in ks.diff(a, b).rows} - {"new", "unchanged"}
+
+
+def normalize(x):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+@pytest.mark.slow
+def test_a_fault_is_gone_only_on_inputs_of_the_same_shape_and_scale():
+    a = ks.check_precision(normalize, (400 * randn(4, 8),), name="f")
+    for x in (randn(4, 8), torch.full((1, 1), 100.0)):
+        result = ks.diff(a, ks.check_precision(normalize, (x,), name="f"))
+        assert (statuses(result), result.exit_status) == (["not retested"], 3)
+        assert result.rows[0]["how"] == "run B had other inputs"
+    mended = ks.check_precision(lambda y: normalize(y.float()).to(y.dtype), (400 * randn(4, 8),), name="f")
+    assert outcome(a, mended) == {"gone"}
+
+
+def recorded_without(result, *names):
+    return replace(result, details={name: value for name, value in result.details.items() if name not in names})
+
+
+def test_results_of_earlier_releases_are_compared_by_what_they_record(runs):
+    renamed, larger = (ks.check_layouts(lambda y: y + 1, (randn(n, 4),), timing=False, name="flat") for n in (3, 5))
+    older = recorded_without(runs["faulty"], "arguments")
+    assert (outcome(older, renamed), outcome(older, larger)) == ({"gone"}, {"not retested"})
+    released = ks.load(Path(__file__).parents[1] / "released/runs/layouts_raises.json")
+    assert outcome(released, replace(renamed, subject=released.subject)) == {"gone"}
+
+
+@pytest.mark.slow
+def test_another_tensor_in_that_layout_is_no_retest():
+    a, b = (
+        ks.check_layouts(lambda x, y: x.sum() + y.view(-1).sum(), (randn(4, 8), y), timing=False)
+        for y in (randn(4, 8), torch.tensor(1.0))
+    )
+    assert outcome(a, b) == outcome(recorded_without(a, "arguments", "inputs"), b) == {"not retested"}
+
+
+@pytest.mark.slow
+def test_a_wrong_value_is_not_gone_behind_an_exception():
+    def asserts(x):
+        assert x.is_contiguous()
+        return scrambles(x)
+
+    a, b = (ks.check_layouts(fn, (randn(3, 4),), timing=False, name="f") for fn in (scrambles, asserts))
+    assert outcome(a, b) == {"not retested"}
+
+
+class Overflows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2e6 / 1e6
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_is_gone_only_if_that_gradient_was_compared():
+    x, weight = randn(4, 8), nn.Parameter(randn(8))
+
+    def check(fn):
+        return ks.check_precision(fn, (x,), name="f")
+
+    a = check(lambda x: Overflows.apply(x) + weight)
+    assert outcome(a, check(lambda x: (Overflows.apply(x) + weight).detach())) == {"not retested"}
+    assert outcome(a, check(lambda x: x * 2 + weight)) == {"gone"}
+    a = check(lambda x: x + Overflows.apply(weight))
+    frozen = weight.detach()
+    assert outcome(a, check(lambda x: x + Overflows.apply(frozen))) == {"not retested"}
+
+
+def test_one_of_two_results_of_one_name_does_not_retest_the_other(runs):
+    both = [runs["mended"], runs["faulty"]]
+    assert outcome(both, [runs["mended"]]) == {"not retested"}
+    assert outcome(both, [runs["mended"], replace(runs["mended"], rows=[])]) == {"not retested"}
+    assert outcome(both, [runs["mended"], runs["mended"]]) == {"gone"}
+
+
+class Flat(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.weight, self.how = nn.Parameter(randn(3, 4)), how
+
+    def forward(self, x):
+        return x + getattr(self.weight, self.how)(-1).sum()
+
+
+@pytest.mark.slow
+def test_a_fix_that_adds_a_layer_is_gone():
+    models = nn.Sequential(Flat("view")), nn.Sequential(nn.Linear(4, 4), Flat("reshape"))
+    assert outcome(*(ks.check_layouts(model, (randn(3, 4),), timing=False) for model in models)) == {"gone"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", [lambda x: 2 * x.clamp(max=20), lambda x: x * (2 + (x.shape[1] > 32))])
+def test_a_rewrite_is_mended_only_if_it_was_held_to_the_same_terms(faulty):
+    def same(candidate, **options):
+        with torch.no_grad():
+            return ks.same(lambda x: x + x, candidate, (randn(4, 8),), name="f", **options)
+
+    a = same(faulty)
+    assert outcome(a, same(faulty, vary=False)) == outcome(a, same(faulty, tolerance=0.99)) == {"not retested"}
+    assert outcome(a, same(lambda x: 2 * x)) == {"gone"}
+
+
+@pytest.mark.slow
+def test_a_fix_is_gone_although_the_fault_chose_its_own_variant():
+    functions = lambda h: h.flip(1).cumsum(1).flip(1), lambda h: h.cumsum(1)
+    assert outcome(*(ks.check_sequence(fn, (randn(3, 12, 4),), causal=True) for fn in functions)) == {"gone"}
+
+
+def test_a_new_warning_of_a_check_counts_although_the_inputs_differ(runs):
+    warned = ks.check(lambda x: x.view(-1), (randn(5, 4),), skip="empty,batch,precision,repeat", name="flat")
+    assert [finding.severity for finding in ks.diff(runs["mended"], warned).findings] == ["warning"]
 
 
 def test_advice_that_the_first_run_never_tested_fails_nothing(runs):

@@ -25,7 +25,7 @@ from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Group, Search, Tried, is_like
 from kernelscope.engine.trail import WATCHED_RUNS, Place
 from kernelscope.engine.variant import Ref, V, Variant
-from kernelscope.engine.verdict import FAULTS, OF_VALUES, Verdict
+from kernelscope.engine.verdict import CONCLUSIVE, FAULTS, OF_VALUES, Verdict
 from kernelscope.results import ledger
 from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Entry, Fault, Ledger, Reason, When
@@ -86,9 +86,11 @@ class Checking(Generic[V]):
 
     @staticmethod
     def retests(result: Result, finding: Finding) -> bool:
-        """Whether this result would have shown the finding, had its cause still been there."""
-        judged = [row for row in result.rows if row.get("status") not in (None, "untested", "skipped")]
-        return any(row.get("variant") == finding.data.get("variant", row.get("variant")) for row in judged)
+        """Whether this result would have shown the finding, had its cause still been there, given the same inputs."""
+        judged = {row.get("variant") for row in result.rows if row.get("status") in CONCLUSIVE}
+        if "variant" in finding.data:
+            return not judged.isdisjoint([finding.data["variant"], finding.data.get("first_variant", "")])
+        return result.decided and bool(judged)
 
     def explore(self) -> None:
         raise NotImplementedError

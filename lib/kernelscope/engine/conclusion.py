@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
+from kernelscope.call.tensors import dtype_name, is_inexact
+from kernelscope.engine.compare import magnitude
 from kernelscope.engine.examination import Examination
 from kernelscope.quantities import format_seconds
 from kernelscope.results import ledger
@@ -29,6 +33,12 @@ def with_advice(untested: Sequence[Untested], allowance: Allowance) -> tuple[lis
     return [replace(item, reason=reason) if item.seconds else item for item in untested], enough
 
 
+def _outline(values: Tensor) -> dict[str, Any]:
+    """What a diff goes by to tell whether two runs had the same input."""
+    scale = float(f"{magnitude(values):.2g}") if is_inexact(values) else 0
+    return {"shape": list(values.shape), "dtype": dtype_name(values.dtype), "scale": scale}
+
+
 def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledger, **fields: Any) -> Result:
     found, judged = book.findings(), ledger.agreed(book.entries)
     untested, enough = with_advice(book.untested(), examination.runner.allowance)
@@ -44,6 +54,7 @@ def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledg
         else "It does not apply."
     )
     details = {"verdict": word, "judged": judged, "enough_seconds": enough, "topic": check.title}
+    details["arguments"] = [_outline(each.values) for each in examination.subject.arguments]
     fields["details"] = details | fields.get("details", {})
     return examination.result(
         f"check_{check.name}",

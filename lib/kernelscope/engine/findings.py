@@ -116,6 +116,7 @@ def fault_of(
         advice=advice,
         data={
             "variant": tried.variant.name,
+            "first_variant": group.showing[0].variant.name,  # a run without the fault has no narrowed one
             "where": first and first.ref.name(examination.subject),
             "difference": first and first.share,
             "backward": bool(place and place.backward) or tried.verdict.backward,

@@ -31,6 +31,9 @@ ENDINGS: tuple[Status, ...] = ("raises", "crash", "hang")
 NOT_JUDGED: tuple[Status, ...] = ("untested", "skipped", "fixed")
 FAULTS: tuple[Status, ...] = (*OF_VALUES, *ENDINGS, "overrun")
 
+# These show that an earlier fault is gone. An exception may hide one, but refusing the input is a way to mend it.
+CONCLUSIVE: tuple[Status, ...] = ("ok", *OF_VALUES, "undefined", "refuses", "fixed")
+
 
 @dataclass(frozen=True)
 class Difference:

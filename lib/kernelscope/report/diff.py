@@ -1,12 +1,15 @@
 """Findings that are new, gone or changed between two saved runs, and what differs between their machines."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelscope.checks.registry import CHECKS
+from kernelscope.engine.checking import Checking
+from kernelscope.engine.verdict import OF_VALUES
 from kernelscope.measure import machine
 from kernelscope.measure.statistics import Ratio
 from kernelscope.profile.layouts.layout_costs import SLOW
@@ -16,6 +19,7 @@ from kernelscope.results.finding import SEVERITIES, Finding, Untested
 from kernelscope.results.result import Result
 
 UNPAIRED = "Times from separate runs are not paired, so only the ratios measured within each run are compared."
+SAME_INPUTS = "Inputs count as the same if their shapes, dtypes and rough scale agree, as far as both runs record them."
 NEW, GONE, CHANGED, SAME, UNKNOWN = "new", "gone", "changed", "unchanged", "not retested"
 ORDER = (NEW, CHANGED, GONE, UNKNOWN, SAME)
 
@@ -76,15 +80,57 @@ def _retests_cost(part: Result, finding: Finding) -> bool:
     return bool(alike) and not any(map(shows[finding.kind], alike))
 
 
+def _retests_rewrite(part: Result, finding: Finding) -> bool:
+    """The notes have no variant. They come from inputs that `vary=False` leaves out."""
+    was_varied = any(row.get("family") != "example" for row in part.rows)
+    return Checking.retests(part, finding) and ("variant" in finding.data or was_varied)
+
+
 def _retests(part: Result, finding: Finding) -> bool:
     """Whether this result would have shown the finding, had its cause been there."""
     for check in CHECKS.values():
         if part.investigation == f"check_{check.name}":
             is_cost = finding.kind in ("slow_layout", "hidden_copy", "format_lost")
             return _retests_cost(part, finding) if is_cost else check.retests(part, finding)
-    rules = {"scan_threads": _retests_threads, "trace_model": _retests_trace}
+    rules = {"scan_threads": _retests_threads, "trace_model": _retests_trace, "same": _retests_rewrite}
     rules |= dict.fromkeys(("try_changes", "speed_up"), _retests_change)
     return rules.get(part.investigation, _covers_the_sizes)(part, finding)
+
+
+def _is_alike(one: Row, other: Row) -> bool:
+    """Two arguments. New draws of the same random input must pass, and the fewer they are, the more they vary."""
+    least, most = sorted((one["scale"], other["scale"]))
+    factor = 2 + 24 / (math.prod(one["shape"]) or 1)
+    return (one["shape"], one["dtype"]) == (other["shape"], other["dtype"]) and most <= factor * least
+
+
+def _has_the_inputs(part: Result, home: Result) -> bool:
+    """Only checks record their arguments' scale. The first release recorded nothing of them."""
+    ours, theirs = (each.details.get("arguments") for each in (part, home))
+    if ours is not None and theirs is not None:
+        return len(ours) == len(theirs) and all(map(_is_alike, ours, theirs))
+    without_names = r"\([\d, ]*\) \w+|\d+ more|\d+ step"
+    ours, theirs = (re.findall(without_names, each.details.get("inputs", "")) for each in (part, home))
+    return ours == theirs or not all("inputs" in each.details for each in (part, home))
+
+
+def _compares_the_values(part: Result, home: Result, finding: Finding) -> bool:
+    """An edit may rename a gradient, so any will do but those that were right in the finding's own run."""
+    is_gradient = bool(finding.data.get("backward")) or str(finding.data.get("where")).endswith(".grad")
+    before, after = (
+        {
+            each.what: each.state
+            for each in result.ledger
+            if each.is_value and each.what.endswith(".grad") == is_gradient
+        }
+        for result in (home, part)
+    )
+    if not (before and part.ledger and (is_gradient or finding.kind in OF_VALUES)):
+        return True
+    compared = [name for name, state in after.items() if state != "not judged"]
+    if is_gradient and "differed" in before.values():
+        return any(before.get(name) != "agreed" for name in compared)
+    return bool(compared)
 
 
 def _leaves(results: Sequence[Result]) -> Iterator[Result]:
@@ -171,8 +217,22 @@ class _Run:
     def match(self, other: _Found) -> _Found | None:
         return next((found for found in self.found if found.matches(other)), None)
 
-    def retests(self, found: _Found) -> bool:
-        return any(_retests(part, found.finding) for part in self.like(found.home))
+    def why_not_retested(self, found: _Found, its_run: "_Run") -> str:
+        """Words that follow this run's name, or none if it would have shown the finding."""
+        home, finding = found.home, found.finding
+        parts, peers = ([each for each in run.like(home) if _has_the_inputs(each, home)] for run in (self, its_run))
+        if not parts:
+            return "had other inputs" if self.like(home) else "did not make that test"
+        if len(parts) < len(peers):
+            return f"has fewer results named {home.subject}, and may lack this one. Give each a name of its own"
+        for term in ("reference", "tolerance"):
+            if len({each.details[term] for each in (home, *parts) if term in each.details}) > 1:
+                return f"had another {term}"
+        if not all(_retests(part, finding) for part in parts):
+            return "did not make that test, or did not complete it"
+        if not all(_compares_the_values(part, home, finding) for part in parts):
+            return "did not compare those values or gradients"
+        return ""
 
     def fact(self, name: str) -> str:
         values = dict.fromkeys(str(part.machine[name] or "none") for part in self.parts if name in part.machine)
@@ -200,21 +260,23 @@ class _Diff:
             self._add_row(found, CHANGED if how else SAME, how)
             if found.is_worse_than(earlier):
                 self.findings.append(finding)
-        elif self.a.retests(found):
+        elif why_not := self.a.why_not_retested(found, self.b):
+            self._add_row(found, NEW, f"run A {why_not}")
+            # Advice that A never tested may well have held for it too. An error, or a check that has worsened, counts.
+            has_worsened = "when" in finding.data and any(part.decided for part in self.a.like(found.home))
+            counts = finding.severity == "error" or has_worsened
+            self.findings.append(finding if counts else replace(finding, severity="note"))
+        else:
             self._add_row(found, NEW)
             self.findings.append(finding)
-        else:
-            self._add_row(found, NEW, "run A did not test it")
-            # Advice that A never tested may well have held for it too. An error is an error all the same.
-            self.findings.append(finding if finding.severity == "error" else replace(finding, severity="note"))
 
     def only_in_run_a(self, found: _Found) -> None:
-        is_gone = self.b.retests(found)
-        self._add_row(found, GONE if is_gone else UNKNOWN)
-        if not is_gone:
+        if why_not := self.b.why_not_retested(found, self.a):
+            self._add_row(found, UNKNOWN, f"run B {why_not}")
             essential = found.finding.severity == "error" and bool(self.b.like(found.home))
-            reason = "run A found it, and run B did not repeat that test."
-            self.untested.append(Untested(found.finding.key, reason, essential))
+            self.untested.append(Untested(found.finding.key, f"run A found it, and run B {why_not}.", essential))
+        else:
+            self._add_row(found, GONE)
 
     def ratio_rows(self) -> Iterator[Row]:
         for key, before in self.a.ratios.items():
@@ -268,6 +330,6 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
         machine=machine.facts(),
         findings=compared.findings if are_related else [],
         untested=compared.untested,
-        details={"machines": differing, "caution": UNPAIRED},
+        details={"machines": differing, "caution": f"{SAME_INPUTS} {UNPAIRED}"},
         rows=findings + ratios,
     )

@@ -24,7 +24,7 @@ from kernelscope.engine.observe import can_mark_new_memory, forms
 from kernelscope.engine.search import Group, Tried
 from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.engine.variant import Variant
-from kernelscope.engine.verdict import FAULTS, Verdict, not_judged, of_lost_probe, wording
+from kernelscope.engine.verdict import CONCLUSIVE, FAULTS, Verdict, not_judged, of_lost_probe, wording
 from kernelscope.measure.devices import is_device_assertion
 from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Fault, Reason
@@ -182,8 +182,8 @@ class EmptyCheck(Checking[Emptied]):
 
     @staticmethod
     def retests(result: Result, finding: Finding) -> bool:
-        alike = [row for row in result.rows if row.get("dimension") == finding.data.get("dimension")]
+        alike = [row for row in result.rows if row.get("dimension", "") == finding.data.get("dimension")]
         if not alike:
             return result.decided and not result.untested
-        decided = [row for row in alike if row.get("status") != "untested"]
+        decided = [row for row in alike if row.get("status") in CONCLUSIVE]
         return any(row.get("backward") or not finding.data.get("backward") for row in decided)

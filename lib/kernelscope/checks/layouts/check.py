@@ -1,5 +1,6 @@
 """The check of layouts: the same values with other strides must give the same answer."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from kernelscope.engine.placement import GUARD_VALUE
 from kernelscope.engine.references import Reference
 from kernelscope.engine.scripts.text import Harness
 from kernelscope.engine.search import Tried
-from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged
+from kernelscope.engine.verdict import CONCLUSIVE, OF_VALUES, Verdict, not_judged
 from kernelscope.quantities import some
 from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Fault, Reason
@@ -153,11 +154,18 @@ class LayoutsCheck(Checking[Laid]):
 
     @staticmethod
     def retests(result: Result, finding: Finding) -> bool:
-        if finding.data.get("layout", AS_GIVEN) in (AS_GIVEN, CONTIGUOUS):
-            return result.decided and bool(result.rows)
-        return any(
-            row.get("status") not in (None, "untested", "skipped")
-            and all(row.get(column) == finding.data.get(column) for column in ("layout", "batch_one"))
-            and (row.get("differentiated") or not finding.data.get("backward"))
-            for row in result.rows
-        )
+        layout, tensors = finding.data.get("layout", AS_GIVEN), finding.data.get("tensors", "")
+        rows = [
+            row for row in result.rows if row.get("layout") == layout and row.get("status") not in (None, "skipped")
+        ]
+        if layout in (AS_GIVEN, CONTIGUOUS):
+            return result.decided and bool(result.rows) and all(row["status"] in CONCLUSIVE for row in rows)
+        rows = [row for row in rows if row["batch_one"] == finding.data["batch_one"]]
+        rows = [row for row in rows if row["differentiated"] or not finding.data["backward"]]
+        if own := [row for row in rows if row["tensors"] == tensors]:
+            return all(row["status"] in CONCLUSIVE for row in own)
+        # The search had narrowed a group down to those tensors, or an edit has renamed a weight.
+        for argument in re.findall(r"\w*args\[.*?\]", tensors):
+            rows = [row for row in rows if argument in row["tensors"] or row["tensors"].endswith(" tensors")]
+        is_cut_short = any(entry.what == layout and entry.code == Reason.OUT_OF_TIME for entry in result.ledger)
+        return bool(rows) and not is_cut_short and all(row["status"] in CONCLUSIVE for row in rows)

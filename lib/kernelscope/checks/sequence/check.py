@@ -1,6 +1,7 @@
 """The check of sequence models: causality, caches, packed documents, and state between calls."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -35,7 +36,9 @@ from kernelscope.engine.trail import WATCHED_RUNS
 from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, not_judged
 from kernelscope.errors import UsageError
+from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Fault, Reason, When
+from kernelscope.results.result import Result
 
 # A model that sees further ahead than this is taken to do so on purpose.
 FEW_AHEAD = 8
@@ -55,6 +58,8 @@ ONE_LENGTH = "the call takes only one length, so no document can be run alone."
 SEGMENTS = "the answer changes with the numbers themselves, so they are taken for kinds of token and not documents."
 RANDOM = "it draws random numbers in eval mode, so another length gets different ones."
 SHORTER = "it has fewer items than there are tokens, so it may look ahead by that difference unseen."
+
+POSITION = re.compile(r"from position [\d,]+")
 
 
 class SequenceCheck(Checking[Reading]):
@@ -387,6 +392,13 @@ class SequenceCheck(Checking[Reading]):
 
     def row(self, tried: Tried[Reading]) -> dict[str, Any]:
         return super().row(tried) | {"way": str(tried.variant.way)}
+
+    @staticmethod
+    def retests(result: Result, finding: Finding) -> bool:
+        """Tokens are changed from where a leak was first seen, so a run without the leak has other positions."""
+        wanted = POSITION.sub("", finding.data.get("variant", ""))
+        alike = [row["status"] for row in result.rows if POSITION.sub("", row["variant"]) == wanted]
+        return (result.decided and set(alike) == {"ok"}) or Checking.retests(result, finding)
 
     def rows(self) -> list[dict[str, Any]]:
         shown = (group.smallest.variant for group in self.search.groups)
