@@ -487,3 +487,18 @@ def test_an_adapter_of_zeros_is_listed():
     nn.init.zeros_(adapter.weight)
     result = ks.same(lambda x: base(x) + adapter(x), base, (randn(4),))
     assert any(item.code == "unsupported" and "adapter.weight" in item.what for item in result.untested)
+
+
+@slow
+def test_a_finding_says_how_large_the_values_were_and_which_side_has_the_nan():
+    x = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+    summary = ks.same(softmax, lambda x: x.exp() / x.exp().sum(-1, keepdim=True), (x,)).findings[0].summary
+    assert "NaN or infinity in the candidate, and none in the reference" in summary
+    assert "Those values run from -100 to 100." in summary
+    assert summary.endswith("x of shape (1, 1). The reference is softmax.")
+    summary = ks.same(torch.sqrt, lambda x: x.abs().sqrt(), (x,)).findings[0].summary
+    assert "NaN or infinity in the reference" in summary
+
+
+def test_a_pass_names_the_reference():
+    assert "the reference, softmax." in ks.same(softmax, lambda x: x.softmax(1), (randn(3, 4),), vary=False).summary

@@ -205,7 +205,8 @@ def verdict(findings: Sequence[Finding], untested: Sequence[Untested], *, decide
 
 def with_the_reference(measured: Mapping[str, Any]) -> str:
     """The basis of a pass of two callables, from the `details` of `ks.same`."""
-    opening, error = "It was compared with the reference. On your inputs they", measured.get("error")
+    name = f", {measured['reference']}" if "reference" in measured else ""
+    opening, error = f"It was compared with the reference{name}. On your inputs they", measured.get("error")
     if not error:
         return f"{opening} are equal."
     off = f"{opening} differ by at most {error:.1e} of a value's largest element"

@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch.utils import _pytree as pytree
 
+from kernelscope.call.call import name_of
 from kernelscope.call.sites import Site
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import FOR_INFERENCE, Checking
@@ -71,6 +72,9 @@ class Same(Checking[Side]):
         self.is_wrong_as_given = True  # until it has been seen to pass
         self.free: list[Dimension] = []
         self.passages: modules.Passages | None = None
+        reference = getattr(subject.call.fn, "reference", None)  # a recording has none
+        if reference is not None and name_of(reference) not in ("<lambda>", "reference", examination.name):
+            self.details["reference"] = name_of(reference)
 
     @staticmethod
     def why_not(subject: object) -> str:

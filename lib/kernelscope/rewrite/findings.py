@@ -11,7 +11,7 @@ import torch
 from kernelscope.call.tensors import dtype_name
 from kernelscope.engine import findings
 from kernelscope.engine.judge import SLIGHT
-from kernelscope.engine.observation import Form
+from kernelscope.engine.observation import Form, workable
 from kernelscope.engine.observe import Options
 from kernelscope.engine.references import RUNS, Reference
 from kernelscope.engine.search import Group, Tried
@@ -20,7 +20,7 @@ from kernelscope.quantities import format_sizes, join_words, some
 from kernelscope.results.ledger import UNEXPLAINED, Fault, When
 from kernelscope.rewrite import accuracy, inputs, patterns
 from kernelscope.rewrite.side import Side
-from kernelscope.rewrite.values import FIRST_ID, IGNORED, LARGE_VALUES, MASKED, MASKED_FIRST
+from kernelscope.rewrite.values import BEYOND_THE_RANGE, CHANGES, FIRST_ID, IGNORED, LARGE_VALUES, MASKED, MASKED_FIRST
 from kernelscope.worker.runner import OutOfTime
 
 if TYPE_CHECKING:
@@ -76,7 +76,12 @@ def _in_words(check: "Same", tried: Tried[Side]) -> Verdict:
         return described(verdict, f"is {_form(own)}, and the reference's is {_form(other)}")
     if POISON < first.error < math.inf:
         return described(verdict, "is off by over 1e33, the mark of memory that was never written")
-    return verdict if math.isfinite(first.error) else described(verdict, "has NaN or infinity in other places")
+    if math.isfinite(first.error):
+        return verdict
+    scale = reference.expected.scale(first.ref)
+    if math.isfinite(scale.low + scale.high):
+        return described(verdict, "has NaN or infinity in the candidate, and none in the reference")
+    return described(verdict, "has NaN or infinity in the reference, which the candidate does not match")
 
 
 def _by_size(check: "Same", group: Group[Side]) -> tuple[str, int, Tried[Side]]:
@@ -122,6 +127,15 @@ def _smallest(check: "Same", side: Side) -> dict[str, Any]:
     is_short = sum(each.numel() for each in values.values()) <= MAX_QUOTED_ELEMENTS
     quoted = {name: each.tolist() for name, each in values.items() if is_short and not each.is_complex()}
     return {"smallest": {name: list(each.shape) for name, each in values.items()}, "smallest_values": quoted or None}
+
+
+def _range_of_values(check: "Same", side: Side) -> str:
+    """A sentence by which to judge whether such values can occur."""
+    changed = [workable(side.of(each)) for each in check.subject.arguments if each.path in side.within]
+    if side.change not in CHANGES | BEYOND_THE_RANGE or not changed or any(each.is_complex() for each in changed):
+        return ""
+    low, high = min(float(each.min()) for each in changed), max(float(each.max()) for each in changed)
+    return f" Those values run from {low:,.4g} to {high:,.4g}."
 
 
 def _with_a_gradient_on_one_side(check: "Same", side: Side) -> str:
@@ -191,10 +205,13 @@ def of_group(check: "Same", group: Group[Side]) -> Fault:
     verdict = _in_words(check, shown)
     verdict = described(verdict, f"{verdict.differences[0]}, {where}") if where else verdict
     summary = findings.what_happens(subject, "The candidate", verdict, condition)
+    summary += _range_of_values(check, shown.variant)
     data = _smallest(check, group.smallest.variant)
     if group.smallest.variant.sizes != first.variant.sizes or first.variant.family == "sizes":
-        shapes = join_words([f"{name} {tuple(shape)}" for name, shape in data["smallest"].items()])
+        shapes = join_words([f"{name} of shape {tuple(shape)}" for name, shape in data["smallest"].items()])
         summary += f" The smallest input that shows it is {shapes}."
+    if reference := check.details.get("reference"):
+        summary += f" The reference is {reference}."
     when = When.AS_GIVEN if first.variant.is_example else When.ORDINARY
     return findings.fault_of(
         check.name,
