@@ -507,3 +507,18 @@ def test_int8_keeps_the_product_that_it_would_harm_in_float32(small_model):
     errors = {row["change"].split(" + ")[-1]: row["difference"] for row in result.rows if "int8" in row["change"]}
     assert errors["ONNX Runtime in int8"] > 0.05 > errors["ONNX Runtime in int8 but for 1 of 4 products"] > 1e-4
     assert len(result.plot().axes) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("is_training", "ending", "reason"),
+    [
+        (False, lambda y: y, catalogue.KEEPS_A_GRAPH),
+        (True, torch.Tensor.detach, catalogue.WRITES_WEIGHTS),
+        (False, lambda y: y.sum().backward(), catalogue.USES_GRADIENTS),
+    ],
+)
+def test_a_change_that_copies_the_weights_is_left_out_for_the_true_reason(clock, is_training, ending, reason):
+    model = nn.Sequential(Convolution(clock), nn.BatchNorm2d(4)).train(is_training)
+    result = ks.speed_up(lambda x: ending(model(x)), (randn(2, 4, 5, 5),))
+    assert result.details["not_tried"]["folding batch norms"] == reason

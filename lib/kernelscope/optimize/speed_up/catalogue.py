@@ -51,7 +51,10 @@ ATTENTION = "scaled_dot_product_attention"
 
 GPU_ATTENTION = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION")
 
-USES_GRADIENTS = "the call's gradients are used, or its weights change, and this works on a copy of the weights."
+# Why a change that works on a copy of the weights is left out.
+USES_GRADIENTS = "the call computes gradients, and this is for inference."
+KEEPS_A_GRAPH = "the call returns or stores an autograd graph. For inference, run it under torch.no_grad()."
+WRITES_WEIGHTS = "the call writes to its weights or buffers, as a batch norm does outside eval mode."
 
 
 class Catalogue:
@@ -69,13 +72,15 @@ class Catalogue:
         probe = partial(find_structure, subject)
         self.structure = (examination.runner.run(probe).value if self.named else None) or Structure()
         self.keeps_graph = behavior.returns_graph or self.structure.stores_a_graph
-        self.uses_gradients = bool(self.keeps_graph or behavior.accumulates or recording.shares.get("grad"))
+        computes_gradients = bool(behavior.accumulates or recording.shares.get("grad"))
+        self.uses_gradients = self.keeps_graph or computes_gradients
         # The code may train in some calls only, as an agent that learns at every fourth step does.
         self.may_train = not subject.reached.mentioned.isdisjoint({"backward", "grad"})
         self.makes_a_graph = any(op.makes_graph for op in recording.ops)
         self.wastes_a_graph = self.makes_a_graph and not (self.uses_gradients or self.may_train)
         writes = any(operand.path in behavior.written for operand in subject.with_role("parameter", "buffer"))
-        self.may_copy_weights = not (self.uses_gradients or writes)
+        reasons = [KEEPS_A_GRAPH] * self.keeps_graph + [WRITES_WEIGHTS] * writes
+        self.why_not_copied = USES_GRADIENTS if computes_gradients else " Also, ".join(reasons)
         self.inference = (Step(steps.without_autograd),) if self.wastes_a_graph else ()
 
     @property
@@ -156,9 +161,9 @@ class Catalogue:
         self._add(INPUT, 0.9, layouts.input_changes(subject, recording))
         weights, storage = list(layouts.weight_changes(subject)), list(layouts.storage_changes(subject, recording))
         has_norms = bool(self._share("batch_norm"))
-        if not self.may_copy_weights:
+        if self.why_not_copied:
             wanted = {"channels_last weights": weights, "transposed weights": storage, "folding batch norms": has_norms}
-            self.not_tried |= {name: USES_GRADIENTS for name, applies in wanted.items() if applies}
+            self.not_tried |= {name: self.why_not_copied for name, applies in wanted.items() if applies}
             return
         if has_norms and not self.structure.foldable:
             self.not_tried["folding batch norms"] = "none in eval mode follows a plain convolution."
@@ -251,8 +256,8 @@ class Catalogue:
         if any(weight.values.is_inference() for weight in self.subject.with_role("parameter", "buffer")):
             self.not_tried["torch.compile with freezing"] = "the model was built under torch.inference_mode()."
             return [plain]
-        if not self.may_copy_weights:
-            self.not_tried["torch.compile with freezing"] = USES_GRADIENTS
+        if self.why_not_copied:
+            self.not_tried["torch.compile with freezing"] = self.why_not_copied
             return [plain]
         return [Change("torch.compile with freezing", COMPILER, (step(freezing=True), *self.inference)), plain]
 

@@ -15,7 +15,7 @@ from kernelscope.call.transformers import is_idle_hook
 from kernelscope.engine.dimensions.resizing import Cut
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure.devices import is_gpu
-from kernelscope.optimize.speed_up.catalogue import COMPILER, USES_GRADIENTS, Catalogue
+from kernelscope.optimize.speed_up.catalogue import COMPILER, Catalogue
 from kernelscope.optimize.speed_up.module_calls import Varying, watch_calls
 from kernelscope.optimize.trials import Trials
 from kernelscope.plans import edits, graphs
@@ -171,8 +171,8 @@ class Runtimes:
 
     def _why_not(self) -> str:
         catalogue = self.catalogue
-        if not catalogue.may_copy_weights:
-            return USES_GRADIENTS
+        if catalogue.why_not_copied:
+            return catalogue.why_not_copied
         if self._has_gradients_on and not self._turns_gradients_off:
             return "gradients are on. Wrap the call in torch.no_grad()."
         if catalogue.cost.seconds < MIN_SECONDS:
