@@ -40,3 +40,9 @@ def test_an_unknown_operator_gets_the_nearest_name_and_a_foreign_file_is_kept():
     with pytest.raises(ks.KernelscopeError, match="not a saved result"):
         atlas(["kron"], "notes.json")
     assert Path("notes.json").read_text() == "[1]"
+
+
+@pytest.mark.slow
+def test_what_is_untested_is_named_in_plain_words():
+    names = [item.what for item in atlas(["item", "allclose"]).untested]
+    assert {"item, with empty inputs", "allclose, with other layouts (the answer)"} <= set(names)

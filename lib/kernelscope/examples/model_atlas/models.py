@@ -19,7 +19,7 @@ from kernelscope.engine import checking
 from kernelscope.engine.examination import Examination, begin
 from kernelscope.errors import KernelscopeError, describe_exception, unknown_name
 from kernelscope.examples.model_atlas import configs, programs
-from kernelscope.examples.op_atlas.entries import UNTESTED, AtlasEntry, Catalogue
+from kernelscope.examples.op_atlas.entries import UNTESTED, AtlasEntry, Catalogue, untested_in
 from kernelscope.examples.op_atlas.survey import survey
 from kernelscope.files import PathLike
 from kernelscope.measure import machine
@@ -120,10 +120,10 @@ def _checked(name: str) -> AtlasEntry:
         for finding in (each for each in result.findings if each.severity != "note"):
             found = _confirmed(name, replace(finding, data={NOUN: name, "check": check} | finding.data), small, larger)
             if isinstance(found, str):
-                entry.untested.append(Untested(f"{name}, {check}", f"{found}: {finding.summary}"))
+                entry.untested.append(untested_in(name, check, Untested("", f"{found}: {finding.summary}")))
             else:
                 entry.findings.append(found)
-        entry.untested.extend(Untested(f"{name}, {check}, {item.what}", item.reason) for item in result.untested)
+        entry.untested.extend(untested_in(name, check, item) for item in result.untested)
         has_an_error = any(each.data["check"] == check and each.severity == "error" for each in entry.findings)
         entry.row[check] = "error" if has_an_error else "ok" if result.ok else UNTESTED
     for way in WAYS:

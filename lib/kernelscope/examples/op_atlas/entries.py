@@ -35,6 +35,13 @@ class Catalogue:
     examine: Callable[[str, Sequence[str], Processes], AtlasEntry]
 
 
+def untested_in(name: str, check: str, item: Untested) -> Untested:
+    """Such as `allclose, with other layouts (the answer)`."""
+    title = CHECKS[check].title
+    part = "" if item.what in ("", title) else f" ({item.what})"
+    return Untested(f"{name}, with {title}{part}", item.reason)
+
+
 def entries_of(result: Result, noun: str) -> dict[str, AtlasEntry]:
     entries = {row[noun]: AtlasEntry(row) for row in result.rows}
     for finding in result.findings:

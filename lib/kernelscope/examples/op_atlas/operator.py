@@ -18,7 +18,7 @@ from kernelscope.engine import checking
 from kernelscope.engine.examination import Examination, begin
 from kernelscope.errors import shorten
 from kernelscope.examples.op_atlas import samples
-from kernelscope.examples.op_atlas.entries import UNTESTED, AtlasEntry
+from kernelscope.examples.op_atlas.entries import UNTESTED, AtlasEntry, untested_in
 from kernelscope.examples.op_atlas.samples import Sample
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
 from kernelscope.worker.processes import Isolated, Processes
@@ -148,11 +148,11 @@ def examine(name: str, checks: Sequence[str], processes: Processes) -> AtlasEntr
             findings = {finding.key: finding for finding in checked.findings} | findings
         judged[job[0]] += checked.judged
         for item in checked.untested:
-            untested.setdefault((job[0], item.reason), Untested(f"{name}, {job[0]}, {item.what}", item.reason))
+            untested.setdefault((job[0], item.reason), untested_in(name, job[0], item))
     row: dict[str, Any] = {"operator": name, "samples": outs.count(False), "out_forms": outs.count(True)}
     for check in checks:
         if all(job[0] != check for job in screened):
-            untested[check, ""] = Untested(f"{name}, {check}", _why_not_run(name, check, failure))
+            untested[check, ""] = untested_in(name, check, Untested("", _why_not_run(name, check, failure)))
         found = {finding.severity for finding in findings.values() if finding.data["check"] == check}
         row[check] = min(found, key=SEVERITIES.index, default="ok" if judged[check] else UNTESTED)
     row |= {"inputs": sum(judged.values()), "seconds": time.perf_counter() - start}
