@@ -178,3 +178,9 @@ def test_a_random_number_that_does_not_reach_the_answer_excuses_nothing():
         return pool(x, mask, heeds=False)
 
     assert errors(ks.check(model, (randn(3, 9, 4), REAL), skip=OTHERS))
+
+
+@pytest.mark.slow
+def test_a_script_says_what_stands_for_the_padding():
+    result = ks.check_batch(lambda x, mask: x.mean(1), (randn(3, 9, 4), REAL))
+    assert "are padding" in only_error(result).script

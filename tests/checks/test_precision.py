@@ -226,3 +226,11 @@ def test_a_step_that_a_grad_scaler_skips_is_no_fault():
 
     result = ks.check(step, (randn(4, 6), 10 * randn(4, 3)))
     assert (result.ok, alarms(result)) == (True, [])
+
+
+@pytest.mark.slow
+def test_a_script_lays_out_no_tensor_whose_layout_does_not_matter():
+    args = randn(4, 6), torch.arange(4) > 1
+    result = ks.check_precision(lambda x, mask: x.T.masked_fill(mask, -1e9).softmax(-1), args)
+    assert "lay(" not in only_error(result).script
+    assert only_error(result).advice.startswith("In masked_fill, replace")

@@ -59,6 +59,9 @@ def script(subject: Subject, runner: Runner, cause: Cause | None, share: float) 
         return Script(why_not=NOT_TRACED)
     control = "args = inputs()\nexpected = run(f, inputs())"
     fault = f"got = run(f, {OTHER_ARGUMENTS})  # a part of the same input\n"
+    if any(pair.lengths):
+        control += "  # a padded sample"
+        fault = f"got = run(f, {OTHER_ARGUMENTS})  # the items cut off here are padding, and should not count\n"
     if squeezed_dims(cause) is not None:
         harness = Harness(control, f"{fault}assert got[0].ndim == expected[0].ndim, (got[0].shape, expected[0].shape)")
     else:

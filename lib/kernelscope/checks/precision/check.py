@@ -239,7 +239,7 @@ class PrecisionCheck(Checking[Precision]):
             return f"Multiply the loss by {scale:g} before backward, as GradScaler would.", {"loss_scale": scale}
         is_a_mask = why == "overflow" and place and "fill" in place.site.op
         if place and is_a_mask and self.passes(replace(variant, clamped=place.site)):
-            return f"Give {place.site.op} torch.finfo(x.dtype).min in place of that number.", {"clamped": True}
+            return f"In {place.site.op}, replace that number with torch.finfo(x.dtype).min.", {"clamped": True}
         if kept := self._modules_to_keep(variant, place):
             how = (
                 "cast its weights and inputs to float32, and turn autocast off"

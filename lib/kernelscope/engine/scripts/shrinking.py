@@ -146,6 +146,10 @@ class _Shrinker:
                 done.add(max(sizes))
         return draft
 
+    def without_needless_layouts(self, draft: Draft) -> Draft:
+        contiguous = draft.with_variables([replace(each, geometry=None) for each in draft.variables])
+        return contiguous if any(each.geometry for each in draft.variables) and self._may_cut(contiguous) else draft
+
     def without_the_users_values(self, draft: Draft) -> Draft | None:
         """Each tensor gets the plainest expression that will do, which for a small one may be its values."""
         choices = [[each.source] if each.source else text.sources(each.values) for each in draft.variables]
@@ -177,6 +181,7 @@ def _shrunk(program: Program, harness: Harness, runner: Runner) -> Script:
         shrinker.least_size = (shrinker.size_shown(draft) or 0) / 2
     sites, shrinker.tries_left = tuple(step.site for step in draft.steps), tries
     small = draft if harness.keeps_sizes else shrinker.with_smallest_tensors(draft)
+    small = shrinker.without_needless_layouts(small)
     why_not = "it needs your own values, which are too many to write out"
     # A fault in memory may show in a small tensor only by luck, so the sizes as they were are tried too.
     for written in filter(None, map(shrinker.without_the_users_values, dict.fromkeys([small, draft]))):
