@@ -39,6 +39,13 @@ def _outline(values: Tensor) -> dict[str, Any]:
     return {"shape": list(values.shape), "dtype": dtype_name(values.dtype), "scale": scale}
 
 
+def _without_an_answer(book: Ledger) -> str:
+    """A pass counts the variants that agreed, and must not read as if those were all."""
+    endings = {"raises": "raises", "refuses": "raises", "undefined": "gives NaN or infinity"}
+    others = [endings[entry.code] for entry in book.entries if entry.state == "differed" and entry.code in endings]
+    return f"In {len(others)} more it {' or '.join(sorted(set(others)))}. " if others else ""
+
+
 def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledger, **fields: Any) -> Result:
     found, judged = book.findings(), ledger.agreed(book.entries)
     untested, enough = with_advice(book.untested(), examination.runner.allowance)
@@ -49,7 +56,7 @@ def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledg
     word = ledger.verdict(found, untested, decided=decided)
     applies = not untested or any(item.code != Reason.DOES_NOT_APPLY for item in untested)
     summary = (
-        ledger.first_line(word, found, judged, [check.title], book.basis)
+        ledger.first_line(word, found, judged, [check.title], _without_an_answer(book) + book.basis)
         if applies or decided
         else "It does not apply."
     )

@@ -122,3 +122,9 @@ def test_a_graph_left_by_one_size_does_not_spoil_the_next():
 
     result = ks.check_empty(keeps_its_graph, (torch.randn(4, 3), torch.randn(3)))
     assert (result.findings, result.untested) == ([], [])
+
+
+def test_a_pass_counts_the_inputs_that_gave_no_answer_too():
+    result = ks.check(lambda x: x.mean(0), (torch.randn(4, 5),), skip="layouts, batch, precision, repeat")
+    (part,) = (part for part in result.parts if part.investigation == "check_empty")
+    assert "In 1 more it gives NaN or infinity." in part.summary

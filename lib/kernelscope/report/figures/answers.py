@@ -20,7 +20,9 @@ RANGE_INCHES, INCHES_PER_ROW = 3.0, 0.3
 
 FLOAT16 = torch.finfo(torch.float16)
 
-CAPTION = "A number is the largest difference in an output, as a share of that output's largest value."
+CAPTION = (
+    "Each row is one test. Where answers differ, it gives the largest difference, as a share of the largest value."
+)
 
 
 def _cell(row: style.Row) -> Cell:
