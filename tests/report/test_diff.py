@@ -9,6 +9,7 @@ from torch import nn, randn
 import kernelscope as ks
 from kernelscope.frontends.cli import main
 from kernelscope.report.diff import diff
+from kernelscope.results.finding import Untested
 from support import BASIC, fake_comparison, kinds, scrambles
 
 
@@ -33,6 +34,23 @@ def test_findings_are_matched_by_cause(runs, a, b, status):
 def test_a_finding_is_not_gone_when_the_later_run_did_not_look(runs):
     result = diff([runs["faulty"]], [replace(runs["mended"], rows=[])])
     assert (statuses(result), len(result.untested)) == (["not retested"], 1)
+
+
+def test_an_error_whose_whole_check_the_later_run_lacks_denies_a_pass(runs):
+    other = replace(runs["mended"], subject="other")
+    result = ks.diff([other, runs["faulty"]], other)
+    assert (result.exit_status, result.untested[0].what) == (3, "run A's error on flat (memory layouts)")
+
+
+def test_a_later_run_that_did_not_finish_is_no_pass(runs):
+    failure = Untested("the rest of the notebook", "Cell 3: NameError")
+    result = ks.diff(runs["mended"], replace(runs["mended"], parts=[runs["mended"]], rows=[], untested=[failure]))
+    assert (result.exit_status, result.untested[0].reason) == (3, "it did not finish. Cell 3: NameError")
+
+
+def test_the_summary_names_an_error_that_remains_and_what_unrelated_runs_hold(runs):
+    assert ks.diff(runs["faulty"], runs["faulty"]).headline.endswith("Run B still has 1 error.")
+    assert "A has flat, and B other." in ks.diff(runs["faulty"], replace(runs["mended"], subject="other")).summary
 
 
 def test_ratios_are_compared_and_times_are_not():

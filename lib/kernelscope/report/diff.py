@@ -14,12 +14,14 @@ from kernelscope.measure import machine
 from kernelscope.measure.statistics import Ratio
 from kernelscope.profile.layouts.layout_costs import SLOW
 from kernelscope.profile.scans.thread_readings import MATERIAL
-from kernelscope.quantities import format_bytes, join_words, plural
+from kernelscope.quantities import format_bytes, join_words, plural, some
 from kernelscope.results.finding import SEVERITIES, Finding, Untested
+from kernelscope.results.opening import topic
 from kernelscope.results.result import Result
 
 UNPAIRED = "Times from separate runs are not paired, so only the ratios measured within each run are compared."
 SAME_INPUTS = "Inputs count as the same if their shapes, dtypes and rough scale agree, as far as both runs record them."
+UNFINISHED = "the rest of the notebook"  # what the saved result of a failed notebook lists as untested
 NEW, GONE, CHANGED, SAME, UNKNOWN = "new", "gone", "changed", "unchanged", "not retested"
 ORDER = (NEW, CHANGED, GONE, UNKNOWN, SAME)
 
@@ -199,6 +201,8 @@ def _how_changed(earlier: _Found, later: _Found) -> str:
 class _Run:
     def __init__(self, results: Sequence[Result]) -> None:
         self.parts = list(_leaves(results))
+        self.subjects = some(list(dict.fromkeys(part.subject for part in self.parts)), "subject")
+        self.failures = [item for result in results for item in result.untested if item.what == UNFINISHED]
         found = (_Found(finding, part) for part in self.parts for finding in part.findings)
         self.found = list({(each.home.subject, each.finding.key, each.finding.cause): each for each in found}.values())
         self.ratios = {
@@ -273,8 +277,10 @@ class _Diff:
     def only_in_run_a(self, found: _Found) -> None:
         if why_not := self.b.why_not_retested(found, self.a):
             self._add_row(found, UNKNOWN, f"run B {why_not}")
-            essential = found.finding.severity == "error" and bool(self.b.like(found.home))
-            self.untested.append(Untested(found.finding.key, f"run A found it, and run B {why_not}.", essential))
+            finding, home = found.finding, found.home
+            about = topic(home.investigation, home.details.get("topic", ""))
+            what = f"run A's {finding.label} on {home.subject} ({about})"
+            self.untested.append(Untested(what, f"run B {why_not}.", finding.label == "error" and not finding.is_story))
         else:
             self._add_row(found, GONE)
 
@@ -289,6 +295,8 @@ class _Diff:
 
     def note_undecided(self) -> None:
         a, b = self.a, self.b
+        for failure in b.failures:
+            self.untested.insert(0, Untested("the rest of run B", f"it did not finish. {failure.reason}", True))
         if not any(part.decided and any(other.decided for other in a.like(part)) for part in b.parts):
             reason = "no investigation reached a verdict on the same function or model in both runs."
             self.untested.insert(0, Untested("every comparison", reason, essential=True))
@@ -314,10 +322,14 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
     counts = Counter(row["status"] for row in findings)
     tally = join_words([f"{counts[status]} {status}" for status in ORDER if counts[status] or status in (NEW, GONE)])
     summary = f"Findings: {tally}."
+    if errors := sum(found.finding.label == "error" for found in b.found if a.match(found)):
+        summary += f" Run B still has {plural(errors, 'error')}."
     if ratios:
         moved = sum(row["status"] == CHANGED for row in ratios)
         summary += f" Of {plural(len(ratios), 'ratio')} that both measured, {moved or 'none'} clearly changed."
-    are_related = any(map(a.like, b.parts))
+    if not (are_related := any(map(a.like, b.parts))):
+        summary = f"NOT COMPARED: the runs have no test in common. A has {a.subjects}, and B {b.subjects}."
+        summary += " If they are versions of one function, give them one name." * (a.subjects != b.subjects)
     names = dict.fromkeys(name for part in (*a.parts, *b.parts) for name in part.machine if name != "date")
     differing = {
         name.removesuffix("_bytes"): [a.fact(name), b.fact(name)] for name in names if a.fact(name) != b.fact(name)
@@ -325,11 +337,11 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
     return Result(
         investigation="diff",
         subject="run B against run A",
-        summary=summary if are_related else "NOT COMPARED: the two runs have no function or model in common.",
+        summary=summary,
         decided=are_related,
         machine=machine.facts(),
         findings=compared.findings if are_related else [],
-        untested=compared.untested,
+        untested=list(dict.fromkeys(compared.untested)),
         details={"machines": differing, "caution": f"{SAME_INPUTS} {UNPAIRED}"},
         rows=findings + ratios,
     )
