@@ -275,3 +275,10 @@ def test_noise_from_a_generator_of_the_calls_own_is_not_taken_for_a_fault_of_the
 
     result = ks.check_batch(noisy, (torch.randn(4, 5),))
     assert (errors(result), Reason.RANDOM in [item.code for item in result.untested]) == ([], True)
+
+
+@pytest.mark.slow
+def test_a_summary_gives_the_largest_difference_too():
+    x = 10 + torch.randn(5, 8)
+    (finding,) = ks.check_batch(lambda x: x + x.sum(0), (x,)).findings
+    assert "The largest difference is" in finding.summary

@@ -59,9 +59,9 @@ def briefly(exception: str) -> str:
 
 
 def what_differs(subject: Subject, verdict: Verdict) -> str:
-    """`x.grad is off by 12% of its largest value, and 2 more differ`."""
+    """`x.grad is off by 12% of its largest value, and 2 more tensors differ`."""
     first, others = verdict.differences[0], len(verdict.differences) - 1
-    more = f", and {others} more {'differs' if others == 1 else 'differ'}" if others else ""
+    more = f", and {others} more {'tensor differs' if others == 1 else 'tensors differ'}" if others else ""
     return f"{first.ref.name(subject)} {first}{more}"
 
 

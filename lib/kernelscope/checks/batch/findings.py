@@ -1,5 +1,6 @@
 """What a fault in another batch is called, what it takes to meet it, and the remedy that was seen to mend it."""
 
+import math
 from dataclasses import dataclass, replace
 
 from kernelscope.call.operands import as_code
@@ -12,7 +13,7 @@ from kernelscope.engine.findings import capitalized, what_differs, what_happens
 from kernelscope.engine.scripts.shrinking import Script
 from kernelscope.engine.scripts.text import share_of
 from kernelscope.engine.search import Group
-from kernelscope.engine.verdict import OF_VALUES
+from kernelscope.engine.verdict import OF_VALUES, percent
 from kernelscope.quantities import some
 from kernelscope.results.ledger import Fault, When
 
@@ -23,6 +24,15 @@ TRAINING, MASK, SQUEEZED, MIXED, SIZE = (
     "samples mixed",
     "batch size",
 )
+
+
+def _worst(group: Group[Rebatched]) -> str:
+    """The variant that a summary quotes is the plainest, and may be off by far less than another."""
+    if group.smallest.verdict.status not in OF_VALUES:
+        return ""
+    share, name = max((each.verdict.differences[0].share, each.variant.name) for each in group.showing)
+    is_far_worse = 2 * group.smallest.verdict.differences[0].share < share < math.inf
+    return f" The largest difference is {percent(share)}, {name}." if is_far_worse else ""
 
 
 @dataclass
@@ -121,7 +131,7 @@ class BatchReport:
             fault = check.fault(
                 group,
                 when,
-                summary=self._summary(group, why, when),
+                summary=self._summary(group, why, when) + _worst(group),
                 advice=self._advice(group, why, when),
                 script=script(check.subject, check.runner, group.cause, share_of(verdict)) if is_worth_it else Script(),
                 why=why,

@@ -185,8 +185,9 @@ def costs(examination: Examination, as_given: Sequence[LogRecord], in_a_row: Seq
             when=When.REMARK,
             key=f"graph_break:{examination.name}",
             cause=f"compile:graph_break:{entry.reason}",
-            summary=f"The graph breaks at {entry.source}: {entry.reason.rstrip('.')}. Compiling the code after it "
-            f"took {format_seconds(entry.seconds)}.{more}",
+            summary=f"The graph breaks at {entry.source}: {entry.reason.rstrip('.')}."
+            + (f" Compiling the code after it took {format_seconds(entry.seconds)}." if entry.seconds else "")
+            + more,
             advice="Nothing is fused across a break. If this code is hot, move that line out of it.",
             data=asdict(entry),
         )
