@@ -15,6 +15,7 @@ print(said_wrong == is_wrong, all(result.parts[0].table["differentiated"].dropna
 """
 
 
+@pytest.mark.slow
 def test_the_readmes_example_judges_gradients_after_the_callers_own_backward_pass():
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     done = python(BACKWARD + example + VERDICTS)

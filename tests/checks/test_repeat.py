@@ -99,6 +99,7 @@ def test_seeded_randomness_and_state_repeat():
     assert set(kinds(result)) <= {"rounding"}
 
 
+@pytest.mark.slow
 def test_unwritten_memory_and_entropy_are_errors_of_their_own_kinds():
     assert (
         only_error(ks.check_repeat(lambda x: x + torch.empty(4096), (randn(4096),))).data["why"] == "unwritten memory"

@@ -165,6 +165,7 @@ def test_an_op_is_named_only_if_what_it_was_given_agrees(how, op, faulty):
     assert (finding.data["op"], finding.data["module"]) == (op, f"model.layers.{faulty}")
 
 
+@pytest.mark.slow
 def test_looking_ahead_is_graded_by_what_the_model_is_meant_to_be():
     assert [each[0] for each in alarms(check(Decoder("ahead"), ids()))] == ["warning"]
     assert alarms(check(Decoder("ahead"), ids(), causal=False)) == []
@@ -174,6 +175,7 @@ def test_looking_ahead_is_graded_by_what_the_model_is_meant_to_be():
     assert not check(encoder, x, causal=True).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaks", [False, True])
 def test_the_sequence_is_found_in_any_dimension(leaks):
     rnn, conv = nn.GRU(4, 4, bidirectional=leaks), nn.Conv1d(4, 4, 4, stride=2)
@@ -249,6 +251,7 @@ def test_a_cache_on_the_module_must_start_afresh(resets):
     assert [each[:3] for each in alarms(result)] == ([] if resets else [("error", "state kept", 0)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaks", [False, True])
 def test_leaks_that_the_example_hides(leaks):
     gate = nn.Parameter(torch.zeros(1))

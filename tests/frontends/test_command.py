@@ -17,6 +17,7 @@ def write_case(body, arguments="torch.randn(3, 4),"):
     Path("ops.py").write_text(f"import time, torch\n{body}\ndef case():\n    return f, ({arguments})\n")
 
 
+@pytest.mark.slow
 def test_a_known_fault_is_accepted_a_second_behind_it_fails_and_mending_both_is_reported():
     Path("accepted.toml").write_text(KNOWN)
     write_project(second=True)

@@ -14,6 +14,7 @@ def actions(result, node):
     return [row["action"] for row in result.rows if row["node"] == node]
 
 
+@pytest.mark.slow
 def test_the_built_in_report():
     done = command("kernelscope", "report", "empty_tensors", "--quick")
     assert (done.returncode, done.stderr) == (0, "")

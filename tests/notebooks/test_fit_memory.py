@@ -11,6 +11,7 @@ from support import command, empty_headings, pasted
 (NOTEBOOK,) = notebooks.find(["fit_memory"])
 
 
+@pytest.mark.slow
 def test_the_code_to_paste_names_the_model_that_was_examined_and_no_other(monkeypatch):
     names = {
         "model": torch.nn.Linear(8, 8),

@@ -45,6 +45,7 @@ def test_a_notebook_uses_only_public_names(notebook):
         assert getattr(ks.Session, member).__doc__, member
 
 
+@pytest.mark.slow
 def test_the_built_in_report():
     done = command("kernelscope", "report", "grain_size", "--quick", "-p", "shape", "3,4,5")
     assert (done.returncode, done.stderr) == (0, "")

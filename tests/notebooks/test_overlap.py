@@ -15,6 +15,7 @@ def report(*arguments):
     return ks.load("reports/latest/overlap.json")
 
 
+@pytest.mark.slow
 def test_the_built_in_report_names_its_device_and_what_it_could_not_test():
     _, step, *_, hits = report("-p", "device", "cpu").parts
     assert (step.details["device"], step.details["upstream_cap"]) == ("cpu", None)

@@ -39,6 +39,7 @@ def built_in(tmp_path_factory):
         return report("--quick")
 
 
+@pytest.mark.slow
 def test_the_built_in_report(built_in):
     result, page = built_in
     own, _, costs, tuning, sweep = result.parts

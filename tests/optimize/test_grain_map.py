@@ -47,6 +47,7 @@ def test_the_map_splits_where_the_size_exceeds_the_grain_and_names_the_best(monk
     assert ks.load("map.json").plot().axes[0].get_ylabel() == "min_rows"
 
 
+@pytest.mark.slow
 def test_grains_that_are_wrong_raise_or_crash_are_recorded_and_never_win(monkeypatch):
     user = os.getpid()
 

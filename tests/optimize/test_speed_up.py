@@ -449,6 +449,7 @@ class BySize(nn.Conv2d):
         return super().forward(x)
 
 
+@pytest.mark.slow
 def test_each_size_among_the_examples_gets_the_plan_that_is_fastest_for_it(clock):
     model = BySize(clock)
     small, middling, large = (randn(2, 4, side, side) for side in (8, 20, 64))
@@ -490,6 +491,7 @@ def test_a_runtime_gets_the_whole_call_or_else_its_largest_modules(small_model):
         assert rows[0]["memory_bytes"] is None
 
 
+@pytest.mark.slow
 def test_a_runtime_that_is_missing_is_listed_with_its_command(small_model, monkeypatch):
     monkeypatch.setattr(runtimes, "installed_version", lambda runtime: None)
     with torch.no_grad():

@@ -266,6 +266,7 @@ def rate():
     return 100 / anneal_count
 
 
+@pytest.mark.slow
 def test_a_call_that_counts_gets_only_plans_that_suit_any_branch_and_keep_its_count(monkeypatch):
     for name, value in (("model", network()), ("step_count", 0), ("anneal_count", 0)):
         monkeypatch.setitem(globals(), name, value)

@@ -301,6 +301,7 @@ def cases():
             yield pytest.param(function, is_module, marks=marks, id=f"{function.__name__}{'-module' * is_module}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "is_module"), list(cases()))
 def test_a_planned_callable_gives_the_bare_models_answer_after_any_history(function, is_module):
     history = History(function, is_module)

@@ -56,12 +56,14 @@ def test_a_step_in_the_arguments_themselves_is_no_cliff(monkeypatch):
     assert ks.scan_sizes(padded, [50, 100]).findings == []
 
 
+@pytest.mark.slow
 def test_one_slow_size_is_one_finding(monkeypatch):
     result = scan(monkeypatch, lambda n: 1e-5 * n * (3 if n == 64 else 1), [32, 64, 128])
     assert cliffs(result) == [(63, 64, 64)]
     assert "both sides" in result.findings[0].advice
 
 
+@pytest.mark.slow
 def test_a_case_that_takes_only_multiples_is_narrowed_to_adjacent_multiples(monkeypatch):
     def cost(n):
         assert n % 8 == 0, "a multiple of 8"

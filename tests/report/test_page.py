@@ -26,6 +26,7 @@ def test_a_plan_is_in_the_verdict_at_the_top(name):
     assert result.summary in visible("page.html").select_one(".verdict").text
 
 
+@pytest.mark.slow
 def test_the_top_of_a_page_has_the_errors_and_then_the_passes_under_the_names_that_they_were_given():
     x = torch.randn(3, 4)
     versions = {"after": torch.flatten, "before": lambda x: x.view(-1)}

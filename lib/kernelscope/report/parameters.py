@@ -52,6 +52,7 @@ class Parameters:
     timing: bool = True
     lossy: bool = False
     grad: bool = False
+    inference: bool = False
     quick: bool = False
     save_to: str | None = None
 
@@ -138,6 +139,7 @@ PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "timing": _flag,
     "lossy": _flag,
     "grad": _flag,
+    "inference": _flag,
     "quick": _flag,
     "save_to": _text,
 }

@@ -182,7 +182,7 @@ def unsettled(rows: Sequence[Mapping[str, Any]]) -> list[Untested]:
     """The undecided timings of a table, as one item."""
     verdicts = [row["verdict"] for row in rows if row.get("verdict") not in (None, "baseline")]
     what = f"{verdicts.count('inconclusive')} of {plural(len(verdicts), 'timing')}"
-    reason = "too noisy or too close to show a gain, a loss or a tie. The table has them as inconclusive."
+    reason = "no gain, loss or tie could be told from the noise. The measurements say “inconclusive”."
     return [Untested(what, reason, code=str(Reason.UNSETTLED))] if "inconclusive" in verdicts else []
 
 
