@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from support import ROOT, python
 
 BACKWARD = "import torch\ntorch.ones(100_000, requires_grad=True).sin().sum().backward()\n"

@@ -120,6 +120,7 @@ def report(
       max_memory       what one size may add, as 300MiB
       timing           whether to time as well as check
       lossy, grad      whether speed_up may lose precision, and has gradients on
+      inference        whether start_here and fit_memory turn gradients off
       budget, objective, max_chunk_size, argument, candidates
                        as for ks.tune_chunks; ks.fit takes the budget too
       log              a log of somebody's search, to audit
