@@ -46,7 +46,7 @@ TERMS = {
     "floor": "code that does less than the job, to show how much is left to gain",
     "graph break": "a place at which torch.compile must hand back to Python",
     "eager": "not compiled",
-    "lesson": "an old bug that is re-created for study, and says nothing about your torch",
+    "lesson": "another project's fault, re-created here for study. It says nothing about your torch",
 }
 
 
