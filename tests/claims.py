@@ -89,7 +89,9 @@ def hold_page(path, result):
     for answer in page.select(".verdict .answer"):
         card = page.select_one(answer.a["href"])
         said = answer.p.text.removeprefix(answer.select_one(".badge").text).removesuffix("Evidence")
-        said = said.strip().removeprefix(answer.p.b.text if answer.p.b else "").strip()
+        for label in answer.p.select("b"):
+            said = said.strip().removeprefix(label.text)
+        said = said.strip()
         assert said in " ".join(each.text for each in (card, *card.find_next_siblings())), "an answer is not its card's"
     cards, gaps = page.select(".card[id]"), page.select_one("#untested").text
     assert all(item.reason.replace("`", "") in gaps for item in result.untested), "left out"

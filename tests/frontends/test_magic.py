@@ -55,13 +55,26 @@ def test_no_part_of_the_computation_runs_before_the_check(inner):
     assert (call.fn is torch.dist, model.num_batches_tracked) == (False, 0)
 
 
-@pytest.mark.parametrize("making", ["make(3)", "**encode('a text').copy()", "x.to(model.weight.device)[:, :]"])
+@pytest.mark.parametrize(
+    "making",
+    [
+        "make(3)",
+        "**encode('A text'.lower()).copy()",
+        "x.to(model.weight.device)[:, :]",
+        "torch.cat([x, torch.ones_like(x)])",
+        "(x - x.mean()) / x.std()",
+        "x.view(x.size(0), -1)",
+        "next(iter([make(2)]))",
+    ],
+)
 def test_a_call_that_only_makes_the_input_is_not_examined(names, making):
     names |= {"make": lambda rows: randn(rows, 4), "encode": lambda text: {"input": randn(len(text), 4)}}
     assert call_of(f"model({making})", names)[0].fn is names["model"]
 
 
-@pytest.mark.parametrize("code", ["", "model", "x = 1", "1 + 1", "model(x", "check(model(x))"])
+@pytest.mark.parametrize(
+    "code", ["", "model", "x = 1", "1 + 1", "model(x", "check(model(x))", "model(torch.ones(3, 4)).sum()"]
+)
 def test_what_is_no_call_is_refused_with_an_example(names, code):
     with pytest.raises(ks.KernelscopeError, match=r"Write %ks model\(x\)"):
         call_of(code, names)
@@ -80,6 +93,8 @@ def test_what_is_no_call_is_refused_with_an_example(names, code):
         ("check --quick model(x)", "check", "--quick model(x)"),
         ("check --max-seconds 30 model(x)", "check", "model(x)"),
         ("check model(x) --max-seconds 30", "check", "model(x)"),
+        ("check f(x) --max-seconds 3  # soon", "check", "f(x)"),
+        ("f(x, sep='; #')", None, "f(x, sep='; #')"),
         ("model(x); # quietly", None, "model(x)"),
         ("--max-seconds=2min check model(x)", "check", "model(x)"),
     ],

@@ -22,6 +22,8 @@ def test_the_code_to_paste_names_the_model_that_was_examined_and_no_other(monkey
     with torch.no_grad():
         result = ks.fit(names["mine"], (x := torch.randn(512, 8),), budget="200KiB")
         torch.testing.assert_close(pasted(result, **names)(x), names["mine"](x))
+        with pytest.raises(NameError, match="examined_model"):
+            pasted(ks.fit(names["mine"][:], (x,), budget="200KiB"), **names)
 
 
 @pytest.mark.slow

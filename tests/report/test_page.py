@@ -48,6 +48,12 @@ def test_each_finding_of_a_check_links_to_the_card_of_the_check_that_made_it():
     assert [card.select_one(".topic").text for card in cards] == ["Memory layouts", "Empty inputs"]
 
 
+def test_two_results_of_one_name_are_told_apart():
+    one = fake_comparison(a=1e-4, b=2e-4)
+    ks.write_report([one, one], "page.html")
+    assert [each.text[-3:] for each in visible("page.html").select(".card .subject")] == ["(1)", "(2)"]
+
+
 def test_a_page_stands_alone_and_opens_with_its_verdict():
     ks.write_report([hostile_result(), fake_comparison(a=1e-4, b=3e-4)], "a {b} é/page.html", title=HOSTILE)
     page = Path("a {b} é/page.html").read_text()

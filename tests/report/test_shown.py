@@ -46,6 +46,7 @@ def cells(monkeypatch):
     ],
 )
 def test_a_pass_on_a_subject_of_the_same_name_hides_no_error(cells, sources):
+    cells(**sources)
     assert cells(**sources).verdict.exit_status == ks.load("saved.json").exit_status == HAS_AN_ERROR
 
 
@@ -54,8 +55,8 @@ def test_a_pass_on_a_subject_of_the_same_name_hides_no_error(cells, sources):
     [("run.show(judged(True))", PASSES), ("'nothing is shown'", PASSES), ("run.show(1 / 0)", UNDECIDED)],
 )
 def test_a_cell_that_is_run_again_takes_its_result_along(cells, again, status):
-    cells(a="run.show(judged(False))", b="run.show(judged(True))")
-    assert cells(a=again).verdict.exit_status == ks.load("saved.json").exit_status == status
+    cells(first="run.show(judged(True))", a="run.show(judged(False))")
+    assert cells(a=again).verdict.exit_status == status
 
 
 @pytest.mark.parametrize("was_right", [True, False])
@@ -67,9 +68,31 @@ def test_a_result_is_withdrawn_when_a_cell_behind_it_is_edited(cells, was_right)
     assert cells(naming="fn = net", check=check).verdict.ok != was_right
 
 
-def test_an_edit_leaves_the_results_of_another_function_under_the_same_variable(cells):
-    cells(a="fn = lambda: True", b="run.show(judged(fn()))", c="fn = lambda: 1", d="run.show(judged(fn()))")
-    assert [part.decided for part in cells(a="fn = lambda: False").verdict.parts] == [False, True]
+@pytest.mark.parametrize(
+    ("cell", "source", "status"),
+    [
+        ("model", "nets = [None]\nnets[0] = lambda: False", UNDECIDED),
+        ("model", "nets = [None]  # mine\n\nnets[0] = lambda: True\nnets", PASSES),
+        ("model", "if 1:\n    a = 1\n  b = 2", PASSES),
+        ("parameters", PARAMETERS.format("", "30"), PASSES),
+        ("scratch", "print(2)", PASSES),
+        ("later", "run.show(judged(1))", PASSES),
+    ],
+)
+def test_an_edit_that_may_matter_withdraws_a_result_and_none_touches_the_saved_file(
+    cells, capsys, cell, source, status
+):
+    cells(model="nets = [None]\nnets[0] = lambda: True", check="%%time\nrun.show(judged(nets[0]()))")
+    cells(later="run.show(judged(True))", scratch="print(1)")
+    saved = ks.load("saved.json").exit_status
+    assert (cells(**{cell: source}).verdict.exit_status, ks.load("saved.json").exit_status) == (status, saved)
+    assert "Error in callback" not in "".join(capsys.readouterr())
+
+
+def test_a_result_that_is_shown_between_cells_belongs_to_none(cells):
+    run = cells(a="run.show(judged(True))", b="wrong = judged(False)")
+    run.show(InteractiveShell.instance().user_ns["wrong"])
+    assert cells(b="wrong = judged(False)").verdict.exit_status == HAS_AN_ERROR
 
 
 def test_a_wrong_parameter_is_refused_although_its_cell_sets_other_variables(cells):

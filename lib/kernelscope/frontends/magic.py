@@ -11,6 +11,7 @@ from typing import Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
+from torch.nn.modules.loss import _Loss
 
 import kernelscope as ks
 from kernelscope.api.investigate import unchunked
@@ -36,7 +37,7 @@ LINE = re.compile(
     rf"(?:(?:ks\.)?(?P<name>(?:{'|'.join(KNOWN).replace('_', '[-_]')})(?=\s)"
     r"|(?!lambda\b|not\b)\w+(?:-\w+)?(?=\s+(?:--|(?!if\b|and\b|or\b)[^\W\d])))\s+)?"
     r"(?:--max[-_]seconds[ =]\s*(?P<after>\S+)\s+)?(?P<code>.*?)"
-    r"(?:\s+--max[-_]seconds[ =]\s*(?P<last>[^\s;]+))?\s*(?P<quiet>;\s*(?:#.*)?)?",
+    r"(?:\s+--max[-_]seconds[ =]\s*(?P<last>[\w.]+))?\s*(?P<quiet>;)?\s*(?:#[^'\"]*)?",
     re.DOTALL,
 )
 
@@ -54,25 +55,37 @@ def _first_name(node: ast.expr, names: dict[str, Any]) -> Any:
     return names.get(node.id) if isinstance(node, ast.Name) else None
 
 
+def _calls_in(*nodes: ast.AST) -> list[ast.Call]:
+    return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def _is_a_library(value: object) -> bool:
+    return isinstance(value, ModuleType) and not is_the_users(value)
+
+
+def _reaches_a_model(*values: object) -> bool:
+    return bool(walk(Call(_arguments, values, {})).modules)
+
+
 def _only_makes_an_input(call: ast.Call, names: dict[str, Any]) -> bool:
-    """Known to: a method of a tensor, and a call that is given no tensor and can reach no model."""
+    """It can reach no model, and is either a library's or a tensor's own, or is given no tensor."""
     called, given = _first_name(call.func, names), [*call.args, *(keyword.value for keyword in call.keywords)]
-    if held_tensors(called):
-        return not any(_tensor_names(each, names) for each in given)
-    values = [called, *(names.get(each.id) for each in given if isinstance(each, ast.Name))]
-    is_given_tensors = any(_tensor_names(each, names) for each in given)
-    if not (isinstance(called, ModuleType) and not is_the_users(called)):
-        is_given_tensors |= any(isinstance(inner, ast.Call) for each in given for inner in ast.walk(each))
-    return not is_given_tensors and not walk(Call(_arguments, tuple(values), {})).modules
+    if _reaches_a_model(called, *(names.get(each.id) for each in given if isinstance(each, ast.Name))):
+        return False
+    makes_tensors = any(_is_a_library(_first_name(each, names)) for each in _calls_in(*given))
+    is_given_tensors = makes_tensors or any(_tensor_names(each, names) for each in given)
+    return _is_a_library(called) or bool(held_tensors(called)) or not is_given_tensors
 
 
 def _is_one_call(node: ast.Call, names: dict[str, Any]) -> bool:
     """`model(x.T)` is one, with arguments to make first. In `loss(model(x), y)` and `model(x).sum()` all is meant."""
-    inner = [each for argument in (*node.args, *node.keywords) for each in ast.walk(argument)]
-    if any(isinstance(each, ast.BinOp) and len(_tensor_names(each, names)) > 1 for each in inner):
+    called, given = _first_name(node.func, names), [*node.args, *(keyword.value for keyword in node.keywords)]
+    if _tensor_names(node.func, names) or (_calls_in(node.func) and _reaches_a_model(called)):
         return False
-    calls = (each for each in inner if isinstance(each, ast.Call))
-    return all(_only_makes_an_input(each, names) for each in calls) and not _tensor_names(node.func, names)
+    computed = (each for each in given if isinstance(each, ast.Call | ast.BinOp) and _tensor_names(each, names))
+    if (_is_a_library(called) or isinstance(called, _Loss)) and any(computed):
+        return False  # nobody means torch.sum alone in `torch.sum(x @ w)`
+    return all(_only_makes_an_input(each, names) for each in _calls_in(*given))
 
 
 def _tensor_names(node: ast.expr, names: dict[str, Any]) -> list[str]:

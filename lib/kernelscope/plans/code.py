@@ -107,8 +107,12 @@ def _statement(layer: list[Step], inner: str, function: str, passed: list[str]) 
 
 def _variable_of(model: nn.Module) -> str:
     """In a script or a notebook, where `model` may well be another one."""
-    names = [name for name, value in vars(sys.modules["__main__"]).items() if value is model and name[0] != "_"]
-    return "model" if "model" in names else next(iter(sorted(names, key="fn".__eq__)), "model")
+    variables = vars(sys.modules["__main__"])
+    if variables.get("model") is model:
+        return "model"
+    names = [name for name, value in variables.items() if value is model and not name.startswith("_")]
+    unnamed = "examined_model" if "model" in variables else "model"
+    return min(names, key=lambda name: name == "fn", default=unnamed)
 
 
 def _renamed(step: Step, old: str, new: str) -> Step:

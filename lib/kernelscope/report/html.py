@@ -25,7 +25,7 @@ MAX_FINDINGS_FIRST = 6
 MAX_GAPS_FIRST = 3
 
 # What these conclude is a choice or a figure, which is no finding.
-SEARCHES = ("fit", "measure_overlap", "speed_up", "trace_memory", "try_changes", "tune", "tune_chunks")
+SEARCHES = ("diff", "fit", "measure_overlap", "speed_up", "trace_memory", "try_changes", "tune", "tune_chunks")
 
 NEEDS_THE_CALL = "# Needs fn, args and kwargs: your function, and the arguments that it was checked with."
 NEEDS_THE_NAMES = "# Needs your own model and tensors, under the names below."
@@ -124,7 +124,10 @@ def _heading(result: Result) -> str:
 
 def _tone(result: Result) -> str:
     own = (finding.severity for finding in result.findings if not finding.is_story)
-    return next(own, "clear" if result.decided else "undecided")
+    has_old_faults = any(
+        row.get("status") in ("unchanged", "changed") and row.get("severity") for row in result._all_rows()
+    )
+    return next(own, "clear" if result.decided and not has_old_faults else "undecided")
 
 
 _TEMPLATES = Environment(

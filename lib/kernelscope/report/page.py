@@ -58,5 +58,7 @@ def write_report(
         raise UsageError(f"write_report takes a Result, or a list or dict of them, not {shorten(repr(results))}.")
     if isinstance(results, Mapping):
         parts = [replace(part, subject=str(name)) for name, part in results.items()]
+    elif len({(part.investigation, part.subject) for part in parts}) < len(parts):
+        parts = [replace(part, subject=f"{part.subject} ({number})") for number, part in enumerate(parts, 1)]
     whole = combine(parts, investigation="report", subject=subjects_of(parts), details={})
     write_page(whole, path, title, overwrite=overwrite)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -119,7 +118,6 @@ class Session:
         self._names = _declared(notebook, namespace)
         self._live: _LiveParameters = _LiveParameters(namespace, self._names, earlier[0]._live.last if earlier else {})
         self._shown = shown_here()
-        self._shown.begin(self._save_what_is_left)
         self._is_target_used = False
         self._case_of: tuple[object, Case] | None = None
         self._replaced: tuple[Call, Call] | None = earlier[0]._replaced if earlier else None
@@ -271,10 +269,6 @@ class Session:
                 raise UsageError(f"save_to would write over {name}, which this notebook reads. Name another file.")
         for path in filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to)):
             self.result.save(Path(path))
-
-    def _save_what_is_left(self) -> None:
-        with suppress(KernelscopeError):  # nothing is left, or a parameter is wrong, which the next use will say
-            self._save()
 
     def show(self, result: Result, *, name: str | None = None) -> None:
         """Display a result and save it with the earlier ones, so that a later failure loses nothing."""

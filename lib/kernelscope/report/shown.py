@@ -1,41 +1,43 @@
-"""The results that a notebook shows now. A cell that is run again, deleted or out of date takes its own along."""
+"""The results that a notebook shows now. A cell takes its own along when it is run again or deleted.
+
+No analysis can tell what an edit changes, so it withdraws every result that was shown while the old code stood.
+"""
 
 import ast
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from kernelscope.report.parameters import PARSERS
 from kernelscope.results.finding import Untested
 from kernelscope.results.opening import topic
 from kernelscope.results.result import Result
 
 RAISED = "its cell did not finish when it was last run."
-OUT_OF_DATE = "a cell that it depends on was edited afterwards. Run its cell again."
+OUT_OF_DATE = "another cell was edited afterwards. Run its own again."
+
+# These parameters say how to measure, and not what.
+HARMLESS = set(PARSERS) - {"target"}
 
 
-@dataclass(eq=False)
-class _CellRun:
-    source: str = ""
+@dataclass
+class _Cell:
+    """Times are counts of the cells that have run."""
+
+    code: list[str]
+    first_run: int
+    last_edit: int
+    last_run: int
     results: list[Result] = field(default_factory=list)
-    depends_on: set["_CellRun"] = field(default_factory=set)
 
 
-def _read_and_assigned(source: str) -> tuple[set[str], set[str]]:
-    """The variables that a cell takes from others, and those that it sets."""
-    read, assigned = set[str](), set[str]()
-    with suppress(SyntaxError):
-        for statement in ast.parse(source).body:
-            names = [each for each in ast.walk(statement) if isinstance(each, ast.Name)]
-            read |= {each.id for each in names if isinstance(each.ctx, ast.Load)} - assigned
-            if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-                assigned.add(statement.name)
-            else:
-                assigned |= {each.id for each in names if isinstance(each.ctx, ast.Store)}
-    return read, assigned
+def _is_harmless(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Assign):
+        return {name.strip("()") for name in ast.unparse(statement.targets[0]).split(", ")} <= HARMLESS
+    return isinstance(statement, ast.Expr) and not any(isinstance(each, ast.Call) for each in ast.walk(statement))
 
 
 def _withdrawn(result: Result, reason: str) -> Result:
@@ -46,19 +48,19 @@ def _withdrawn(result: Result, reason: str) -> Result:
         decided=False,
         machine=result.machine,
         untested=[Untested(topic(result.investigation, result.details.get("topic", "")), reason, essential=True)],
-        details={"story": True} if "story" in result.details else {},
+        details={name: result.details[name] for name in ("story", "topic") if name in result.details},
     )
 
 
 class Shown:
     def __init__(self, shell: Any = None) -> None:
-        self._shell = shell
-        self._on_loss: Callable[[], None] = lambda: None
-        self._running = _CellRun()
-        self._earlier: _CellRun | None = None  # the run before, of the cell that is running
-        self._cells: dict[Hashable, _CellRun] = {None: self._running}
-        self._assigned_by: dict[str, _CellRun] = {}
+        self._shell, self._time = shell, 0
+        self._running = self._no_cell = _Cell([], 0, 0, 0)  # for what is shown between cells, as by a button
+        self._cells: dict[Hashable, _Cell] = {None: self._no_cell}
+        self._shown_before: list[Result] = []  # by the last run of the cell that is running
         if shell:
+            # Their cells ran unseen, so to define one of them again is an edit.
+            self._defined_earlier = {name for name, value in shell.user_ns.items() if callable(value)}
             shell.events.register("pre_run_cell", self._before_a_cell)
             shell.events.register("post_run_cell", self._after_a_cell)
             if running := shell.displayhook.exec_result:
@@ -70,43 +72,39 @@ class Shown:
 
     def add(self, result: Result) -> None:
         self._running.results.append(result)
+        self._running.last_run = self._time
 
     def _before_a_cell(self, info: Any) -> None:
-        key = info.cell_id or object()  # only an editor gives a cell an id, and only there is one run again
-        count, self._earlier = len(self.results), self._cells.get(key)
-        self._cells[key] = self._running = _CellRun(info.raw_cell)
-        read, assigned = _read_and_assigned(self._shell.transform_cell(info.raw_cell))
-        for maker in filter(None, map(self._assigned_by.get, read)):
-            self._running.depends_on |= {maker, *maker.depends_on}
-        self._assigned_by |= dict.fromkeys(assigned, self._running)
         request = self._shell.get_parent() if hasattr(self._shell, "kernel") else {}
         for deleted in request.get("metadata", {}).get("deletedCells", []):
             self._cells.pop(deleted, None)
-        if self._withdraw_what_is_out_of_date() or len(self.results) < count:
-            self._on_loss()
+        try:
+            statements = ast.parse(self._shell.transform_cell(info.raw_cell)).body
+        except SyntaxError:
+            return  # nothing of it will run
+        self._time += 1
+        code = [ast.dump(each) for each in statements if not _is_harmless(each)]
+        key = info.cell_id or object()  # only an editor gives a cell an id, and only there is one run again
+        defined = {each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)}
+        if info.cell_id and key not in self._cells and defined & self._defined_earlier:
+            self._cells[key] = _Cell([], 0, 0, 0)
+        cell = self._running = self._cells.setdefault(key, _Cell(code, self._time, self._time, self._time))
+        self._shown_before, cell.results = cell.results, []
+        if cell.code != code:
+            self._withdraw_after_an_edit_of(cell)
+            cell.code, cell.last_edit = code, self._time
 
-    def _withdraw_what_is_out_of_date(self) -> bool:
-        if not self._earlier:
-            return False
-        dependents = [cell for cell in self._cells.values() if self._earlier in cell.depends_on]
-        is_edited = self._earlier.source != self._running.source
-        for cell in dependents:
-            cell.depends_on.add(self._running)  # a later edit concerns them too
-            if is_edited:
+    def _withdraw_after_an_edit_of(self, edited: _Cell) -> None:
+        for cell in self._cells.values():
+            is_an_earlier_step = bool(self._shown_before) and cell.first_run < edited.first_run
+            if cell.last_run >= edited.last_edit and not is_an_earlier_step:
                 cell.results = [_withdrawn(result, OUT_OF_DATE) for result in cell.results]
-        return is_edited and any(cell.results for cell in dependents)
 
     def _after_a_cell(self, outcome: Any) -> None:
-        lost = self._earlier.results[len(self._running.results) :] if self._earlier else []
-        if lost and outcome and not outcome.success:
+        if outcome and not outcome.success:
+            lost = self._shown_before[len(self._running.results) :]
             self._running.results += [_withdrawn(result, RAISED) for result in lost]
-            self._on_loss()
-
-    def begin(self, on_loss: Callable[[], None]) -> None:
-        """For a new session. To run its cell again starts afresh. `on_loss` is called when a result is taken away."""
-        self._on_loss = on_loss
-        for cell in self._cells.values() if self._earlier else ():
-            cell.results = []
+        self._running, self._shown_before = self._no_cell, []
 
 
 _of_a_shell = cache(Shown)
