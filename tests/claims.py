@@ -60,9 +60,10 @@ def hold_rows(result):
     for ratio, seconds, other in factors_and_times(result):
         assert seconds / other == pytest.approx(ratio, rel=1e-3), (result.investigation, "a factor and its times")
     if result.investigation in QUOTE_THEIR_ROWS:
-        factors = [max(row["ratio"], 1 / row["ratio"]) for row in result.rows if row.get("ratio")]
         sentences = " ".join([result.summary, *(finding.summary for finding in result.findings)])
-        for said in re.findall(r"([\d.,]+)× (?:faster|slower)", sentences):
+        for before, said in re.findall(r"(undecided: |to )?([\d.,]+)× (?:faster|slower)", sentences):
+            columns = {"undecided: ": ["low"], "to ": ["high", "ratio"], "": ["ratio"]}[before]
+            factors = [max(row[name], 1 / row[name]) for row in result.rows for name in columns if row.get(name)]
             digit = 10 ** -len(said.partition(".")[2])
             assert any(abs(float(said.replace(",", "")) - each) <= 0.51 * digit for each in factors), (said, "no row")
     verdicts = Counter(row.get("verdict") for row in result.rows if not row.get("floor"))

@@ -35,6 +35,14 @@ def verdicts(result):
     return {(row["grain"], row["size"]): row["verdict"] for row in result.rows if row["verdict"] != "baseline"}
 
 
+def test_a_kernel_that_draws_for_each_block_is_not_judged_by_its_draws(monkeypatch):
+    case = fake_case(
+        monkeypatch, lambda x, grain: torch.cat([each + torch.randn_like(each) for each in x.split(grain)])
+    )
+    result = ks.examples.map_grains(case, "min_rows", [64], grains=[1, 24])
+    assert (verdicts(result)[24, 64], result.exit_status == 1) == ("untested", False)
+
+
 def test_the_map_splits_where_the_size_exceeds_the_grain_and_names_the_best(monkeypatch):
     result = ks.examples.map_grains(fake_case(monkeypatch), "min_rows", [64, 4096], grains=[1, 512, 8192])
     decided = {cell: verdict for cell, verdict in verdicts(result).items() if verdict in ("faster", "slower")}

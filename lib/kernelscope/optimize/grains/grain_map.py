@@ -36,6 +36,8 @@ FAR_SLOWER = 8
 # The default sizes, in multiples of the case's own.
 USUAL_SIZES, QUICK_SIZES = (1 / 64, 1 / 4, 1, 4), (1 / 64, 1)
 
+DRAWS = "the call draws random numbers, and another grain may draw others, so its answer cannot be judged."
+
 UNTIMED = dict.fromkeys(("seconds", "ratio", "low", "high", "verdict"))
 
 
@@ -127,7 +129,10 @@ class _Map:
                     right[grain] = trial
                 assert trial.verdict
                 self.answers[size, grain] = answer = Answer.of(trial.verdict, trials.subject)
-                if answer.status in OF_VALUES:
+                behavior = trials.subject.behavior
+                if answer.status in OF_VALUES and (behavior.draws or behavior.draws_outside_torch):
+                    self.answers[size, grain] = Answer("untested", DRAWS)
+                elif answer.status in OF_VALUES:
                     alone = None if grain == kernel.own else trials.proofs.verdict(Changed(kernel.setting(grain, 1)))
                     self.answers[size, grain] = replace(answer, needs_threads=not alone or alone.status == "ok")
             slow = {grain: trial for grain, trial in right.items() if trial.seconds > FAR_SLOWER * trials.given.seconds}
