@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelscope.call.tensors import dtype_name, is_inexact
 from kernelscope.engine.compare import magnitude
 from kernelscope.engine.examination import Examination
-from kernelscope.quantities import format_seconds
+from kernelscope.quantities import format_seconds, plural
 from kernelscope.results import ledger
 from kernelscope.results.finding import Untested
 from kernelscope.results.ledger import Ledger, Reason
@@ -43,7 +43,8 @@ def _without_an_answer(book: Ledger) -> str:
     """A pass counts the variants that agreed, and must not read as if those were all."""
     endings = {"raises": "raises", "refuses": "raises", "undefined": "gives NaN or infinity"}
     others = [endings[entry.code] for entry in book.entries if entry.state == "differed" and entry.code in endings]
-    return f"In {len(others)} more it {' or '.join(sorted(set(others)))}. " if others else ""
+    count = f"{len(others)} more" if ledger.agreed(book.entries) else plural(len(others), "variant")
+    return f"In {count} it {' or '.join(sorted(set(others)))}. " if others else ""
 
 
 def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledger, **fields: Any) -> Result:

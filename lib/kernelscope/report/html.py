@@ -12,7 +12,7 @@ from kernelscope.measure.statistics import Ratio
 from kernelscope.quantities import format_bytes, format_seconds
 from kernelscope.report.prose import prose, terms_in, without_repeated_terms
 from kernelscope.results.finding import Finding
-from kernelscope.results.ledger import CORRECT, EXIT_STATUS, WITH_ITSELF, WRONG
+from kernelscope.results.ledger import CORRECT, EXIT_STATUS, WITH_ITSELF, WRONG, is_an_alarm
 from kernelscope.results.listing import time_shares
 from kernelscope.results.opening import topic
 from kernelscope.results.result import APPLY, Result, tally
@@ -141,6 +141,7 @@ _TEMPLATES.filters |= {"cell": _cell, "figure": _figure, "gain": _gain, "tone": 
 _TEMPLATES.filters |= {"subject_of": _subject_of, "repro": _pasteable_repro, "change": _pasteable_change}
 _TEMPLATES.filters |= {"time_shares": time_shares, "anchor": anchor, "card_of": _card_of}
 _TEMPLATES.filters |= {"prose": prose, "terms": terms_in, "answers": _answers, "heading": _heading}
+_TEMPLATES.tests |= {"alarm": is_an_alarm}
 _TEMPLATES.globals |= {
     "tally": tally,
     "apply": APPLY,

@@ -194,6 +194,10 @@ def _is_about_an_answer(finding: Finding) -> bool:
     return "when" in finding.data and finding.kind != "recompiles"
 
 
+def is_an_alarm(finding: Finding) -> bool:
+    return finding.label == "error" or (finding.label == "warning" and _is_about_an_answer(finding))
+
+
 def verdict(findings: Sequence[Finding], untested: Sequence[Untested], *, decided: bool = True) -> str:
     """The word that the first line begins with."""
     if any(finding.label == "error" for finding in findings):
@@ -227,8 +231,7 @@ def first_line(
         return f"{CORRECT} in {judged}. {basis}"
     if word == NOT_CHECKED:
         return f"{NOT_CHECKED} in full. No error in {judged}." if variants else f"{NOT_CHECKED}."
-    alarms = [each for each in findings if each.label == "error"]
-    alarms += [each for each in findings if each.label == "warning" and _is_about_an_answer(each)]
+    alarms = sorted(filter(is_an_alarm, findings), key=lambda each: each.label != "error")
     more = f" And {plural(len(alarms) - 1, 'more finding')}." if alarms[1:] else ""
     is_said_twice = alarms[0].summary.lower().startswith(f"{word.lower()} ")
     return f"{word}{alarms[0].summary[len(word) :] if is_said_twice else f': {alarms[0].summary}'}{more}"

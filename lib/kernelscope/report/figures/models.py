@@ -110,6 +110,8 @@ def _draw_diff(result: Result, figure: FigureBase) -> None:
         points = [{name: row[f"{name}_{run}"] for name in ("ratio", "low", "high")} for row in rows]
         x, y = [point["ratio"] for point in points], [index + shift for index in range(len(rows))]
         axes.errorbar(x, y, xerr=style.error_bars(points), fmt=marker, color=colour, label=f"run {run.upper()}")
+        faces = [style.face({"verdict": Ratio.of(point).verdict}, colour) for point in points]
+        axes.scatter(x, y, 20, faces, marker=marker, edgecolors=colour, zorder=3)
     ratios = [row[f"ratio_{run}"] for row in rows for run in "ab"]
     style.finish_ratio_rows(
         axes, ratios, [style.tick_label(row["name"]) for row in rows], "against that run's baseline"
@@ -119,7 +121,7 @@ def _draw_diff(result: Result, figure: FigureBase) -> None:
 
 _CHANGES = Drawing(
     _draw_changes,
-    f"Blue changes are faster and keep the answer. The first is the plan. {INTERVALS}",
+    f"Blue changes are faster and keep the answer. The first of them is the plan. {INTERVALS}",
     1.0,
     0.16,
     _change_lines,
@@ -144,7 +146,7 @@ DRAWINGS = {
     "speed_up": _CHANGES,
     "diff": Drawing(
         _draw_diff,
-        "Ratios that both runs measured, changed ones first. Bars are 99.8% intervals.",
+        f"Ratios that both runs measured, changed ones first. {INTERVALS}",
         1.1,
         0.45,
         lambda result: len(_compared(result)),
