@@ -129,8 +129,7 @@ class _Map:
                     right[grain] = trial
                 assert trial.verdict
                 self.answers[size, grain] = answer = Answer.of(trial.verdict, trials.subject)
-                behavior = trials.subject.behavior
-                if answer.status in OF_VALUES and (behavior.draws or behavior.draws_outside_torch):
+                if answer.status in OF_VALUES and trials.subject.behavior.draws:
                     self.answers[size, grain] = Answer("untested", DRAWS)
                 elif answer.status in OF_VALUES:
                     alone = None if grain == kernel.own else trials.proofs.verdict(Changed(kernel.setting(grain, 1)))
