@@ -119,7 +119,7 @@ def _heading(result: Result) -> str:
     if {leaf.investigation for leaf in result._leaves()} == {"diff"}:
         return f"New in run B: {counts}" if result.findings else result._leaves()[0].summary.partition(". ")[0]
     has_a_plan = result.ok and any(answer.details.get("code") for _, answer in _answers(result))
-    return f"A plan, and {counts.lower()}" if has_a_plan else counts
+    return f"A plan, with {counts.lower()}" if has_a_plan else counts
 
 
 def _tone(result: Result) -> str:
