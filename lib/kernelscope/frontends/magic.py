@@ -55,6 +55,10 @@ def _first_name(node: ast.expr, names: dict[str, Any]) -> Any:
     return names.get(node.id) if isinstance(node, ast.Name) else None
 
 
+def _given_to(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
 def _calls_in(*nodes: ast.AST) -> list[ast.Call]:
     return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
 
@@ -69,7 +73,7 @@ def _reaches_a_model(*values: object) -> bool:
 
 def _only_makes_an_input(call: ast.Call, names: dict[str, Any]) -> bool:
     """It can reach no model, and is either a library's or a tensor's own, or is given no tensor."""
-    called, given = _first_name(call.func, names), [*call.args, *(keyword.value for keyword in call.keywords)]
+    called, given = _first_name(call.func, names), _given_to(call)
     if _reaches_a_model(called, *(names.get(each.id) for each in given if isinstance(each, ast.Name))):
         return False
     makes_tensors = any(_is_a_library(_first_name(each, names)) for each in _calls_in(*given))
@@ -79,7 +83,7 @@ def _only_makes_an_input(call: ast.Call, names: dict[str, Any]) -> bool:
 
 def _is_one_call(node: ast.Call, names: dict[str, Any]) -> bool:
     """`model(x.T)` is one, with arguments to make first. In `loss(model(x), y)` and `model(x).sum()` all is meant."""
-    called, given = _first_name(node.func, names), [*node.args, *(keyword.value for keyword in node.keywords)]
+    called, given = _first_name(node.func, names), _given_to(node)
     if _tensor_names(node.func, names) or (_calls_in(node.func) and _reaches_a_model(called)):
         return False
     computed = (each for each in given if isinstance(each, ast.Call | ast.BinOp) and _tensor_names(each, names))

@@ -88,8 +88,10 @@ def _card_of(result: Result, finding: Finding) -> str:
 def _subject_of(result: Result, finding: Finding) -> str:
     """Where a result has several subjects, the one that the finding is about."""
     part = _home(result, finding)
-    if not part or len({each.subject for each in result.parts}) == 1:
-        return _subject_of(part, finding) if part else ""
+    if not part:
+        return ""
+    if len({each.subject for each in result.parts}) == 1:
+        return _subject_of(part, finding)
     return "" if re.search(rf"(?<!\w){re.escape(part.subject)}(?!\w)", finding.summary) else part.subject
 
 

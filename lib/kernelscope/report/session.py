@@ -28,7 +28,7 @@ from kernelscope.report.notebooks import RESULT_VARIABLE
 from kernelscope.report.shown import shown_here
 from kernelscope.results.finding import Untested
 from kernelscope.results.opening import topic
-from kernelscope.results.result import Result, combine, subjects_of, tally
+from kernelscope.results.result import Result, combine, subjects_of, tally, without_stories
 from kernelscope.results.storage import SIGNATURE
 
 # What --quick allows one sweep of a target, and one of the several sweeps of a built-in subject.
@@ -264,10 +264,11 @@ class Session:
 
     def _save(self) -> None:
         given = self.parameters
-        for name in filter(lambda name: given.save_to and getattr(given, name), INPUT_FILES):
-            if Path(str(given.save_to)).resolve().is_relative_to(Path(getattr(given, name)).resolve()):
+        for name in INPUT_FILES:
+            read = getattr(given, name)
+            if read and given.save_to and Path(given.save_to).resolve().is_relative_to(Path(read).resolve()):
                 raise UsageError(f"save_to would write over {name}, which this notebook reads. Name another file.")
-        for path in filter(None, (os.environ.get(RESULT_VARIABLE), self.parameters.save_to)):
+        for path in filter(None, (os.environ.get(RESULT_VARIABLE), given.save_to)):
             self.result.save(Path(path))
 
     def show(self, result: Result, *, name: str | None = None) -> None:
@@ -332,5 +333,4 @@ class Session:
     @property
     def verdict(self) -> Result:
         """The findings about the reader's function, without the stories or the evidence that the cells above show."""
-        own = [result for result in self._shown.results if "story" not in result.details]
-        return self._combined(own or self._shown.results, {"is_verdict": True})
+        return self._combined(without_stories(self._shown.results), {"is_verdict": True})

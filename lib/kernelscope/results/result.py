@@ -97,12 +97,12 @@ class Result:
     @property
     def examined(self) -> str:
         """What was examined, and on what."""
-        leaves = _without_stories(self._leaves())
+        leaves = without_stories(self._leaves())
         ran = [leaf for leaf in leaves if leaf.decided or leaf.findings or leaf.rows] or leaves
         each_topic = (opening.topic(leaf.investigation, leaf.details.get("topic", "")) for leaf in ran)
         topics = join_words(list(dict.fromkeys(each_topic)))
         subjects = {leaf.subject for leaf in leaves}
-        is_one = len(subjects) == 1 and len({part.subject for part in _without_stories(self.parts)}) <= 1
+        is_one = len(subjects) == 1 and len({part.subject for part in without_stories(self.parts)}) <= 1
         given = [leaf.details["inputs"] for leaf in leaves if leaf.details.get("inputs")]
         inputs = ", and on ".join(given if self._searches() else given[:1])
         subject = f"{leaves[0].subject}{f' on {inputs}' if inputs else ''}" if is_one else self.subject
@@ -120,7 +120,7 @@ class Result:
 
     def _gaps(self) -> list[Untested]:
         """All that was not checked, the essential first."""
-        leaves = _without_stories(self._leaves())
+        leaves = without_stories(self._leaves())
         judged = {leaf.subject for leaf in leaves if leaf.investigation not in TIMING_ONLY or "off_by" in leaf.details}
         timed = list(dict.fromkeys(leaf.subject for leaf in leaves if leaf.subject not in judged))
         what = "whether the answers are right" + (f" ({'; '.join(timed)})" if judged else "")
@@ -130,7 +130,7 @@ class Result:
     def _unsettled(self) -> list[Untested]:
         in_parts = (
             replace(item, what=_in_context(item.what, part, self.subject))
-            for part in _without_stories(self.parts)
+            for part in without_stories(self.parts)
             for item in part._unsettled()
         )
         return [*ledger.unsettled(self.rows), *in_parts]
@@ -244,7 +244,7 @@ def subjects_of(results: Sequence[Result]) -> str:
     return plural(len(own), "subject") if len(own) > MAX_SUBJECTS_NAMED else join_words(own) or "the stories"
 
 
-def _without_stories(parts: Sequence[Result]) -> Sequence[Result]:
+def without_stories(parts: Sequence[Result]) -> Sequence[Result]:
     """A story says in its own card what it examined and what it left unchecked."""
     return [part for part in parts if not part.details.get("story")] or parts
 
@@ -265,7 +265,7 @@ def combine(parts: Sequence[Result], *, investigation: str, subject: str, detail
             identity = part.subject, finding.key, finding.cause
             if first_met_in.setdefault(identity, part.investigation) == part.investigation:
                 findings.append(finding)
-    own = _without_stories(parts)
+    own = without_stories(parts)
     untested = [replace(item, what=_in_context(item.what, part, subject)) for part in own for item in part.untested]
     whole = Result(
         investigation=investigation,
