@@ -238,12 +238,13 @@ def test_a_function_put_in_place_of_a_librarys_is_what_gets_checked(monkeypatch)
 
 
 @pytest.mark.slow
-def test_an_op_from_a_module_that_the_call_never_names_is_registered(own_module):
-    own_module(
+def test_an_op_from_a_module_that_the_call_never_names_is_registered(own_module, request):
+    ops = own_module(
         "own_ops",
         "import torch\nlibrary = torch.library.Library('sent', 'DEF')\nlibrary.define('flat(Tensor x) -> Tensor')\n"
         "library.impl('flat', lambda x: x.view(-1) + 1, 'CompositeImplicitAutograd')",
     )
+    request.addfinalizer(ops.library._destroy)  # the op would outlive its module, and no later call could be sent
     assert kinds(layouts(lambda x: torch.ops.sent.flat(x), randn(3, 4))) == ["raises"]
 
 
