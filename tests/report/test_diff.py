@@ -120,6 +120,18 @@ def test_a_fault_is_gone_only_on_inputs_of_the_same_shape_and_scale():
     assert outcome(a, mended) == {"gone"}
 
 
+def test_a_finding_is_not_gone_when_a_flag_leads_around_it():
+    def flatten(x, how, *, rows=3):
+        return x.view(-1) if (how, rows) == ("view", 3) else x.reshape(-1)
+
+    def run(fn, how, rows):
+        return ks.check_layouts(fn, (randn(3, 4), how), {"rows": rows}, timing=False, name="flatten")
+
+    faulty = run(flatten, "view", 3)
+    assert outcome(faulty, run(flatten, "copy", 3)) == outcome(faulty, run(flatten, "view", 4)) == {"not retested"}
+    assert outcome(faulty, run(lambda x, how, rows: x.reshape(-1), "view", 3)) == {"gone"}
+
+
 def recorded_without(result, *names):
     return replace(result, details={name: value for name, value in result.details.items() if name not in names})
 

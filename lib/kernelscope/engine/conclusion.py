@@ -6,10 +6,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from kernelscope.call.call import Call
+from kernelscope.call.fingerprints import digest
 from kernelscope.call.tensors import dtype_name, is_inexact
 from kernelscope.engine.compare import magnitude
 from kernelscope.engine.examination import Examination
+from kernelscope.plans.surroundings import PLAIN
 from kernelscope.quantities import format_seconds, plural
 from kernelscope.results import ledger
 from kernelscope.results.finding import Untested
@@ -39,6 +43,12 @@ def _outline(values: Tensor) -> dict[str, Any]:
     return {"shape": list(values.shape), "dtype": dtype_name(values.dtype), "scale": scale}
 
 
+def _constants(call: Call) -> str:
+    """The same for the numbers, flags and texts among the arguments. They may be secrets, so this is a digest."""
+    leaves = pytree.tree_flatten((call.args, [call.kwargs[name] for name in sorted(call.kwargs)]))[0]
+    return digest([leaf for leaf in leaves if isinstance(leaf, (*PLAIN, str, bytes))])
+
+
 def _without_an_answer(book: Ledger) -> str:
     """A pass counts the variants that agreed, and must not read as if those were all."""
     endings = {"raises": "raises", "refuses": "raises", "undefined": "gives NaN or infinity"}
@@ -63,6 +73,7 @@ def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledg
     )
     details = {"verdict": word, "judged": judged, "enough_seconds": enough, "topic": check.title}
     details["arguments"] = [_outline(each.values) for each in examination.subject.arguments]
+    details["constants"] = _constants(examination.subject.call)
     fields["details"] = details | fields.get("details", {})
     return examination.result(
         f"check_{check.name}",

@@ -20,7 +20,10 @@ from kernelscope.results.opening import topic
 from kernelscope.results.result import Result
 
 UNPAIRED = "Times from separate runs are not paired, so only the ratios measured within each run are compared."
-SAME_INPUTS = "Inputs count as the same if their shapes, dtypes and rough scale agree, as far as both runs record them."
+SAME_INPUTS = (
+    "Inputs count as the same if their shapes, dtypes, rough scale and constants agree, as far as both runs record "
+    "them."
+)
 UNFINISHED = "the rest of the notebook"  # what the saved result of a failed notebook lists as untested
 NEW, GONE, CHANGED, SAME, UNKNOWN = "new", "gone", "changed", "unchanged", "not retested"
 ORDER = (NEW, CHANGED, GONE, UNKNOWN, SAME)
@@ -107,7 +110,9 @@ def _is_alike(one: Row, other: Row) -> bool:
 
 
 def _has_the_inputs(part: Result, home: Result) -> bool:
-    """Only checks record their arguments' scale. The first release recorded nothing of them."""
+    """Only checks record their arguments' scale and constants. The first release recorded nothing of them."""
+    if len({each.details["constants"] for each in (part, home) if "constants" in each.details}) > 1:
+        return False
     ours, theirs = (each.details.get("arguments") for each in (part, home))
     if ours is not None and theirs is not None:
         return len(ours) == len(theirs) and all(map(_is_alike, ours, theirs))
