@@ -10,6 +10,7 @@ from traitlets.config import Config
 import kernelscope as ks
 
 PARAMETERS = 'target = "{}"\nmax_seconds = "{}"\nsave_to = "saved.json"\nseed = 1'
+ABOVE = "width = 4\nsizes_of = dict(width=width, depth=2)\ndef first(): return 1"
 START = """
 import kernelscope as ks
 run = ks.Session("mine", globals())
@@ -32,7 +33,7 @@ def cells(monkeypatch):
             shell.run_cell(source, store_history=True, cell_id=cell)
         return shell.user_ns["run"]
 
-    run(parameters=PARAMETERS.format("", ""), start=START)
+    run(parameters=PARAMETERS.format("", ""), above=ABOVE, start=START)
     yield run
     InteractiveShell.clear_instance()
 
@@ -87,6 +88,23 @@ def test_an_edit_that_may_matter_withdraws_a_result_and_none_touches_the_saved_f
     saved = ks.load("saved.json").exit_status
     assert (cells(**{cell: source}).verdict.exit_status, ks.load("saved.json").exit_status) == (status, saved)
     assert "Error in callback" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("sources", "status"),
+    [
+        ({"above": ABOVE}, PASSES),
+        ({"above": ABOVE.replace("4", "8")}, UNDECIDED),
+        ({"above": "def first(): return 2"}, UNDECIDED),
+        ({"above": "width = 8\nsizes_of = dict(width=width, depth=2)"}, UNDECIDED),
+        ({"parameters": PARAMETERS.format("", "").replace("seed = 1", "seed = 2")}, UNDECIDED),
+        ({"below": "width = 8\nrun.show(judged(True))"}, PASSES),
+        ({"above": ABOVE, "below": ABOVE.replace("4", "8")}, PASSES),
+    ],
+)
+def test_the_first_edit_of_a_cell_above_the_session_is_noticed(cells, sources, status):
+    cells(check="run.show(judged(True))")
+    assert cells(**sources).verdict.exit_status == status
 
 
 def test_a_result_that_is_shown_between_cells_belongs_to_none(cells):

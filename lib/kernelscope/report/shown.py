@@ -4,14 +4,17 @@ No analysis can tell what an edit changes, so it withdraws every result that was
 """
 
 import ast
+import re
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from functools import cache
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from kernelscope.report.parameters import PARSERS
+from kernelscope.report.parameters import PARSERS, assigned_names
 from kernelscope.results.finding import Untested
 from kernelscope.results.opening import topic
 from kernelscope.results.result import Result
@@ -21,6 +24,9 @@ OUT_OF_DATE = "another cell was edited afterwards. Run its own again."
 
 # These parameters say how to measure, and not what.
 HARMLESS = set(PARSERS) - {"target"}
+
+DEFINED = re.compile(r"^(?:def|class) (\w+)", re.MULTILINE)
+ALIKE = 0.6  # the share of their words that two forms of one cell have in common
 
 
 @dataclass
@@ -38,6 +44,18 @@ def _is_harmless(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Assign):
         return {name.strip("()") for name in ast.unparse(statement.targets[0]).split(", ")} <= HARMLESS
     return isinstance(statement, ast.Expr) and not any(isinstance(each, ast.Call) for each in ast.walk(statement))
+
+
+def _code(source: str) -> list[str]:
+    return [ast.dump(each) for each in ast.parse(source).body if not _is_harmless(each)]
+
+
+def _may_be_an_edit(source: str, earlier: str) -> bool:
+    """It defines one of that cell's functions or classes again, or sets one of its variables and reads much like it."""
+    if set(DEFINED.findall(source)) & set(DEFINED.findall(earlier)):
+        return True
+    sets_a_variable = set(assigned_names(source)) & set(assigned_names(earlier))
+    return bool(sets_a_variable) and SequenceMatcher(None, source.split(), earlier.split()).ratio() >= ALIKE
 
 
 def _withdrawn(result: Result, reason: str) -> Result:
@@ -59,8 +77,7 @@ class Shown:
         self._cells: dict[Hashable, _Cell] = {None: self._no_cell}
         self._shown_before: list[Result] = []  # by the last run of the cell that is running
         if shell:
-            # Their cells ran unseen, so to define one of them again is an edit.
-            self._defined_earlier = {name for name, value in shell.user_ns.items() if callable(value)}
+            self._ran_unseen = list(shell.history_manager.input_hist_parsed)
             shell.events.register("pre_run_cell", self._before_a_cell)
             shell.events.register("post_run_cell", self._after_a_cell)
             if running := shell.displayhook.exec_result:
@@ -79,20 +96,27 @@ class Shown:
         for deleted in request.get("metadata", {}).get("deletedCells", []):
             self._cells.pop(deleted, None)
         try:
-            statements = ast.parse(self._shell.transform_cell(info.raw_cell)).body
+            source = self._shell.transform_cell(info.raw_cell)
+            code = _code(source)
         except SyntaxError:
             return  # nothing of it will run
         self._time += 1
-        code = [ast.dump(each) for each in statements if not _is_harmless(each)]
         key = info.cell_id or object()  # only an editor gives a cell an id, and only there is one run again
-        defined = {each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)}
-        if info.cell_id and key not in self._cells and defined & self._defined_earlier:
-            self._cells[key] = _Cell([], 0, 0, 0)
+        if info.cell_id and key not in self._cells:
+            self._recognise(key, source)
         cell = self._running = self._cells.setdefault(key, _Cell(code, self._time, self._time, self._time))
         self._shown_before, cell.results = cell.results, []
         if cell.code != code:
             self._withdraw_after_an_edit_of(cell)
             cell.code, cell.last_edit = code, self._time
+
+    def _recognise(self, key: Hashable, source: str) -> None:
+        """A cell that ran before the first session is known only by its text."""
+        if forms := [earlier for earlier in self._ran_unseen if _may_be_an_edit(source, earlier)]:
+            self._ran_unseen = [each for each in self._ran_unseen if each not in forms]
+            cell = self._cells[key] = _Cell([], 0, 0, 0)
+            with suppress(SyntaxError):
+                cell.code = _code(forms[-1])
 
     def _withdraw_after_an_edit_of(self, edited: _Cell) -> None:
         for cell in self._cells.values():
