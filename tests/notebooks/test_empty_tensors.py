@@ -63,6 +63,11 @@ def test_whatever_the_widget_can_ask_agrees_with_eager(index):
         assert "wrong" not in kinds(decoder.decoder_steps("old", script, beams=beams, past=past))
 
 
+def test_an_index_that_eager_torch_refuses_is_refused_in_the_first_step_too():
+    result = decoder.decoder_steps("fixed", [("too high", 1), ("identity", 1)], past=2)
+    assert (kinds(result), [row["step"] for row in result.rows if row["action"] == "fails"]) == ([], [0])
+
+
 def test_a_faulty_skip_would_be_reported(monkeypatch):
     monkeypatch.setattr(step, "is_identity", lambda index, length: True)
     assert kinds(decoder.decoder_steps("fixed")) == ["wrong"]

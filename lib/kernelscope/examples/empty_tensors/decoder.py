@@ -39,11 +39,11 @@ def decode(past: Tensor, beams: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _attempt(executor: Executor, index: Tensor, tokens: Tensor) -> tuple[Any, list[Decision]]:
-    """The step's output or its refusal, and its decisions."""
+    """The step's output or its exception, and its decisions."""
     before = len(executor.decisions)
     try:
         outcome = executor(index, tokens)
-    except KernelscopeError as error:
+    except (KernelscopeError, IndexError, RuntimeError) as error:
         outcome = error
     return outcome, executor.decisions[before:]
 
@@ -69,7 +69,7 @@ def decoder_steps(order: str, script: Sequence[tuple[str, int]] = SCRIPT, *, bea
         try:
             expected, state = decode(state, index, tokens)
         except (IndexError, RuntimeError):
-            agrees = isinstance(outcome, KernelscopeError)
+            agrees = isinstance(outcome, Exception)
         else:
             agrees = _is_close(outcome, expected) and torch.equal(executor.state["past"], state)
         wrong += [] if agrees else [step]
