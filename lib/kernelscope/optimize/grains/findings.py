@@ -139,5 +139,4 @@ def summary_of(kernel: Kernel, threads: int, answers: Answers, rows: Sequence[Ro
     text = f"{statuses.count('ok')} of {pairs} gave the answer of the call as given."
     if differing := sum(status in OF_VALUES for status in statuses):
         text = f"The answers differ in {differing} of {pairs}, so no grain is recommended."
-    is_wrong = any(status in ("wrong", "overrun", "crash") for status in statuses)
-    return f"{'WRONG: ' if is_wrong else ''}{text} {tally(list(filter(was_timed, rows)), threads, size_name)}"
+    return f"{text} {tally(list(filter(was_timed, rows)), threads, size_name)}"

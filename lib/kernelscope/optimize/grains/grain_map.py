@@ -24,6 +24,7 @@ from kernelscope.optimize.trials import Trial, Trials, round_seconds
 from kernelscope.profile.changed_call import Changed
 from kernelscope.profile.scans.sweep import DEFAULT_MAX_SECONDS, Size, Sweep, planned_sizes
 from kernelscope.quantities import parse_count, parse_counts, plural
+from kernelscope.results import ledger
 from kernelscope.results.finding import Untested
 from kernelscope.results.result import Result
 from kernelscope.worker.runner import Allowance
@@ -171,6 +172,8 @@ class _Map:
         times = [Untested(f"times at {sweep.describe(sizes)}", reason) for reason, sizes in gaps.items() if sizes]
         details = {"threads": sweep.threads, "argument": self.kernel.argument, "own_grain": self.kernel.own}
         summary = summary_of(self.kernel, sweep.threads, self.answers, self.rows)
+        if ledger.verdict(findings, untested) == ledger.WRONG:
+            summary = f"{ledger.WRONG}: {summary}"
         if not self.busy and (choice := choice_among(self.kernel, self.rows)):
             summary, findings = f"{summary} {choice}", findings + choice.findings(sweep)
         return sweep.result(
