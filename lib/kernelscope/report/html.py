@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -105,14 +105,38 @@ def _pasteable_change(row: dict[str, Any]) -> str:
     return f"{NEEDS_THE_NAMES}\n{imports}\n{row['line']}"
 
 
-def _answers(result: Result) -> list[tuple[Result, Result]]:
-    """The passes and the searches on the reader's function, each after the part whose card shows it."""
-    answers = []
-    for part in (part for part in result.parts if not part.details.get("story")):
+@dataclass(frozen=True)
+class Answer:
+    """A pass or a search on the reader's function. `subject` and `inputs` are given if they tell it from the others."""
+
+    result: Result
+    card: Result
+    subject: str
+    inputs: str
+    summary: str
+
+
+def _answers(result: Result) -> list[Answer]:
+    own, found = [part for part in result.parts if not part.details.get("story")], []
+    for part in own:
         passes = [part] if part.details.get("verdict") == CORRECT else []
         searches = (leaf for leaf in part._leaves() if leaf.investigation in SEARCHES)
         # A search that has an error has that for its answer.
-        answers += [(part, each) for each in (*passes, *searches) if each.exit_status != EXIT_STATUS[WRONG]]
+        found += [(part, each) for each in (*passes, *searches) if each.exit_status != EXIT_STATUS[WRONG]]
+    subjects = {part.subject for part in own}
+    inputs = {each.details["inputs"] for _, each in found if each.details.get("inputs")}
+    answers = []
+    for index, (part, each) in enumerate(found):
+        is_said_below = any(WITH_ITSELF in later.summary for _, later in found[index + 1 :])
+        answers.append(
+            Answer(
+                result=each,
+                card=part,
+                subject=part.subject if len(subjects) > 1 else "",
+                inputs=each.details.get("inputs", "") if len(inputs) > 1 else "",
+                summary=each.summary.replace(WITH_ITSELF, "") if is_said_below else each.summary,
+            )
+        )
     return answers
 
 
@@ -120,7 +144,7 @@ def _heading(result: Result) -> str:
     counts = tally(result.findings, decided=result.decided)
     if {leaf.investigation for leaf in result._leaves()} == {"diff"}:
         return f"New in run B: {counts}" if result.findings else result._leaves()[0].summary.partition(". ")[0]
-    has_a_plan = result.ok and any(answer.details.get("code") for _, answer in _answers(result))
+    has_a_plan = result.ok and any(answer.result.details.get("code") for answer in _answers(result))
     return f"A plan, with {counts.lower()}" if has_a_plan else counts
 
 
