@@ -97,6 +97,18 @@ def test_a_cell_that_is_meant_to_raise_is_no_failure_and_text_that_looks_like_a_
     assert Path("seen").read_text() == "2.10"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", [".", "it's {a} $é"])
+def test_a_notebook_imports_what_lies_beside_it_but_not_in_place_of_the_standard_library(folder):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "beside.py").write_text("VALUE = 7")
+    for name in ("random", "colorsys", "ipykernel_launcher", "zmq"):
+        Path(folder, f"{name}.py").write_text("raise SystemExit")
+    source = "import beside, colorsys, random; open('seen', 'w').write(str(beside.VALUE))"
+    done = kernelscope("report", write_notebook(Path(folder, "mine.ipynb"), source))
+    assert (done.exit_code, Path("seen").read_text()) == (0, "7")
+
+
 def test_a_target_is_refused_for_a_notebook_that_would_report_on_its_own_example():
     done = kernelscope("report", "rewrite", "memory_format", "--target", "ops.py:case")
     assert (done.exit_code, "rewrite takes no target" in done.stderr) == (2, True)

@@ -27,6 +27,11 @@ from kernelscope.worker.interrupts import HeldInterrupt
 
 ADDED_BY_PAPERMILL = {"injected-parameters", "papermill-error-cell-tag"}
 
+# Where Jupyter puts a notebook's folder: behind the standard library, and ahead of what is installed.
+ADD_TO_PATH = """import sys as _sys
+_sys.path.insert(next((i for i, p in enumerate(_sys.path) if p.endswith(("site-packages", "dist-packages"))), 0), {!r})
+"""
+
 
 @dataclass(frozen=True)
 class NotebookFailure:
@@ -41,7 +46,7 @@ class NotebookFailure:
 
 
 @contextmanager
-def _manager_class(result_path: Path) -> Iterator[type[AsyncKernelManager]]:
+def _manager_class(notebook: Notebook, result_path: Path) -> Iterator[type[AsyncKernelManager]]:
     """Inside, Ctrl-C kills the kernel, and is raised on leaving.
 
     Raised at once, it would land in papermill's event loop, which may lose it or turn it into a failure of the cell.
@@ -59,6 +64,8 @@ def _manager_class(result_path: Path) -> Iterator[type[AsyncKernelManager]]:
         @property
         def kernel_spec(self) -> KernelSpec:
             argv = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            if not notebook.is_packaged:  # -P keeps the working folder out, and this runs once the kernel has started
+                argv.append(f"--IPKernelApp.code_to_run={ADD_TO_PATH.format(str(notebook.folder))}")
             # A spec's values are templates, in which a dollar sign is doubled.
             variables = {RESULT_VARIABLE: str(result_path).replace("$", "$$"), QUIET_VARIABLE: "1"}
             return KernelSpec(argv=argv, language="python", env=variables)
@@ -82,7 +89,7 @@ def execute(
     log = logging.getLogger("papermill")
     log.setLevel(logging.CRITICAL)  # its failures reach us as exceptions
     try:
-        with _manager_class(output.with_suffix(".json")) as manager:
+        with _manager_class(notebook, output.with_suffix(".json")) as manager:
             papermill.execute_notebook(
                 notebook.node,
                 str(output).replace("{", "{{").replace("}", "}}"),  # papermill formats its paths

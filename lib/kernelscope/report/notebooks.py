@@ -27,6 +27,7 @@ OPTIONAL = "quick"
 class Notebook:
     name: str
     node: Any
+    folder: Path
     is_packaged: bool = False
 
     @property
@@ -81,7 +82,7 @@ def _read(path: Path) -> Notebook:
         nbformat.validate(node)
     except Exception as error:  # nbformat has no one type for a damaged file
         raise UsageError(f"{path} is not a readable notebook: {shorten(str(error))}") from None
-    return Notebook(path.stem, node, path in packaged().values())
+    return Notebook(path.stem, node, path.absolute().parent, path in packaged().values())
 
 
 def _locate(name: str) -> Path:
