@@ -150,6 +150,20 @@ def test_the_figure_of_a_search_has_the_time_that_its_sentence_gives():
     assert (result.chunk_size, result.details["call_seconds"]) in drawn
 
 
+def test_an_error_at_a_single_position_gets_one_whole_tick():
+    result = ks.load(Path(__file__).parents[1] / "results/saved/check_batch.json")
+    figure = replace(result, investigation="check_sequence", details={"errors": {"a leak": [[0, 0.5]]}}).plot()
+    (axes,) = (each for each in figure.axes if each.get_xlabel() == "position")
+    low, high = axes.get_xlim()
+    assert [tick for tick in axes.get_xticks() if low <= tick <= high] == [0]
+
+
+def test_a_narrow_page_has_the_half_precision_grid_as_a_table():
+    page_of(result := ks.load(Path(__file__).parents[1] / "results/saved/check_precision.json"))
+    labels = [" ".join(cell.text.split()) for cell in visible("page.html").select(".narrow tr + tr td:first-child")]
+    assert labels == [row["variant"] for row in result.rows if row["check"] == "values"] != []
+
+
 def test_variants_with_long_names_that_begin_alike_each_keep_their_row():
     result = ks.load(Path(__file__).parents[1] / "results/saved/check_batch.json")
     rows = [result.rows[0] | {"variant": f"{'packed ' * 10}in row {n}"} for n in range(2)]

@@ -25,7 +25,7 @@ def _draw_costs(result: Result, figure: FigureBase) -> None:
     limits = [f"{row['limit']:,}" if row["limit"] else "none" for row in rows]
     axes.set_xticks(range(0, len(rows), step), limits[::step], fontsize=9)
     axes.set(xlabel="largest size that fits", ylabel="probes")
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(False, axis="x")
     shared_legend(figure, [axes])
 

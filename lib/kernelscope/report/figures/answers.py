@@ -101,5 +101,5 @@ _RANGES = (
 VARIANTS = style.Drawing(_draw, CAPTION, 0.7, INCHES_PER_ROW, _count, matrix=_matrix)  # for any check without its own
 
 DRAWINGS = {
-    "check_precision": style.Drawing(_draw, CAPTION + _RANGES, 0.7, INCHES_PER_ROW, _count),
+    "check_precision": style.Drawing(_draw, CAPTION + _RANGES, 0.7, INCHES_PER_ROW, _count, matrix=_matrix),
 }

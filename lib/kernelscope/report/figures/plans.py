@@ -74,7 +74,7 @@ def _draw_tuning(result: Result, figure: FigureBase) -> None:
     _time_axis(order, result.details.get("time_range") or seconds)
     steps = result.details.get("steps", len(trace))
     order.set(xlabel="settings, in the order tried", xlim=(0, steps + 1), title=style.label(result.subject))
-    order.xaxis.set_major_locator(MaxNLocator(integer=True))
+    order.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for axes in (order, panels["0"]):
         axes.set_ylabel("time of a call")
     figure.legend(*order.get_legend_handles_labels(), **LEGEND)

@@ -42,7 +42,7 @@ def _draw_errors(errors: dict[str, list[list[float]]], axes: Axes) -> None:
         positions, shares = [at for at, _ in points], [min(share, 10) for _, share in points]
         axes.plot(positions, shares, color=colour, marker=marker, label=textwrap.fill(name, LEGEND_WIDTH))
     axes.set(title="The error along the sequence", xlabel="position")
-    axes.xaxis.set_major_locator(MaxNLocator(MAX_TICKS, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(MAX_TICKS, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2))
 

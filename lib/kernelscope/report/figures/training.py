@@ -34,7 +34,7 @@ def _draw_weights(rows: list[style.Row], axes: Axes) -> None:
     for column, name, colour, shift in series:
         axes.bar([row["sample"] + shift for row in rows], [row[column] for row in rows], 0.4, color=colour, label=name)
     axes.set(xlabel="sample", ylabel="weight in the update")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
