@@ -398,6 +398,42 @@ def test_it_joins_check_only_for_a_call_that_is_evidently_causal():
     assert ["check_sequence" in parts(is_causal) for is_causal in (True, False)] == [True, False]
 
 
+def case_with_decode():
+    model = Decoder("slip")
+    return model, (ids(),), {"decode": model.decode}
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda case: ks.check(case, skip="layouts, empty, batch, precision"),
+        lambda case: ks.check_sequence(*ks.Session("sequence", {"target": case}).call_or(abs, ())),
+        pytest.param(lambda case: ks.investigate(case, max_seconds=15), marks=pytest.mark.slow),
+    ],
+    ids=["check", "notebook", "investigate"],
+)
+def test_a_cases_decode_reaches_the_check(run):
+    assert ("error", "cache", 1, "model.places") in alarms(run(case_with_decode))
+
+
+def test_a_cases_decode_joins_check_with_no_other_sign_of_a_sequence():
+    def case():
+        return (lambda x, **_: x.cumsum(1)), (torch.randn(2, 7, 3),), {"decode": lambda piece, _: (piece.cumsum(1), 0)}
+
+    assert [each[:2] for each in alarms(ks.check(case, skip="layouts, empty, batch, precision"))] == [
+        ("error", "cache")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fn", "decode", "is_passed"),
+    [(lambda **rest: rest, max, False), (lambda decode: decode, max, True), (lambda **rest: rest, True, True)],
+)
+def test_a_function_gets_a_cases_decode_only_if_it_names_it_or_it_is_no_callable(fn, decode, is_passed):
+    _, _, kwargs = ks.Session("speed_up", {"target": lambda: (fn, (), {"decode": decode})}).call_or(abs, ())
+    assert kwargs == ({"decode": decode} if is_passed else {})
+
+
 def test_a_mask_that_is_made_by_comparing_positions_joins_check():
     result = ks.check(Decoder("ahead"), (ids(),), skip="layouts, empty, batch, precision, repeat")
     assert [each[:3] for each in alarms(result)] == [("warning", "sees the future", 0)]

@@ -105,7 +105,7 @@ def _without_chunk_size(call: Call) -> tuple[Call, object] | None:
     first = names.index("chunk_size") if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else len(call.args)
     kwargs = dict(zip(names[first:], call.args[first:], strict=False)) | call.kwargs
     size = kwargs.pop("chunk_size", parameter.default)
-    return Call(call.fn, call.args[:first], kwargs), size
+    return replace(call, args=call.args[:first], kwargs=kwargs), size
 
 
 def unchunked(call: Call) -> Call:
@@ -113,8 +113,7 @@ def unchunked(call: Call) -> Call:
 
 
 def _chunked_case(case: Case, chunk_size: object, *size: int) -> tuple[Any, ...]:
-    call = unchunked(case.build(*size)).with_keywords(chunk_size=chunk_size)
-    return call.fn, call.args, call.kwargs
+    return unchunked(case.build(*size)).with_keywords(chunk_size=chunk_size).parts()
 
 
 def _tuned(call: Call) -> Result:

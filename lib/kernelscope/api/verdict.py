@@ -73,8 +73,9 @@ class ChosenChecks:
         examination = replace(examination, by_name=self.by_name, insists=self.is_everything)
         results = {}
         may_be_silent = not self.by_name and not all(check.is_silent_if_unused for check in self.checks)
-        silent = [check for check in self.checks if may_be_silent and check.is_silent_if_unused]
         subject = examination.subject
+        silent = [check for check in self.checks if may_be_silent and check.is_silent_if_unused]
+        silent = [check for check in silent if not check.is_in_use(subject)]
         unused = [check for check in silent if check.why_not(subject) or check.is_in_use(subject) is False]
         checks = [check for check in self.checks if check not in unused]
         for check in checks:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,15 +14,30 @@ from torch.utils import _pytree as pytree
 from kernelscope.call.tensors import dense_tensors
 from kernelscope.errors import UsageError
 
+Decode = Callable[[Any, Any], tuple[Any, Any]]
+
+
+class _Keywords(dict[str, Any]):
+    """A case's keywords in a notebook. They bring its `decode` to a check, while `fn(**kwargs)` does not get it."""
+
+    decode: Decode | None = None
+
 
 @dataclass(frozen=True)
 class Call:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    decode: Decode | None = field(default=None, kw_only=True)  # which only the sequence check runs
 
     def __call__(self) -> Any:
         return self.fn(*self.args, **self.kwargs)
+
+    def parts(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """What `as_call` makes this call from."""
+        kwargs = _Keywords(self.kwargs)
+        kwargs.decode = self.decode
+        return self.fn, self.args, kwargs if self.decode is not None else self.kwargs
 
     def tensors(self) -> list[Tensor]:
         """Those in the arguments and in their plain containers."""
@@ -31,15 +46,16 @@ class Call:
     def map_tensors(self, change: Callable[[Tensor], Any]) -> "Call":
         """The same call with each dense tensor among `tensors()` changed, once however often it is passed."""
         changed = {id(tensor): change(tensor) for tensor in dense_tensors((self.args, self.kwargs))}
-        return Call(self.fn, *pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), (self.args, self.kwargs)))
+        args, kwargs = pytree.tree_map(lambda leaf: changed.get(id(leaf), leaf), (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     def with_keywords(self, **keywords: Any) -> "Call":
-        return Call(self.fn, self.args, self.kwargs | keywords)
+        return replace(self, kwargs=self.kwargs | keywords)
 
     def with_values(self, values: Mapping[int | str, Any]) -> "Call":
         """The same call with other values for arguments that it has, each known by its position or its keyword."""
         args = tuple(values.get(position, value) for position, value in enumerate(self.args))
-        return Call(self.fn, args, {name: values.get(name, value) for name, value in self.kwargs.items()})
+        return replace(self, args=args, kwargs={name: values.get(name, value) for name, value in self.kwargs.items()})
 
     def seeded(self, seed: int) -> Any:
         """Make the call with torch's generators at this seed."""
@@ -88,7 +104,7 @@ def as_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, An
         raise UsageError(f"args must be a tuple, not a {type(args).__name__}. One argument needs a comma: `(x,)`.")
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs must be a dict, not a {type(kwargs).__name__}.")
-    return Call(fn, tuple(args), dict(kwargs or {}))
+    return Call(fn, tuple(args), dict(kwargs or {}), decode=kwargs.decode if isinstance(kwargs, _Keywords) else None)
 
 
 def further_calls(fn: Callable[..., Any], examples: Any, kwargs: Mapping[str, Any] | None) -> list[Call]:

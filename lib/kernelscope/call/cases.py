@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from kernelscope.call.call import Call
+from kernelscope.call.call import Call, as_call, signature
 from kernelscope.call.targets import load_target
 from kernelscope.call.tensors import twin
 from kernelscope.errors import KernelscopeError, UsageError, describe_exception
@@ -60,7 +60,11 @@ class Case:
                 f"The case {self.name} returned a {type(kwargs).__name__} as its third item, "
                 f"which must be a dict of keyword arguments. {EXAMPLE}"
             )
-        return Call(fn, tuple(args), dict(kwargs or {}))
+        call = as_call(fn, args, kwargs)
+        # A `decode` among the keywords is for the sequence check, unless the function has such a parameter.
+        if callable(call.kwargs.get("decode")) and "decode" not in getattr(signature(fn), "parameters", ()):
+            return replace(call, decode=call.kwargs.pop("decode"))
+        return call
 
     def build_pair(self) -> Pair:
         """The foreground and the background of a case for `measure_overlap`."""
@@ -129,10 +133,6 @@ def as_case(case: Case | Callable[..., Any] | str) -> Case:
     return Case(name, function, first.name, first.default)
 
 
-def _parts(call: Call) -> tuple[Any, ...]:
-    return call.fn, call.args, call.kwargs
-
-
 def case_of_call(call: Call, name: str) -> Case:
     """One with no size."""
-    return Case(name, partial(_parts, call), None, None)
+    return Case(name, partial(Call.parts, call), None, None)

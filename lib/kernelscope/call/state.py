@@ -270,7 +270,8 @@ class PythonState:
             if id(function) in holding and function.__defaults__:
                 undo.callback(setattr, function, "__defaults__", function.__defaults__)
                 function.__defaults__ = tuple(map(swapped, function.__defaults__))
-        return Call(swapped(call.fn), tuple(map(swapped, call.args)), {k: swapped(v) for k, v in call.kwargs.items()})
+        kwargs = {name: swapped(value) for name, value in call.kwargs.items()}
+        return Call(swapped(call.fn), tuple(map(swapped, call.args)), kwargs, decode=swapped(call.decode))
 
     def restore(self, *, everything: bool) -> None:
         for holder, new in list(self._changed()):

@@ -217,11 +217,13 @@ class _Walk:
             self._add(Node(value, name, f"args[{index}]", "argument"))
         for name, value in call.kwargs.items():
             self._add(Node(value, name, f"kwargs[{name!r}]", "out" if name == "out" else "argument"))
-        self._add(Node(call.fn, "model" if isinstance(call.fn, nn.Module) else "self", "fn", "captured"))
-        while self.waiting or self.optimizers:
-            node = (self.waiting or self.optimizers).popleft()
-            for inner in self._inside(node):
-                self._add(inner, node)
+        model = Node(call.fn, "model" if isinstance(call.fn, nn.Module) else "self", "fn", "captured")
+        for root in (model, Node(call.decode, "decode", "decode", "captured")):  # in turn, so decode renames nothing
+            self._add(root)
+            while self.waiting or self.optimizers:
+                node = (self.waiting or self.optimizers).popleft()
+                for inner in self._inside(node):
+                    self._add(inner, node)
         for node in self.reached.of_type(Tensor):
             if node.value.is_leaf and node.value.grad is not None:
                 self._add(node.named(node.value.grad, f"{node.name}.grad", ".grad", "gradient"))

@@ -81,7 +81,7 @@ class Checking(Generic[V]):
 
     @staticmethod
     def is_in_use(subject: Subject) -> bool | None:
-        """For a check too slow to run unasked, whether the call already runs that way."""
+        """For a check too slow to run unasked, whether the call already runs that way. If so, it is not silent."""
         return None
 
     @staticmethod

@@ -224,7 +224,7 @@ class Session:
             with preserved_state():
                 call = self.case.build()
         self._replaced = (call, own) if self.has_target else None
-        return call.fn, call.args, call.kwargs
+        return call.parts()
 
     def case_or(self, case: Function | Case) -> Case:
         """The target's case, or else this one."""

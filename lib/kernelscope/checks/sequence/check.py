@@ -9,20 +9,18 @@ from itertools import islice
 from typing import Any
 
 from kernelscope.call import transformers
-from kernelscope.call.call import Call, signature
+from kernelscope.call.call import Call, Decode, signature
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence import findings, locating, plan, positions, signs
 from kernelscope.checks.sequence.causes import cause_of, writer_of
 from kernelscope.checks.sequence.positions import Profile
 from kernelscope.checks.sequence.variants import (
     BadDecode,
-    Decode,
     Decoded,
     GivesOnlyTheLast,
     Packing,
     Reading,
     Way,
-    with_decode,
 )
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.checking import Checking
@@ -86,10 +84,11 @@ class SequenceCheck(Checking[Reading]):
     is_silent_if_unused = True
     usual_runs = 200
 
-    def __init__(self, examination: Examination, causal: bool | None = None, has_decode: bool = False) -> None:
+    def __init__(self, examination: Examination, causal: bool | None = None) -> None:
         super().__init__(examination)
-        self.causal, self.has_decode = causal, has_decode
-        self.is_declared = has_decode or signs.declares_causal(self.subject) if causal is None else causal
+        self.with_options(self.subject.call)  # which refuses a case's decode if it is of the wrong form
+        self.causal, self.has_decode = causal, self.subject.call.decode is not None
+        self.is_declared = self.has_decode or signs.declares_causal(self.subject) if causal is None else causal
         self.decoder = transformers.decoder_in(self.subject.reached)
         self.profiles: dict[Reading, Profile] = {}
         self.notes: list[Fault] = []
@@ -100,7 +99,7 @@ class SequenceCheck(Checking[Reading]):
     ) -> tuple[Call, dict[str, Any]]:
         if not isinstance(causal, bool | None):
             raise UsageError(f"causal must be True, False or None, not a {type(causal).__name__}.")
-        if decode is None:
+        if (decode := call.decode if decode is None else decode) is None:
             return call, {"causal": causal}
         if not callable(decode):
             raise UsageError(f"decode must be a function of (piece, state), not a {type(decode).__name__}.")
@@ -109,7 +108,7 @@ class SequenceCheck(Checking[Reading]):
                 known.bind(None, None)
         except TypeError:
             raise UsageError(f"decode must take (piece, state), and it takes {known}.") from None
-        return Call(with_decode(call.fn, decode), call.args, call.kwargs), {"causal": causal, "has_decode": True}
+        return replace(call, decode=decode), {"causal": causal}
 
     @staticmethod
     def why_not(subject: Subject) -> str:
@@ -119,6 +118,8 @@ class SequenceCheck(Checking[Reading]):
 
     @staticmethod
     def is_in_use(subject: Subject) -> bool | None:
+        if subject.call.decode is not None:
+            return True
         return None if signs.may_be_causal(subject) else False
 
     @cached_property

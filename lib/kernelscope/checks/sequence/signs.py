@@ -66,7 +66,7 @@ def looks_causal(subject: Subject) -> bool:
 
 
 def decode_holds(subject: Subject, path: str) -> bool:
-    held = Subject.walked(Call(subject.call.fn.decode, (), {})).operands  # type: ignore[attr-defined]
+    held = Subject.walked(Call(subject.call.decode, (), {})).operands  # type: ignore[arg-type]
     return any(each.holder is subject.operands[path].holder for each in held.values())
 
 

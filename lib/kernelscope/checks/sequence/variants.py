@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kernelscope.call import transformers
-from kernelscope.call.call import Call, name_of, signature
+from kernelscope.call.call import Call, Decode
 from kernelscope.call.keywords import position_in
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import held_tensors
@@ -19,8 +19,6 @@ from kernelscope.engine.dimensions.padding import Span
 from kernelscope.engine.dimensions.resizing import resized
 from kernelscope.engine.dimensions.sequence import Followed, Tokens
 from kernelscope.engine.variant import Ref
-
-Decode = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class Way(StrEnum):
@@ -49,17 +47,6 @@ class Packing(NamedTuple):
     positions: str
     documents: str
     start: int
-
-
-def with_decode(model: Callable[..., Any], decode: Decode) -> Callable[..., Any]:
-    """The same callable, from which a walk reaches whatever `decode` holds too."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return model(*args, **kwargs) if decode is not None else None  # to name it here puts it in the closure
-
-    call.__name__ = name_of(model)
-    vars(call).update(decode=decode, __signature__=signature(model))
-    return call
 
 
 def arguments_of(call: Call) -> dict[str, Any]:
@@ -235,8 +222,9 @@ class Decoded(Reading):
     def _by_decode(self, call: Call, contents: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
         outputs = self.sequence.outputs
         if self.pieces:
+            assert call.decode is not None
             # An output may be a view of a buffer that the next piece overwrites.
-            steps = [[each.clone() for each in step] for step in self._decode_each(call.fn.decode, contents)]  # type: ignore[attr-defined]
+            steps = [[each.clone() for each in step] for step in self._decode_each(call.decode, contents)]
             joined = [torch.cat(parts, of.dims[0]) for *parts, of in zip(*steps, outputs, strict=False)]
         else:
             tensors = held_tensors(call())
