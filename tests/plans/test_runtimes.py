@@ -16,7 +16,7 @@ from kernelscope.call.call import Call
 from kernelscope.measure.state import thread_count
 from kernelscope.optimize.late_proof import prove
 from kernelscope.optimize.proofs import Proofs
-from kernelscope.plans import edits, graphs, steps
+from kernelscope.plans import edits, graphs, steps, writes
 from kernelscope.plans.plan import Step
 from kernelscope.plans.runtimes import OutsideTheProof, version_of
 from planning import MODEL, network, proved, runs_the_plan
@@ -146,6 +146,16 @@ def test_a_graph_follows_other_values_and_sizes(runtime, fn):
     graph = on(runtime, fn, [[0]])
     for x in (POSITIVE, torch.randn(10, 6)):
         torch.testing.assert_close(graph(x), fn(x))
+
+
+def test_a_plan_that_is_collected_during_a_trace_is_no_part_of_it():
+    guards = [writes.Writes([nn.Parameter(torch.randn(64, 64))])]
+
+    def twice(x):
+        guards.clear()
+        return 2 * x
+
+    assert on("torch", twice)(POSITIVE).equal(2 * POSITIVE)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

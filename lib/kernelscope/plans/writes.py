@@ -59,8 +59,9 @@ _marks = _Marks()
 
 
 def _clear_marks(tensors: list[Tensor]) -> None:
+    """The garbage collector may call this at any time, as in a trace, which must not see it."""
     for tensor in tensors:
-        with suppress(RuntimeError):  # its storage was resized
+        with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # its storage may have been resized
             tensor.data_ptr()
 
 
