@@ -2,12 +2,15 @@
 
 import operator
 import os
+import time
+from functools import partial
 
 import pytest
 import torch
 from torch import nn, randn
 
 import kernelscope as ks
+from kernelscope.checks.compile import toolchain
 from kernelscope.checks.compile.history import History
 from kernelscope.checks.compile.variants import ArgumentChange, Compiled, Inputs
 from support import alarms, errors, kinds, only_error, python, run_script
@@ -150,7 +153,8 @@ def test_without_a_compiler_the_other_checks_go_on():
     assert "needs a C++ compiler" in printed
 
 
-def test_a_short_allowance_says_how_long_compiling_needs():
+def test_a_short_allowance_says_how_long_compiling_needs(monkeypatch):
+    monkeypatch.setattr(toolchain, "prepare", partial(time.sleep, 1000))  # however fast the machine or warm its cache
     result = ks.check(torch.sin, (randn(3, 4),), only="all", max_seconds=4)
     assert (result.ok, result.untested[0].code) == (False, "out of time")
     assert result.details["enough_seconds"] > 4
