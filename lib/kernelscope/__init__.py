@@ -10,6 +10,7 @@ from typing import Any
 
 import lazy_loader
 
+from kernelscope.cells import follow_the_cells
 from kernelscope.checks.registry import function_names
 from kernelscope.results import display
 from kernelscope.systems import require_posix
@@ -24,6 +25,8 @@ display.register(
     other_drawings="kernelscope.examples.figures:DRAWINGS",
     other_topics="kernelscope.examples.topics:TOPICS",
 )
+
+follow_the_cells()
 
 # These need Jupyter, so `import *` leaves them out.
 _FOR_NOTEBOOKS = {"Session", "examples", "widgets"}

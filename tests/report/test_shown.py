@@ -10,7 +10,8 @@ from traitlets.config import Config
 import kernelscope as ks
 
 PARAMETERS = 'target = "{}"\nmax_seconds = "{}"\nsave_to = "saved.json"\nseed = 1'
-ABOVE = "width = 4\nsizes_of = dict(width=width, depth=2)\ndef first(): return 1"
+IMPORTS = "import importlib, kernelscope\nimportlib.reload(kernelscope)"  # as if this shell were the first to import it
+ABOVE = "width = 4\ndef first(): return 1"
 START = """
 import kernelscope as ks
 run = ks.Session("mine", globals())
@@ -33,7 +34,7 @@ def cells(monkeypatch):
             shell.run_cell(source, store_history=True, cell_id=cell)
         return shell.user_ns["run"]
 
-    run(parameters=PARAMETERS.format("", ""), above=ABOVE, start=START)
+    run(parameters=PARAMETERS.format("", ""), unseen="def zeroth(): pass", imports=IMPORTS, above=ABOVE, start=START)
     yield run
     InteractiveShell.clear_instance()
 
@@ -94,17 +95,46 @@ def test_an_edit_that_may_matter_withdraws_a_result_and_none_touches_the_saved_f
     ("sources", "status"),
     [
         ({"above": ABOVE}, PASSES),
-        ({"above": ABOVE.replace("4", "8")}, UNDECIDED),
-        ({"above": "def first(): return 2"}, UNDECIDED),
-        ({"above": "width = 8\nsizes_of = dict(width=width, depth=2)"}, UNDECIDED),
-        ({"parameters": PARAMETERS.format("", "").replace("seed = 1", "seed = 2")}, UNDECIDED),
-        ({"below": "width = 8\nrun.show(judged(True))"}, PASSES),
-        ({"above": ABOVE, "below": ABOVE.replace("4", "8")}, PASSES),
+        ({"above": "width=8"}, UNDECIDED),
+        ({"above": f"%%time\n{ABOVE}"}, UNDECIDED),
+        ({"imports": "def first(): return 2"}, UNDECIDED),
+        ({"unseen": "def zeroth(): return 2"}, UNDECIDED),
+        ({"below": "width = 8"}, PASSES),
+        ({"below": ABOVE.replace("4", "8")}, PASSES),
     ],
 )
-def test_the_first_edit_of_a_cell_above_the_session_is_noticed(cells, sources, status):
+def test_an_edit_above_the_session_is_told_from_a_new_cell(cells, sources, status):
     cells(check="run.show(judged(True))")
     assert cells(**sources).verdict.exit_status == status
+
+
+def test_an_input_that_is_named_like_a_parameter_counts(cells):
+    cells(model="shape = (4, 8)", check="run.show(judged(True))")
+    assert cells(model="shape = (32,)").verdict.exit_status == UNDECIDED
+
+
+def test_a_run_of_all_cells_keeps_what_it_has_shown_above_an_edit(cells):
+    top = {"imports": IMPORTS, "above": ABOVE, "start": START, "a": "run.show(judged(False))"}
+    cells(**top, model="right = False", b="run.show(judged(right))")
+    assert not cells(**top, model="right = True", b="run.show(judged(right))").verdict.untested
+    cells(a=top["a"])
+    assert cells(model="right = False", b="run.show(judged(right))").verdict.untested
+
+
+def test_a_cell_that_was_inserted_above_a_check_outdates_it(cells):
+    check, model = "run.show(judged(right))", "right = {}\nrun.show(judged(True))"
+    cells(first="right = True", check=check, inserted=model.format(True))
+    cells(check=check)
+    assert cells(inserted=model.format(False)).verdict.exit_status == UNDECIDED
+
+
+@pytest.mark.parametrize(("deleted", "status"), [("model", UNDECIDED), ("scratch", PASSES)])
+def test_a_result_goes_with_a_deleted_cell_that_it_rests_on(cells, monkeypatch, deleted, status):
+    cells(model="right = True", scratch="print(1)", check="run.show(judged(right))")
+    shell = InteractiveShell.instance()
+    monkeypatch.setattr(shell, "kernel", None, raising=False)
+    monkeypatch.setattr(shell, "get_parent", lambda: {"metadata": {"deletedCells": [deleted]}}, raising=False)
+    assert cells(retyped="right = False").verdict.exit_status == status
 
 
 def test_a_result_that_is_shown_between_cells_belongs_to_none(cells):
