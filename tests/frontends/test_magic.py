@@ -56,6 +56,35 @@ def test_no_part_of_the_computation_runs_before_the_check(inner):
 
 
 @pytest.mark.parametrize(
+    "code",
+    [
+        "head(torch.utils.checkpoint.checkpoint(layers[0], x, use_reentrant=False))",
+        "head(torch.func.functional_call(layers[0], {}, (x,)))",
+        "head(torch.cat([layer(x) for layer in layers]))",
+        "head(torch.cat([layer(make()) for layer in layers]) + x)",
+        "head(centre.norm(x))",
+        "head(torch.vmap(twice)(x))",
+        "head(torch.ops.aten.sin(x))",
+        "torch.cat([x.view(-1), x[0]])",
+        "relu(-x.view(-1))",
+    ],
+)
+def test_what_may_be_the_users_own_code_is_examined_with_the_rest(code):
+    class Centre:
+        def __init__(self):
+            self.mean = torch.zeros(4)
+
+        def norm(self, x):
+            return x - self.mean.add_(1)
+
+    norm, centre, x = nn.BatchNorm1d(4), Centre(), randn(3, 4)
+    names = {"torch": torch, "relu": nn.functional.relu, "head": nn.Linear(4, 2), "layers": [norm], "x": x}
+    call, name = call_of(code, names | {"centre": centre, "twice": lambda x: 2 * x, "make": lambda: randn(3, 4)})
+    assert (name, norm.num_batches_tracked, centre.mean.sum()) == (code, 0, 0)
+    assert any(each is x for each in call.args)
+
+
+@pytest.mark.parametrize(
     "making",
     [
         "make(3)",
@@ -65,10 +94,13 @@ def test_no_part_of_the_computation_runs_before_the_check(inner):
         "(x - x.mean()) / x.std()",
         "x.view(x.size(0), -1)",
         "next(iter([make(2)]))",
+        "next(iter(loader))",
+        "torch.randn(len(x), model.in_features)",
     ],
 )
 def test_a_call_that_only_makes_the_input_is_not_examined(names, making):
     names |= {"make": lambda rows: randn(rows, 4), "encode": lambda text: {"input": randn(len(text), 4)}}
+    names["loader"] = torch.utils.data.DataLoader(randn(6, 4), batch_size=3)
     assert call_of(f"model({making})", names)[0].fn is names["model"]
 
 

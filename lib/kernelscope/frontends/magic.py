@@ -1,6 +1,8 @@
 """`%ks model(x)`: investigate a call as it is written, in any IPython."""
 
 import ast
+import builtins
+import inspect
 import linecache
 import re
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from typing import Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
+from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
 import kernelscope as ks
@@ -63,22 +66,45 @@ def _calls_in(*nodes: ast.AST) -> list[ast.Call]:
     return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
 
 
-def _is_a_library(value: object) -> bool:
-    return isinstance(value, ModuleType) and not is_the_users(value)
+def _is_a_librarys(value: Any) -> bool:
+    is_code = isinstance(value, ModuleType) or inspect.isroutine(value)
+    return is_code and not is_the_users(value)
 
 
 def _reaches_a_model(*values: object) -> bool:
     return bool(walk(Call(_arguments, values, {})).modules)
 
 
+def _is_plain_tensor_code(called: ast.expr, names: dict[str, Any]) -> bool:
+    """A function of Python, torch or NumPy, or a tensor's method. Anything else may be the user's."""
+    start = _first_name(called, names)
+    if isinstance(called, ast.Name) and called.id not in names:
+        return hasattr(builtins, called.id)  # and not the variable of a loop
+    if isinstance(called, ast.Name | ast.Attribute) and _is_a_librarys(start):
+        package = (start.__name__ if isinstance(start, ModuleType) else str(start.__module__)).partition(".")[0]
+        return package in ("torch", "numpy", "math") and "ops" not in ast.unparse(called).split(".")
+    return isinstance(called, ast.Attribute) and hasattr(Tensor, called.attr) and not is_the_users(type(start))
+
+
+def _may_be_a_function(node: ast.expr, names: dict[str, Any]) -> bool:
+    if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript) or _calls_in(node):
+        return isinstance(node, ast.Lambda)
+    try:
+        return callable(_evaluated(node, names))
+    except NameError:  # the variable of a loop
+        return True
+
+
 def _only_makes_an_input(call: ast.Call, names: dict[str, Any]) -> bool:
-    """It can reach no model, and is either a library's or a tensor's own, or is given no tensor."""
-    called, given = _first_name(call.func, names), _given_to(call)
-    if _reaches_a_model(called, *(names.get(each.id) for each in given if isinstance(each, ast.Name))):
+    """It can reach no model, and is either given no tensor, or is plain tensor code that is given no function."""
+    given = _given_to(call)
+    passed = (names.get(each.id) for each in given if isinstance(each, ast.Name))
+    if _reaches_a_model(_first_name(call.func, names), *passed):
         return False
-    makes_tensors = any(_is_a_library(_first_name(each, names)) for each in _calls_in(*given))
-    is_given_tensors = makes_tensors or any(_tensor_names(each, names) for each in given)
-    return _is_a_library(called) or bool(held_tensors(called)) or not is_given_tensors
+    makes_tensors = any(_is_a_librarys(_first_name(each, names)) for each in _calls_in(*given))
+    if not (makes_tensors or any(_tensor_names(each, names) for each in given)):
+        return True
+    return _is_plain_tensor_code(call.func, names) and not any(_may_be_a_function(each, names) for each in given)
 
 
 def _is_one_call(node: ast.Call, names: dict[str, Any]) -> bool:
@@ -86,9 +112,12 @@ def _is_one_call(node: ast.Call, names: dict[str, Any]) -> bool:
     called, given = _first_name(node.func, names), _given_to(node)
     if _tensor_names(node.func, names) or (_calls_in(node.func) and _reaches_a_model(called)):
         return False
-    computed = (each for each in given if isinstance(each, ast.Call | ast.BinOp) and _tensor_names(each, names))
-    if (_is_a_library(called) or isinstance(called, _Loss)) and any(computed):
+    steps = (each for argument in given for each in ast.walk(argument) if isinstance(each, ast.Call | ast.BinOp))
+    if (_is_a_librarys(called) or isinstance(called, _Loss)) and any(_tensor_names(each, names) for each in steps):
         return False  # nobody means torch.sum alone in `torch.sum(x @ w)`
+    loops = (each for each in ast.walk(node) if isinstance(each, ast.comprehension))
+    if _reaches_a_model(*(_first_name(loop.iter, names) for loop in loops)):
+        return False
     return all(_only_makes_an_input(each, names) for each in _calls_in(*given))
 
 
