@@ -63,11 +63,20 @@ def test_a_model_that_fails_as_given_says_so():
 
 
 def test_an_exception_in_another_layout_is_an_error():
+    result = ks.trace_model(*views_its_weight())
+    assert [(finding.severity, finding.cause) for finding in result.findings] == [("error", "layouts:raises:view")]
+
+
+def views_its_weight():
     conv = nn.Conv2d(16, 16, 3)
-    result = ks.trace_model(
-        lambda x: conv(x).transpose(0, 1).reshape(-1) + conv.weight.view(-1)[0], (randn(2, 16, 8, 8),)
-    )
-    assert [(finding.kind, finding.cause) for finding in result.findings] == [("raises", "layouts:raises:view")]
+    return lambda x: conv(x).transpose(0, 1).reshape(-1) + conv.weight.view(-1)[0], (randn(2, 16, 8, 8),)
+
+
+@pytest.mark.slow
+def test_within_an_investigation_it_is_a_warning_as_in_the_check():
+    parts = {part.investigation: part for part in ks.investigate(*views_its_weight(), max_seconds=30).parts}
+    for name in ("check_layouts", "trace_model"):
+        assert [each.severity for each in parts[name].findings if each.kind == "raises"] == ["warning"]
 
 
 @pytest.mark.slow

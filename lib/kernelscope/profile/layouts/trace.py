@@ -24,7 +24,9 @@ from kernelscope.profile.changed_call import AS_GIVEN, Bench, Change, Changed, C
 from kernelscope.profile.layouts import alternatives
 from kernelscope.profile.op_profile import MIN_SHARE, Copy, Op, is_compiled, record, watched
 from kernelscope.quantities import format_bytes, format_seconds, join_words, plural
+from kernelscope.results import ledger
 from kernelscope.results.finding import Finding, Untested
+from kernelscope.results.ledger import When
 from kernelscope.results.result import Result
 from kernelscope.worker.runner import OutOfTime
 
@@ -83,7 +85,9 @@ def trace_model(
     ['format_lost', 'hidden_copy']
     """
     call, name, allowance = as_call(fn, args, kwargs), name or name_of(fn), allowance_of(max_seconds)
-    return examine_working_call(call, name, allowance, lambda each: traced(each)[0], investigation="trace_model")
+    return examine_working_call(
+        call, name, allowance, lambda each: traced(each)[0], investigation="trace_model", by_name=True
+    )
 
 
 def _as_given(subject: Subject) -> Trace:
@@ -112,7 +116,7 @@ def _raises_in(examination: Examination, changed: Changed) -> Finding | None:
     condition = f"with its inputs and weights {changed.name}"
     return Finding(
         kind="raises",
-        severity="error",
+        severity=ledger.severity("raises", When.ORDINARY, examination.by_name) or "warning",
         key=f"raises:{examination.name}:layout:{wording(seen.error)}",
         cause=cause("layouts", "raises", place, wording(seen.error)),
         summary=sentence(f"{examination.name} raises {condition}: {seen.error}") + cause_sentence(place),
