@@ -115,6 +115,14 @@ def test_a_target_is_refused_for_a_notebook_that_would_report_on_its_own_example
 
 
 @pytest.mark.slow
+def test_no_page_passes_above_an_error_that_the_session_was_not_given():
+    start = "import torch, kernelscope as ks\nrun, x = ks.Session('mine', globals()), torch.randn(3, 4)"
+    passing, failing = (f"ks.check_layouts(lambda x: x.{op}(-1), (x,), timing=False)" for op in ("reshape", "view"))
+    kernelscope("report", write_notebook("mine.ipynb", start, f"run.show({passing})", failing), "--out", "run")
+    assert ks.load("run/mine.json").exit_status == 3
+
+
+@pytest.mark.slow
 def test_a_run_never_damages_an_earlier_one():
     first, second = write_notebook("first.ipynb", "1"), write_notebook("second.ipynb", "2")
     kernelscope("report", first)

@@ -9,16 +9,19 @@ from kernelscope.errors import UsageError
 from kernelscope.files import write_atomically
 from kernelscope.report import evidence, folders
 from kernelscope.report.execution import NotebookFailure, execute
-from kernelscope.report.html import render
+from kernelscope.report.html import anchor, render
 from kernelscope.report.notebooks import Notebook
 from kernelscope.report.page import page_html
 from kernelscope.report.prose import without_repeated_terms
 from kernelscope.results.finding import Untested
+from kernelscope.results.ledger import EXIT_STATUS, WRONG
 from kernelscope.results.opening import on_what
 from kernelscope.results.result import Result, load, tally, worst_first
 
 # The parameters that bring in code or measurements of the user's.
 USERS_OWN = ("target", "log", "measured", "run_a")
+
+WRONG_CARD = '" data-wrong>'
 
 
 @dataclass(frozen=True)
@@ -47,16 +50,28 @@ def _saved_result(path: Path, name: str, subject: str, failure: NotebookFailure 
     if failure:
         untested = [*result.untested, Untested("the rest of the notebook", str(failure))]
         result = replace(result, summary="The notebook did not finish.", decided=False, untested=untested)
-    result.save(path)
     return result
+
+
+def _beside_uncounted_errors(result: Result, blocks: Sequence[evidence.PagePart]) -> Result:
+    """A cell may show a result that the session never got, as `%ks` does. No page passes above such an error."""
+    counted = list(map(anchor, result.parts))
+    shown = (block.content for block in blocks if block.kind == "html" and WRONG_CARD in block.content)
+    if result.exit_status == EXIT_STATUS[WRONG] or all(any(card in html for card in counted) for html in shown):
+        return result
+    reason = "the verdict has only what is shown through a Session. Pass that result to run.show."
+    untested = [Untested("an error that a cell shows below", reason, essential=True), *result.untested]
+    return replace(result, untested=untested, summary=tally(result.findings, decided=False) + ".")
 
 
 def _run_one(notebook: Notebook, values: Mapping[str, Any], folder: Path, timeout: float) -> NotebookRun:
     node, failure = execute(notebook, values, folder, timeout)
     subject = str(values.get("target") or notebook.name)
-    result = _saved_result(folder / f"{notebook.name}.json", notebook.name, subject, failure)
+    result = _saved_result(saved := folder / f"{notebook.name}.json", notebook.name, subject, failure)
     parameters = result.details.get("parameters", values)
     blocks = evidence.blocks(node, has_target=bool(parameters.get("target")))
+    result = _beside_uncounted_errors(result, blocks)
+    result.save(saved)
     is_built_in = notebook.is_packaged and not any(parameters.get(name) for name in USERS_OWN)
     facts = {"blocks": blocks, "failure": failure, "parameters": parameters, "is_built_in": is_built_in}
     write_atomically(folder / f"{notebook.name}.html", page_html(result, notebook.title, in_run=True, **facts))
