@@ -74,6 +74,17 @@ def test_an_accepted_fault_of_the_batch_hides_no_other(second):
 
 
 @pytest.mark.slow
+def test_an_op_that_ignores_the_padding_is_not_taken_for_one_that_mixes_the_samples():
+    gate = ("check", "ops.py:case", "--only", "batch", "--accept", "accepted.toml")
+    arguments = "torch.randn(3, 6), (torch.arange(6) < torch.tensor([[6], [4], [2]])).float()"
+    write_case("def f(x, attention_mask): return (x * attention_mask).mean(1)", arguments)
+    assert kernelscope(*gate, "--update-accepted", "--json", "a.json").exit_code == kernelscope(*gate).exit_code == 0
+    write_case("def f(x, attention_mask): return (y := (x * attention_mask).sum(1)) - y.mean(0)", arguments)
+    assert kernelscope(*gate, "--json", "b.json").exit_code == 1
+    assert [row["status"] for row in ks.diff(ks.load("a.json"), ks.load("b.json")).rows] == ["new", "gone"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("body", ["x.view(-1)", "x - x.mean(0)", "(row for row in x)"])
 @pytest.mark.parametrize("only", [None, "layouts, batch"])
 def test_the_command_gives_the_verdict_of_python(body, only):

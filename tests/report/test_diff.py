@@ -1,3 +1,4 @@
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,6 +131,62 @@ def test_a_finding_is_not_gone_when_a_flag_leads_around_it():
     faulty = run(flatten, "view", 3)
     assert outcome(faulty, run(flatten, "copy", 3)) == outcome(faulty, run(flatten, "view", 4)) == {"not retested"}
     assert outcome(faulty, run(lambda x, how, rows: x.reshape(-1), "view", 3)) == {"gone"}
+
+
+class Flatten(nn.Module):
+    def forward(self, x, options=None, labels=None):
+        options = options if isinstance(options, dict) else vars(options)
+        is_fast = self.training and options.get("fast") and options.get("dtype") is not torch.half
+        return x.view(-1) if is_fast and (labels is None or labels.min() < 0) else x.reshape(-1)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((Namespace(fast=True),), (Namespace(fast=False),)),
+        (({"fast": True},), ({"causal": True},)),
+        (({"fast": True, "dtype": torch.float},), ({"fast": True, "dtype": torch.half},)),
+        (({"fast": True}, torch.tensor([1, -100])), ({"fast": True}, torch.tensor([1, 2]))),
+    ],
+)
+def test_nor_when_something_deeper_in_the_arguments_does(first, second):
+    a, b = (ks.check_layouts(Flatten(), (randn(3, 4), *more), timing=False) for more in (first, second))
+    assert outcome(a, b) == {"not retested"}
+
+
+def test_nor_in_eval_mode_unless_training_mode_was_the_fault():
+    args = randn(3, 4), {"fast": True}
+    a, b = (ks.check_layouts(model, args, timing=False) for model in (Flatten(), Flatten().eval()))
+    assert outcome(a, b) == {"not retested"}
+    a, b = (ks.check_batch(nn.BatchNorm1d(4).train(mode), (randn(3, 4),)) for mode in (True, False))
+    assert outcome(a, b) == {"gone"}
+
+
+def test_the_same_arguments_may_be_written_otherwise():
+    def mended(x, options, labels=None):
+        return x.reshape(-1)
+
+    x = randn(3, 4)
+    a = ks.check_layouts(lambda x, options: x.view(-1), (x, {"a": 1, "b": 2}), timing=False, name="f")
+    b = ks.check_layouts(mended, (x,), {"labels": None, "options": {"b": 2, "a": 1}}, timing=False, name="f")
+    assert outcome(a, b) == {"gone"}
+
+
+def test_a_fault_that_the_calls_own_inputs_now_show_has_grown_worse():
+    def flat(x):
+        return x.as_strided((3, 4), (4, 1)) * 2
+
+    a, b = (ks.check_layouts(flat, (x,), timing=False) for x in (randn(3, 4), randn(4, 3).T))
+    assert (statuses(ks.diff(a, b)), ks.diff(a, b).exit_status, ks.diff(b, a).exit_status) == (["changed"], 1, 0)
+
+
+def test_a_fault_that_two_results_of_one_name_met_needs_both_retested():
+    def run(fn, rows):
+        return ks.check_layouts(fn, (randn(rows, 4),), timing=False, name="f")
+
+    a = [run(lambda x: x.view(-1), rows) for rows in (3, 5)]
+    b = [run(lambda x: x.reshape(-1), rows) for rows in (3, 5)]
+    assert [statuses(ks.diff(a, later)) for later in (b[:1], b[1:], b)] == [["not retested"]] * 2 + [["gone"]]
 
 
 def recorded_without(result, *names):

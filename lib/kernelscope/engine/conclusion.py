@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-from torch.utils import _pytree as pytree
-
-from kernelscope.call.call import Call
-from kernelscope.call.fingerprints import digest
-from kernelscope.call.tensors import dtype_name, is_inexact
-from kernelscope.engine.compare import magnitude
 from kernelscope.engine.examination import Examination
-from kernelscope.plans.surroundings import PLAIN
+from kernelscope.engine.outline import outline
 from kernelscope.quantities import format_seconds, plural
 from kernelscope.results import ledger
 from kernelscope.results.finding import Untested
@@ -35,18 +28,6 @@ def with_advice(untested: Sequence[Untested], allowance: Allowance) -> tuple[lis
     enough = math.ceil(ENOUGH * (max(allowance.seconds, allowance.spent) + needed))
     reason = f"beyond the time limit of {format_seconds(allowance.seconds)}. Raise max_seconds to {enough}."
     return [replace(item, reason=reason) if item.seconds else item for item in untested], enough
-
-
-def _outline(values: Tensor) -> dict[str, Any]:
-    """What a diff goes by to tell whether two runs had the same input."""
-    scale = float(f"{magnitude(values):.2g}") if is_inexact(values) else 0
-    return {"shape": list(values.shape), "dtype": dtype_name(values.dtype), "scale": scale}
-
-
-def _constants(call: Call) -> str:
-    """The same for the numbers, flags and texts among the arguments. They may be secrets, so this is a digest."""
-    leaves = pytree.tree_flatten((call.args, [call.kwargs[name] for name in sorted(call.kwargs)]))[0]
-    return digest([leaf for leaf in leaves if isinstance(leaf, (*PLAIN, str, bytes))])
 
 
 def _without_an_answer(book: Ledger) -> str:
@@ -72,9 +53,7 @@ def result_of(check: type["Checking[Any]"], examination: Examination, book: Ledg
         else "It does not apply."
     )
     details = {"verdict": word, "judged": judged, "enough_seconds": enough, "topic": check.title}
-    details["arguments"] = [_outline(each.values) for each in examination.subject.arguments]
-    details["constants"] = _constants(examination.subject.call)
-    fields["details"] = details | fields.get("details", {})
+    fields["details"] = details | outline(examination.subject) | fields.get("details", {})
     return examination.result(
         f"check_{check.name}",
         summary,

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kernelscope.checks.batch.findings import TRAINING
 from kernelscope.checks.registry import CHECKS
 from kernelscope.engine.checking import Checking
 from kernelscope.engine.verdict import OF_VALUES
+from kernelscope.grouping import grouped
 from kernelscope.measure import machine
 from kernelscope.measure.statistics import Ratio
 from kernelscope.profile.layouts.layout_costs import SLOW
@@ -175,7 +177,10 @@ class _Found:
         if not (self.names_its_op and other.names_its_op):
             return not own.isdisjoint(others)
         # One op can raise for several reasons, and the key has the exception's words.
-        is_same_symptom = self.finding.kind not in ("raises", "refuses") or not own.isdisjoint(others)
+        # Two ops of one name in one module may do different harm, as to the padding and to other samples.
+        whys = {found.finding.data.get("why") for found in (self, other)} - {None}
+        is_told_by_key = self.finding.kind in ("raises", "refuses") or len(whys) > 1
+        is_same_symptom = not is_told_by_key or not own.isdisjoint(others)
         return is_same_symptom and (self.home.subject, self.finding.cause) == (other.home.subject, other.finding.cause)
 
     def is_graded_like(self, other: "_Found") -> bool:
@@ -187,13 +192,19 @@ class _Found:
 
     def is_worse_than(self, other: "_Found") -> bool:
         rank, others_rank = (SEVERITIES.index(found.finding.severity) for found in (self, other))
-        return self.is_graded_like(other) and rank < others_rank
+        return (self.is_graded_like(other) and rank < others_rank) or self.has_surfaced_since(other)
+
+    def has_surfaced_since(self, other: "_Found") -> bool:
+        """It took another input to show it then, and now the call's own do."""
+        return other.finding.data.get("as_given") is False and bool(self.finding.data.get("as_given"))
 
 
 def _how_changed(earlier: _Found, later: _Found) -> str:
     before, after, how = earlier.finding, later.finding, []
     if before.severity != after.severity and later.is_graded_like(earlier):
         how.append(f"{before.severity} became {after.severity}")
+    if later.has_surfaced_since(earlier):
+        how.append("your own inputs now show it")
     old, new = _ratio(before.data), _ratio(after.data)
     comparable = all(before.data.get(name) == after.data.get(name) for name in ("size", "layout", "change", "cap"))
     if old and new and comparable and _moved(old, new):
@@ -209,7 +220,8 @@ class _Run:
         self.subjects = some(list(dict.fromkeys(part.subject for part in self.parts)), "subject")
         self.failures = [item for result in results for item in result.untested if item.what == UNFINISHED]
         found = (_Found(finding, part) for part in self.parts for finding in part.findings)
-        self.found = list({(each.home.subject, each.finding.key, each.finding.cause): each for each in found}.values())
+        alike = grouped(((each.home.subject, each.finding.key, each.finding.cause), each) for each in found)
+        self.found = [first for first, *_ in alike.values()]  # as the run's own verdict has it
         self.ratios = {
             (part.investigation, part.subject, name): ratio
             for part in self.parts
@@ -223,6 +235,13 @@ class _Run:
             part for part in self.parts if (part.investigation, part.subject) == (other.investigation, other.subject)
         ]
 
+    def each_time(self, found: _Found) -> Iterator[_Found]:
+        """Results of one name may have met one fault on different inputs."""
+        for part in self.like(found.home):
+            for finding in part.findings:
+                if (finding.key, finding.cause) == (found.finding.key, found.finding.cause):
+                    yield _Found(finding, part)
+
     def match(self, other: _Found) -> _Found | None:
         return next((found for found in self.found if found.matches(other)), None)
 
@@ -234,7 +253,8 @@ class _Run:
             return "had other inputs" if self.like(home) else "did not make that test"
         if len(parts) < len(peers):
             return f"has fewer results named {home.subject}, and may lack this one. Give each a name of its own"
-        for term in ("reference", "tolerance"):
+        is_of_the_mode = finding.data.get("why") == TRAINING  # then eval mode is the mend
+        for term in ("reference", "tolerance") if is_of_the_mode else ("reference", "tolerance", "mode"):
             if len({each.details[term] for each in (home, *parts) if term in each.details}) > 1:
                 return f"had another {term}"
         if not all(_retests(part, finding) for part in parts):
@@ -257,7 +277,9 @@ class _Diff:
 
     def _add_row(self, found: _Found, status: str, how: str = "") -> None:
         finding = found.finding
-        described = {"kind": finding.kind, "severity": finding.severity, "summary": finding.summary}
+        are_several = len({part.subject for part in (*self.a.parts, *self.b.parts)}) > 1
+        summary = f"{found.home.subject}: {finding.summary}" if are_several else finding.summary
+        described = {"kind": finding.kind, "severity": finding.severity, "summary": summary}
         self.rows.append(
             {"what": "finding", "name": finding.key, "cause": finding.cause, "status": status, **described, "how": how}
         )
@@ -280,7 +302,8 @@ class _Diff:
             self.findings.append(finding)
 
     def only_in_run_a(self, found: _Found) -> None:
-        if why_not := self.b.why_not_retested(found, self.a):
+        reasons = (self.b.why_not_retested(each, self.a) for each in self.a.each_time(found))
+        if why_not := next(filter(None, reasons), ""):
             self._add_row(found, UNKNOWN, f"run B {why_not}")
             finding, home = found.finding, found.home
             about = topic(home.investigation, home.details.get("topic", ""))
@@ -333,8 +356,10 @@ def diff(run_a: Sequence[Result], run_b: Sequence[Result]) -> Result:
         moved = sum(row["status"] == CHANGED for row in ratios)
         summary += f" Of {plural(len(ratios), 'ratio')} that both measured, {moved or 'none'} clearly changed."
     if not (are_related := any(map(a.like, b.parts))):
-        summary = f"NOT COMPARED: the runs have no test in common. A has {a.subjects}, and B {b.subjects}."
-        summary += " If they are versions of one function, give them one name." * (a.subjects != b.subjects)
+        summary = "NOT COMPARED: the runs have no test in common."
+        if a.subjects != b.subjects:
+            summary += f" A has {a.subjects}, and B {b.subjects}."
+            summary += " If they are versions of one function, give them one name."
     names = dict.fromkeys(name for part in (*a.parts, *b.parts) for name in part.machine if name != "date")
     differing = {
         name.removesuffix("_bytes"): [a.fact(name), b.fact(name)] for name in names if a.fact(name) != b.fact(name)

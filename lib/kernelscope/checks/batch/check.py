@@ -32,7 +32,9 @@ from kernelscope.engine.variant import Ref
 from kernelscope.engine.verdict import OF_VALUES, Verdict, described, not_judged
 from kernelscope.errors import UsageError
 from kernelscope.quantities import some
+from kernelscope.results.finding import Finding
 from kernelscope.results.ledger import Fault, Reason, When
+from kernelscope.results.result import Result
 
 # A batch as long as another dimension is tried up to this size, by how much work the call is.
 MAX_OF_SMALL, MAX_SIZE, MAX_OF_LARGE = 512, 32, 8
@@ -46,6 +48,8 @@ DRAWS = 8
 
 # Whoever calls one of these directly has read that its batch comes second.
 SEQUENCE_FIRST = (nn.RNNBase, nn.MultiheadAttention)
+
+IN_TRAINING = ", in training mode"
 
 NO_SAMPLES = "nothing that it returns has a batch dimension, so there is no answer for one sample."
 NOT_FOLLOWING = "none of its dimensions changes with the batch size."
@@ -121,6 +125,14 @@ class BatchCheck(Checking[Rebatched]):
             return "a training step has no answer for one sample. Give the model's own call instead."
         has_items = any(operand.values.ndim for operand in inputs(subject)) or batches.lists_in(subject)
         return "" if has_items else "no argument is a tensor or a list that can hold a batch."
+
+    @staticmethod
+    def retests(result: Result, finding: Finding) -> bool:
+        """Eval mode mends what training mode causes, and then the same variants run without it."""
+        variant = finding.data.get("variant", "").removesuffix(IN_TRAINING)
+        in_eval_mode = replace(finding, data={"variant": variant})
+        is_evaluated = result.details.get("mode") == "eval" and Checking.retests(result, in_eval_mode)
+        return is_evaluated or Checking.retests(result, finding)
 
     def _has_indices(self, batch: Batch) -> bool:
         """Outside the batch, such as a graph's edges, which may point past the samples that are left."""
@@ -312,7 +324,7 @@ class BatchCheck(Checking[Rebatched]):
         if evaluated != self.training and not self.search.groups:
             base = replace(base, evaluated=evaluated)
             variants = [*_beside_others(base), _of_size(base, 1)]
-            self.search.run(replace(each, label=f"{each.label}, in training mode") for each in variants)
+            self.search.run(replace(each, label=each.label + IN_TRAINING) for each in variants)
 
     def _has_a_random_answer(self) -> bool:
         """In eval mode. Random numbers that do not reach the answer, as for a log's name, excuse nothing."""

@@ -1,6 +1,6 @@
 """From results and the accept file to what passes: for one target, and for a whole run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from kernelscope.frontends.gate.accept_file import AcceptedFault, AcceptFile, printable
@@ -21,8 +21,18 @@ FAILURES = ("raises", "crash", "hang", "nan")
 
 def cause_of(finding: Finding) -> str:
     """To accept a fault that some other input would meet is not to accept it once the call as given does."""
-    is_marked = finding.data.get("as_given") and not finding.cause.startswith("batch:")  # no entry for a batch has it
-    return printable(finding.cause).strip() + (AS_GIVEN if is_marked else "")
+    cause = printable(finding.cause).strip()
+    if cause.startswith("batch:"):  # one op may ignore the padding, and another of its name mix the samples
+        return ", ".join(filter(None, (cause, finding.data.get("why"))))
+    return cause + (AS_GIVEN if finding.data.get("as_given") else "")
+
+
+def _accepting(finding: Finding) -> Iterator[str]:
+    """The causes by which an entry accepts it, the most exact first."""
+    for name in filter(None, (finding.cause, finding.data.get("also_known_as"))):
+        yield (exact := cause_of(replace(finding, cause=name)))
+        plain = printable(name).strip()
+        yield from (plain, plain + AS_GIVEN) if name.startswith("batch:") else (exact + AS_GIVEN,)
 
 
 def entry_for(target: str, finding: Finding) -> AcceptedFault:
@@ -90,11 +100,7 @@ def decide(target: str, result: Result, file: AcceptFile, fail_on: str) -> Targe
     outcome = TargetOutcome(target, result)
     unused = [entry for wanted in (printable(target), "") for entry in file.entries if entry.target == wanted]
     for finding in result.findings:
-        names = [
-            cause_of(replace(finding, cause=each)) for each in (finding.cause, finding.data.get("also_known_as", ""))
-        ]
-        causes = [name + end for name in names for end in ("", AS_GIVEN)]
-        if entry := next((entry for cause in causes for entry in unused if entry.cause == cause), None):
+        if entry := next((entry for cause in _accepting(finding) for entry in unused if entry.cause == cause), None):
             unused.remove(entry)
             outcome.accepted.append((finding, entry))
         elif SEVERITIES.index(finding.severity) <= SEVERITIES.index(fail_on):
