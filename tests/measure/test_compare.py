@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kernelscope as ks
-from kernelscope.measure import progress
+from kernelscope.measure import compare, progress, timing
 from kernelscope.measure.timing import Alternative, Effort, run_rounds
 from support import FakeClock, fake_comparison
 
@@ -23,6 +23,15 @@ def verdict(seed, factor, jitter):
 @pytest.mark.slow
 def test_identical_functions_are_never_told_apart():
     assert {verdict(seed, 1, 0.2)[0] for seed in range(60)} <= {"same", "inconclusive"}
+
+
+def test_a_pool_that_spins_after_its_call_does_not_slow_the_other_function(monkeypatch):
+    clock, spinning = FakeClock(), []
+    free, hindered = clock.function(1e-3), clock.function(3e-3)
+    monkeypatch.setattr(compare, "seconds_by_thread", lambda: dict.fromkeys(range(3), clock()))
+    monkeypatch.setattr(timing, "wait_for_idle_threads", spinning.clear)
+    functions = {"torch": lambda: hindered() if spinning else free(), "numpy": lambda: (free(), spinning.append(1))}
+    assert ks.compare(functions, clock=clock).rows[1]["ratio"] == pytest.approx(1, abs=0.25)
 
 
 def test_a_tenth_is_found_within_a_second():

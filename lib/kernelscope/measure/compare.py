@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from kernelscope.errors import UsageError, shorten
 from kernelscope.measure import machine
 from kernelscope.measure.devices import UnsupportedDevice
-from kernelscope.measure.progress import progress_bar
+from kernelscope.measure.progress import Progress, progress_bar
 from kernelscope.measure.race import Race, beside_busy_cores, between_controls, race
 from kernelscope.measure.state import preserved_state
 from kernelscope.measure.statistics import Ratio, rounds_needed
+from kernelscope.measure.threadpool import seconds_by_thread, wait_for_idle_threads
 from kernelscope.measure.timing import Alternative, Clock, Effort
 from kernelscope.quantities import MAX_LIST_LENGTH, format_seconds, parse_seconds, plural
 from kernelscope.results.finding import Untested
@@ -23,6 +27,12 @@ STRETCH_SECONDS = 60
 
 # A shorter measurement could lie wholly inside one disturbance.
 MIN_SECONDS = 0.1
+
+# A thread has taken part in a race if it ran for this share of it.
+MIN_BUSY_SHARE = 0.1
+
+# After a wait the cores are cold, which a longer sample dilutes.
+APART_SAMPLE_SECONDS = 0.02
 
 
 def compare(
@@ -52,11 +62,30 @@ def compare(
     alternatives = [Alternative(str(name), call, make_arguments) for name, call in functions.items()]
     try:
         with preserved_state(), progress_bar("compare") as progress:
-            measure = partial(race, alternatives, effort, Race.is_decided, clock=clock, progress=progress)
+            measure = partial(_race, alternatives, effort, clock, progress)
             timed, were_free = between_controls(measure) if clock is time.perf_counter else (measure(), True)
     except UnsupportedDevice as refusal:
         return not_timed("compare", ", ".join(map(str, functions)), refusal)
     return _result(timed) if were_free else beside_busy_cores(_result(timed))
+
+
+def _race(alternatives: Sequence[Alternative], effort: Effort, clock: Clock, progress: Progress) -> Race:
+    """A pool's threads spin after a call, and take the cores from another pool, such as NumPy's or ONNX Runtime's."""
+    before, start = seconds_by_thread(), clock()
+
+    def has_two_pools() -> bool:
+        spent = [seconds - before.get(thread, 0) for thread, seconds in seconds_by_thread().items()]
+        return sum(seconds > MIN_BUSY_SHARE * (clock() - start) for seconds in spent) > torch.get_num_threads()
+
+    timed = race(
+        alternatives, effort, lambda each: each.is_decided() or has_two_pools(), clock=clock, progress=progress
+    )
+    if has_two_pools():
+        apart = [replace(each, waits=True, rewarm=True, sample_seconds=APART_SAMPLE_SECONDS) for each in alternatives]
+        rest = replace(effort, max_seconds=max(effort.max_seconds - (clock() - start), MIN_SECONDS))
+        timed = race(apart, rest, Race.is_decided, clock=clock, progress=progress)
+        wait_for_idle_threads()  # or the control would take them for other work
+    return timed
 
 
 def not_timed(investigation: str, subject: str, refusal: UnsupportedDevice) -> Result:

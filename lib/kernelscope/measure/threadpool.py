@@ -29,9 +29,18 @@ def release_workers() -> bool:
 
 def wait_for_idle_workers() -> None:
     """LLVM's and Intel's workers, which conda's torch has, spin on for a while and would take a core from a probe."""
+    if hasattr(ctypes.CDLL(None), "__kmpc_fork_call"):
+        wait_for_idle_threads()
+
+
+def wait_for_idle_threads() -> None:
     deadline = time.perf_counter() + SPIN_SECONDS
-    while hasattr(ctypes.CDLL(None), "__kmpc_fork_call") and _running_threads() > 1 and time.perf_counter() < deadline:
+    while _running_threads() > 1 and time.perf_counter() < deadline:
         time.sleep(0.005)
+
+
+def seconds_by_thread() -> dict[int, float]:
+    return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
 
 
 def _running_threads() -> int:

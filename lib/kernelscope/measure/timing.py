@@ -15,6 +15,7 @@ from kernelscope.measure.devices import DeviceWatch, gpu_in_use, gpus_in_use, ha
 from kernelscope.measure.heap import holes_filled
 from kernelscope.measure.progress import Progress, no_progress
 from kernelscope.measure.state import switch_threads, thread_count
+from kernelscope.measure.threadpool import wait_for_idle_threads
 from kernelscope.systems import is_posix
 
 if is_posix():  # `ks.apply` imports this module on Windows too
@@ -50,6 +51,7 @@ class Alternative:
     setup: Callable[[], Sequence[Any]] | None = None
     threads: int | None = None
     rewarm: bool = False  # make untimed calls before each sample, to refill caches and wake the thread pool
+    waits: bool = False  # and before those, wait until the threads of the others have stopped spinning
     sample_seconds: float | None = None
     calls: int | None = None  # in a sample, for a call that is warm already and whose time is known
     own_heap: bool = False  # keep the blocks that the others freed from serving this one's large allocations
@@ -186,6 +188,8 @@ def _evened(counts: Sequence[int]) -> list[int]:
 def _add_sample(alternative: Alternative, series: Series, clock: Clock) -> None:
     _use_threads(alternative)
     fast = min(series.seconds[-3:], default=0) < REWARM_BELOW_SECONDS
+    if alternative.waits:
+        wait_for_idle_threads()
     with holes_filled() if alternative.own_heap else nullcontext():
         if alternative.rewarm and fast:
             sample(alternative, 1 + series.calls // 3, clock)
