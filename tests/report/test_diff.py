@@ -1,7 +1,9 @@
 from argparse import Namespace
+from configparser import ConfigParser
 from dataclasses import replace
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from click.testing import CliRunner
@@ -145,6 +147,7 @@ class Flatten(nn.Module):
     [
         ((Namespace(fast=True),), (Namespace(fast=False),)),
         (({"fast": True},), ({"causal": True},)),
+        (({"fast": numpy.int64(1)},), ({"fast": numpy.int64(0)},)),
         (({"fast": True, "dtype": torch.float},), ({"fast": True, "dtype": torch.half},)),
         (({"fast": True}, torch.tensor([1, -100])), ({"fast": True}, torch.tensor([1, 2]))),
     ],
@@ -170,6 +173,12 @@ def test_the_same_arguments_may_be_written_otherwise():
     a = ks.check_layouts(lambda x, options: x.view(-1), (x, {"a": 1, "b": 2}), timing=False, name="f")
     b = ks.check_layouts(mended, (x,), {"labels": None, "options": {"b": 2, "a": 1}}, timing=False, name="f")
     assert outcome(a, b) == {"gone"}
+
+
+def test_a_mapping_in_the_arguments_is_not_asked_for_its_values():
+    settings = ConfigParser()
+    settings.read_string("[log]\nformat = %(asctime)s")
+    assert ks.check_layouts(lambda x, _: x + 1, (randn(3, 4), Namespace(ini=settings)), timing=False).ok
 
 
 def test_a_fault_that_the_calls_own_inputs_now_show_has_grown_worse():

@@ -1,16 +1,18 @@
 """What a check records of its call, so that a diff can tell whether two runs made the same one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from enum import Enum
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from kernelscope.call.call import Call
 from kernelscope.call.fingerprints import digest
 from kernelscope.call.subject import Subject
-from kernelscope.call.tensors import dtype_name, is_inexact, leaves
+from kernelscope.call.tensors import Parts, attributes, dtype_name, is_inexact, leaves
+from kernelscope.call.walk import items_of, plain_type
 from kernelscope.engine.compare import magnitude
-from kernelscope.plans.surroundings import describe
+from kernelscope.plans.surroundings import PLAIN, describe
 
 
 def _scale(values: Tensor) -> float:
@@ -20,12 +22,21 @@ def _scale(values: Tensor) -> float:
     return max(0, -int(values.min())) if values.numel() and values.dtype.is_signed else 0
 
 
-def _constants(call: Call) -> Iterator[tuple[str, str]]:
+def _parts(opened: set[int], value: Any) -> Parts:
+    """Only of what the walk has looked into, and without running any of its code."""
+    if id(value) not in opened or callable(value) or isinstance(value, PLAIN):
+        return None
+    entries = items_of(value) if plain_type(value) else attributes(value).items()
+    return [(f"[{describe(key)}]", item) for key, item in entries]
+
+
+def _constants(subject: Subject) -> Iterator[tuple[str, str]]:
     """The numbers, flags and texts in the arguments, at any depth. None counts as not given."""
+    call, parts = subject.call, partial(_parts, subject.reached.opened)
     for name, value in (*zip(call.argument_names(), call.args, strict=True), *call.kwargs.items()):
-        for path, held, _ in leaves(value, name):
-            if not (held is None or isinstance(held, Tensor | Mapping | list | tuple) or callable(held)):
-                yield path, describe(held)
+        for path, held, is_leaf in leaves(value, name, parts):
+            if is_leaf and not (held is None or isinstance(held, Tensor) or callable(held)):
+                yield path, held.name if isinstance(held, Enum) else describe(held)
 
 
 def outline(subject: Subject) -> dict[str, Any]:
@@ -34,4 +45,4 @@ def outline(subject: Subject) -> dict[str, Any]:
         for values in (each.values for each in subject.arguments)
     ]
     mode = {"mode": "eval" if subject.reached.is_in_eval_mode else "training"} if subject.reached.modules else {}
-    return {"arguments": arguments, "constants": digest(sorted(_constants(subject.call))), **mode}
+    return {"arguments": arguments, "constants": digest(sorted(_constants(subject))), **mode}
