@@ -427,11 +427,18 @@ def test_a_cases_decode_joins_check_with_no_other_sign_of_a_sequence():
 
 @pytest.mark.parametrize(
     ("fn", "decode", "is_passed"),
-    [(lambda **rest: rest, max, False), (lambda decode: decode, max, True), (lambda **rest: rest, True, True)],
+    [(lambda: 0, max, False), (lambda decode: 0, max, True), (lambda **rest: 0, max, True), (lambda: 0, True, True)],
 )
-def test_a_function_gets_a_cases_decode_only_if_it_names_it_or_it_is_no_callable(fn, decode, is_passed):
+def test_a_function_gets_a_cases_decode_if_it_can_take_it_or_it_is_no_callable(fn, decode, is_passed):
     _, _, kwargs = ks.Session("speed_up", {"target": lambda: (fn, (), {"decode": decode})}).call_or(abs, ())
     assert kwargs == ({"decode": decode} if is_passed else {})
+
+
+def test_a_decode_of_the_functions_own_is_checked_as_part_of_it():
+    def case():
+        return (lambda z, **options: options["decode"](z)), (torch.randn(2, 4),), {"decode": lambda z: z.view(-1)}
+
+    assert [finding.cause for finding in ks.check(case, only="layouts").findings] == ["layouts:raises:view"]
 
 
 def test_a_mask_that_is_made_by_comparing_positions_joins_check():

@@ -130,3 +130,12 @@ def signature(fn: Callable[..., Any]) -> inspect.Signature | None:
         listed = torch.overrides.get_testing_overrides().get(fn, fn) if inspect.isbuiltin(fn) else fn
         return inspect.signature(listed)
     return None
+
+
+def takes_piece_and_state(decode: Callable[..., Any]) -> bool:
+    try:
+        if known := signature(decode):
+            known.bind(None, None)
+    except TypeError:
+        return False
+    return True

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelscope.call.call import Call, as_call, signature
+from kernelscope.call.call import Call, as_call, signature, takes_piece_and_state
 from kernelscope.call.targets import load_target
 from kernelscope.call.tensors import twin
 from kernelscope.errors import KernelscopeError, UsageError, describe_exception
@@ -60,11 +60,7 @@ class Case:
                 f"The case {self.name} returned a {type(kwargs).__name__} as its third item, "
                 f"which must be a dict of keyword arguments. {EXAMPLE}"
             )
-        call = as_call(fn, args, kwargs)
-        # A `decode` among the keywords is for the sequence check, unless the function has such a parameter.
-        if callable(call.kwargs.get("decode")) and "decode" not in getattr(signature(fn), "parameters", ()):
-            return replace(call, decode=call.kwargs.pop("decode"))
-        return call
+        return _with_its_decode(as_call(fn, args, kwargs))
 
     def build_pair(self) -> Pair:
         """The foreground and the background of a case for `measure_overlap`."""
@@ -131,6 +127,16 @@ def as_case(case: Case | Callable[..., Any] | str) -> Case:
     if first.kind is first.KEYWORD_ONLY:
         return Case(name, lambda size=first.default: function(**{first.name: size}), first.name, first.default)
     return Case(name, function, first.name, first.default)
+
+
+def _with_its_decode(call: Call) -> Call:
+    """A keyword `decode` is for the sequence check. A function that may want it for itself keeps it."""
+    decode, parameters = call.kwargs.get("decode"), getattr(signature(call.fn), "parameters", {})
+    if not callable(decode) or "decode" in parameters:
+        return call
+    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        return replace(call, decode=call.kwargs.pop("decode"))
+    return replace(call, decode=decode) if takes_piece_and_state(decode) else call
 
 
 def case_of_call(call: Call, name: str) -> Case:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from kernelscope.call import transformers
-from kernelscope.call.call import Call, Decode, signature
+from kernelscope.call.call import Call, Decode, signature, takes_piece_and_state
 from kernelscope.call.subject import Subject
 from kernelscope.checks.sequence import findings, locating, plan, positions, signs
 from kernelscope.checks.sequence.causes import cause_of, writer_of
@@ -103,11 +103,8 @@ class SequenceCheck(Checking[Reading]):
             return call, {"causal": causal}
         if not callable(decode):
             raise UsageError(f"decode must be a function of (piece, state), not a {type(decode).__name__}.")
-        try:
-            if known := signature(decode):
-                known.bind(None, None)
-        except TypeError:
-            raise UsageError(f"decode must take (piece, state), and it takes {known}.") from None
+        if not takes_piece_and_state(decode):
+            raise UsageError(f"decode must take (piece, state), and it takes {signature(decode)}.")
         return replace(call, decode=decode), {"causal": causal}
 
     @staticmethod
