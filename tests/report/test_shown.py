@@ -128,6 +128,17 @@ def test_a_cell_that_was_inserted_above_a_check_outdates_it(cells):
     assert cells(inserted=model.format(False)).verdict.exit_status == UNDECIDED
 
 
+@pytest.mark.parametrize("is_the_first", [True, False])
+def test_so_does_one_that_a_run_from_the_top_has_reached(cells, is_the_first):
+    top = {"imports": IMPORTS, "above": ABOVE, "start": START, "model": "net = [right]"}
+    check = "run.show(judged(net[0]))"
+    inserted = "right = {}" if is_the_first else "net[0] = {}"
+    cells(**top | {"imports": f"{IMPORTS}\nright = True"}, check=check)
+    before, after = ({}, top) if is_the_first else (top, {})
+    assert cells(**before, inserted=inserted.format(True), **after, check=check).verdict.ok
+    assert cells(**before, inserted=inserted.format(False)).verdict.exit_status == UNDECIDED
+
+
 @pytest.mark.parametrize(("deleted", "status"), [("model", UNDECIDED), ("scratch", PASSES)])
 def test_a_result_goes_with_a_deleted_cell_that_it_rests_on(cells, monkeypatch, deleted, status):
     cells(model="right = True", scratch="print(1)", check="run.show(judged(right))")

@@ -119,9 +119,11 @@ class Shown:
     def _is_above(self, cell: _Cell, edited: _Cell) -> bool:
         """The editor does not say. A cell that first ran earlier may still lie below one that was inserted."""
         earlier = [each for each in self._cells.values() if each.first_run < edited.first_run]
-        is_run_from_the_top = all(each.last_run > edited.last_run for each in earlier if each is not self._no_cell)
+        steps = [each for each in earlier if each is not self._no_cell]
+        runs = [each.last_run for each in (edited, *steps)]
+        is_run_from_the_top = runs == sorted(runs) and not any(_feeds(edited, each) for each in steps)
         is_another_step = bool(self._shown_before) and not _feeds(edited, cell)
-        return cell in earlier and (is_another_step or (is_run_from_the_top and cell is not self._no_cell))
+        return (cell in earlier and is_another_step) or (cell in steps and is_run_from_the_top)
 
     def _withdraw(self, cells: Iterator[_Cell]) -> None:
         for cell in cells:
