@@ -85,6 +85,14 @@ def test_what_may_be_the_users_own_code_is_examined_with_the_rest(code):
 
 
 @pytest.mark.parametrize(
+    "making", ["**{k: torch.as_tensor(batch[k]) for k in batch}", "x.add(batch[k]) if k in batch else x"]
+)
+def test_a_part_that_has_no_value_by_itself_does_no_harm(names, making):
+    names["k"] = "left by an earlier loop"
+    assert call_of(f"model({making})", names)[0]().equal(eval(f"model({making})", names))
+
+
+@pytest.mark.parametrize(
     "making",
     [
         "make(3)",

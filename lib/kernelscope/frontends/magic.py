@@ -91,7 +91,7 @@ def _may_be_a_function(node: ast.expr, names: dict[str, Any]) -> bool:
         return isinstance(node, ast.Lambda)
     try:
         return callable(_evaluated(node, names))
-    except NameError:  # the variable of a loop
+    except Exception:  # it has a value only in its loop, or behind its condition
         return True
 
 
