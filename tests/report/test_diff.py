@@ -165,6 +165,13 @@ def test_nor_in_eval_mode_unless_training_mode_was_the_fault():
     assert outcome(a, b) == {"gone"}
 
 
+def test_a_mend_may_put_a_new_layer_into_a_model_in_eval_mode():
+    model, x = nn.Sequential(nn.Softmax(0)).eval(), randn(3, 4)
+    before = ks.check_batch(model, (x,))
+    model[0] = nn.Softmax(1)
+    assert outcome(before, ks.check_batch(model, (x,))) == {"gone"}
+
+
 def test_the_same_arguments_may_be_written_otherwise():
     def mended(x, options, labels=None):
         return x.reshape(-1)
@@ -187,6 +194,7 @@ def test_a_fault_that_the_calls_own_inputs_now_show_has_grown_worse():
 
     a, b = (ks.check_layouts(flat, (x,), timing=False) for x in (randn(3, 4), randn(4, 3).T))
     assert (statuses(ks.diff(a, b)), ks.diff(a, b).exit_status, ks.diff(b, a).exit_status) == (["changed"], 1, 0)
+    assert (ks.diff([a, b], [b, a]).exit_status, ks.diff([a, a], [a, b]).exit_status) == (0, 1)
 
 
 def test_a_fault_that_two_results_of_one_name_met_needs_both_retested():

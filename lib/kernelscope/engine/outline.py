@@ -44,5 +44,5 @@ def outline(subject: Subject) -> dict[str, Any]:
         {"shape": list(values.shape), "dtype": dtype_name(values.dtype), "scale": _scale(values)}
         for values in (each.values for each in subject.arguments)
     ]
-    mode = {"mode": "eval" if subject.reached.is_in_eval_mode else "training"} if subject.reached.modules else {}
+    mode = {"mode": "training" if model.training else "eval" for model in subject.reached.modules[:1]}
     return {"arguments": arguments, "constants": digest(sorted(_constants(subject))), **mode}

@@ -221,7 +221,7 @@ class _Run:
         self.failures = [item for result in results for item in result.untested if item.what == UNFINISHED]
         found = (_Found(finding, part) for part in self.parts for finding in part.findings)
         alike = grouped(((each.home.subject, each.finding.key, each.finding.cause), each) for each in found)
-        self.found = [first for first, *_ in alike.values()]  # as the run's own verdict has it
+        self.found = [max(same, key=lambda each: bool(each.finding.data.get("as_given"))) for same in alike.values()]
         self.ratios = {
             (part.investigation, part.subject, name): ratio
             for part in self.parts
