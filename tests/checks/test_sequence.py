@@ -1,5 +1,7 @@
 """Causality, caches, packing and state, on a small decoder with one planted fault at a time."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -396,6 +398,20 @@ def test_it_joins_check_only_for_a_call_that_is_evidently_causal():
         return [part.investigation for part in result.parts]
 
     assert ["check_sequence" in parts(is_causal) for is_causal in (True, False)] == [True, False]
+
+
+def test_the_op_is_found_in_a_model_whose_name_has_a_dot():
+    class Attention(nn.Module):
+        def forward(self, x):
+            return self.decode(x, None)[0]
+
+        def decode(self, x, past):
+            keys = x if past is None else torch.cat([past, x], 1)
+            return F.scaled_dot_product_attention(x, keys, keys, is_causal=x.shape[1] > 1), keys
+
+    model = Attention()
+    result = ks.check_sequence(partial(model), (torch.randn(2, 12, 8),), decode=model.decode)
+    assert [finding.data["op"] for finding in result.findings] == ["scaled_dot_product_attention"]
 
 
 def case_with_decode():

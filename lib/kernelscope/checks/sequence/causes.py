@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from kernelscope.call.sites import Site
 from kernelscope.call.subject import Subject
 from kernelscope.call.tensors import is_inexact, same
+from kernelscope.call.walk import outermost
 from kernelscope.checks.sequence.variants import Decoded, Reading
 from kernelscope.engine.cause import Cause
 from kernelscope.engine.compare import share_off
@@ -86,11 +87,12 @@ def _recorded(subject: Subject, variant: Reading) -> Recording:
     recording, counts = Recording(subject).run(variant, FORWARD), Counter[object]()
     modules = subject.reached.of_type(nn.Module)
     of_torch = {node.name for node in modules if type(node.value).__module__.startswith("torch.")}
+    models = outermost([node.name for node in modules])
     for event in reversed(recording.events.values()):
         site = event.place.site
         # `decode` may call a layer from another line, and is no call of the model itself.
         site = replace(site, source=None) if site.module in of_torch else site
-        site = site if "." in (site.module or "") else replace(site, module=None)
+        site = replace(site, module=None) if site.module in models else site
         counts[site] += 1
         event.key = site, counts[site]
     recording.events = {event.key: event for event in recording.events.values()}
