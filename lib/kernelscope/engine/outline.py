@@ -44,5 +44,6 @@ def outline(subject: Subject) -> dict[str, Any]:
         {"shape": list(values.shape), "dtype": dtype_name(values.dtype), "scale": _scale(values)}
         for values in (each.values for each in subject.arguments)
     ]
-    mode = {"mode": "training" if model.training else "eval" for model in subject.reached.modules[:1]}
+    modules = subject.reached.modules  # the model comes first
+    mode = {"mode": "training" if modules[0].training else "eval"} if modules else {}
     return {"arguments": arguments, "constants": digest(sorted(_constants(subject))), **mode}
