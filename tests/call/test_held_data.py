@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import tracemalloc
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -141,6 +142,21 @@ def test_a_table_is_never_asked_for_its_entries(route, request):
     table, stored = Makers("gelu", nn.GELU), Stored()
     assert layouts(lambda x: (stored, table["gelu"](x))[1]).ok
     assert dict.get(table, "gelu") is nn.GELU
+
+
+def test_a_file_from_numpy_may_be_an_argument(tmp_path):
+    numpy.savez(tmp_path / "stats.npz", mean=numpy.ones(12, "float32"))
+    with numpy.load(tmp_path / "stats.npz") as stats:
+        args = randn(3, 4), stats
+        result = ks.check_layouts(lambda x, stats: x.view(-1) - torch.from_numpy(stats["mean"]), args, timing=False)
+    assert kinds(result) == ["raises"]
+
+
+def test_a_model_may_hold_a_weak_proxy_of_an_owner_that_is_gone():
+    model, owner = nn.Linear(4, 4), nn.Identity()
+    vars(model)["owner"] = weakref.proxy(owner)
+    del owner
+    assert ks.check_layouts(model, (randn(3, 4),), timing=False).ok
 
 
 @pytest.mark.parametrize(("folder", "is_own"), [("site-packages", False), ("dist-packages", False), ("clone", True)])

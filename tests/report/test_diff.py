@@ -148,6 +148,8 @@ class Flatten(nn.Module):
         ((Namespace(fast=True),), (Namespace(fast=False),)),
         (({"fast": True},), ({"causal": True},)),
         (({"fast": numpy.int64(1)},), ({"fast": numpy.int64(0)},)),
+        (({"fast": torch.tensor(1)},), ({"fast": torch.tensor(0)},)),
+        (({"fast": torch.tensor(True)},), ({"fast": torch.tensor(False)},)),
         (({"fast": True, "dtype": torch.float},), ({"fast": True, "dtype": torch.half},)),
         (({"fast": True}, torch.tensor([1, -100])), ({"fast": True}, torch.tensor([1, 2]))),
     ],

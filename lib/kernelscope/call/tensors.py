@@ -91,11 +91,14 @@ def attributes(value: Any) -> dict[str, Any]:
     return in_slots | dict(getattr(value, "__dict__", {}))
 
 
-def is_stale(value: object) -> bool:
-    """A view that autograd refuses to use, since its base has changed. The first FSDP leaves such views of weights."""
+def is_unusable(value: object) -> bool:
+    """It raises when asked what it is: a weak proxy whose object is gone, or the `f` of a file from `numpy.load`.
+
+    So does a view whose base has changed, which autograd refuses to use. The first FSDP leaves such views of weights.
+    """
     try:
-        _ = isinstance(value, Tensor) and value.is_leaf
-    except RuntimeError:
+        _ = value.__class__, isinstance(value, Tensor) and value.is_leaf
+    except (AttributeError, ReferenceError, RuntimeError):
         return True
     return False
 

@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
 from kernelscope.call.call import Call, Sides
-from kernelscope.call.tensors import attributes, is_stale
+from kernelscope.call.tensors import attributes, is_unusable
 
 # Steps through containers, closures and attributes. A module with all its layers is one step.
 MAX_DEPTH = 10
@@ -231,7 +231,7 @@ class _Walk:
 
     def _add(self, node: Node, holder: Node | None = None) -> None:
         value, reached = node.value, self.reached
-        if isinstance(value, _ATOMS) or is_stale(value):
+        if is_unusable(value) or isinstance(value, _ATOMS):
             return
         if holder:
             reached.holders.setdefault(id(value), []).append(id(holder.value))
@@ -302,7 +302,7 @@ class _Walk:
             self.reached.opened.add(id(value))
             fields = getattr(value, "_fields", None) if isinstance(value, tuple) else None
             for key, item in list(items):  # another thread may be adding to it
-                if not isinstance(item, _ATOMS):
+                if not issubclass(type(item), _ATOMS):
                     yield node.inner(item, f".{fields[key]}" if fields else f"[{key!r}]")
 
     def _object(self, node: Node) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelscope.call.fingerprints import digest
 from kernelscope.call.subject import Subject
-from kernelscope.call.tensors import Parts, attributes, dtype_name, is_inexact, leaves
+from kernelscope.call.tensors import Parts, attributes, dtype_name, is_inexact, is_unusable, leaves
 from kernelscope.call.walk import items_of, plain_type
 from kernelscope.engine.compare import magnitude
 from kernelscope.plans.surroundings import PLAIN, describe
@@ -35,8 +35,11 @@ def _constants(subject: Subject) -> Iterator[tuple[str, str]]:
     call, parts = subject.call, partial(_parts, subject.reached.opened)
     for name, value in (*zip(call.argument_names(), call.args, strict=True), *call.kwargs.items()):
         for path, held, is_leaf in leaves(value, name, parts):
-            if is_leaf and not (held is None or isinstance(held, Tensor) or callable(held)):
+            if is_leaf and not (held is None or is_unusable(held) or isinstance(held, Tensor) or callable(held)):
                 yield path, held.name if isinstance(held, Enum) else describe(held)
+    for each in subject.arguments:
+        if each.values.ndim == 0 and not is_inexact(each.values):  # a step, a length or a flag
+            yield each.name, describe(each.values.item())
 
 
 def outline(subject: Subject) -> dict[str, Any]:
