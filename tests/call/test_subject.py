@@ -70,6 +70,18 @@ def test_a_global_module_behind_a_helper_in_a_comprehension_is_left_alone():
     assert NORM.num_batches_tracked == 0
 
 
+def test_an_argument_is_not_named_after_another_overload():
+    """torch lists this function without running statistics, and so has `training` where the mean stands here."""
+    args = randn(2, 3), *(torch.ones(3) for _ in range(4)), True, 0.1, 1e-5
+    assert Call(torch._native_batch_norm_legit, args, {}).argument_names()[:4] == [
+        "input",
+        "input1",
+        "input2",
+        "input3",
+    ]
+    assert Call(torch._native_batch_norm_legit, args[:3] + args[5:], {}).argument_names()[3] == "training"
+
+
 def test_tensors_are_named_as_the_code_names_them():
     encoder, mask = nn.Sequential(nn.Linear(2, 2, bias=False)), torch.ones(2)
     optimizer = torch.optim.SGD(encoder.parameters(), 0.1, 0.9)

@@ -73,6 +73,8 @@ class Call:
         parameters = known.parameters.values() if known else ()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+        if inspect.isbuiltin(self.fn) and rest == "args" and len(self.args) > len(names):
+            names = []  # torch has listed another overload
         unnamed = len(self.args) - len(names)
         if rest != "args":
             return [*names, *(f"{rest}[{index}]" for index in range(unnamed))][: len(self.args)]

@@ -278,7 +278,8 @@ class _Diff:
     def _add_row(self, found: _Found, status: str, how: str = "") -> None:
         finding = found.finding
         are_several = len({part.subject for part in (*self.a.parts, *self.b.parts)}) > 1
-        summary = f"{found.home.subject}: {finding.summary}" if are_several else finding.summary
+        named = f"{found.home.subject}: "
+        summary = named + finding.summary.removeprefix(named) if are_several else finding.summary
         described = {"kind": finding.kind, "severity": finding.severity, "summary": summary}
         self.rows.append(
             {"what": "finding", "name": finding.key, "cause": finding.cause, "status": status, **described, "how": how}
