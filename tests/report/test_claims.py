@@ -164,6 +164,13 @@ def test_a_narrow_page_has_the_half_precision_grid_as_a_table():
     assert labels == [row["variant"] for row in result.rows if row["check"] == "values"] != []
 
 
+@pytest.mark.parametrize("has_layers", [True, False])
+def test_and_keeps_the_picture_if_that_shows_the_layers_too(has_layers):
+    result = ks.check_precision(torch.nn.Sequential(torch.nn.Linear(4, 4)), (torch.randn(3, 4),))
+    page_of(replace(result, rows=[row for row in result.rows if has_layers or row["check"] != "range"]))
+    assert len(visible("page.html").select("figure img:not(.has-table)")) == has_layers
+
+
 def test_variants_with_long_names_that_begin_alike_each_keep_their_row():
     result = ks.load(Path(__file__).parents[1] / "results/saved/check_batch.json")
     rows = [result.rows[0] | {"variant": f"{'packed ' * 10}in row {n}"} for n in range(2)]

@@ -57,7 +57,8 @@ def _figure(result: Result) -> dict[str, Any] | None:
     if matrix and len(matrix) > drawing.count_rows(result):  # the picture has only some of its rows
         return {"png": None, "caption": drawing.caption, "matrix": matrix}
     png = plot(replace(result, parts=[]))._repr_png_()
-    return {"png": base64.b64encode(png).decode(), "caption": drawing.caption, "matrix": matrix}
+    picture = {"png": base64.b64encode(png).decode(), "has_more": drawing.has_more(result)}
+    return {**picture, "caption": drawing.caption, "matrix": matrix}
 
 
 def _gain(row: dict[str, Any]) -> str:

@@ -79,9 +79,12 @@ def _draw_ranges(rows: list[style.Row], axes: Axes) -> None:
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 
 
+def _has_ranges(result: Result) -> bool:
+    return any(row["check"] == "range" for row in result.rows)
+
+
 def _count(result: Result) -> int:
-    has_ranges = any(row["check"] == "range" for row in result.rows)
-    return len(_matrix(result)) + round(RANGE_INCHES / INCHES_PER_ROW) * has_ranges
+    return len(_matrix(result)) + round(RANGE_INCHES / INCHES_PER_ROW) * _has_ranges(result)
 
 
 def _draw(result: Result, figure: FigureBase) -> None:
@@ -101,5 +104,5 @@ _RANGES = (
 VARIANTS = style.Drawing(_draw, CAPTION, 0.7, INCHES_PER_ROW, _count, matrix=_matrix)  # for any check without its own
 
 DRAWINGS = {
-    "check_precision": style.Drawing(_draw, CAPTION + _RANGES, 0.7, INCHES_PER_ROW, _count, matrix=_matrix),
+    "check_precision": style.Drawing(_draw, CAPTION + _RANGES, 0.7, INCHES_PER_ROW, _count, _matrix, _has_ranges),
 }

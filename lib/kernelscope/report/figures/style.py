@@ -80,6 +80,7 @@ class Drawing:
     inches_per_row: float = 0
     count_rows: Callable[[Result], int] = lambda result: len(result.rows)
     matrix: Callable[[Result], Matrix] | None = None  # a narrow page shows it as a table
+    has_more: Callable[[Result], bool] = lambda result: False  # than its matrix, so a narrow page shows it too
 
 
 class Picture(Figure):
