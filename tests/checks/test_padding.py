@@ -54,6 +54,23 @@ def test_a_model_that_ignores_it_is_wrong_and_its_twin_is_judged(name):
     assert "padding" in twin.table["varies"].tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("heeds", [True, False])
+@pytest.mark.parametrize("name", FORMS)
+def test_it_is_judged_where_a_sample_alone_always_gets_the_same_answer(name, heeds):
+    given, to_real = FORMS[name]
+
+    def standardized(x, **k):
+        y = pool(x, to_real(x, k[name]), heeds)
+        y = y - y.mean(0)
+        return y / (y.norm(dim=0) + 1e-5)
+
+    result = ks.check_batch(standardized, (randn(3, 9, 4),), {name: given})
+    whys = {finding.data["why"] for finding in result.findings}
+    assert whys == ({"samples mixed"} if heeds else {"samples mixed", "mask ignored"})
+    assert result.untested == []
+
+
 @pytest.mark.parametrize("heeds", [True, False])
 def test_a_mask_that_the_example_does_not_pass(heeds):
     def model(x, attention_mask=None):

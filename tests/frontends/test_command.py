@@ -74,6 +74,17 @@ def test_an_accepted_fault_of_the_batch_hides_no_other(second):
 
 
 @pytest.mark.slow
+def test_accepted_mixing_of_the_samples_does_not_hide_an_ignored_mask():
+    gate = ("check", "ops.py:case", "--only", "batch", "--accept", "accepted.toml")
+    arguments = "torch.randn(3, 6), (torch.arange(6) < torch.tensor([[6], [4], [2]])).float()"
+    body = "def f(x, attention_mask):\n    y = (x * attention_mask).{}(1)\n    return y - y.mean(0)"
+    write_case(body.format("sum"), arguments)
+    assert kernelscope(*gate, "--update-accepted").exit_code == kernelscope(*gate).exit_code == 0
+    write_case(body.format("mean"), arguments)
+    assert kernelscope(*gate).exit_code == 1
+
+
+@pytest.mark.slow
 def test_an_op_that_ignores_the_padding_is_not_taken_for_one_that_mixes_the_samples():
     gate = ("check", "ops.py:case", "--only", "batch", "--accept", "accepted.toml")
     arguments = "torch.randn(3, 6), (torch.arange(6) < torch.tensor([[6], [4], [2]])).float()"

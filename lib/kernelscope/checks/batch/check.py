@@ -54,6 +54,7 @@ IN_TRAINING = ", in training mode"
 NO_SAMPLES = "nothing that it returns has a batch dimension, so there is no answer for one sample."
 NOT_FOLLOWING = "none of its dimensions changes with the batch size."
 RANDOM = "it draws random numbers, so a sample gets different ones at another position in the batch."
+ONLY_ALONE = "samples affect each other, and the padding could be changed only for a sample alone."
 RAGGED = "the other dimensions of its output depend on the batch, as when all samples are as long as the longest."
 TABLE = "it has the batch's length, but every sample is held against all of its rows, as against a weight."
 
@@ -312,6 +313,21 @@ class BatchCheck(Checking[Rebatched]):
             yield replace(moved, samples=samples[-1:], kept=samples[-1:], label="for the last sample alone")
         yield from (_of_size(base, size) for size in self._sizes(base))
 
+    def _padding_in_a_batch(self, base: Rebatched) -> None:
+        """Where samples affect each other, one alone may prove nothing: `x - x.mean(0)` is then 0 for any padding."""
+        agreed = [each for each in self.search.agreed if each.purpose == "padding"]
+        wrong = {each.variant.purpose for each in self.search.tried if each.verdict.status in OF_VALUES}
+        if not agreed or "neighbours" not in wrong:
+            return
+        variants = [
+            replace(each, samples=tuple(dict.fromkeys(each.samples + base.samples)), label=f"{each.label}, in a batch")
+            for each in agreed
+            if each.padded
+        ]
+        if not variants:
+            self.ledger.not_judged("padding in a batch", Reason.UNSUPPORTED, ONLY_ALONE)
+        self.search.run(variants)
+
     def _in_training_mode(self, base: Rebatched) -> None:
         """As the user has it, but for the dropout."""
         modules, draws = training_modules(self.subject), self.subject.behavior.draws
@@ -344,6 +360,7 @@ class BatchCheck(Checking[Rebatched]):
         }
         if self.main_reference(base.reference()):
             self.search.run(list(self._plan(base)))
+            self._padding_in_a_batch(base)
             self._in_training_mode(base)
         return None
 
