@@ -68,7 +68,52 @@ def test_it_is_judged_where_a_sample_alone_always_gets_the_same_answer(name, hee
     result = ks.check_batch(standardized, (randn(3, 9, 4),), {name: given})
     whys = {finding.data["why"] for finding in result.findings}
     assert whys == ({"samples mixed"} if heeds else {"samples mixed", "mask ignored"})
-    assert result.untested == []
+    assert [item.what for item in result.untested] == (["padding"] if heeds else [])
+
+
+REWARDS, LABELS = torch.tensor([0.0, 1, 3]), torch.tensor([0, 1, 0])
+
+# Each gives 0 or NaN for a sample alone, and for samples that all have the same argument.
+MIXING = {
+    "advantage": (lambda y, rewards: y.sum(1) * (rewards - rewards.mean()), REWARDS),
+    "weighted": (lambda y, weights: (y - y.mean(0)) * weights[:, None], REWARDS),
+    "negatives": (lambda y, labels: (y @ y.T * (labels[:, None] != labels)).sum(1), LABELS),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heeds", [True, False])
+@pytest.mark.parametrize("per_token", [True, False])
+@pytest.mark.parametrize("name", MIXING)
+def test_samples_that_affect_each_other_keep_their_own_arguments_and_lengths(name, per_token, heeds):
+    mix, own = MIXING[name]
+
+    def model(x, mask, own):
+        y = mix((x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True) if heeds else x.mean(1), own)
+        return x * y.reshape(len(y), 1, -1) if per_token else y
+
+    x = (randn(1, 9, 4) + randn(3, 9, 4) * ~REAL[0, :, None]) * REAL[..., None]  # they begin alike, as with one prompt
+    longer = model(nn.functional.pad(x, (0, 0, 0, 3)), nn.functional.pad(REAL, (0, 3)), own)
+    assert torch.allclose(longer[:, :9] if per_token else longer, model(x, REAL, own), atol=1e-6) == heeds
+    whys = {finding.data["why"] for finding in ks.check_batch(model, (x, REAL, own)).findings}
+    assert whys == ({"samples mixed"} if heeds else {"samples mixed", "mask ignored"})
+
+
+@pytest.mark.slow
+def test_one_op_that_mixes_the_samples_and_ignores_the_mask_has_both_faults():
+    result = ks.check_batch(lambda x, mask: x - (x * mask).mean(), (randn(3, 9) + 1, REAL))
+    found = {(finding.data["why"], finding.data["op"]) for finding in result.findings}
+    assert found == {("samples mixed", "mean"), ("mask ignored", "mean")}
+
+
+@pytest.mark.slow
+def test_an_ignored_mask_that_cancels_out_among_the_samples_is_no_pass():
+    def centered(x, mask):
+        y = (x + 1).sum(1)  # more padding adds the same to each sample
+        return y - y.mean(0)
+
+    result = ks.check_batch(centered, (randn(3, 9, 4) * REAL[..., None], REAL))
+    assert [item.what for item in result.untested] == ["padding"]
 
 
 @pytest.mark.parametrize("heeds", [True, False])

@@ -208,6 +208,10 @@ class Checking(Generic[V]):
         is_alike = (self.subject.is_large or is_like(group, tried)) and (has_the_name or not self.subject.is_small)
         return has_the_tensors and is_alike
 
+    def kind_of(self, tried: Tried[V]) -> object:
+        """Faults of different kinds stay apart, even at one op."""
+        return tried.verdict.status
+
     def passes(self, remedied: V) -> bool:
         """Whether a remedy works. One that there is no time to judge does not."""
         with suppress(OutOfTime):

@@ -72,6 +72,8 @@ class Rules(Protocol[V]):
 
     def may_share_a_cause(self, group: Group[V], tried: Tried[V]) -> bool: ...
 
+    def kind_of(self, tried: Tried[V]) -> object: ...
+
 
 def _sides(tried: Tried[V]) -> list[Tried[V]]:
     """What is wrong forward, and what is wrong backward. Weights that follow wrong gradients go with those."""
@@ -180,12 +182,12 @@ class Search(Generic[V]):
 
     def _merged(self, new: Group[V]) -> Group[V]:
         """With an earlier group of the same cause, if there is one. Without a place, the symptom must do."""
-        tried, place = new.showing[0], new.place
+        tried, place, kind_of = new.showing[0], new.place, self.rules.kind_of
 
         def identity(place: Place) -> object:
             return place.site if self.rules.finds_every_cause else (place.site.op, place.site.module, place.backward)
 
-        others = [group for group in self.groups[:-1] if group.smallest.verdict.status == tried.verdict.status]
+        others = [group for group in self.groups[:-1] if kind_of(group.smallest) == kind_of(tried)]
         alike = [group for group in others if any(other.symptom == tried.symptom for other in group.showing)]
         candidates = others if tried.verdict.status in OF_VALUES else alike
         at_that_op = [each for each in candidates if place and each.place and identity(each.place) == identity(place)]

@@ -15,7 +15,7 @@ from kernelscope.call.tensors import is_inexact
 from kernelscope.checks.batch import padding
 from kernelscope.checks.batch.findings import SQUEEZED, TRAINING, BatchReport
 from kernelscope.checks.batch.script import squeezed_dims
-from kernelscope.checks.batch.variants import Rebatched, Reseeded
+from kernelscope.checks.batch.variants import Purpose, Rebatched, Reseeded
 from kernelscope.engine.as_given import uses_a_generator
 from kernelscope.engine.cause import Cause, causes_of
 from kernelscope.engine.checking import Checking
@@ -54,7 +54,7 @@ IN_TRAINING = ", in training mode"
 NO_SAMPLES = "nothing that it returns has a batch dimension, so there is no answer for one sample."
 NOT_FOLLOWING = "none of its dimensions changes with the batch size."
 RANDOM = "it draws random numbers, so a sample gets different ones at another position in the batch."
-ONLY_ALONE = "samples affect each other, and the padding could be changed only for a sample alone."
+MAY_CANCEL = "samples affect each other, so an error that the padding causes may cancel out."
 RAGGED = "the other dimensions of its output depend on the batch, as when all samples are as long as the longest."
 TABLE = "it has the batch's length, but every sample is held against all of its rows, as against a weight."
 
@@ -181,10 +181,13 @@ class BatchCheck(Checking[Rebatched]):
             variant.padded and variant.unpadded and not variant.unpadded.extra and self.details.get("is_padded")
         )
 
+    def kind_of(self, tried: Tried[Rebatched]) -> object:
+        return tried.verdict.status, tried.variant.purpose == "padding"
+
     def may_share_a_cause(self, group: Group[Rebatched], tried: Tried[Rebatched]) -> bool:
         def traits(each: Tried[Rebatched]) -> tuple[object, ...]:
             is_finite = all(math.isfinite(difference.error) for difference in each.verdict.differences[:1])
-            return each.variant.purpose == "padding", each.variant.evaluated, each.variant.doubt, is_finite
+            return self.kind_of(each), each.variant.evaluated, each.variant.doubt, is_finite
 
         return traits(group.smallest) == traits(tried)
 
@@ -315,18 +318,18 @@ class BatchCheck(Checking[Rebatched]):
 
     def _padding_in_a_batch(self, base: Rebatched) -> None:
         """Where samples affect each other, one alone may prove nothing: `x - x.mean(0)` is then 0 for any padding."""
-        agreed = [each for each in self.search.agreed if each.purpose == "padding"]
-        wrong = {each.variant.purpose for each in self.search.tried if each.verdict.status in OF_VALUES}
-        if not agreed or "neighbours" not in wrong:
+
+        def is_wrong(purpose: Purpose) -> bool:
+            return any(
+                each.variant.purpose == purpose for each in self.search.tried if each.verdict.status in OF_VALUES
+            )
+
+        if not (self.paddings and is_wrong("neighbours")):
             return
-        variants = [
-            replace(each, samples=tuple(dict.fromkeys(each.samples + base.samples)), label=f"{each.label}, in a batch")
-            for each in agreed
-            if each.padded
-        ]
-        if not variants:
-            self.ledger.not_judged("padding in a batch", Reason.UNSUPPORTED, ONLY_ALONE)
-        self.search.run(variants)
+        for each in self.paddings:
+            self.search.run(padding.in_a_batch(self.dimensions, base, each, self.search.agreed))
+        if not is_wrong("padding"):
+            self.ledger.not_judged("padding", Reason.UNSUPPORTED, MAY_CANCEL)
 
     def _in_training_mode(self, base: Rebatched) -> None:
         """As the user has it, but for the dropout."""

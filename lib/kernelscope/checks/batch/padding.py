@@ -1,6 +1,6 @@
-"""One sample with less and more padding, or with other values under its padding."""
+"""One sample with less and more padding or other values under it, and the whole batch with more padding."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from kernelscope.call import transformers
@@ -102,3 +102,29 @@ class _Planner:
 def variants(dimensions: Dimensions[Resized], base: Rebatched, padding: Padding) -> list[Rebatched]:
     """The shortest sample padded as it was and then further, each against itself with no padding."""
     return list(_Planner(dimensions, base, padding).variants())
+
+
+def in_a_batch(
+    dimensions: Dimensions[Resized], base: Rebatched, padding: Padding, agreed: Collection[Rebatched]
+) -> Iterator[Rebatched]:
+    """The batch as given against itself with more padding, if a sample alone `agreed` with that much."""
+    start, stop = padding.spans[padding.shortest]
+    samples = tuple(dict.fromkeys([*base.samples, padding.shortest]))
+    spans = {number: padding.spans[number % len(padding.spans)] for number in samples}
+    kept = tuple(number for number, span in spans.items() if span[0] <= start and span[1] >= stop)
+    for alone in variants(dimensions, base, padding):
+        padded = alone.padded
+        if alone not in agreed or not padded or (extra := padded.real + padded.extra - padding.length) <= 0:
+            continue
+        given = replace(padded, start=0, stop=padding.length, extra=0)
+        label = f"with {extra:,} more items of padding for the whole batch"
+        variant = replace(alone, samples=samples, kept=kept, padded=replace(given, extra=extra), unpadded=given)
+        short, long = (dimensions.run(replace(variant, padded=each)).forms for each in (given, variant.padded))
+        real = []
+        # Of an output that grows with the padding, only the share of the real items is compared.
+        for ref in (ref for ref in short if ref.kind == "output" and ref in long):
+            sizes = zip(short[ref].shape, long[ref].shape, strict=False)
+            real.append(
+                (ref.path, tuple(n if n == m else max(1, n * (stop - start) // padding.length) for n, m in sizes))
+            )
+        yield replace(variant, real=tuple(real), label=label)

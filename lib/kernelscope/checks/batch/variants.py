@@ -100,21 +100,14 @@ class Rebatched(Samples):
     only_dims: bool = False  # the cause that is sought is an op that changes the number of dimensions
     given_dim: tuple[Site, int | tuple[int, ...]] | None = None
 
-    @property
-    def _copies(self) -> Samples:
-        """All samples are cut and padded as the first is, so they get its length and whatever else is not cut."""
-        return Samples(self.batch, self.samples[:1] * len(self.samples), self.evaluated)
-
     def values(self, ref: Ref, values: Tensor) -> Tensor:
-        if self.padded and all(axis.path != ref.path for axis, _ in self.padded.fills):
-            return self._copies.values(ref, values)
         values = super().values(ref, values)
         return self.padded.of(ref.path, values) if self.padded and ref.kind == "tensor" else values
 
     def run(self, subject: Subject, call: Call) -> Callable[[], Any]:
         if self.padded and self.padded.keyword:
             call = call.with_keywords(**{self.padded.keyword: self.padded.mask(len(self.samples), subject.device)})
-        run = self._copies.run(subject, call) if self.padded else super().run(subject, call)
+        run = super().run(subject, call)
         if not self.given_dim:
             return run
         site, dim = self.given_dim
