@@ -26,6 +26,11 @@ def _fill(subject: Subject, base: Rebatched, padding: Padding, axis: Axis) -> fl
     return transformers.pad_token(subject.reached) if is_tokens else 0
 
 
+def _real_share(size: int, real: int, padding: Padding) -> int:
+    """How much of an output's dimension is compared, where `real` items of the input are no padding."""
+    return max(1, size * real // padding.length)
+
+
 class _Planner:
     def __init__(self, dimensions: Dimensions[Resized], base: Rebatched, padding: Padding) -> None:
         self.dimensions, self.subject, self.padding, self.base = dimensions, dimensions.subject, padding, base
@@ -69,7 +74,7 @@ class _Planner:
             return
         other = replace(usual, fills=((padding.partners[0], None), *usual.fills[1:]))
         variant = self._against(usual, other, "with other values under the padding")
-        shapes = tuple((path, tuple(max(1, n * real // padding.length) for n in shape)) for path, shape in variant.real)
+        shapes = tuple((path, tuple(_real_share(n, real, padding) for n in shape)) for path, shape in variant.real)
         items = padded_items(self.subject, self.base.batch, padding.partners[0], padding.spans)
         is_read = padding.path not in self.subject.behavior.never_read
         may_rely_on_it = is_read and (not len(items) or bool((items == items[0]).all()))
@@ -121,10 +126,8 @@ def in_a_batch(
         variant = replace(alone, samples=samples, kept=kept, padded=replace(given, extra=extra), unpadded=given)
         short, long = (dimensions.run(replace(variant, padded=each)).forms for each in (given, variant.padded))
         real = []
-        # Of an output that grows with the padding, only the share of the real items is compared.
         for ref in (ref for ref in short if ref.kind == "output" and ref in long):
             sizes = zip(short[ref].shape, long[ref].shape, strict=False)
-            real.append(
-                (ref.path, tuple(n if n == m else max(1, n * (stop - start) // padding.length) for n, m in sizes))
-            )
+            shape = (size if size == longer else _real_share(size, stop - start, padding) for size, longer in sizes)
+            real.append((ref.path, tuple(shape)))
         yield replace(variant, real=tuple(real), label=label)
